@@ -10,7 +10,7 @@ include(cmake/Modules.cmake)
 include(cmake/Cuda.cmake OPTIONAL)
 
 # Lowest first: a folder includes only from those before it.
-foreach(folder core formats text data ops backends graph runtime models generate train bench cli)
+foreach(folder core formats text data dist ops backends graph runtime models generate train bench api server cli)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt)
     add_subdirectory(src/${folder})
   endif()

@@ -25,7 +25,15 @@ bool Invocation::parse() {
   flags.add("--deterministic", options_.deterministic,
             "On a GPU, give the same bits every time, as the CPU always does");
   flags.add("--trace", trace_file_, "Write a Chrome trace of every instruction");
+  double patience = options_.ranks ? options_.ranks->patience() : 0;
+  if (options_.ranks)
+    flags.add("--rank-timeout", patience, {0.1, 1e7},
+              "Under mpirun or srun, seconds until a silent rank counts as lost");
   if (!flags.parse(std::move(arguments_))) return false;
+  if (options_.ranks) options_.ranks->set_patience(patience);
+  if (options_.ranks && options_.ranks->rank() > 0 && !trace_file_.empty())
+    trace_file_.replace_extension(
+        fmt::format("rank{}{}", options_.ranks->rank(), trace_file_.extension().string()));
   options_.threads = static_cast<int>(threads);
   options_.trace = !trace_file_.empty();
   // Better to learn that the trace cannot be written before the run than after it.

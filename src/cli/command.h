@@ -16,8 +16,13 @@ constexpr int kDone = 0, kFailed = 1, kBadInput = 2, kStoppedEarly = 75;
 class Invocation {
  public:
   Invocation(const std::string& command, const std::string& summary, const std::string& example,
-             std::vector<std::string> arguments)
-      : flags(command, summary, example), arguments_(std::move(arguments)) {}
+             std::vector<std::string> arguments, std::shared_ptr<Ranks> ranks)
+      : flags(command, summary, example),
+        arguments_(std::move(arguments)),
+        options_{.ranks = std::move(ranks)} {}
+
+  // Those after the command's name. A command may rewrite them before parse().
+  std::vector<std::string>& arguments() { return arguments_; }
 
   // Adds the flags of every command. False if help was printed instead.
   bool parse();

@@ -13,15 +13,16 @@ struct Command {
   int (*run)(Invocation&);
   const char* summary;
   const char* example;
+  bool joins_ranks = false;  // under a launcher, the processes share one job
 };
 
 constexpr Command kCommands[] = {
     {"finetune", finetune, "Train a LoRA adapter, or a whole model, on a file of examples",
-     "lathe finetune --model HuggingFaceTB/SmolLM2-135M-Instruct --data examples.jsonl --out adapter"},
+     "lathe finetune --model HuggingFaceTB/SmolLM2-135M-Instruct --data examples.jsonl --out adapter", true},
     {"pretrain", pretrain, "Train a model on text",
-     "lathe pretrain --data book.txt --arch llama --layers 4 --hidden 256 --steps 500 --out model"},
+     "lathe pretrain --data book.txt --arch llama --layers 4 --hidden 256 --steps 500 --out model", true},
     {"generate", generate, "Sample from a model",
-     "lathe generate --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Why is the sky blue?'"},
+     "lathe generate --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Why is the sky blue?'", true},
     {"chat", chat, "Talk to a model in the terminal",
      "lathe chat --model HuggingFaceTB/SmolLM2-135M-Instruct"},
     {"score", score, "Print log-probabilities of rows, or the perplexity of a text",
@@ -42,7 +43,7 @@ std::string usage() {
   return text + "\n'lathe COMMAND --help' lists a command's flags.";
 }
 
-int dispatch(std::vector<std::string> arguments) {
+int dispatch(std::vector<std::string> arguments, std::shared_ptr<Ranks>& ranks) {
   if (arguments.empty()) {
     note(usage());
     return kBadInput;
@@ -57,16 +58,22 @@ int dispatch(std::vector<std::string> arguments) {
   for (const Command& command : kCommands) {
     names.emplace_back(command.name);
     if (name != command.name) continue;
-    Invocation call(command.name, command.summary, command.example, {arguments.begin() + 1, arguments.end()});
+    if (command.joins_ranks) ranks = Ranks::join();
+    set_quiet(ranks && ranks->rank() > 0);
+    Invocation call(command.name, command.summary, command.example, {arguments.begin() + 1, arguments.end()},
+                    ranks);
     const int status = command.run(call);
     call.write_trace();
+    if (ranks) ranks->barrier();  // or a failure on another rank would leave this one waiting in MPI
     return status;
   }
   fail_input("unknown command {}.{} See 'lathe --help'.", name, suggestion(name, names));
 }
 
-int report(const char* message, int status) {
-  std::fprintf(stderr, "lathe: %s\n", message);
+int report(const char* message, int status, Ranks* ranks) {
+  if (ranks && !ranks->announce_failure(message, status == kBadInput)) return status;
+  const std::string who = ranks && ranks->rank() > 0 ? fmt::format(" (rank {})", ranks->rank()) : "";
+  std::fprintf(stderr, "lathe%s: %s\n", who.c_str(), message);
   return status;
 }
 
@@ -75,13 +82,14 @@ int report(const char* message, int status) {
 
 int main(int argc, char** argv) {
   using namespace lathe::cli;
+  std::shared_ptr<lathe::Ranks> ranks;
   try {
-    return dispatch({argv + 1, argv + argc});
+    return dispatch({argv + 1, argv + argc}, ranks);
   } catch (const lathe::InputError& error) {
-    return report(error.what(), kBadInput);
+    return report(error.what(), kBadInput, ranks.get());
   } catch (const std::bad_alloc&) {
-    return report("out of memory", kFailed);
+    return report("out of memory", kFailed, ranks.get());
   } catch (const std::exception& error) {
-    return report(error.what(), kFailed);
+    return report(error.what(), kFailed, ranks.get());
   }
 }

@@ -35,6 +35,10 @@ std::string_view name_of(DType type) {
   switch (type) {
     case DType::f32: return "f32";
     case DType::bf16: return "bf16";
+    case DType::int8: return "int8";
+    case DType::int4: return "int4";
+    case DType::e4m3: return "fp8";
+    case DType::e5m2: return "e5m2";
     case DType::f16: return "fp16";
     case DType::i32: return "i32";
   }

@@ -6,9 +6,14 @@
 
 namespace lathe {
 
-enum class DType : uint8_t { f32, bf16, f16, i32 };
+// int8 and int4 are weights in blocks with scales, and e4m3 and e5m2 are the two FP8 formats.
+enum class DType : uint8_t { f32, bf16, f16, i32, int8, int4, e4m3, e5m2 };
 
-constexpr int64_t size_of(DType type) { return type == DType::bf16 || type == DType::f16 ? 2 : 4; }
+// Not for int8 and int4, whose size depends on their blocks.
+constexpr int64_t size_of(DType type) {
+  if (type == DType::e4m3 || type == DType::e5m2) return 1;
+  return type == DType::bf16 || type == DType::f16 ? 2 : 4;
+}
 
 // The spelling that --dtype uses.
 std::string_view name_of(DType type);

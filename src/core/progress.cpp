@@ -16,10 +16,11 @@ constexpr double kLineInterval = 5;
 constexpr int kBarWidth = 16;
 
 std::mutex screen;
-bool bar_is_showing = false;
+bool bar_is_showing = false, is_quiet = false;
 
 void print(std::string_view text, bool as_bar) {
   const std::lock_guard lock(screen);
+  if (is_quiet) return;
   const std::string line = fmt::format("{}{}{}", bar_is_showing ? "\r\x1b[K" : "", text, as_bar ? "" : "\n");
   std::fwrite(line.data(), 1, line.size(), stderr);
   bar_is_showing = as_bar;
@@ -31,6 +32,11 @@ size_t terminal_width() {
 }
 
 }  // namespace
+
+void set_quiet(bool quiet) {
+  const std::lock_guard lock(screen);
+  is_quiet = quiet;
+}
 
 void note(std::string_view message) { print(message, false); }
 void warn(std::string_view message) { print(fmt::format("warning: {}", message), false); }

@@ -16,6 +16,9 @@ class Stopwatch {
   Clock::time_point start_ = Clock::now();
 };
 
+// Silences notes, warnings and progress, for a rank that would only repeat the first one.
+void set_quiet(bool quiet);
+
 // One line on stderr, clear of any progress bar.
 void note(std::string_view message);
 void warn(std::string_view message);

@@ -5,11 +5,11 @@
 
 #include <climits>
 #include <cmath>
-#include <cstdlib>
 #include <fstream>
 #include <utility>
 
 #include "core/cgroup.h"
+#include "core/launcher.h"
 #include "core/progress.h"
 
 namespace lathe {
@@ -57,15 +57,6 @@ int cpu_quota() {
     if (quota > 0 && period > 0) cpus = std::min(cpus, static_cast<int>(std::ceil(quota / period)));
   }
   return cpus;
-}
-
-// Only launchers set these; a batch script's SLURM_NTASKS_PER_NODE says nothing of what runs in it.
-int local_ranks() {
-  for (const char* name : {"OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE"}) {
-    if (const char* value = std::getenv(name))
-      return static_cast<int>(std::max(std::strtol(value, nullptr, 10), 1L));
-  }
-  return 1;
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,11 +31,14 @@ struct Parameter {
   std::vector<Piece> pieces;
   Initial initial;
   bool trained = false;
-  DType stored = DType::f32;  // a trained parameter's master copy is f32, whatever it was loaded from
+  DType stored = DType::f32;       // a trained parameter's master copy is f32, whatever it was loaded from
+  std::optional<DType> quantized;  // int8 or int4, for a frozen matrix
 
   const std::string& name() const { return pieces.front().name; }
   int64_t size() const { return rows * cols; }
   DType source_type() const { return trained ? DType::f32 : stored; }
+  // What a device keeps of it, before any rounding for the arithmetic.
+  DType held_type() const { return quantized.value_or(source_type()); }
 };
 
 }  // namespace lathe

@@ -10,14 +10,14 @@ void choose_precision(Graph& graph, const CompileOptions& options, const Backend
     // Gains and biases are read in f32, and embeddings as they are stored.
     if (value.storage == Storage::parameter &&
         graph.parameters[value.index].role == Parameter::Role::matrix) {
-      value.form = {graph.parameters[value.index].source_type()};
+      value.form = {graph.parameters[value.index].held_type()};
     }
   }
 
   const auto choose = [&](Value weight, WeightUse use) {
     if (!weight) return;
     Form& form = graph[weight].form;
-    form = backend.weight_form(use, graph.parameters[graph[weight].index].source_type(), options.arithmetic);
+    form = backend.weight_form(use, graph.parameters[graph[weight].index].held_type(), options.arithmetic);
     if (!options.pack_weights) form.layout = Layout::plain;
   };
   const auto choose_for_linear = [&](LinearOp& op, const auto& t, WeightUse use) {

@@ -23,9 +23,10 @@ void save_adapter(const Model& model, const LoraOptions& options, const Paramete
                   const Path& folder);
 
 struct ModelChoice {
-  std::string model;      // may be empty if the adapter names its base
-  std::string adapter;    // may be empty
-  bool any_base = false;  // accept an adapter that was trained on other weights
+  std::string model;              // may be empty if the adapter names its base
+  std::string adapter;            // may be empty
+  bool any_base = false;          // accept an adapter that was trained on other weights
+  std::optional<DType> quantize;  // int8 or int4
 };
 
 // The model, with its adapter frozen in place.

@@ -1,1 +1,1 @@
-lathe_module(ops lathe_core)
+lathe_module(ops lathe_dist)

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/tensor.h"
+#include "dist/communicator.h"
 #include "ops/operands.h"
 #include "ops/ops.h"
 
@@ -92,6 +93,9 @@ class Backend {
   // Runs nothing, but gives a call that launches all of `program` at once, on the same memory. The program
   // may not write weights or indices, and operands past their last use may be left unwritten.
   virtual std::function<void()> record(std::span<const Instruction> /*program*/) { return {}; }
+
+  // Joins the same kind of device on the other ranks. Every rank calls it.
+  virtual std::unique_ptr<Communicator> connect(Ranks& ranks) { return connect_hosts(ranks); }
 
   // Notes the moment at which the stream reaches this point.
   virtual void mark_time() = 0;

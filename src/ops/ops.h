@@ -348,10 +348,31 @@ struct DeriveOp {
   };
 };
 
+// A move of a parameter or its gradient between ranks. The parameter store runs it; no backend has a kernel
+// for it. A buffer holds one shard for each rank: the actions that make one write `fresh`.
+struct ShardOp {
+  enum class Action : uint8_t {
+    gather,   // starts to fill a buffer with the parameter
+    arrive,   // waits for that
+    clear,    // zeroes a buffer for the gradient
+    reduce,   // starts to sum a gradient over the ranks
+    collect,  // waits for that, and adds this rank's part to its shard
+  };
+
+  Action action = Action::gather;
+  int32_t parameter = 0;
+
+  static constexpr std::string_view kName = "shard", kAccess = "wu";
+  template <class T>
+  struct Operands {
+    T fresh, buffer;
+  };
+};
+
 using Op = std::variant<EmbeddingOp, EmbeddingBackwardOp, ScatterRowsOp, AddOp, DropoutOp, NormOp,
                         NormBackwardOp, HeadNormOp, HeadNormBackwardOp, RopeTableOp, RopeOp, AttentionOp,
                         AttentionBackwardOp, CachedAttentionOp, ActivationOp, ActivationBackwardOp, LinearOp,
-                        LinearBackwardOp, LinearCrossEntropyOp, SampleOp, SumOp, AdamWOp, DeriveOp>;
+                        LinearBackwardOp, LinearCrossEntropyOp, SampleOp, SumOp, AdamWOp, DeriveOp, ShardOp>;
 
 std::string_view name_of(const Op& op);
 std::string_view access_of(const Op& op);

@@ -6,7 +6,8 @@
 namespace lathe {
 
 Machine::Machine(const MachineOptions& options)
-    : threads(options.threads),
+    : ranks(options.ranks ? options.ranks : std::make_shared<Ranks>()),
+      threads(options.threads),
       backend(open_backend(options.device, threads, options.deterministic)),
       arithmetic(options.arithmetic.value_or(backend->default_arithmetic())),
       trace(options.trace ? std::make_unique<Trace>(*backend) : nullptr) {

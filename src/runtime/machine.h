@@ -16,12 +16,14 @@ struct MachineOptions {
   int threads = 0;                  // default: the CPUs this process may use
   bool trace = false;
   bool deterministic = false;
+  std::shared_ptr<Ranks> ranks;  // default: this process alone
 };
 
 // Where and how work runs.
 struct Machine {
   explicit Machine(const MachineOptions& options = {});
 
+  const std::shared_ptr<Ranks> ranks;  // never null
   ThreadPool threads;
   const std::unique_ptr<Backend> backend;
   const DType arithmetic;

@@ -9,11 +9,21 @@ namespace lathe {
 
 enum class Decay : uint8_t { cosine, linear, constant };
 
+// In fp16, which flushes small gradients to zero, the loss is multiplied by a scale before the backward pass.
+struct LossScaling {
+  double initial = 65536, least = 1;
+  int64_t window = 1000;   // good steps in a row that double it
+  int64_t hysteresis = 1;  // it halves from this many overflows on, counted since it last doubled
+  std::optional<double> fixed;
+};
+
 struct TrainOptions {
   int64_t batch = 8;  // examples a step
   int64_t max_tokens =
       0;  // in a micro-batch; default: the fewest that reach full speed and hold the longest example
   std::optional<Recompute> recompute;  // default: the fastest that fits
+  std::optional<int64_t> zero;         // the ZeRO stage on many ranks; default: the first from 1 up that fits
+  LossScaling loss_scaling;
 
   std::optional<int64_t> steps;
   std::optional<double> epochs;  // default: one, unless `steps` is given

@@ -12,12 +12,26 @@
 // What finetune and pretrain share: the loop, its log and its output folder.
 namespace lathe {
 
+struct CheckpointOptions {
+  int64_t every = 0;  // steps; a run that is stopped saves one in any case
+  int64_t keep = 2;
+  Path load;                     // another run's folder, to go on from if `out` holds no checkpoint
+  bool weights_only = false;     // take only the weights from `load`, and start at step 0
+  bool fresh_optimizer = false;  // take its weights and its place in the run, but not its moments
+  bool allow_changes = false;    // resume although the schedule's or the optimizer's settings differ
+};
+
 struct RunOptions {
   TrainOptions train;
   Path out;
   bool overwrite = false;
   bool dry_run = false;
-  // Asked between steps. If it says yes, the run saves what it has and ends.
+  CheckpointOptions checkpoints;
+  int64_t stop_after = 0;   // stop at the next step that is a multiple of this
+  double stop_minutes = 0;  // or after this long
+  int64_t log_every = 0;    // steps between lines of the log; default: by the clock
+  Path tensorboard;         // default: OUT/tensorboard
+  // Asked between micro-batches. If it says yes on any rank, the run saves what it has and ends.
   std::function<bool()> should_stop;
 };
 
@@ -26,6 +40,9 @@ struct TrainingData {
   std::function<Example(const Pick&)> at;
   int64_t longest = 0;  // rows, over training and validation
   std::vector<Example> validation;
+  std::vector<Example> test;  // scored once, after the last step
+  // Differs whenever at() would give other examples, but not when files only move. Resuming checks it.
+  std::string identity;
 };
 
 struct RunResult {
@@ -33,7 +50,7 @@ struct RunResult {
   int64_t steps = 0;
   bool stopped_early = false;
   double loss = 0;  // of the last step
-  std::optional<double> validation_loss;
+  std::optional<double> validation_loss, test_loss;
 };
 
 // Refuses an --out that already holds results. Call it before any slow work.

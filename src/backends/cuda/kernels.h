@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cuda/context.h"
+#include "lathe/error.h"
 #include "ops/operands.h"
 #include "ops/ops.h"
 
@@ -29,6 +30,7 @@ void run(const SampleOp& op, const Args<SampleOp>& t, Context& c);
 void run(const SumOp& op, const Args<SumOp>& t, Context& c);
 void run(const AdamWOp& op, const Args<AdamWOp>& t, Context& c);
 void run(const DeriveOp& op, const Args<DeriveOp>& t, Context& c);
+inline void run(const ShardOp&, const Args<ShardOp>&, Context&) { throw Error("shard ops have no kernel"); }
 
 // Workspace in bytes. Most ops need none.
 template <class Kind>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "lathe/error.h"
 #include "ops/operands.h"
 #include "ops/ops.h"
 
@@ -28,5 +29,6 @@ void run(const SampleOp& op, const Args<SampleOp>& t);
 void run(const SumOp& op, const Args<SumOp>& t);
 void run(const AdamWOp& op, const Args<AdamWOp>& t);
 void run(const DeriveOp& op, const Args<DeriveOp>& t);
+inline void run(const ShardOp&, const Args<ShardOp>&) { throw Error("shard ops have no kernel"); }
 
 }  // namespace lathe::reference

@@ -1,0 +1,12 @@
+#pragma once
+
+// What mpirun or srun says about this process, through its environment.
+namespace lathe {
+
+// Each is 1 without a launcher.
+int launched_ranks();
+int local_ranks();
+// Among the ranks on this machine.
+int local_rank();
+
+}  // namespace lathe

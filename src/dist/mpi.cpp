@@ -1,0 +1,163 @@
+#include <fmt/ranges.h>
+#include <mpi.h>
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <thread>
+
+#include "core/error.h"
+#include "core/launcher.h"
+#include "core/progress.h"
+#include "dist/transport.h"
+
+// Collectives are built from messages between pairs of ranks, not taken from MPI: a rank then knows whom it
+// is waiting for, sleeps while it waits, and adds in a fixed order.
+namespace lathe {
+namespace {
+
+constexpr int kDataTag = 0, kFailureTag = 1;
+constexpr size_t kLargestMessage = 1 << 30;  // MPI counts in int
+// How long a failing rank listens for others that fail alike, so that the message is shown once.
+constexpr double kFailureSeconds = 2;
+
+void check(int status, const char* call) {
+  if (status == MPI_SUCCESS) return;
+  char text[MPI_MAX_ERROR_STRING];
+  int length = 0;
+  MPI_Error_string(status, text, &length);
+  fail("{} failed: {}", call, std::string_view(text, length));
+}
+
+// MPI moves data only while it is polled, and a rank that spins takes the CPU from one that computes.
+void pause_after(double seconds) {
+  if (seconds < 1e-3) return std::this_thread::yield();
+  std::this_thread::sleep_for(std::chrono::microseconds(seconds < 1 ? 50 : 1000));
+}
+
+class MpiTransport final : public Transport {
+ public:
+  MpiTransport() {
+    int provided = 0;
+    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided), "MPI_Init_thread");
+    if (provided < MPI_THREAD_SERIALIZED)
+      fail("this MPI cannot be used from threads. Use Open MPI or MPICH.");
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
+    MPI_Comm_size(MPI_COMM_WORLD, &size_);
+    if (size_ != launched_ranks()) {
+      fail_input("{} ranks were started, but MPI sees {}. Use the mpirun of Lathe's MPI, or srun --mpi=pmix.",
+                 launched_ranks(), size_);
+    }
+  }
+  MpiTransport(const MpiTransport&) = delete;
+  MpiTransport& operator=(const MpiTransport&) = delete;
+
+  // Finalizing waits for all ranks, which after a failure may never come.
+  ~MpiTransport() override {
+    if (!interrupted_) MPI_Finalize();
+  }
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+  void interrupt() override { interrupted_ = true; }
+
+  void exchange(std::span<const Parcel> parcels, double patience) override {
+    std::vector<MPI_Request> requests;
+    std::vector<int> peers;
+    for (int distance = 1; distance < size_; ++distance) {
+      const int peer = (rank_ + distance) % size_;
+      const auto post = [&](auto bytes, auto call) {
+        for (size_t at = 0; at < bytes.size(); at += kLargestMessage) {
+          peers.push_back(peer);
+          check(call(&bytes[at], static_cast<int>(std::min(kLargestMessage, bytes.size() - at)), MPI_BYTE,
+                     peer, kDataTag, MPI_COMM_WORLD, &requests.emplace_back()),
+                "starting a message");
+        }
+      };
+      post(parcels[peer].in, MPI_Irecv);
+      post(parcels[peer].out, MPI_Isend);
+    }
+    for (const Stopwatch clock;; pause_after(clock.seconds())) {
+      int done = 0;
+      check(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
+            "a message");
+      if (done) return;
+      if (interrupted_) fail("the ranks have been disconnected");
+      if (hear_failures()) throw_first_failure();
+      if (clock.seconds() > patience) fail_for_silence(requests, peers, patience);
+    }
+  }
+
+  bool announce_failure(const std::string& message, bool bad_input) override {
+    notice_ = (relaying_ ? kRelayed : bad_input ? kBadInput : kOther) + message;
+    for (int peer = 0; peer < size_; ++peer) {
+      MPI_Request request;
+      if (peer != rank_ && MPI_Isend(notice_.data(), static_cast<int>(notice_.size()), MPI_BYTE, peer,
+                                     kFailureTag, MPI_COMM_WORLD, &request) == MPI_SUCCESS)
+        MPI_Request_free(&request);
+    }
+    for (const Stopwatch clock; std::ssize(notices_) < size_ - 1 && clock.seconds() < kFailureSeconds;) {
+      hear_failures();
+      pause_after(clock.seconds());
+    }
+    const bool repeats = relaying_ || std::any_of(notices_.begin(), notices_.lower_bound(rank_),
+                                                  [&](const auto& other) { return other.second == notice_; });
+    // The launcher ends every rank when the first one exits, so the one that speaks has to be first.
+    if (repeats) std::this_thread::sleep_for(std::chrono::duration<double>(kFailureSeconds + 1));
+    return !repeats;
+  }
+
+ private:
+  // The first letter of a notice.
+  static constexpr char kBadInput = 'i', kOther = 'e', kRelayed = 'r';
+
+  // True once another rank has reported a failure of its own.
+  bool hear_failures() {
+    for (int waiting = 1;;) {
+      MPI_Status status;
+      if (MPI_Iprobe(MPI_ANY_SOURCE, kFailureTag, MPI_COMM_WORLD, &waiting, &status) != MPI_SUCCESS ||
+          !waiting)
+        return first_failed_ >= 0;
+      int length = 0;
+      MPI_Get_count(&status, MPI_BYTE, &length);
+      std::string& notice = notices_[status.MPI_SOURCE] = std::string(length, kOther);
+      MPI_Recv(notice.data(), length, MPI_BYTE, status.MPI_SOURCE, kFailureTag, MPI_COMM_WORLD,
+               MPI_STATUS_IGNORE);
+      if (first_failed_ < 0 && notice[0] != kRelayed) first_failed_ = status.MPI_SOURCE;
+    }
+  }
+
+  [[noreturn]] void throw_first_failure() {
+    relaying_ = true;
+    const std::string& notice = notices_[first_failed_];
+    if (notice[0] == kBadInput) fail_input("rank {}: {}", first_failed_, notice.substr(1));
+    fail("rank {}: {}", first_failed_, notice.substr(1));
+  }
+
+  [[noreturn]] static void fail_for_silence(std::vector<MPI_Request>& requests, const std::vector<int>& peers,
+                                            double patience) {
+    std::vector<int> silent;
+    for (size_t i = 0; i < requests.size(); ++i) {
+      int done = 0;
+      MPI_Test(&requests[i], &done, MPI_STATUS_IGNORE);
+      if (!done && (silent.empty() || silent.back() != peers[i])) silent.push_back(peers[i]);
+    }
+    std::sort(silent.begin(), silent.end());
+    fail("rank {} gave no answer for {:g} s. If it is only slow, raise --rank-timeout.",
+         fmt::join(silent, ", "), patience);
+  }
+
+  int rank_ = 0, size_ = 1;
+  std::atomic<bool> interrupted_ = false;
+  std::map<int, std::string> notices_;
+  int first_failed_ = -1;
+  bool relaying_ = false;  // this rank ends because another one failed
+  std::string notice_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> open_mpi() { return std::make_unique<MpiTransport>(); }
+
+}  // namespace lathe

@@ -1,0 +1,151 @@
+#include "dist/ranks.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <thread>
+
+#include "core/error.h"
+#include "core/launcher.h"
+
+namespace lathe {
+
+// The thread that makes every exchange, in the order in which they were asked for.
+class Ranks::Courier {
+ public:
+  Courier() = default;
+  Courier(const Courier&) = delete;
+  Courier& operator=(const Courier&) = delete;
+  ~Courier() { stop(); }
+
+  bool is_current() const { return std::this_thread::get_id() == thread_.get_id(); }
+
+  Ticket start(std::function<void()> work) {
+    const std::lock_guard lock(mutex_);
+    queue_.push_back(std::move(work));
+    changed_.notify_all();
+    return ++started_;
+  }
+
+  void wait(Ticket ticket) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return finished_ >= ticket || failure_ || stopping_; });
+    if (finished_ >= ticket) return;
+    if (failure_) std::rethrow_exception(failure_);
+    fail("the ranks have been disconnected");
+  }
+
+  void stop() {
+    {
+      const std::lock_guard lock(mutex_);
+      stopping_ = true;
+      changed_.notify_all();
+    }
+    if (thread_.joinable()) thread_.join();
+  }
+
+ private:
+  void serve() {
+    std::unique_lock lock(mutex_);
+    while (!failure_) {
+      changed_.wait(lock, [&] { return !queue_.empty() || stopping_; });
+      if (stopping_) return;
+      const std::function<void()> work = std::move(queue_.front());
+      queue_.pop_front();
+      lock.unlock();
+      std::exception_ptr failure;
+      try {
+        work();
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      lock.lock();
+      failure_ = failure;
+      finished_ += !failure;
+      changed_.notify_all();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::function<void()>> queue_;
+  Ticket started_ = 0, finished_ = 0;
+  std::exception_ptr failure_;
+  bool stopping_ = false;
+  std::thread thread_{[this] { serve(); }};
+};
+
+Ranks::Ranks(std::unique_ptr<Transport> transport) : transport_(std::move(transport)) {
+  if (!transport_) return;
+  rank_ = transport_->rank();
+  size_ = transport_->size();
+  courier_ = std::make_unique<Courier>();
+}
+
+Ranks::~Ranks() = default;
+
+std::shared_ptr<Ranks> Ranks::join() {
+  return std::make_shared<Ranks>(launched_ranks() > 1 ? open_mpi() : nullptr);
+}
+
+void Ranks::exchange(std::span<const Parcel> parcels) {
+  if (courier_ && !courier_->is_current()) return wait(start([&] { exchange(parcels); }));
+  std::copy(parcels[rank_].out.begin(), parcels[rank_].out.end(), parcels[rank_].in.begin());
+  if (transport_) transport_->exchange(parcels, patience_);
+}
+
+std::vector<std::vector<double>> Ranks::all_gather(const std::vector<double>& mine) {
+  std::vector<std::vector<double>> all(size_, mine);
+  std::vector<Parcel> parcels(size_);
+  for (int rank = 0; rank < size_; ++rank)
+    parcels[rank] = {std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all[rank]))};
+  exchange(parcels);
+  return all;
+}
+
+std::vector<std::string> Ranks::all_gather(std::string_view mine) {
+  const auto lengths = all_gather(std::vector{static_cast<double>(mine.size())});
+  std::vector<std::string> all(size_);
+  std::vector<Parcel> parcels(size_);
+  for (int rank = 0; rank < size_; ++rank) {
+    all[rank].resize(static_cast<size_t>(lengths[rank][0]));
+    parcels[rank] = {std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all[rank]))};
+  }
+  exchange(parcels);
+  return all;
+}
+
+double Ranks::sum(double mine) {
+  double total = 0;
+  for (const std::vector<double>& theirs : all_gather(std::vector{mine})) total += theirs[0];
+  return total;
+}
+
+double Ranks::max(double mine) {
+  const auto all = all_gather(std::vector{mine});
+  return std::max_element(all.begin(), all.end())->front();
+}
+
+Ticket Ranks::start(std::function<void()> work) {
+  if (courier_) return courier_->start(std::move(work));
+  work();
+  return 0;
+}
+
+void Ranks::wait(Ticket ticket) {
+  if (courier_) courier_->wait(ticket);
+}
+
+void Ranks::abandon() noexcept {
+  if (!transport_) return;
+  transport_->interrupt();
+  courier_->stop();
+}
+
+bool Ranks::announce_failure(const std::string& message, bool bad_input) {
+  abandon();
+  return !transport_ || transport_->announce_failure(message, bad_input);
+}
+
+}  // namespace lathe

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "dist/transport.h"
+
+namespace lathe {
+
+// Names work that has been started.
+using Ticket = int64_t;
+
+// The processes of one launch. Every rank makes the same calls in the same order. A rank that runs alone
+// needs no launcher, and its calls cost nothing.
+class Ranks {
+ public:
+  // Without a transport, it runs alone.
+  explicit Ranks(std::unique_ptr<Transport> transport = nullptr);
+  ~Ranks();
+
+  // Those that the launcher started, or this process alone.
+  static std::shared_ptr<Ranks> join();
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  // How long a rank waits for another before it names that rank and gives up.
+  double patience() const { return patience_; }
+  void set_patience(double seconds) { patience_ = seconds; }
+
+  // Everyone's bytes, by rank. They may differ in length.
+  std::vector<std::string> all_gather(std::string_view mine);
+  // Everyone's numbers, by rank. They may not.
+  std::vector<std::vector<double>> all_gather(const std::vector<double>& mine);
+  double sum(double mine);
+  double max(double mine);
+  double min(double mine) { return -max(-mine); }
+  bool any(bool mine) { return max(mine) > 0; }
+  void barrier() { max(0); }
+  // One parcel for each rank, this one included.
+  void exchange(std::span<const Parcel> parcels);
+
+  // Runs `work`, which may call exchange(), behind the caller's back and after all work started earlier.
+  Ticket start(std::function<void()> work);
+  // Throws what any work up to that one threw.
+  void wait(Ticket ticket);
+  // Drops the work that has been started, for when its memory is about to go. Later calls throw.
+  void abandon() noexcept;
+
+  // See Transport::announce_failure().
+  bool announce_failure(const std::string& message, bool bad_input);
+
+ private:
+  class Courier;
+
+  std::unique_ptr<Transport> transport_;
+  int rank_ = 0, size_ = 1;
+  double patience_ = 600;
+  std::unique_ptr<Courier> courier_;
+};
+
+}  // namespace lathe
