@@ -21,7 +21,7 @@ std::vector<Subject> subjects() {
   if (sets.front()->lanes < 16) sets.push_back(&cpu::sixteen_lanes::kKernels);
   std::vector<Subject> all;
   for (const cpu::VectorKernels* set : sets) {
-    for (const DType arithmetic : {DType::f32, DType::bf16}) {
+    for (const DType arithmetic : {DType::f32, DType::bf16, DType::f16}) {
       all.push_back({std::string("cpu_") + set->name + "_" + std::string(name_of(arithmetic)), arithmetic,
                      [set] { return cpu::open(threads, *set, cpu::Products::own); }});
     }
@@ -151,9 +151,11 @@ struct Conformance::Side {
 void expect_close(const std::vector<float>& actual, const std::vector<float>& expected, double tolerance) {
   ASSERT_EQ(actual.size(), expected.size());
   double largest = 0;
-  for (const float value : expected) largest = std::max<double>(largest, std::abs(value));
+  for (const float value : expected) {
+    if (std::isfinite(value)) largest = std::max<double>(largest, std::abs(value));
+  }
   for (size_t i = 0; i < expected.size(); ++i) {
-    if (!(std::abs(actual[i] - expected[i]) <= tolerance * largest)) {
+    if (actual[i] != expected[i] && !(std::abs(actual[i] - expected[i]) <= tolerance * largest)) {
       FAIL() << "element " << i << " is " << actual[i] << ", not " << expected[i] << "; the largest is "
              << largest;
     }
@@ -211,6 +213,10 @@ void Conformance::compare(const Op& op, const std::vector<const Operand*>& opera
     run_and_compare(overlaid);
   }
   run_and_compare(actual);
+}
+
+std::vector<float> Conformance::values(const Operand* operand) {
+  return subject_->values(subject_->placed.at(operand));
 }
 
 void Conformance::TearDown() { EXPECT_TRUE(subject_) << "the test checked nothing"; }

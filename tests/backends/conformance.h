@@ -68,6 +68,9 @@ class Conformance : public testing::TestWithParam<Subject> {
     compare(op, {list.begin(), list.end()}, tolerance);
   }
 
+  // What the backend holds for an operand that has been through check().
+  std::vector<float> values(const Operand* operand);
+
   void TearDown() override;
 
  private:

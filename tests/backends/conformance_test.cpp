@@ -227,6 +227,27 @@ TEST_P(Conformance, Linear) {
   }
 }
 
+// Loss scaling relies on this.
+TEST_P(Conformance, OnlyFp16LosesGradientsOutsideItsRange) {
+  constexpr int64_t kRows = 3, kWidth = 24;
+  const auto gradients = [&](float upstream) {
+    const auto filled = [&](int64_t rows, float value) {
+      return keep({Role::activation, rows, kWidth, std::vector<float>(rows * kWidth, value)});
+    };
+    const Operand* d_weight =
+        keep({Role::f32, kWidth, kWidth, std::vector<float>(kWidth * kWidth), {}, {}, true});
+    check(LinearBackwardOp{{arithmetic()}},
+          {.x = filled(kRows, 1), .dy = filled(kRows, upstream), .d_weight = d_weight}, 0);
+    return values(d_weight);
+  };
+  const auto all = [](float value) { return std::vector<float>(kWidth * kWidth, value); };
+  const bool fp16 = arithmetic() == DType::f16;
+  EXPECT_EQ(gradients(0x1p16f), all(fp16 ? INFINITY : kRows * 0x1p16f));
+  EXPECT_EQ(gradients(0x1p15f), all(kRows * 0x1p15f));
+  EXPECT_EQ(gradients(0x1p-24f), all(kRows * 0x1p-24f));
+  EXPECT_EQ(gradients(0x1p-25f), all(fp16 ? 0 : kRows * 0x1p-25f));
+}
+
 TEST_P(Conformance, LinearWithLora) {
   for (int round = 0; round < 10; ++round) {
     const bool large = round >= 8;

@@ -26,11 +26,9 @@ class CpuBackend final : public HostBackend {
 
   DType default_arithmetic() const override { return context_.simd.native_bf16 ? DType::bf16 : DType::f32; }
 
-  // Only products gain from bf16 here, so they round their inputs and everything else stays in f32.
-  DType activation_type(DType arithmetic) const override {
-    if (arithmetic == DType::f16) fail_input("--dtype fp16 is not supported on the CPU. Use f32 or bf16.");
-    return DType::f32;
-  }
+  // Products round their inputs to the arithmetic, and everything else stays in f32. That is where bf16
+  // gains. fp16 gains nothing, but overflows and underflows as it does on a GPU.
+  DType activation_type(DType) const override { return DType::f32; }
 
   Form weight_form(WeightUse use, DType stored, DType arithmetic) const override {
     if (use == WeightUse::low_rank) return {DType::f32};

@@ -30,6 +30,7 @@ Tensor prepare_left(Context& c, const Factor& a, const ProductOptions& options) 
   const Tensor words{options.workspace, a.rows(), k,
                      dense ? ceil_div(k, 2) : padded_words(k, options.arithmetic)};
   const auto round_row = [&](const float* from, int64_t row) {
+    if (options.arithmetic == DType::f16) return c.simd.round_to_f16(from, k, words.row(row));
     words.row<uint32_t>(row)[(k - 1) / 2] = 0;
     c.simd.narrow_to_bf16(from, k, words.row(row));
   };
@@ -156,7 +157,7 @@ PanelFormat panel_format(DType dtype) {
 }
 
 int64_t product_workspace(const Factor& a, DType arithmetic) {
-  return a.transposed || arithmetic == DType::bf16 ? a.rows() * padded_words(a.cols(), arithmetic) * 4 : 0;
+  return a.transposed || arithmetic != DType::f32 ? a.rows() * padded_words(a.cols(), arithmetic) * 4 : 0;
 }
 
 void multiply(Context& c, const Tensor& result, const Factor& a, const Factor& b,

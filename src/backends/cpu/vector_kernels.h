@@ -80,6 +80,8 @@ struct VectorKernels {
   void (*transpose)(const void* from, int64_t from_row, int64_t rows, int64_t cols, void* to, int64_t to_row);
   void (*widen)(const void* from, DType dtype, int64_t count, float* to);
   void (*narrow_to_bf16)(const float* from, int64_t count, void* to);
+  // The nearest f16 values, still as f32.
+  void (*round_to_f16)(const float* from, int64_t count, float* to);
 
   void (*add)(const float* a, const float* b, int64_t count, float* y);
   void (*scale)(const float* x, float factor, int64_t count, float* y);

@@ -22,6 +22,7 @@ extern constinit const VectorKernels kKernels = {
     .transpose = transpose,
     .widen = widen,
     .narrow_to_bf16 = narrow_to_bf16,
+    .round_to_f16 = round_to_f16,
     .add = add,
     .scale = scale,
     .dot = dot,

@@ -28,6 +28,10 @@ void narrow_to_bf16(const float* from, int64_t count, void* to) {
   });
 }
 
+void round_to_f16(const float* from, int64_t count, float* to) {
+  each_vector(count, [&](auto at) { at.put(to, widen_f16(narrow_f16(at(from)))); });
+}
+
 void transpose(const void* from, int64_t from_row, int64_t rows, int64_t cols, void* to, int64_t to_row) {
   const auto source = [=](int64_t i, int64_t j) {
     return static_cast<const char*>(from) + 4 * (i * from_row + j);
@@ -70,10 +74,13 @@ void widen_panel(const void* from, int64_t k, float* to) {
 
 // Packs `count` steps from a block of f32 values.
 void store_steps(const float (*block)[kPanelWidth], int64_t count, PanelFormat format, char* to) {
-  for (int64_t k = 0; k < count; k += format == PanelFormat::f32 ? 1 : 2) {
-    for (int j = 0; j < kPanelWidth; j += kLanes, to += sizeof(Vec)) {
+  for (int64_t k = 0; k < count; k += format == PanelFormat::bf16 ? 2 : 1) {
+    for (int j = 0; j < kPanelWidth;
+         j += kLanes, to += format == PanelFormat::f16 ? sizeof(Halves) : sizeof(Vec)) {
       if (format == PanelFormat::f32) {
         store(to, load(&block[k][j]));
+      } else if (format == PanelFormat::f16) {
+        store(to, narrow_f16(load(&block[k][j])));
       } else {
         const Bits high = k + 1 < count ? round_to_bf16(load(&block[k + 1][j])) << 16 : Bits{};
         store(to, round_to_bf16(load(&block[k][j])) | high);
@@ -93,14 +100,8 @@ void pack(const Packing& p) {
     const int64_t packed_element = p.format == PanelFormat::f32 ? 4 : 2;
     char* to =
         static_cast<char*>(p.panels) + n / kPanelWidth * p.panel_bytes + k * kPanelWidth * packed_element;
-    if (p.format == PanelFormat::f16) {
-      for (int64_t i = 0; i < steps * kPanelWidth; ++i) {
-        const int64_t j = i % kPanelWidth;
-        store<uint16_t>(to + 2 * i, j < columns ? load<uint16_t>(source(k + i / kPanelWidth, n + j)) : 0);
-      }
-      return;
-    }
-    const bool same_type = p.dtype == (p.format == PanelFormat::f32 ? DType::f32 : DType::bf16);
+    const bool same_type = (p.dtype == DType::f32 && p.format == PanelFormat::f32) ||
+                           (p.dtype == DType::bf16 && p.format == PanelFormat::bf16);
     if (same_type && p.k_stride == 1 && columns == kPanelWidth && steps % 2 == 0 && p.n_stride % 2 == 0) {
       // Two bf16 neighbours in a row are already the word that the panel wants.
       return transpose(source(k, n), p.n_stride * element / 4, columns, steps * element / 4, to, kPanelWidth);

@@ -49,6 +49,9 @@ LATHE_INLINE __mmask16 first_lanes(int64_t count) { return static_cast<__mmask16
 LATHE_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 LATHE_INLINE Vec sqrt(Vec x) { return _mm512_maskz_sqrt_ps(0xffff, x); }
 LATHE_INLINE Vec widen_f16(Halves x) { return _mm512_maskz_cvtph_ps(0xffff, __builtin_bit_cast(__m256i, x)); }
+LATHE_INLINE Halves narrow_f16(Vec x) {
+  return __builtin_bit_cast(Halves, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
 LATHE_INLINE Vec load_first(const void* from, int64_t count) {
   return _mm512_maskz_loadu_ps(first_lanes(count), from);
 }
@@ -64,6 +67,9 @@ LATHE_INLINE __m256i first_lanes(int64_t count) {
 LATHE_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 LATHE_INLINE Vec sqrt(Vec x) { return _mm256_sqrt_ps(x); }
 LATHE_INLINE Vec widen_f16(Halves x) { return _mm256_cvtph_ps(__builtin_bit_cast(__m128i, x)); }
+LATHE_INLINE Halves narrow_f16(Vec x) {
+  return __builtin_bit_cast(Halves, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
 LATHE_INLINE Vec load_first(const void* from, int64_t count) {
   return _mm256_maskload_ps(static_cast<const float*>(from), first_lanes(count));
 }
@@ -87,6 +93,16 @@ LATHE_INLINE Vec widen_f16(Halves x) {
   return as_floats(((bits & 0x8000) << 16) | (magnitude < 0x400    ? as_bits(subnormal)
                                               : magnitude < 0x7c00 ? normal
                                                                    : special));
+}
+
+LATHE_INLINE Halves narrow_f16(Vec x) {
+  const Bits magnitude = as_bits(x) & 0x7fffffff;
+  // Adding a half leaves the nearest multiple of 2^-24 in the low bits.
+  const Bits subnormal = as_bits(as_floats(magnitude) + 0.5f) - 0x3f000000;
+  const Bits normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  const Bits special = magnitude > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+  const Bits bits = magnitude < (113u << 23) ? subnormal : magnitude < (143u << 23) ? normal : special;
+  return __builtin_convertvector(bits | ((as_bits(x) >> 16) & 0x8000), Halves);
 }
 
 LATHE_INLINE Vec load_first(const void* from, int64_t count) {
