@@ -2,6 +2,7 @@
 
 #include "backends/host_backend.h"
 #include "backends/reference/kernels.h"
+#include "core/blocks.h"
 
 namespace lathe::reference {
 namespace {
@@ -14,7 +15,7 @@ class ReferenceBackend final : public HostBackend {
   DType activation_type(DType) const override { return DType::f32; }
   Form weight_form(WeightUse, DType stored, DType) const override { return {stored}; }
   int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const override {
-    return rows * cols * size_of(form.dtype);
+    return plain_bytes(rows, cols, form.dtype);
   }
   int64_t full_speed_tokens() const override { return 64; }
   int64_t workspace_bytes(const Op&, std::span<const Tensor>, const Limits&) const override { return 0; }

@@ -4,8 +4,7 @@
 namespace lathe::reference {
 
 void run(const EmbeddingOp&, const Args<EmbeddingOp>& t) {
-  for (int64_t i = 0; i < t.y.rows; ++i)
-    Matrix(t.table.row_range(index_at(t.ids, i), 1)).store(t.y.row_range(i, 1));
+  for (int64_t i = 0; i < t.y.rows; ++i) Matrix(t.table, index_at(t.ids, i), 1).store(t.y.row_range(i, 1));
 }
 
 void run(const EmbeddingBackwardOp&, const Args<EmbeddingBackwardOp>& t) {

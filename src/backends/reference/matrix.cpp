@@ -1,11 +1,17 @@
 #include "backends/reference/matrix.h"
 
+#include "core/blocks.h"
+
 namespace lathe::reference {
 
-Matrix::Matrix(const Tensor& tensor) : Matrix(tensor.rows, tensor.cols) {
+Matrix::Matrix(const Tensor& tensor, int64_t first, int64_t count) : Matrix(count, tensor.cols) {
   std::vector<float> row(cols);
   for (int64_t i = 0; i < rows; ++i) {
-    convert(row.data(), DType::f32, tensor.address(i, 0), tensor.dtype, cols);
+    if (is_quantized(tensor.dtype)) {
+      decode_row(BlockMatrix(tensor), first + i, row.data());
+    } else {
+      convert(row.data(), DType::f32, tensor.address(first + i, 0), tensor.dtype, cols);
+    }
     for (int64_t j = 0; j < cols; ++j) (*this)(i, j) = row[j];
   }
 }
@@ -15,7 +21,11 @@ void Matrix::store(const Tensor& tensor) const {
   std::vector<float> row(cols);
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = 0; j < cols; ++j) row[j] = static_cast<float>((*this)(i, j));
-    convert(tensor.address(i, 0), tensor.dtype, row.data(), DType::f32, cols);
+    if (is_quantized(tensor.dtype)) {
+      encode_row(BlockMatrix(tensor), i, row.data());
+    } else {
+      convert(tensor.address(i, 0), tensor.dtype, row.data(), DType::f32, cols);
+    }
   }
 }
 

@@ -13,7 +13,9 @@ class Matrix {
  public:
   Matrix(int64_t rows, int64_t cols) : rows(rows), cols(cols), values_(rows * cols) {}
   // An absent tensor gives an empty matrix.
-  explicit Matrix(const Tensor& tensor);
+  explicit Matrix(const Tensor& tensor) : Matrix(tensor, 0, tensor.rows) {}
+  // Some of the tensor's rows.
+  Matrix(const Tensor& tensor, int64_t first, int64_t count);
 
   double& operator()(int64_t row, int64_t col) { return values_[row * cols + col]; }
   double operator()(int64_t row, int64_t col) const { return values_[row * cols + col]; }

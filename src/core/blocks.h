@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/tensor.h"
+
+// Weights of type int8 and int4. Each row is cut into blocks of kBlockWidth columns, so the width is a
+// multiple of that. An element is its integer code times its block's f16 scale, which is exact in f32. A
+// block's scale and codes are the bytes of one block of GGUF's Q8_0 or Q4_0.
+//
+// Such a weight is frozen, and may be the table of EmbeddingOp and the weight of LinearOp, LinearBackwardOp
+// and LinearCrossEntropyOp. They mean what they mean on an f32 weight of those values, with two freedoms:
+// - A product need not round its factors to the op's arithmetic.
+// - x * weight^T may instead round each block of x to a multiple of its largest magnitude over 127. That
+//   moves a result by at most the sum, over blocks, of max|x| / 254 * sum|weight|.
+// DeriveOp makes the same scales and codes on every backend.
+//
+// What is constexpr here serves CUDA kernels too. `T` is float or a vector of floats, a block in each lane.
+// The functions are static, so that a copy built for one instruction set is never linked into another's code.
+namespace lathe {
+
+constexpr int64_t kBlockWidth = 32;
+
+static constexpr bool is_quantized(DType type) { return type == DType::int8 || type == DType::int4; }
+
+// int8 codes are signed bytes, from -127 to 127. int4 codes run from -8 to 7 and are stored plus 8: column j
+// of the block in the low half of byte j, and column j + 16 in the high half.
+static constexpr int64_t code_bytes(DType type) { return type == DType::int8 ? 32 : 16; }
+
+static constexpr int code_at(DType type, const uint8_t* codes, int column) {
+  if (type == DType::int8) return static_cast<int8_t>(codes[column]);
+  return (column < 16 ? codes[column] & 15 : codes[column - 16] >> 4) - 8;
+}
+
+// The size of a weight of any type in the plain layout.
+static constexpr int64_t plain_bytes(int64_t rows, int64_t cols, DType type) {
+  return is_quantized(type) ? rows * (cols / kBlockWidth) * (code_bytes(type) + 2)
+                            : rows * cols * size_of(type);
+}
+
+// The plain layout: the codes of all blocks, row by row, and then their scales in the same order. Such a
+// Tensor is dense, and its address(), row_range() and col_range() do not apply.
+struct BlockMatrix {
+  uint8_t* all_codes;
+  uint16_t* all_scales;
+  int64_t row_blocks;
+  DType type;
+
+  explicit BlockMatrix(const Tensor& plain)
+      : all_codes(static_cast<uint8_t*>(plain.data)),
+        all_scales(static_cast<uint16_t*>(plain.data) +
+                   plain.size() / kBlockWidth * code_bytes(plain.dtype) / 2),
+        row_blocks(plain.cols / kBlockWidth),
+        type(plain.dtype) {}
+
+  constexpr uint8_t* codes(int64_t row, int64_t block) const {
+    return all_codes + (row * row_blocks + block) * code_bytes(type);
+  }
+  constexpr uint16_t& scale(int64_t row, int64_t block) const { return all_scales[row * row_blocks + block]; }
+};
+
+// The nearest code to value * inverse_scale, ties to even.
+template <DType kType, class T>
+static constexpr T nearest_code(T value, T inverse_scale) {
+  constexpr float kRounder = 0x1.8p23f;  // a sum with it has no fraction
+  const T lowest = T{} + (kType == DType::int8 ? -127.0f : -8.0f),
+          highest = T{} + (kType == DType::int8 ? 127.0f : 7.0f);
+  T code = value * inverse_scale;
+  code = code > lowest ? code : lowest;
+  code = code < highest ? code : highest;
+  return (code + kRounder) - kRounder;
+}
+
+template <class T>
+static constexpr T inverse_or_zero(T scale) {
+  return scale == T{} ? T{} : 1.0f / scale;
+}
+
+// The scale for a block's values, for the caller to round to f16. It is NaN unless they are all finite.
+template <DType kType, class T>
+static constexpr T choose_scale(const T* values) {
+  T high{}, low{}, nan_or_zero{};
+  for (int i = 0; i < kBlockWidth; ++i) {
+    high = values[i] > high ? values[i] : high;
+    low = values[i] < low ? values[i] : low;
+    nan_or_zero += values[i] * 0.0f;
+  }
+  if constexpr (kType == DType::int8) return (high > -low ? high : -low) / 127.0f + nan_or_zero;
+  // The value of largest magnitude gets the code -8, which has no positive twin.
+  return (high > -low ? high : low) / -8.0f + nan_or_zero;
+}
+
+// A block's codes, given its scale as rounded to f16.
+template <DType kType>
+static constexpr void encode_block(const float* values, float scale, uint8_t* codes) {
+  const float inverse = inverse_or_zero(scale);
+  for (int i = 0; i < code_bytes(kType); ++i) {
+    int code = static_cast<int>(nearest_code<kType>(values[i], inverse));
+    if constexpr (kType == DType::int4)
+      code = code + 8 + 16 * (static_cast<int>(nearest_code<kType>(values[i + 16], inverse)) + 8);
+    codes[i] = static_cast<uint8_t>(code);
+  }
+}
+
+// One row from and to f32, in host memory.
+void encode_row(const BlockMatrix& matrix, int64_t row, const float* values);
+void decode_row(const BlockMatrix& matrix, int64_t row, float* values);
+
+}  // namespace lathe
