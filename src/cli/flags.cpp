@@ -5,10 +5,12 @@
 #include <CLI/CLI.hpp>
 
 #include <charconv>
+#include <map>
 #include <numeric>
 #include <set>
 
 #include "core/error.h"
+#include "core/progress.h"
 
 namespace lathe::cli {
 namespace {
@@ -48,7 +50,27 @@ size_t edit_distance(const std::string& a, const std::string& b) {
   return row.back();
 }
 
+// "1" and "1.0" agree.
+bool agree(const std::string& a, const std::string& b) {
+  char *a_end = nullptr, *b_end = nullptr;
+  const bool equal = std::strtod(a.c_str(), &a_end) == std::strtod(b.c_str(), &b_end);
+  return a == b || (equal && *a_end == 0 && *b_end == 0);
+}
+
+// Empty words part the occurrences of a list.
+std::vector<std::string> last_occurrence(const CLI::results_t& results) {
+  return {std::find(results.rbegin(), results.rend(), "").base(), results.end()};
+}
+
 }  // namespace
+
+int64_t parse_whole(const std::string& name, const std::string& text, Range range) {
+  return parse_number<int64_t>(name, text, range);
+}
+
+double parse_real(const std::string& name, const std::string& text, Range range) {
+  return parse_number<double>(name, text, range);
+}
 
 std::string suggestion(const std::string& typed, const std::vector<std::string>& known) {
   std::string best;
@@ -72,10 +94,19 @@ struct Flags::State {
   CLI::Option* last = nullptr;
   std::vector<CLI::Option*> required;
   std::set<const CLI::Option*> from_config;
+  std::map<std::string, std::string> sources;  // of the flags that forward() has set
 
   State(const std::string& summary, const std::string& name) : app(summary, name) {}
 
   CLI::Option* keep(CLI::Option* option) { return last = option->group(group); }
+
+  // 0 for a place in a file, 1 for --config, and from 2 up along the command line.
+  int64_t precedence(const std::string& source) {
+    const CLI::Option* option = source.starts_with("-") ? app.get_option_no_throw(source) : nullptr;
+    if (!option) return 0;
+    const std::vector<CLI::Option*>& order = app.parse_order();
+    return 1 + (order.rend() - std::find(order.rbegin(), order.rend(), option));
+  }
 
   [[noreturn]] void refuse_unknown(const std::string& place, const std::string& flag) {
     std::vector<std::string> known;
@@ -156,6 +187,41 @@ void Flags::only_if(bool apply, std::initializer_list<const char*> names,
   }
 }
 
+void Flags::forward(const std::string& source, const std::string& name,
+                    const std::vector<std::string>& words) {
+  CLI::Option* option = state_->app.get_option(name);
+  const int64_t precedence = state_->precedence(source);
+  if (given(name)) {
+    const std::string rival = state_->sources.contains(name) ? state_->sources[name] : name;
+    const int64_t other = state_->precedence(rival);
+    const std::vector<std::string> held = last_occurrence(option->reduced_results());
+    if (!std::equal(words.begin(), words.end(), held.begin(), held.end(), agree)) {
+      if (precedence == other) fail_input("{} and {} disagree. Keep one.", rival, source);
+      warn(fmt::format("{} overrides {}", precedence > other ? source : rival,
+                       precedence > other ? rival : source));
+    }
+    if (precedence < other) return;
+  }
+  state_->sources[name] = source;
+  state_->from_config.erase(option);
+  if (precedence < 2) state_->from_config.insert(option);
+  try {
+    option->clear();
+    option->add_result(words)->run_callback();
+  } catch (const InputError& error) {
+    const std::string_view message = error.what();
+    fail_input("{}{}", message.starts_with(name) ? source : source + ": ",
+               message.substr(message.starts_with(name) ? name.size() : 0));
+  }
+}
+
+void Flags::fall_back(const std::string& name, const std::string& word) {
+  if (given(name)) return;
+  CLI::Option* option = state_->app.get_option(name);
+  option->add_result(word)->run_callback();
+  option->clear();
+}
+
 void Flags::add_value(const std::string& name, const std::string& type, const std::string& fallback,
                       const std::string& help, Setter set) {
   const std::string text = fallback.empty() ? help : fmt::format("{} (default: {})", help, fallback);
@@ -197,6 +263,20 @@ void Flags::add(const std::string& name, std::vector<std::string>& values, const
 void Flags::add_words(const std::string& name, std::vector<std::string>& values, const std::string& help) {
   add(name, values, help);
   state_->last->expected(1, -1)->allow_extra_args()->delimiter(',');
+}
+
+void Flags::add_list(const std::string& name, const std::string& type, const std::string& help,
+                     std::function<void(const std::vector<std::string>&)> set) {
+  const auto take = [set = std::move(set)](const CLI::results_t& results) {
+    set(last_occurrence(results));
+    return true;
+  };
+  state_->keep(state_->app.add_option(name, CLI::callback_t(take), help))
+      ->type_name(type)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->expected(1, -1)
+      ->allow_extra_args()
+      ->inject_separator();
 }
 
 void Flags::add(const std::string& name, uint64_t& value, const std::string& help) {

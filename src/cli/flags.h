@@ -25,7 +25,7 @@ class Flags {
   Flags(const std::string& command, const std::string& summary, const std::string& example);
   ~Flags();
 
-  // Starts a section of the help.
+  // Starts a section of the help. One without a title is left out of it.
   void group(const std::string& title);
 
   void add(const std::string& name, bool& value, const std::string& help);
@@ -38,6 +38,9 @@ class Flags {
   void add(const std::string& name, std::vector<std::string>& values, const std::string& help);
   // Several words, separated by spaces or commas.
   void add_words(const std::string& name, std::vector<std::string>& values, const std::string& help);
+  // Several words, separated by spaces. If the flag is repeated, the last one counts.
+  void add_list(const std::string& name, const std::string& type, const std::string& help,
+                std::function<void(const std::vector<std::string>&)> set);
   void add(const std::string& name, uint64_t& value, const std::string& help);
   void add(const std::string& name, int64_t& value, Range range, const std::string& help);
   void add(const std::string& name, double& value, Range range, const std::string& help);
@@ -66,6 +69,12 @@ class Flags {
   // Refuses those of `names` that were typed, unless they `apply`. A config file may serve other uses too.
   void only_if(bool apply, std::initializer_list<const char*> names, const std::string& situation) const;
 
+  // After parse(): gives `name` these words on behalf of `source`, which is another flag or a place in a
+  // file. Where both were given, the later flag wins, then --config, then the file; the loser is reported.
+  void forward(const std::string& source, const std::string& name, const std::vector<std::string>& words);
+  // After parse(): changes a default. The flag still counts as not given.
+  void fall_back(const std::string& name, const std::string& word);
+
  private:
   struct State;
   using Setter = std::function<void(const std::string&)>;
@@ -77,6 +86,10 @@ class Flags {
 
   std::unique_ptr<State> state_;
 };
+
+// Errors name the flag.
+int64_t parse_whole(const std::string& name, const std::string& text, Range range);
+double parse_real(const std::string& name, const std::string& text, Range range);
 
 // " Did you mean X?" for the closest of `known`, or nothing if none is close.
 std::string suggestion(const std::string& typed, const std::vector<std::string>& known);

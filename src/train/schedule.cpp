@@ -1,5 +1,6 @@
 #include "train/schedule.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -8,25 +9,137 @@
 #include "core/random.h"
 
 namespace lathe {
+namespace {
+
+void refuse_several(const char* what, std::initializer_list<std::pair<const char*, bool>> units) {
+  const char* first = nullptr;
+  for (const auto& [flag, given] : units) {
+    if (given && first) fail_input("{} and {} both set the {}. Give one of them.", first, flag, what);
+    if (given) first = flag;
+  }
+}
+
+double half_cosine(double progress) { return (1 + std::cos(std::numbers::pi * progress)) / 2; }
+
+// From 1 down to 0.
+double share_left(FinalDecay decay, double progress) {
+  switch (decay) {
+    case FinalDecay::exponential: return 2 * std::pow(0.5, progress) - 1;
+    case FinalDecay::cosine: return half_cosine(progress);
+    case FinalDecay::minus_sqrt: return 1 - std::sqrt(progress);
+    case FinalDecay::linear: break;
+  }
+  return 1 - progress;
+}
+
+template <class T>
+std::string text_of(const std::optional<T>& value) {
+  return value ? fmt::format("{}", *value) : "unset";
+}
+
+}  // namespace
+
+std::vector<std::pair<std::string, Decay>> decay_names() {
+  return {{"cosine", Decay::cosine},
+          {"linear", Decay::linear},
+          {"constant", Decay::constant},
+          {"inverse-square-root", Decay::inverse_square_root},
+          {"wsd", Decay::wsd}};
+}
+
+std::vector<std::pair<std::string, FinalDecay>> final_decay_names() {
+  return {{"exponential", FinalDecay::exponential},
+          {"linear", FinalDecay::linear},
+          {"cosine", FinalDecay::cosine},
+          {"minus-sqrt", FinalDecay::minus_sqrt}};
+}
 
 Schedule::Schedule(const TrainOptions& options, int64_t examples) : options_(options), examples_(examples) {
-  if (options.steps && options.epochs)
-    fail_input("--steps and --epochs both set the length of the run. Give one of them.");
-  if (options.min_learning_rate > options.learning_rate.value())
-    fail_input("--min-lr is above --lr. Lower it.");
-  samples_ = options.steps ? *options.steps * options.batch
-                           : std::max<int64_t>(
-                                 std::llround(options.epochs.value_or(1) * static_cast<double>(examples)), 1);
-  steps_ = ceil_div(samples_, options.batch);
-  warmup_ = options.warmup.value_or(steps_ / 20);
-  if (warmup_ > steps_)
-    warn(fmt::format("--warmup {} is longer than the run, so the learning rate never reaches --lr", warmup_));
+  const TrainOptions& o = options_;
+  refuse_several("length of the run", {{"--steps", o.steps.has_value()},
+                                       {"--epochs", o.epochs.has_value()},
+                                       {"--samples", o.samples.has_value()}});
+  refuse_several("warm-up", {{"--warmup", o.warmup.has_value()},
+                             {"--warmup-samples", o.warmup_samples.has_value()},
+                             {"--warmup-fraction", o.warmup_fraction.has_value()}});
+  refuse_several("horizon", {{"--decay-steps", o.decay_steps.has_value()},
+                             {"--decay-samples", o.decay_samples.has_value()}});
+  refuse_several("last stretch",
+                 {{"--wsd-steps", o.wsd_steps.has_value()}, {"--wsd-samples", o.wsd_samples.has_value()}});
+  if (o.min_learning_rate > o.learning_rate.value()) fail_input("--min-lr is above --lr. Lower it.");
+  lay_out_stages();
+  find_length();
+  const double run = batches_in(samples_after(steps_));
+  horizon_ = batches_of(o.decay_steps, o.decay_samples, o.samples ? batches_in(*o.samples) : run);
+  warmup_ = batches_of(o.warmup, o.warmup_samples,
+                       o.warmup_fraction ? *o.warmup_fraction * horizon_
+                                         : batches_in(samples_after(o.megatron_schedule ? 0 : steps_ / 20)));
+  last_stretch_ =
+      o.wsd_steps ? static_cast<double>(*o.wsd_steps) : batches_of({}, o.wsd_samples, horizon_ / 10);
+  if (warmup_ > run) {
+    warn(fmt::format("--warmup {:g} is longer than the run, so the learning rate never reaches --lr",
+                     warmup_));
+  } else if (warmup_ > horizon_) {
+    fail_input("the warm-up ends after the decay's horizon, which includes it. Raise --decay-steps.");
+  }
 }
+
+void Schedule::lay_out_stages() {
+  Stage stage{0, 0, options_.batch};
+  if (options_.batch_ramp) {
+    const auto [start, increment, samples] = *options_.batch_ramp;
+    if (start > options_.batch || (options_.batch - start) % increment != 0) {
+      fail_input("--batch-ramp: increments of {} do not lead from {} to --batch {}. Change one of them.",
+                 increment, start, options_.batch);
+    }
+    const int64_t increments = (options_.batch - start) / increment;
+    for (int64_t taken = 0; taken < increments; ++taken) {
+      // In two parts, because samples * increments may not fit.
+      const int64_t end =
+          samples / increments * (taken + 1) + ceil_div(samples % increments * (taken + 1), increments);
+      if (stage.samples_before >= end) continue;
+      const int64_t batch = start + taken * increment, steps = ceil_div(end - stage.samples_before, batch);
+      stages_.push_back({stage.steps_before, stage.samples_before, batch});
+      stage.steps_before += steps;
+      stage.samples_before += steps * batch;
+    }
+  }
+  stages_.push_back(stage);
+}
+
+void Schedule::find_length() {
+  const TrainOptions& o = options_;
+  samples_ = o.steps ? samples_after(*o.steps)
+                     : o.samples.value_or(std::max<int64_t>(
+                           std::llround(o.epochs.value_or(1) * static_cast<double>(examples_)), 1));
+  const Stage& last = *std::find_if(stages_.rbegin(), stages_.rend(),
+                                    [&](const Stage& stage) { return stage.samples_before <= samples_; });
+  steps_ = last.steps_before + ceil_div(samples_ - last.samples_before, last.batch);
+  if (o.megatron_schedule && steps_ > 1 && samples_after(steps_) > samples_)
+    samples_ = samples_after(--steps_);
+}
+
+int64_t Schedule::samples_after(int64_t steps) const {
+  const Stage& stage = *std::find_if(stages_.rbegin(), stages_.rend() - 1,
+                                     [&](const Stage& each) { return each.steps_before <= steps; });
+  return stage.samples_before + (steps - stage.steps_before) * stage.batch;
+}
+
+double Schedule::batches_in(int64_t samples) const {
+  return static_cast<double>(samples) / static_cast<double>(options_.batch);
+}
+
+double Schedule::batches_of(std::optional<int64_t> steps, std::optional<int64_t> samples,
+                            double otherwise) const {
+  if (steps) return batches_in(samples_after(*steps));
+  return samples ? batches_in(*samples) : otherwise;
+}
+
+int64_t Schedule::first_sample(int64_t step) const { return std::min(samples_after(step - 1), samples_); }
 
 std::vector<Pick> Schedule::examples_of(int64_t step) const {
   std::vector<Pick> picks;
-  for (int64_t sample = (step - 1) * options_.batch; sample < std::min(step * options_.batch, samples_);
-       ++sample) {
+  for (int64_t sample = first_sample(step), end = first_sample(step + 1); sample < end; ++sample) {
     const int64_t epoch = sample / examples_, place = sample % examples_;
     picks.push_back(
         {options_.shuffle ? shuffled(place, examples_, random_bits(options_.seed, epoch)) : place, epoch});
@@ -34,17 +147,53 @@ std::vector<Pick> Schedule::examples_of(int64_t step) const {
   return picks;
 }
 
-double Schedule::learning_rate(int64_t step) const {
-  const double peak = options_.learning_rate.value();
-  if (step <= warmup_) return peak * static_cast<double>(step) / static_cast<double>(warmup_);
-  const double progress = static_cast<double>(step - 1 - warmup_) / static_cast<double>(steps_ - warmup_);
-  switch (options_.decay) {
-    case Decay::cosine:
-      return std::lerp(options_.min_learning_rate, peak, (1 + std::cos(std::numbers::pi * progress)) / 2);
-    case Decay::linear: return std::lerp(peak, options_.min_learning_rate, progress);
-    case Decay::constant: break;
+double Schedule::learning_rate(int64_t step, int64_t skipped) const {
+  const TrainOptions& o = options_;
+  const double peak = o.learning_rate.value(), least = o.min_learning_rate;
+  const double done = batches_in(samples_after(step - 1 - (o.megatron_schedule ? skipped : 0)));
+  const double warmed = o.megatron_schedule ? done : batches_in(samples_after(step));
+  if (warmup_ > 0 && warmed <= warmup_) return o.warmup_start + (peak - o.warmup_start) * warmed / warmup_;
+  if (o.decay == Decay::constant || done <= warmup_) return peak;
+  if (done > horizon_) return least;
+  const double progress = (done - warmup_) / (horizon_ - warmup_);
+  switch (o.decay) {
+    case Decay::linear: return std::lerp(peak, least, progress);
+    case Decay::inverse_square_root:
+      // Megatron falls from the first sample if there is no warm-up, which is steep; Lathe from the first
+      // step.
+      return std::max(least, peak * std::sqrt((warmup_ > 0           ? warmup_
+                                               : o.megatron_schedule ? batches_in(1)
+                                                                     : 1) /
+                                              done));
+    case Decay::wsd:
+      return std::lerp(least, peak,
+                       share_left(o.wsd_decay, std::max(1 - (horizon_ - done) / last_stretch_, 0.0)));
+    default: return std::lerp(least, peak, half_cosine(progress));
   }
-  return peak;
+}
+
+std::vector<std::pair<std::string, std::string>> Schedule::settings() const {
+  const TrainOptions& o = options_;
+  const std::optional<BatchRamp>& ramp = o.batch_ramp;
+  return {
+      {"--steps", text_of(o.steps)},
+      {"--epochs", text_of(o.steps || o.samples ? o.epochs : o.epochs.value_or(1))},
+      {"--samples", text_of(o.samples)},
+      {"--batch", std::to_string(o.batch)},
+      {"--batch-ramp", ramp ? fmt::format("{} {} {}", ramp->start, ramp->increment, ramp->samples) : "unset"},
+      {"--lr", text_of(o.learning_rate)},
+      {"--min-lr", fmt::format("{}", o.min_learning_rate)},
+      {"--warmup", text_of(o.warmup)},
+      {"--warmup-samples", text_of(o.warmup_samples)},
+      {"--warmup-fraction", text_of(o.warmup_fraction)},
+      {"--lr-warmup-init", fmt::format("{}", o.warmup_start)},
+      {"--schedule", decay_names()[static_cast<size_t>(o.decay)].first +
+                         (o.megatron_schedule ? ", by Megatron's rules" : "")},
+      {"--decay-steps", text_of(o.decay_steps)},
+      {"--decay-samples", text_of(o.decay_samples)},
+      {"--wsd-steps", text_of(o.wsd_steps)},
+      {"--wsd-samples", text_of(o.wsd_samples)},
+      {"--wsd-decay", final_decay_names()[static_cast<size_t>(o.wsd_decay)].first}};
 }
 
 }  // namespace lathe

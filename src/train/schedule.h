@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "train/options.h"
@@ -20,14 +22,39 @@ class Schedule {
   int64_t steps() const { return steps_; }
   double epochs() const { return static_cast<double>(samples_) / static_cast<double>(examples_); }
 
+  // How many samples the steps before this one take.
+  int64_t first_sample(int64_t step) const;
   // Each epoch has its own shuffle, and steps run on across epochs. The last step may be short.
   std::vector<Pick> examples_of(int64_t step) const;
-  // Rises to the peak at the last warm-up step, then decays towards the minimum at the end of the run.
-  double learning_rate(int64_t step) const;
+  // Rises to the peak at the last warm-up step, then decays towards the minimum at the horizon. `skipped`
+  // counts the earlier steps that made no update, which matters under Megatron's rules only.
+  double learning_rate(int64_t step, int64_t skipped = 0) const;
+
+  // The flag and value of everything that decides the learning rates and the run's length.
+  std::vector<std::pair<std::string, std::string>> settings() const;
 
  private:
+  // Steps of one batch size. The last stage has no end.
+  struct Stage {
+    int64_t steps_before, samples_before, batch;
+  };
+
+  void lay_out_stages();
+  void find_length();
+  // As if the run never ended.
+  int64_t samples_after(int64_t steps) const;
+  // Rates are worked out in whole batches, which are steps unless the batch ramps up.
+  double batches_in(int64_t samples) const;
+  double batches_of(std::optional<int64_t> steps, std::optional<int64_t> samples, double otherwise) const;
+
   TrainOptions options_;
-  int64_t examples_, samples_, steps_, warmup_;
+  std::vector<Stage> stages_;
+  int64_t examples_, samples_ = 0, steps_ = 0;
+  double warmup_ = 0, horizon_ = 0, last_stretch_ = 0;  // in batches
 };
+
+// As flags spell them.
+std::vector<std::pair<std::string, Decay>> decay_names();
+std::vector<std::pair<std::string, FinalDecay>> final_decay_names();
 
 }  // namespace lathe
