@@ -141,8 +141,8 @@ std::vector<Pick> Schedule::examples_of(int64_t step) const {
   std::vector<Pick> picks;
   for (int64_t sample = first_sample(step), end = first_sample(step + 1); sample < end; ++sample) {
     const int64_t epoch = sample / examples_, place = sample % examples_;
-    picks.push_back(
-        {options_.shuffle ? shuffled(place, examples_, random_bits(options_.seed, epoch)) : place, epoch});
+    picks.push_back({options_.shuffle ? shuffled(place, examples_, random_bits(options_.seed, epoch)) : place,
+                     epoch, sample});
   }
   return picks;
 }

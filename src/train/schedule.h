@@ -12,6 +12,7 @@ namespace lathe {
 struct Pick {
   int64_t example;
   int64_t epoch;
+  int64_t sample;  // how many examples the run took before this one
 };
 
 // Which examples each step takes, and at what learning rate: pure functions of the step, counted from 1.
