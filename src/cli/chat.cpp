@@ -19,8 +19,7 @@ int chat(Invocation& call) {
   add_model_flags(call.flags, choice);
   call.flags.add("--system", system, "A system message");
   call.flags.add("--prompt", opening, "The first message; the rest are read from standard input, one a line");
-  call.flags.add("--context", context, {8, kSize.most},
-                 "Tokens to remember (default: the model's context, from 1024 to 8192)");
+  add_context_flag(call.flags, context, "Tokens to remember");
   add_sampling_flags(call.flags, sampling);
   if (!call.parse()) return kDone;
   sampling.seed = call.seed;
@@ -29,10 +28,7 @@ int chat(Invocation& call) {
   const Model model = load_with_adapter(choice);
   if (!model.required_text().chat)
     warn("this model has no chat template, so it may not be tuned for conversation");
-  model.check_length(context, "--context");
-  if (context == 0)
-    context = std::min(std::clamp<int64_t>(model.architecture.context_length, 1024, 8192),
-                       model.architecture.position_limit());
+  context = settle_context(context, model);
   DecodePlan plan = plan_decoding(model, machine, {1, context});
   require_fit(plan, machine);
   ParameterStore store = model.make_store(*machine.backend, machine.threads, 0);

@@ -3,9 +3,27 @@
 namespace lathe::cli {
 
 void add_model_flags(Flags& flags, ModelChoice& choice) {
-  flags.add("--model", choice.model, "A folder or a hub name (default: the adapter's base)");
+  add_base_flags(flags, choice);
   flags.add("--adapter", choice.adapter, "A LoRA adapter's folder or hub name");
+}
+
+void add_base_flags(Flags& flags, ModelChoice& choice) {
+  flags.add("--model", choice.model, "A folder or a hub name (default: the adapter's base)");
+  flags.choice("--quantize", choice.quantize, {{"int8", DType::int8}, {"int4", DType::int4}},
+               "Hold the model's matrices as blocks of integers");
   flags.add("--any-base", choice.any_base, "Accept an adapter that was trained on other weights");
+}
+
+void add_context_flag(Flags& flags, int64_t& context, const std::string& meaning) {
+  flags.add("--context", context, {8, kSize.most},
+            meaning + " (default: the model's context, from 1024 to 8192)");
+}
+
+int64_t settle_context(int64_t context, const Model& model) {
+  model.check_length(context, "--context");
+  if (context > 0) return context;
+  return std::min(std::clamp<int64_t>(model.architecture.context_length, 1024, 8192),
+                  model.architecture.position_limit());
 }
 
 void add_sampling_flags(Flags& flags, Sampling& s) {

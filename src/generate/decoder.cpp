@@ -4,23 +4,27 @@
 
 namespace lathe {
 
-DecodePlan plan_decoding(const Model& model, const Machine& machine, const DecodeOptions& options) {
+DecodePlan plan_decoding(const Model& model, const Machine& machine, const DecodeOptions& options,
+                         std::span<const Graph> adapted) {
   const Backend& backend = *machine.backend;
   const int64_t pages_each = ceil_div(options.length, kPageTokens);
   const int64_t useful_tokens = std::min(backend.full_speed_tokens(), options.sequences * options.length);
   const int64_t tokens = std::max(options.tokens > 0 ? options.tokens : useful_tokens, options.sequences);
-  DecodePlan plan{
-      compile(model.graph(),
-              {.purpose = Purpose::decode,
-               .arithmetic = machine.arithmetic,
-               .capacity = {tokens, options.sequences, options.sequences, options.sequences * pages_each},
-               .limits = {options.length}},
-              backend)};
-  const int64_t spare = usable_memory(backend) - plan_memory({&plan.program}, backend).total();
-  plan.pages = std::max(pages_each, options.pages > 0 ? options.pages
-                                                      : std::min(options.sequences * pages_each,
-                                                                 spare / page_bytes(plan.program)));
-  plan.memory = plan_memory({&plan.program}, backend, plan.pages);
+  const CompileOptions how{
+      .purpose = Purpose::decode,
+      .arithmetic = machine.arithmetic,
+      .capacity = {tokens, options.sequences, options.sequences, options.sequences * pages_each},
+      .limits = {options.length}};
+  DecodePlan plan{compile(model.graph(), how, backend)};
+  for (const Graph& graph : adapted) plan.adapted.push_back(compile(graph, how, backend));
+  std::vector<const Program*> programs{&plan.program};
+  for (const Program& program : plan.adapted) programs.push_back(&program);
+  plan.memory = plan_memory(programs, backend);
+
+  const int64_t fitting = (usable_memory(backend) - plan.memory.total()) / page_bytes(plan.program);
+  plan.pages = std::max(
+      pages_each, options.pages > 0 ? options.pages : std::min(options.sequences * pages_each, fitting));
+  plan.memory.kv_cache = plan.pages * page_bytes(plan.program);
   return plan;
 }
 
@@ -30,10 +34,11 @@ void require_fit(const DecodePlan& plan, const Machine& machine) {
 }
 
 Decoder::Decoder(Machine& machine, ParameterStore& store, DecodePlan plan)
-    : store_(store),
-      weights_version_(store.version()),
-      cache_(*machine.backend, plan.program, plan.pages),
-      executor_(std::move(plan.program), store, machine.trace.get(), cache_.layers()) {}
+    : store_(store), weights_version_(store.version()), cache_(*machine.backend, plan.program, plan.pages) {
+  executors_.emplace_back(std::move(plan.program), store, machine.trace.get(), cache_.layers());
+  for (Program& program : plan.adapted)
+    executors_.emplace_back(std::move(program), store, machine.trace.get(), cache_.layers());
+}
 
 KvCache& Decoder::cache() {
   if (weights_version_ != store_.version()) cache_.forget_prefixes();
@@ -43,9 +48,13 @@ KvCache& Decoder::cache() {
 
 Tensor Decoder::extend(std::span<const Extension> extensions) {
   cache();
+  const int32_t adapter = extensions.empty() ? 0 : extensions.front().sequence->adapter();
+  Executor& executor = executors_.at(adapter);
   Batch batch;
   for (const Extension& extension : extensions) {
     const KvCache::Sequence& sequence = *extension.sequence;
+    if (sequence.adapter() != adapter)
+      fail("extend: got sequences under adapters {} and {}", adapter, sequence.adapter());
     const int64_t end = sequence.length() + std::ssize(extension.tokens), pages = ceil_div(end, kPageTokens);
     if (extension.tokens.empty() || pages > std::ssize(sequence.pages()) || end > longest_sequence()) {
       fail("extend: cannot add {} tokens to a sequence of {} with {} pages; the limit is {} tokens",
@@ -59,9 +68,9 @@ Tensor Decoder::extend(std::span<const Extension> extensions) {
     batch.page_offsets.push_back(static_cast<int32_t>(batch.pages.size()));
     if (extension.wants_logits) batch.scored_rows.push_back(batch.offsets.back() - 1);
   }
-  executor_.run(batch);
+  executor.run(batch);
   for (const Extension& extension : extensions) extension.sequence->append(extension.tokens);
-  return executor_.output();
+  return executor.output();
 }
 
 }  // namespace lathe

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <span>
 
 #include "models/model.h"
@@ -21,10 +22,12 @@ struct DecodePlan {
   Program program;
   int64_t pages = 0;
   MemoryPlan memory;
+  std::vector<Program> adapted;  // for adapters 1, 2...
 };
 
-// Allocates nothing.
-DecodePlan plan_decoding(const Model& model, const Machine& machine, const DecodeOptions& options);
+// Allocates nothing. `adapted` are graphs over the model's own list of parameters.
+DecodePlan plan_decoding(const Model& model, const Machine& machine, const DecodeOptions& options,
+                         std::span<const Graph> adapted = {});
 
 // Throws InputError with the bytes needed and the flags that would help.
 void require_fit(const DecodePlan& plan, const Machine& machine);
@@ -41,20 +44,23 @@ class Decoder {
  public:
   Decoder(Machine& machine, ParameterStore& store, DecodePlan plan);
 
-  const RowCounts& capacity() const { return executor_.program().options.capacity; }
-  int64_t longest_sequence() const { return executor_.program().options.limits.sequence_length; }
+  const RowCounts& capacity() const { return executors_.front().program().options.capacity; }
+  int64_t longest_sequence() const { return executors_.front().program().options.limits.sequence_length; }
+  // The model itself counts as adapter 0.
+  int32_t adapters() const { return static_cast<int32_t>(executors_.size()); }
 
-  // Pages written under earlier weights are no longer offered for reuse.
+  // Pages written under earlier weights are no longer offered for reuse, and their sequences are stale.
   KvCache& cache();
 
   // Returns logits on the device, a row for each extension that wants them. They last until the next call.
+  // The sequences must be under one adapter.
   Tensor extend(std::span<const Extension> extensions);
 
  private:
   ParameterStore& store_;
   uint64_t weights_version_;
   KvCache cache_;
-  Executor executor_;
+  std::deque<Executor> executors_;  // by adapter
 };
 
 }  // namespace lathe

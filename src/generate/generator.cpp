@@ -17,7 +17,7 @@ Generator::Generator(Machine& machine, const Model& model, ParameterStore& store
   warn_of_unsupported_defaults(model);
 }
 
-void Generator::submit(Request request) {
+RequestId Generator::submit(Request request) {
   if (request.prompt.empty())
     fail_input("the prompt is empty. Give the model at least one token to continue.");
   if (std::ssize(request.prompt) > decoder_.longest_sequence()) {
@@ -25,26 +25,73 @@ void Generator::submit(Request request) {
                decoder_.longest_sequence());
   }
   model_.check_ids(request.prompt, "the prompt");
+  if (request.adapter < 0 || request.adapter >= decoder_.adapters())
+    fail("submit: there is no adapter {}", request.adapter);
   const auto shared = std::make_shared<const Request>(std::move(request));
-  waiting_.push_back({shared,
+  waiting_.push_back({++submitted_,
+                      shared,
                       settle(shared->sampling, model_, shared->samples),
                       shared->samples,
                       {},
                       shared->prompt,
-                      KvCache::Sequence(decoder_.cache()),
+                      KvCache::Sequence(decoder_.cache(), shared->adapter),
                       TextStream(shared->sampling.stop)});
+  return submitted_;
+}
+
+void Generator::cancel(RequestId id) {
+  std::erase_if(waiting_, [id](const Job& job) { return job.id == id; });
+  // Running jobs keep their places for now, because a step may be going through them.
+  for (Job& job : running_) {
+    if (job.id != id) continue;
+    job.cancelled = true;
+    job.sequence.truncate(0);
+  }
+}
+
+GeneratorLoad Generator::load() {
+  GeneratorLoad load = totals_;
+  for (const Job& job : running_) load.running += job.cancelled ? 0 : job.copies;
+  for (const Job& job : waiting_) load.waiting += job.copies;
+  load.pages = decoder_.cache().total_pages();
+  load.held_pages = load.pages - decoder_.cache().free_pages();
+  return load;
+}
+
+void Generator::drop_ended() {
+  std::erase_if(running_,
+                [](const Job& job) { return job.cancelled || job.sample.finish != Finish::running; });
+}
+
+void Generator::set_youngest_aside() {
+  running_.back().sequence.truncate(0);
+  waiting_.push_front(std::move(running_.back()));
+  running_.pop_back();
 }
 
 void Generator::make_room() {
+  decoder_.cache();  // notices new weights
+  if (std::any_of(running_.begin(), running_.end(), [](const Job& job) { return job.sequence.is_stale(); })) {
+    while (!running_.empty()) set_youngest_aside();
+  }
   for (size_t i = 0; i < running_.size();) {
     if (running_[i].sequence.reserve(running_[i].unwritten())) {
       ++i;
       continue;
     }
-    running_.back().sequence.truncate(0);
-    waiting_.push_front(std::move(running_.back()));
-    running_.pop_back();
+    set_youngest_aside();
+    ++totals_.preemptions;
   }
+}
+
+// Whether a running job is about to fill the very page that `next` needs first.
+bool Generator::is_being_written(const Job& next) const {
+  const int64_t end = next.sequence.length() + kPageTokens;
+  return end < std::ssize(next.tokens) && std::any_of(running_.begin(), running_.end(), [&](const Job& job) {
+           return job.sequence.adapter() == next.sequence.adapter() && job.sequence.length() < end &&
+                  end <= std::ssize(job.tokens) &&
+                  std::equal(job.tokens.begin(), job.tokens.begin() + end, next.tokens.begin());
+         });
 }
 
 void Generator::admit() {
@@ -59,7 +106,8 @@ void Generator::admit() {
     Job& next = waiting_.front();
     // The last token always runs, for its logits.
     next.sequence.reuse_pages(std::span(next.tokens).first(next.tokens.size() - 1));
-    if (!next.sequence.reserve(next.unwritten())) return next.sequence.truncate(0);
+    if (is_being_written(next) || !next.sequence.reserve(next.unwritten())) return next.sequence.truncate(0);
+    totals_.reused_tokens += next.sequence.length();
     const int64_t copies = std::min({next.copies, places, cache.free_pages() + 1});
     places -= copies;
     budget -= next.unwritten();
@@ -74,20 +122,28 @@ void Generator::admit() {
 }
 
 bool Generator::step() {
+  drop_ended();
   make_room();
   admit();
   if (running_.empty()) return false;
+  for (int32_t adapter = 0; adapter < decoder_.adapters(); ++adapter) advance(adapter);
+  return true;
+}
 
+void Generator::advance(int32_t adapter) {
   std::vector<Extension> extensions;
   std::vector<size_t> drawing;  // jobs, in the order of their draws
   int64_t budget = decoder_.capacity().tokens;
   for (size_t i = 0; i < running_.size() && budget > 0; ++i) {
     Job& job = running_[i];
+    if (job.sequence.adapter() != adapter) continue;
     const int64_t count = std::min(job.unwritten(), budget);
     extensions.push_back({&job.sequence, std::span(job.tokens).subspan(job.sequence.length(), count),
                           count == job.unwritten()});
     budget -= count;
   }
+  if (extensions.empty()) return;
+  totals_.computed_tokens += decoder_.capacity().tokens - budget;
   const Tensor logits = decoder_.extend(extensions);
 
   // A prompt's other samples fork from it here, and draw from the same logits.
@@ -116,12 +172,12 @@ bool Generator::step() {
   }
   running_ = std::move(jobs);
   const std::vector<Drawn> drawn = sampler_.draw(logits);
-  for (size_t i = 0; i < drawn.size(); ++i) accept(running_[drawing[i]], drawn[i]);
-  std::erase_if(running_, [](const Job& job) { return job.sample.finish != Finish::running; });
-  return true;
+  for (size_t i = 0; i < drawn.size(); ++i) accept(running_[drawing[i]], drawn[i], logits);
+  drop_ended();
 }
 
-void Generator::accept(Job& job, const Drawn& drawn) const {
+void Generator::accept(Job& job, const Drawn& drawn, const Tensor& logits) {
+  if (job.cancelled) return;
   if (std::isnan(drawn.log_probs[0]))
     fail("{} gave logits that are not numbers. Check its weights, or try --dtype f32.", model_.name);
   const Request& request = *job.request;
@@ -129,6 +185,7 @@ void Generator::accept(Job& job, const Drawn& drawn) const {
   job.tokens.push_back(drawn.token);
   sample.ids.push_back(drawn.token);
   sample.log_probs.push_back(drawn.log_probs[static_cast<size_t>(request.sampling.log_probs)]);
+  sample.alternatives = sampler_.likeliest(logits, job.draw.row, drawn, request.sampling.alternatives);
 
   std::string chunk;
   const std::vector<TokenId>& stops = model_.stop_tokens;

@@ -23,6 +23,7 @@ struct Sample {
   Finish finish = Finish::running;
   std::optional<TokenId> stop_token;
   std::optional<std::string> stop_string;
+  std::vector<Alternative> alternatives;  // to the last id
 };
 
 struct Request {
@@ -33,16 +34,33 @@ struct Request {
   bool starts_text = false;  // the sample is a text of its own, such as an answer, and not a continuation
   // Called after each token, with the text that it completed.
   std::function<void(const Sample& sample, std::string_view chunk)> on_token;
+  int32_t adapter = 0;  // of the plan; 0 is the model itself
+};
+
+using RequestId = int64_t;
+
+struct GeneratorLoad {
+  int64_t running = 0, waiting = 0;  // samples
+  int64_t pages = 0, held_pages = 0;
+  // Since the start:
+  int64_t computed_tokens = 0;
+  int64_t reused_tokens = 0;  // found in the cache
+  int64_t preemptions = 0;
 };
 
 // Samples from many prompts at once. Each step decodes every running sequence and fills the rest of the token
 // budget with prompts. When pages run out, the youngest sequences wait and are computed again; none fails.
+// All are computed again if the weights change between two steps, so each token is drawn under the current
+// ones.
 class Generator {
  public:
   Generator(Machine& machine, const Model& model, ParameterStore& store, DecodePlan plan);
 
   // Throws InputError if the prompt is empty or leaves no room to answer.
-  void submit(Request request);
+  RequestId submit(Request request);
+  // Frees the request's pages at once, and it is not called back again. A callback may call this, and the
+  // request may have finished.
+  void cancel(RequestId id);
   // False if there was nothing to do.
   bool step();
   void run() {
@@ -50,8 +68,13 @@ class Generator {
     }
   }
 
+  GeneratorLoad load();
+  // See KvCache::claim_memory().
+  void claim_memory() { decoder_.cache().claim_memory(); }
+
  private:
   struct Job {
+    RequestId id;
     std::shared_ptr<const Request> request;
     Draw draw;
     int64_t copies;  // samples, numbered on from this one, that still share its prompt
@@ -59,18 +82,25 @@ class Generator {
     std::vector<TokenId> tokens;  // the prompt and the sample
     KvCache::Sequence sequence;
     TextStream text;
+    bool cancelled = false;
 
     int64_t unwritten() const { return std::ssize(tokens) - sequence.length(); }
   };
 
+  void drop_ended();
+  void set_youngest_aside();
   void make_room();
+  bool is_being_written(const Job& next) const;
   void admit();
-  void accept(Job& job, const Drawn& drawn) const;
+  void advance(int32_t adapter);
+  void accept(Job& job, const Drawn& drawn, const Tensor& logits);
 
   const Model& model_;
   Decoder decoder_;
   Sampler sampler_;
   std::deque<Job> waiting_, running_;  // oldest first
+  RequestId submitted_ = 0;
+  GeneratorLoad totals_;
 };
 
 }  // namespace lathe

@@ -1,7 +1,7 @@
 #include "generate/sampler.h"
 
+#include <algorithm>
 #include <bit>
-#include <map>
 
 namespace lathe {
 namespace {
@@ -16,7 +16,8 @@ Args<SampleOp> operands(const Tensor& logits, void* draws, int64_t count, void* 
 
 }  // namespace
 
-Sampler::Sampler(Machine& machine, int64_t draws, int64_t length, int64_t vocabulary) : machine_(machine) {
+Sampler::Sampler(Machine& machine, int64_t draws, int64_t length, int64_t vocabulary)
+    : machine_(machine), place_in_seen_(vocabulary) {
   Backend& backend = *machine.backend;
   const int64_t seen = draws * std::min(length, vocabulary);
   device_draws_ = backend.allocate(draws * static_cast<int64_t>(sizeof(Draw)));
@@ -31,9 +32,14 @@ Sampler::Sampler(Machine& machine, int64_t draws, int64_t length, int64_t vocabu
 void Sampler::add(Draw draw, std::span<const TokenId> tokens, int64_t prompt_length) {
   draw.seen_begin = static_cast<int32_t>(seen_.size());
   if (draw.repetition_penalty != 1 || draw.presence_penalty != 0 || draw.frequency_penalty != 0) {
-    std::map<TokenId, int32_t> counts;
-    for (int64_t i = 0; i < std::ssize(tokens); ++i) counts[tokens[i]] += i >= prompt_length;
-    for (const auto& [token, count] : counts) seen_.push_back({token, count});
+    for (int64_t i = 0; i < std::ssize(tokens); ++i) {
+      int32_t& place = place_in_seen_[tokens[i]];
+      if (place < draw.seen_begin || place >= std::ssize(seen_) || seen_[place][0] != tokens[i]) {
+        place = static_cast<int32_t>(seen_.size());
+        seen_.push_back({tokens[i], 0});
+      }
+      seen_[place][1] += i >= prompt_length;
+    }
   }
   draw.seen_end = static_cast<int32_t>(seen_.size());
   draws_.push_back(draw);
@@ -62,6 +68,25 @@ std::vector<Drawn> Sampler::draw(const Tensor& logits) {
     std::copy_n(&words[count + 3 * i], 3, drawn[i].log_probs.begin());
   }
   return drawn;
+}
+
+std::vector<Alternative> Sampler::likeliest(const Tensor& logits, int64_t row, const Drawn& drawn,
+                                            int64_t count) {
+  if (count == 0) return {};
+  row_.resize(logits.cols);
+  machine_.backend->download(row_.data(), logits.address(row, 0), 4 * logits.cols);
+  std::vector<Alternative> best;
+  for (TokenId token = 0; token < logits.cols; ++token) {
+    // Log-probabilities differ as their logits do, so the drawn token's gives all the others.
+    const float log_prob = row_[token] - row_[drawn.token] + drawn.log_probs[0];
+    if (std::ssize(best) == count) {
+      if (log_prob <= best.back().log_prob) continue;
+      best.pop_back();
+    }
+    const auto is_less_likely = [&](const Alternative& other) { return other.log_prob < log_prob; };
+    best.insert(std::find_if(best.begin(), best.end(), is_less_likely), {token, log_prob});
+  }
+  return best;
 }
 
 }  // namespace lathe

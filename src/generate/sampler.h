@@ -14,7 +14,12 @@ struct Drawn {
   std::array<float, 3> log_probs;  // by LogProbKind
 };
 
-// Draws tokens on the device, so that logits never travel to the host.
+struct Alternative {
+  TokenId token;
+  float log_prob;  // raw
+};
+
+// Draws tokens on the device, so that logits travel to the host only for alternatives.
 class Sampler {
  public:
   // For up to `draws` at a time, from sequences of up to `length` tokens.
@@ -24,11 +29,15 @@ class Sampler {
   void add(Draw draw, std::span<const TokenId> tokens, int64_t prompt_length);
   // Makes the queued draws and waits for them.
   std::vector<Drawn> draw(const Tensor& logits);
+  // The `count` likeliest tokens, in falling order, of the row of logits that `drawn` came from.
+  std::vector<Alternative> likeliest(const Tensor& logits, int64_t row, const Drawn& drawn, int64_t count);
 
  private:
   Machine& machine_;
   std::vector<Draw> draws_;
   std::vector<std::array<int32_t, 2>> seen_;
+  std::vector<int32_t> place_in_seen_;  // by token; left over from earlier draws unless seen_ agrees
+  std::vector<float> row_;
   Backend::Memory device_draws_, device_seen_, results_, workspace_;
 };
 

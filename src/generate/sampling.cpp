@@ -34,7 +34,7 @@ void warn_of_unsupported_defaults(const Model& model) {
 Draw settle(const Sampling& s, const Model& model, int64_t samples) {
   const Config config = generation_config(model);
   const bool filters = s.top_k.value_or(0) > 0 || s.top_p.value_or(1) < 1 || s.min_p.value_or(0) > 0;
-  const bool draws = config.flag("do_sample", false) || filters || samples > 1;
+  const bool draws = s.draws || config.flag("do_sample", false) || filters || samples > 1;
   const auto pick = [&](const std::optional<double>& given, const char* key, double fallback) {
     return static_cast<float>(given ? *given : config.number(key, fallback));
   };

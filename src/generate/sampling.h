@@ -25,6 +25,8 @@ struct Sampling {
   bool ignore_eos = false;
   uint64_t seed = 0;
   LogProbKind log_probs = LogProbKind::raw;
+  bool draws = false;        // even if nothing else calls for it
+  int64_t alternatives = 0;  // how many of the likeliest tokens to report at each position
 };
 
 void warn_of_unsupported_defaults(const Model& model);

@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "graph/adapt.h"
+#include "graph/quantize.h"
 
 namespace lathe {
 namespace {
@@ -40,8 +41,43 @@ std::vector<std::string> targets_of(const Graph& graph, const LoraOptions& optio
   return all ? module_kinds(graph) : options.targets;
 }
 
-void apply_adapter(Model& model, const Path& folder, const Json& json, bool any_base) {
-  const Config config(json, (folder / kConfigFile).string());
+struct AdapterFiles {
+  Path folder;
+  Json json;
+
+  Config config() const { return {json, (folder / kConfigFile).string()}; }
+};
+
+AdapterFiles find_adapter(const std::string& name) {
+  const Path folder = resolve_model(name, ModelFiles::weights);
+  if (!std::filesystem::exists(folder / kConfigFile))
+    fail_input("{}: holds no {}. Name an adapter's folder; a whole model goes with --model.", name,
+               kConfigFile);
+  return {folder, read_json_object(folder / kConfigFile)};
+}
+
+std::string base_of(const Config& config) {
+  if (!config.is_set("base_model_name_or_path"))
+    config.refuse("base_model_name_or_path", "name the model with --model.");
+  std::string base = config.text("base_model_name_or_path") +
+                     (config.is_set("revision") ? "@" + config.text("revision") : "");
+  if (Path(base).is_absolute() && !std::filesystem::exists(base))
+    config.refuse("base_model_name_or_path", "there is no such folder. Name the model with --model.");
+  return base;
+}
+
+// `adapter` may be null.
+Model load_base(const ModelChoice& choice, const AdapterFiles* adapter) {
+  if (choice.model.empty() && !adapter) fail_input("name a model with --model: a folder or a hub name.");
+  Model model = Model::load(choice.model.empty() ? base_of(adapter->config()) : choice.model);
+  if (choice.quantize) quantize(model.graph(), *choice.quantize);
+  return model;
+}
+
+void apply_adapter(Model& model, const AdapterFiles& adapter, bool any_base) {
+  const Path& folder = adapter.folder;
+  const Json& json = adapter.json;
+  const Config config = adapter.config();
   if (config.text("peft_type") != "LORA") config.refuse("peft_type", "Lathe loads LORA adapters only.");
   if (config.text("bias", "none") != "none")
     config.refuse("bias", "Lathe loads adapters whose biases are frozen.");
@@ -133,30 +169,36 @@ void save_adapter(const Model& model, const LoraOptions& options, const Paramete
 }
 
 Model load_with_adapter(const ModelChoice& choice) {
-  if (choice.adapter.empty()) {
-    if (choice.model.empty()) fail_input("name a model with --model: a folder or a hub name.");
-    return Model::load(choice.model);
-  }
-  const Path folder = resolve_model(choice.adapter, ModelFiles::weights);
-  if (!std::filesystem::exists(folder / kConfigFile)) {
-    fail_input("{}: holds no {}. Name an adapter's folder; a whole model goes with --model.", choice.adapter,
-               kConfigFile);
-  }
-  const Json json = read_json_object(folder / kConfigFile);
-  const Config config(json, (folder / kConfigFile).string());
-  std::string base = choice.model;
-  if (base.empty()) {
-    if (!config.is_set("base_model_name_or_path"))
-      config.refuse("base_model_name_or_path", "name the model with --model.");
-    base = config.text("base_model_name_or_path") +
-           (config.is_set("revision") ? "@" + config.text("revision") : "");
-
-    if (Path(base).is_absolute() && !std::filesystem::exists(base))
-      config.refuse("base_model_name_or_path", "there is no such folder. Name the model with --model.");
-  }
-  Model model = Model::load(base);
-  apply_adapter(model, folder, json, choice.any_base);
+  if (choice.adapter.empty()) return load_base(choice, nullptr);
+  const AdapterFiles adapter = find_adapter(choice.adapter);
+  Model model = load_base(choice, &adapter);
+  apply_adapter(model, adapter, choice.any_base);
   return model;
+}
+
+AdaptedModel load_with_adapters(const ModelChoice& choice, const std::vector<std::string>& adapters) {
+  std::vector<AdapterFiles> files(adapters.size());
+  std::transform(adapters.begin(), adapters.end(), files.begin(), find_adapter);
+  AdaptedModel result{load_base(choice, files.empty() ? nullptr : &files.front())};
+  std::vector<Parameter>& parameters = result.base.graph().parameters;
+  NamedTensors added;
+  for (const AdapterFiles& adapter : files) {
+    Model model = result.base;
+    apply_adapter(model, adapter, choice.any_base);
+    // Every adapter gives its tensors the same names.
+    const std::string prefix = fmt::format("adapter{}.", result.adapted.size() + 1);
+    for (Parameter& parameter : std::span(model.graph().parameters).subspan(parameters.size())) {
+      for (Piece& piece : parameter.pieces) {
+        added.emplace(prefix + piece.name, model.tensors.at(piece.name));
+        piece.name.insert(0, prefix);
+      }
+    }
+    parameters = model.graph().parameters;
+    result.adapted.push_back(std::move(model.graph()));
+  }
+  result.base.tensors.merge(added);
+  for (Graph& graph : result.adapted) graph.parameters = parameters;
+  return result;
 }
 
 }  // namespace lathe

@@ -32,4 +32,13 @@ struct ModelChoice {
 // The model, with its adapter frozen in place.
 Model load_with_adapter(const ModelChoice& choice);
 
+// A model and several adapters over one list of parameters, so that one store holds the base weights once.
+struct AdaptedModel {
+  Model base;
+  std::vector<Graph> adapted;  // by adapter
+};
+
+// Ignores `choice.adapter`. If the model is not named, it is the first adapter's base.
+AdaptedModel load_with_adapters(const ModelChoice& choice, const std::vector<std::string>& adapters);
+
 }  // namespace lathe

@@ -17,6 +17,10 @@ KvCache::KvCache(Backend& backend, const Program& program, int64_t pages)
   for (int32_t page = 0; page < pages; ++page) pages_[page].place = idle_.insert(idle_.end(), page);
 }
 
+void KvCache::claim_memory() {
+  for (const Tensor& layer : layers_) backend_.zero(layer.data, layer.size() * size_of(layer.dtype));
+}
+
 void KvCache::forget_prefixes() {
   for (int32_t page = 0; page < total_pages(); ++page) forget(page);
   ++epoch_;
@@ -45,6 +49,7 @@ void KvCache::forget(int32_t page) {
 
 KvCache::Sequence::Sequence(const Sequence& other)
     : cache_(other.cache_),
+      adapter_(other.adapter_),
       tokens_(other.tokens_),
       pages_(other.pages_.begin(), other.pages_.begin() + ceil_div(other.length(), kPageTokens)),
       prefixes_(other.prefixes_),
@@ -54,13 +59,14 @@ KvCache::Sequence::Sequence(const Sequence& other)
 
 void KvCache::Sequence::swap(Sequence& other) noexcept {
   std::swap(cache_, other.cache_);
+  std::swap(adapter_, other.adapter_);
   std::swap(epoch_, other.epoch_);
   tokens_.swap(other.tokens_);
   pages_.swap(other.pages_);
   prefixes_.swap(other.prefixes_);
 }
 
-uint64_t KvCache::Sequence::last_prefix() const { return prefixes_.empty() ? 0 : prefixes_.back(); }
+int64_t KvCache::Sequence::last_prefix() const { return prefixes_.empty() ? -adapter_ : prefixes_.back(); }
 
 bool KvCache::Sequence::reserve(int64_t count) {
   if (count == 0) return true;

@@ -18,7 +18,8 @@ class KvCache {
   // Holds pages until it is destroyed, which must happen before the cache is. A copy is a fork.
   class Sequence {
    public:
-    explicit Sequence(KvCache& cache) : cache_(&cache) {}
+    // Sequences under different adapters never find each other's pages. Adapter 0 is the model itself.
+    explicit Sequence(KvCache& cache, int32_t adapter = 0) : cache_(&cache), adapter_(adapter) {}
     Sequence(const Sequence& other);
     Sequence(Sequence&& other) noexcept : cache_(other.cache_) { swap(other); }
     Sequence& operator=(Sequence other) noexcept {
@@ -30,6 +31,9 @@ class KvCache {
     const std::vector<TokenId>& tokens() const { return tokens_; }
     const std::vector<int32_t>& pages() const { return pages_; }
     int64_t length() const { return std::ssize(tokens_); }
+    int32_t adapter() const { return adapter_; }
+    // Its pages were written before forget_prefixes(). Roll it back to nothing and write them again.
+    bool is_stale() const { return !tokens_.empty() && epoch_ != cache_->epoch_; }
 
     // Makes room to write `count` more tokens. False, with nothing changed, if there are too few pages.
     bool reserve(int64_t count);
@@ -42,13 +46,14 @@ class KvCache {
 
    private:
     void swap(Sequence& other) noexcept;
-    uint64_t last_prefix() const;
+    int64_t last_prefix() const;
 
     KvCache* cache_;
+    int32_t adapter_ = 0;
     std::vector<TokenId> tokens_;
     std::vector<int32_t> pages_;
-    std::vector<uint64_t> prefixes_;  // by full page: names the tokens up to its end
-    uint64_t epoch_ = 0;              // of the cache when the first token was written
+    std::vector<int64_t> prefixes_;  // by full page: names the tokens up to its end
+    uint64_t epoch_ = 0;             // of the cache when the first token was written
   };
 
   KvCache(Backend& backend, const Program& program, int64_t pages);
@@ -59,15 +64,18 @@ class KvCache {
   int64_t total_pages() const { return std::ssize(pages_); }
   int64_t free_pages() const { return std::ssize(idle_); }
 
+  // Has the system back every page with memory now, not when it is first written. Call it before any is.
+  void claim_memory();
   // For when the weights change: nothing written so far will be found again.
   void forget_prefixes();
 
  private:
-  // The name of the tokens before a page, and the page's own tokens.
-  using Key = std::pair<uint64_t, std::vector<TokenId>>;
+  // The name of the tokens before a page, and the page's own tokens. Names count up from 1, and the empty
+  // start of a sequence is named -adapter.
+  using Key = std::pair<int64_t, std::vector<TokenId>>;
   struct Known {
     int32_t page;
-    uint64_t prefix;
+    int64_t prefix;
   };
   struct Page {
     int32_t holders = 0;
@@ -86,7 +94,7 @@ class KvCache {
   std::vector<Page> pages_;
   std::list<int32_t> idle_;  // in order of reuse: pages with nothing worth keeping, then the longest unused
   std::map<Key, Known> known_;
-  uint64_t prefixes_named_ = 0;
+  int64_t prefixes_named_ = 0;
   uint64_t epoch_ = 0;
 };
 

@@ -27,10 +27,20 @@ struct Loaded {
     return {machine, store, plan_decoding(model, machine, options)};
   }
 
+  Generator generator(const DecodeOptions& options) {
+    return {machine, model, store, plan_decoding(model, machine, options)};
+  }
+
+  // For each of `tokens` after the first `given`.
+  std::vector<float> score(const std::vector<TokenId>& tokens, int64_t given) {
+    const std::vector<float> all = Scorer(machine, model, store, 400).score(std::array{tokens})[0];
+    return {all.begin() + given - 1, all.end()};
+  }
+
   // By (request, sample).
   std::map<std::pair<int64_t, int64_t>, Sample> sample(std::vector<Request> requests,
                                                        const DecodeOptions& options) {
-    Generator generator(machine, model, store, plan_decoding(model, machine, options));
+    Generator generator = this->generator(options);
     std::map<std::pair<int64_t, int64_t>, Sample> samples;
     for (Request& request : requests) {
       request.on_token = [&samples, index = request.index](const Sample& s, std::string_view) {
@@ -91,6 +101,38 @@ RC_GTEST_PROP(KvCache, ExtendingForkingAndRollingBackGiveTheLogitsOfOnePass, (bo
   RC_ASSERT(decoder.cache().free_pages() == decoder.cache().total_pages());
 }
 
+RC_GTEST_PROP(KvCache, SequencesExtendedTogetherInAnySplitGiveTheLogitsOfOnePass, (bool gpt)) {
+  Decoder decoder = loaded(gpt).decoder({3, 200, 600});
+  const std::array texts{random_ids(2, 1), random_ids(70, 2), random_ids(200, 3)};
+  std::vector<KvCache::Sequence> sequences(3, KvCache::Sequence(decoder.cache()));
+  for (int round = 0; round < 4 && sequences[2].length() < 200; ++round) {
+    std::vector<Extension> extensions;
+    for (size_t i = 0; i < 3; ++i) {
+      const int64_t done = sequences[i].length(),
+                    count = std::min<int64_t>(
+                        *rc::gen::resize(100, rc::gen::element(0, 1, 2, 37, 63, 64, 65, 129)) + (i == 2),
+                        std::ssize(texts[i]) - done);
+      RC_ASSERT(sequences[i].reserve(count));
+      if (count > 0) extensions.push_back({&sequences[i], std::span(texts[i]).subspan(done, count)});
+    }
+    const Tensor logits = decoder.extend(extensions);
+    const int64_t row = *rc::gen::resize(100, rc::gen::inRange<int64_t>(0, logits.rows));
+    RC_ASSERT(near({logits.row(row), logits.row(row) + logits.cols},
+                   in_one_pass(loaded(gpt), extensions[row].sequence->tokens())));
+  }
+}
+
+TEST(KvCache, SlotsThatALongerSequenceLeftBehindAreNotRead) {
+  Decoder decoder = loaded(false).decoder({1, 64});  // a single page
+  KvCache::Sequence sequence(decoder.cache());
+  extend(decoder, sequence, random_ids(64, 1));
+  sequence.truncate(0);
+  const std::vector<TokenId> tokens = random_ids(5, 2);
+  extend(decoder, sequence, std::span(tokens).first(2));
+  EXPECT_THAT(extend(decoder, sequence, std::span(tokens).subspan(2)),
+              all_near(in_one_pass(loaded(false), tokens), kAcrossBatchings));
+}
+
 TEST(KvCache, APrefixIsFoundAgainUntilTheWeightsChange) {
   Loaded setup("llama");
   Decoder decoder = setup.decoder({2, 400});
@@ -106,6 +148,7 @@ TEST(KvCache, APrefixIsFoundAgainUntilTheWeightsChange) {
   setup.store.load(make_source({}, 2, setup.machine.threads));
   extend(decoder, first, std::span(tokens).subspan(130));
   EXPECT_EQ(found(), 0);
+  EXPECT_TRUE(first.is_stale());
 }
 
 RC_GTEST_PROP(Generator, SamplesDoNotDependOnCompanyBudgetOrPages, (bool gpt)) {
@@ -156,9 +199,75 @@ TEST(Generator, ScoringGivesTheRawLogProbabilitiesThatSamplingReported) {
                 testing::AllOf(testing::Ge(0.9 - 1e-5), testing::Lt(1)));
   }
   ids.insert(ids.end(), raw.ids.begin(), raw.ids.end());
-  const std::vector<float> scored =
-      Scorer(setup.machine, setup.model, setup.store, 100).score(std::array{ids})[0];
-  EXPECT_THAT(std::vector(scored.end() - 30, scored.end()), all_near(raw.log_probs, kAcrossBatchings));
+  EXPECT_THAT(setup.score(ids, 60), all_near(raw.log_probs, kAcrossBatchings));
+}
+
+TEST(Generator, AfterTheWeightsChangeRunningAndNewRequestsUseNoOldPages) {
+  Loaded setup("llama");
+  Generator generator = setup.generator({4, 200});
+  const std::vector<TokenId> prompt = random_ids(140, 1);
+  std::map<std::pair<int64_t, int64_t>, Sample> samples;
+  const auto submit = [&](int64_t index) {
+    generator.submit({prompt,
+                      index,
+                      2,
+                      {.max_new_tokens = 8, .ignore_eos = true},
+                      false,
+                      [&samples, index](const Sample& s, std::string_view) {
+                        samples[{index, s.number}] = s;
+                      }});
+  };
+  submit(0);
+  generator.run();
+  submit(1);
+  for (int i = 0; i < 3; ++i) generator.step();
+  setup.store.load(make_source({}, 2, setup.machine.threads));
+  submit(2);
+  generator.run();
+
+  for (const auto& [index, drawn_before] : {std::pair{1, 3}, {2, 0}}) {
+    const Sample& sample = samples.at({index, 1});
+    std::vector<TokenId> tokens = prompt;
+    tokens.insert(tokens.end(), sample.ids.begin(), sample.ids.end());
+    EXPECT_THAT(
+        setup.score(tokens, 140 + drawn_before),
+        all_near({sample.log_probs.begin() + drawn_before, sample.log_probs.end()}, kAcrossBatchings));
+  }
+}
+
+TEST(Generator, SamplesAndRequestsThatStartTogetherShareTheirCommonPages) {
+  Generator generator = loaded(false).generator({8, 200, 1000});
+  std::vector<TokenId> prompt = random_ids(130, 1);
+  for (TokenId last = 0; last < 4; ++last) {
+    prompt.back() = last;
+    generator.submit({prompt, last, 2, {.ignore_eos = true}});
+  }
+  for (int i = 0; i < 3; ++i) generator.step();
+  EXPECT_EQ(generator.load().running, 8);
+  EXPECT_EQ(generator.load().held_pages, 2 + 8);
+  EXPECT_EQ(generator.load().reused_tokens, 3 * 128);
+}
+
+TEST(Generator, ACancelledRequestFreesItsPagesAndIsNotCalledAgain) {
+  Generator generator = loaded(false).generator({3, 200});
+  std::array<int, 3> calls{};
+  std::array<RequestId, 3> ids{};
+  for (int64_t i = 0; i < 3; ++i) {
+    ids[i] = generator.submit(
+        {random_ids(70, i), i, 2, {.ignore_eos = true}, false, [&, i](const Sample&, std::string_view) {
+           if (++calls[i] == 3 && i == 2) generator.cancel(ids[2]);
+         }});
+  }
+  generator.step();
+  EXPECT_EQ(generator.load().held_pages, 4);
+  generator.cancel(ids[0]);
+  EXPECT_EQ(generator.load().held_pages, 2);
+  generator.cancel(ids[1]);  // one sample runs and one waits
+  EXPECT_EQ(generator.load().held_pages, 0);
+  generator.run();
+  generator.cancel(ids[0]);
+  EXPECT_THAT(calls, testing::ElementsAre(2, 1, 3));
+  EXPECT_EQ(generator.load().held_pages, 0);
 }
 
 TEST(Generator, DrawsFollowTheModelsDistribution) {
