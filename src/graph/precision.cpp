@@ -1,9 +1,12 @@
+#include "core/fp8.h"
+#include "graph/fp8.h"
 #include "graph/passes.h"
 
 namespace lathe {
 
 void choose_precision(Graph& graph, const CompileOptions& options, const Backend& backend) {
-  const DType activation = backend.activation_type(options.arithmetic);
+  const DType activation = backend.activation_type(options.arithmetic),
+              arithmetic = outside_fp8(options.arithmetic);
   for (ValueInfo& value : graph.values) {
     if (value.storage == Storage::cache || (value.storage == Storage::temporary && !value.always_f32))
       value.form = {activation};
@@ -17,11 +20,11 @@ void choose_precision(Graph& graph, const CompileOptions& options, const Backend
   const auto choose = [&](Value weight, WeightUse use) {
     if (!weight) return;
     Form& form = graph[weight].form;
-    form = backend.weight_form(use, graph.parameters[graph[weight].index].held_type(), options.arithmetic);
+    form = backend.weight_form(use, graph.parameters[graph[weight].index].held_type(), arithmetic);
     if (!options.pack_weights) form.layout = Layout::plain;
   };
   const auto choose_for_linear = [&](LinearOp& op, const auto& t, WeightUse use) {
-    op.arithmetic = options.arithmetic;
+    op.arithmetic = arithmetic;
     choose(t.weight, use);
     choose(t.lora_a, WeightUse::low_rank);
     choose(t.lora_b, WeightUse::low_rank);
@@ -32,11 +35,12 @@ void choose_precision(Graph& graph, const CompileOptions& options, const Backend
     } else if (auto* backward = std::get_if<LinearBackwardOp>(&node.op)) {
       choose_for_linear(backward->forward, node.get<LinearBackwardOp>(), WeightUse::backward_product);
     } else if (auto* loss = std::get_if<LinearCrossEntropyOp>(&node.op)) {
-      loss->arithmetic = options.arithmetic;
+      loss->arithmetic = arithmetic;
       choose(node.get<LinearCrossEntropyOp>().weight, WeightUse::product);
       choose(node.get<LinearCrossEntropyOp>().backward_weight, WeightUse::backward_product);
     }
   }
+  if (is_fp8(options.arithmetic)) multiply_in_fp8(graph, options);
 }
 
 }  // namespace lathe

@@ -1,6 +1,7 @@
 # The suite runs on whichever backends its program is linked to.
-add_library(lathe_backend_suite OBJECT EXCLUDE_FROM_ALL conformance.cpp conformance_test.cpp programs_test.cpp
-                                                        small_decoder.cpp)
+file(GLOB suite CONFIGURE_DEPENDS *.cpp)
+list(FILTER suite EXCLUDE REGEX "/backends_test.cpp$")
+add_library(lathe_backend_suite OBJECT EXCLUDE_FROM_ALL ${suite})
 target_include_directories(lathe_backend_suite PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(lathe_backend_suite PRIVATE -O0)
 target_link_libraries(lathe_backend_suite PUBLIC lathe_runtime GTest::gmock_main

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/context.h"
 #include "lathe/error.h"
+#include "ops/fp8.h"
 #include "ops/operands.h"
 #include "ops/ops.h"
 
@@ -26,11 +27,20 @@ void run(const ActivationBackwardOp& op, const Args<ActivationBackwardOp>& t, Co
 void run(const LinearOp& op, const Args<LinearOp>& t, Context& c);
 void run(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, Context& c);
 void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, Context& c);
+void run(const Fp8CastOp& op, const Args<Fp8CastOp>& t, Context& c);
+void run(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, Context& c);
+void run(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t, Context& c);
 void run(const SampleOp& op, const Args<SampleOp>& t, Context& c);
 void run(const SumOp& op, const Args<SumOp>& t, Context& c);
 void run(const AdamWOp& op, const Args<AdamWOp>& t, Context& c);
 void run(const DeriveOp& op, const Args<DeriveOp>& t, Context& c);
 inline void run(const ShardOp&, const Args<ShardOp>&, Context&) { throw Error("shard ops have no kernel"); }
+
+template <class Kind>
+void run(const CastingOp<Kind>& op, const Args<CastingOp<Kind>>& t, Context& c) {
+  run(op.producer, t.producer, c);
+  run(Fp8CastOp{}, {result_of<Kind, Tensor>(t.producer), t.y}, c);
+}
 
 // Workspace in bytes. Most ops need none.
 template <class Kind>
@@ -45,5 +55,13 @@ int64_t workspace(const LinearOp& op, const Args<LinearOp>& t, const VectorKerne
 int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, const VectorKernels& simd);
 int64_t workspace(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t,
                   const VectorKernels& simd);
+int64_t workspace(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, const VectorKernels& simd);
+int64_t workspace(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t,
+                  const VectorKernels& simd);
+
+template <class Kind>
+int64_t workspace(const CastingOp<Kind>& op, const Args<CastingOp<Kind>>& t, const VectorKernels& simd) {
+  return workspace(op.producer, t.producer, simd);
+}
 
 }  // namespace lathe::cpu

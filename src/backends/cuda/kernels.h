@@ -31,6 +31,10 @@ void run(const SumOp& op, const Args<SumOp>& t, Context& c);
 void run(const AdamWOp& op, const Args<AdamWOp>& t, Context& c);
 void run(const DeriveOp& op, const Args<DeriveOp>& t, Context& c);
 inline void run(const ShardOp&, const Args<ShardOp>&, Context&) { throw Error("shard ops have no kernel"); }
+template <class Kind>
+void run(const Kind&, const Args<Kind>&, Context&) {
+  throw Error(std::string(Kind::kName) + " has no CUDA kernel");
+}
 
 // Workspace in bytes. Most ops need none.
 template <class Kind>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lathe/error.h"
+#include "ops/fp8.h"
 #include "ops/operands.h"
 #include "ops/ops.h"
 
@@ -25,10 +26,19 @@ void run(const ActivationBackwardOp& op, const Args<ActivationBackwardOp>& t);
 void run(const LinearOp& op, const Args<LinearOp>& t);
 void run(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t);
 void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t);
+void run(const Fp8CastOp& op, const Args<Fp8CastOp>& t);
+void run(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t);
+void run(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t);
 void run(const SampleOp& op, const Args<SampleOp>& t);
 void run(const SumOp& op, const Args<SumOp>& t);
 void run(const AdamWOp& op, const Args<AdamWOp>& t);
 void run(const DeriveOp& op, const Args<DeriveOp>& t);
 inline void run(const ShardOp&, const Args<ShardOp>&) { throw Error("shard ops have no kernel"); }
+
+template <class Kind>
+void run(const CastingOp<Kind>& op, const Args<CastingOp<Kind>>& t) {
+  run(op.producer, t.producer);
+  run(Fp8CastOp{}, {result_of<Kind, Tensor>(t.producer), t.y});
+}
 
 }  // namespace lathe::reference
