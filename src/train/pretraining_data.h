@@ -4,13 +4,15 @@
 #include <string>
 #include <vector>
 
+#include "data/source_list.h"
 #include "train/run.h"
 
 namespace lathe {
 
 struct PretrainingSources {
   // Each is the words of Megatron's --data-path: `PATH...` or `WEIGHT PATH WEIGHT PATH...`. A path is a text
-  // or JSONL file, a corpus (with or without .bin or .idx), or a folder of corpora.
+  // or JSONL file, a corpus (with or without .bin or .idx), or a folder of corpora. See read_source_list()
+  // too.
   std::vector<std::string> data, validation, test;
   std::string split;            // weights of training, validation and test, such as "98,1,1"
   double validation_share = 0;  // or the end of each source's tokens, held out
@@ -19,9 +21,6 @@ struct PretrainingSources {
   int64_t validation_sequences = 0;  // caps validation and test; default: all of a text, 256 with a corpus
   bool mask_after_end = false;       // nothing is predicted from an end-of-document token
 };
-
-// The words that a --data-file-list or --data-args-path file stands for.
-std::vector<std::string> read_source_list(const Path& file);
 
 // A vocabulary for a new model that has no tokenizer; empty unless every source is a corpus. Small corpora
 // are read whole, and give their largest id plus one. Large ones are sampled, and that is rounded up to a

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/files.h"
+
+// Megatron's indexed dataset. PREFIX.bin holds bare ids; PREFIX.idx cuts them into sequences, and groups
+// those into documents.
+namespace lathe {
+
+inline constexpr std::string_view kCorpusMagic{"MMIDIDX\0\0", 9};
+inline constexpr uint64_t kCorpusVersion = 1;
+
+// By their codes in the index.
+enum class IdType : uint8_t { u8 = 1, i8 = 2, i16 = 3, i32 = 4, i64 = 5, u16 = 8 };
+
+int64_t id_bytes(IdType type);
+const char* id_type_name(IdType type);
+
+// `path` without .bin or .idx.
+std::string corpus_prefix(const Path& path);
+// Whether `path` is meant as a corpus, although one of its two files may be missing.
+bool names_corpus(const Path& path);
+
+// [begin, end)
+struct IndexRange {
+  int64_t begin = 0;
+  int64_t end = 0;
+  int64_t size() const { return end - begin; }
+};
+
+// Both files are mapped, and never written. Whatever is read from them is checked first.
+class CorpusFile {
+ public:
+  // Checks the header, the sizes and a bounded number of entries, so that any corpus opens at once.
+  explicit CorpusFile(const Path& path);
+
+  const std::string& prefix() const { return prefix_; }
+  IdType type() const { return type_; }
+  int64_t sequences() const { return sequences_; }
+  int64_t documents() const { return documents_; }
+
+  IndexRange sequences_of(int64_t document) const;
+  // Places in the .bin, counted in tokens.
+  IndexRange tokens_of(int64_t sequence) const;
+  void read(int64_t first_token, std::span<int32_t> ids) const;
+
+  // Whether each sequence that was checked on opening starts where the one before it ends.
+  bool is_gapless() const { return is_gapless_; }
+  // Of what can be read, but perhaps not as its writer meant.
+  void warn_of_oddities() const;
+
+  struct Totals {
+    int64_t tokens = 0;
+    int64_t longest_sequence = 0;
+  };
+  // Checks every entry, in constant memory.
+  Totals check_index() const;
+  // Stops what has been read from counting as resident.
+  void release() const;
+
+ private:
+  void read_header();
+  int64_t stored_tokens() const { return std::ssize(ids_.bytes()) / id_bytes(type_); }
+
+  std::string prefix_;
+  MappedFile index_, ids_;
+  IdType type_ = IdType::u16;
+  int64_t sequences_ = 0, documents_ = 0;
+  bool has_modes_ = false, is_gapless_ = true;
+};
+
+}  // namespace lathe
