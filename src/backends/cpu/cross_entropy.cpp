@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "backends/cpu/kernels.h"
-#include "backends/cpu/product.h"
+#include "backends/cpu/weight_product.h"
 
 namespace lathe::cpu {
 namespace {
@@ -18,8 +18,8 @@ Tensor logits_chunk(const Args<LinearCrossEntropyOp>& t, void* memory) {
 int64_t workspace(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, const VectorKernels&) {
   const Tensor logits = logits_chunk(t, nullptr);
   return logits.rows * logits.stride * 4 +
-         std::max({product_workspace({t.x}, op.arithmetic),
-                   t.dx ? product_workspace({logits}, op.arithmetic) : 0,
+         std::max({weight_product_workspace(t.x, {t.weight, true}, op.arithmetic),
+                   t.dx ? weight_product_workspace(logits, {t.backward_weight}, op.arithmetic) : 0,
                    t.d_weight ? product_workspace({logits, true}, op.arithmetic) : 0});
 }
 
@@ -32,12 +32,12 @@ void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, Co
   for (int64_t first = 0; first < t.x.rows; first += chunk) {
     const int64_t rows = std::min(chunk, t.x.rows - first);
     const Tensor x = t.x.row_range(first, rows), logits = room.row_range(0, rows);
-    multiply(c, logits, {x}, {t.weight, true}, write);
+    multiply_by_weight(c, logits, x, {t.weight, true}, write);
     c.for_rows(logits, [&](int64_t row) {
       *t.losses.row(first + row) = c.simd.cross_entropy(
           logits.row(row), logits.cols, index_at(t.targets, first + row), t.dx ? t.scale.row(0) : nullptr);
     });
-    if (t.dx) multiply(c, t.dx.row_range(first, rows), {logits}, {t.backward_weight}, write);
+    if (t.dx) multiply_by_weight(c, t.dx.row_range(first, rows), logits, {t.backward_weight}, write);
     if (t.d_weight) multiply(c, t.d_weight, {logits, true}, {x}, add);
   }
 }

@@ -1,10 +1,16 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/product.h"
+#include "backends/cpu/quantized_weight.h"
 
 namespace lathe::cpu {
 
 void run(const DeriveOp&, const Args<DeriveOp>& t, Context& c) {
   const Tensor& weight = t.weight;
+  if (is_quantized(t.copy.dtype)) {
+    const QuantizedWeight copy(c, t.copy);
+    c.for_each(copy.panels, [&](int64_t panel, int thread) { copy.encode_panel(panel, weight, thread); });
+    return;
+  }
   if (t.copy.layout == Layout::plain) {
     c.for_rows(weight, [&](int64_t row) {
       convert(t.copy.address(row, 0), t.copy.dtype, weight.address(row, 0), weight.dtype, weight.cols);

@@ -1,10 +1,17 @@
 #include <algorithm>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/quantized_weight.h"
 
 namespace lathe::cpu {
 
 void run(const EmbeddingOp&, const Args<EmbeddingOp>& t, Context& c) {
+  if (is_quantized(t.table.dtype)) {
+    const QuantizedWeight table(c, t.table);
+    c.for_each(t.y.rows,
+               [&](int64_t row, int thread) { table.widen_row(index_at(t.ids, row), t.y.row(row), thread); });
+    return;
+  }
   c.for_rows(t.y, [&](int64_t row) {
     c.simd.widen(t.table.address(index_at(t.ids, row), 0), t.table.dtype, t.y.cols, t.y.row(row));
   });

@@ -2,6 +2,7 @@
 #include <string>
 
 #include "backends/cpu/backend.h"
+#include "backends/cpu/quantized_kernels.h"
 #include "core/error.h"
 
 #if defined(__x86_64__)
@@ -11,10 +12,11 @@
 namespace lathe::cpu {
 
 // clang-format off
-namespace portable { extern const VectorKernels kKernels; }
-namespace avx2 { extern const VectorKernels kKernels; }
-namespace avx512 { extern const VectorKernels kKernels; }
+namespace portable { extern const VectorKernels kKernels; extern const QuantizedKernels kQuantizedKernels; }
+namespace avx2 { extern const VectorKernels kKernels; extern const QuantizedKernels kQuantizedKernels; }
+namespace avx512 { extern const VectorKernels kKernels; extern const QuantizedKernels kQuantizedKernels; }
 namespace avx512_bf16 { extern const VectorKernels kKernels; }
+namespace avx512_vnni { extern const QuantizedKernels kQuantizedKernels; }
 // clang-format on
 
 std::vector<const VectorKernels*> instruction_sets() {
@@ -31,6 +33,18 @@ std::vector<const VectorKernels*> instruction_sets() {
 #endif
   sets.push_back(&portable::kKernels);
   return sets;
+}
+
+const QuantizedKernels& quantized_kernels([[maybe_unused]] const VectorKernels& simd) {
+#if defined(__x86_64__)
+  // VNNI goes with the machine's fastest set, so where that is avx512_bf16, avx512 runs without it.
+  static const VectorKernels* const fastest = instruction_sets().front();
+  if (&simd == fastest && simd.lanes == 16 && __builtin_cpu_supports("avx512vnni"))
+    return avx512_vnni::kQuantizedKernels;
+  if (&simd == &avx512_bf16::kKernels || &simd == &avx512::kKernels) return avx512::kQuantizedKernels;
+  if (&simd == &avx2::kKernels) return avx2::kQuantizedKernels;
+#endif
+  return portable::kQuantizedKernels;
 }
 
 bool has_amx() {

@@ -1,6 +1,6 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/lora.h"
-#include "backends/cpu/product.h"
+#include "backends/cpu/weight_product.h"
 
 namespace lathe::cpu {
 namespace {
@@ -12,7 +12,7 @@ Tensor low_gradient(const Args<LinearBackwardOp>& t, void* memory) {
 }  // namespace
 
 int64_t workspace(const LinearOp& op, const Args<LinearOp>& t, const VectorKernels&) {
-  return product_workspace({t.x}, op.arithmetic);
+  return weight_product_workspace(t.x, {t.weight, true}, op.arithmetic);
 }
 
 void run(const LinearOp& op, const Args<LinearOp>& t, Context& c) {
@@ -23,13 +23,13 @@ void run(const LinearOp& op, const Args<LinearOp>& t, Context& c) {
     }
     add_lora_output(c, op.lora, t, block);
   };
-  multiply(c, t.y, {t.x}, {t.weight, true}, {op.arithmetic, false, c.workspace, std::cref(finish)});
+  multiply_by_weight(c, t.y, t.x, {t.weight, true}, {op.arithmetic, false, c.workspace, std::cref(finish)});
 }
 
 int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, const VectorKernels&) {
   const DType arithmetic = op.forward.arithmetic;
   return t.dy.rows * low_gradient(t, nullptr).stride * 4 +
-         std::max(t.dx ? product_workspace({t.dy}, arithmetic) : 0,
+         std::max(t.dx ? weight_product_workspace(t.dy, {t.weight}, arithmetic) : 0,
                   t.d_weight ? product_workspace({t.dy, true}, arithmetic) : 0);
 }
 
@@ -43,7 +43,8 @@ void run(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, Context& c
     if (t.lora_a) add_lora_input_gradient(c, lora, t, d_low, block, thread);
   };
   if (t.dx)
-    multiply(c, t.dx, {t.dy}, {t.weight}, {op.forward.arithmetic, false, workspace, std::cref(finish)});
+    multiply_by_weight(c, t.dx, t.dy, {t.weight},
+                       {op.forward.arithmetic, false, workspace, std::cref(finish)});
   if (t.d_weight) multiply(c, t.d_weight, {t.dy, true}, {t.x}, {op.forward.arithmetic, true, workspace});
   c.for_ranges(t.d_bias.cols, 256, [&](int64_t begin, int64_t end, int) {
     float* sum = t.d_bias.row(0) + begin;

@@ -1,0 +1,85 @@
+#pragma once
+
+#include "backends/cpu/simd/vec.h"
+
+// Dot products of bytes, four to a lane: unsigned weights by signed activations.
+namespace lathe::cpu {
+namespace {
+
+LATHE_INLINE Bits low_nibbles(Bits bytes) { return bytes & 0x0f0f0f0f; }
+LATHE_INLINE Bits high_nibbles(Bits bytes) { return (bytes >> 4) & 0x0f0f0f0f; }
+
+#if defined(__AVX512VNNI__)
+
+// The sum over one block.
+class ByteSum {
+ public:
+  LATHE_INLINE void start(int32_t value) { sum_ = Ints{} + value; }
+  // In the sum's own register, for add_product()'s reason.
+  LATHE_INLINE void add_bytes(Bits weights, Bits x) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum_) : "v"(weights), "v"(x));
+  }
+  LATHE_INLINE void add_nibbles(Bits weights, Bits x) { add_bytes(weights, x); }
+  LATHE_INLINE Ints total() const { return sum_; }
+
+ private:
+  Ints sum_;
+};
+
+#else
+
+using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
+
+// Each result is the sum of two neighbouring products.
+LATHE_INLINE Shorts multiply_byte_pairs(Bits weights, Bits x) {
+#if defined(__AVX512BW__)
+  return Shorts(_mm512_maddubs_epi16(__m512i(weights), __m512i(x)));
+#elif defined(__AVX2__)
+  return Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
+#else
+  const Shorts even = Shorts(x << 8) >> 8, odd = Shorts(x) >> 8;
+  return Shorts(weights & 0x00ff00ff) * even + Shorts((weights >> 8) & 0x00ff00ff) * odd;
+#endif
+}
+
+LATHE_INLINE Ints add_pairs(Shorts pairs, int16_t factor) {
+#if defined(__AVX512BW__)
+  return Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(factor)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(factor)));
+#else
+  return ((Ints(Bits(pairs) << 16) >> 16) + (Ints(pairs) >> 16)) * factor;
+#endif
+}
+
+// The sum over one block. Two products of whole bytes would overflow 16 bits, but the 16 products of nibbles
+// that a block adds to each half of a lane do not: 16 * 15 * 127 < 2^15. So a byte is taken as two nibbles.
+class ByteSum {
+ public:
+  LATHE_INLINE void start(int32_t value) {
+    start_ = value;
+    ones_ = sixteens_ = Shorts{};
+  }
+  LATHE_INLINE void add_bytes(Bits weights, Bits x) {
+    add(ones_, low_nibbles(weights), x);
+    add(sixteens_, high_nibbles(weights), x);
+  }
+  LATHE_INLINE void add_nibbles(Bits weights, Bits x) { add(ones_, weights, x); }
+  LATHE_INLINE Ints total() const { return add_pairs(ones_, 1) + add_pairs(sixteens_, 16) + start_; }
+
+ private:
+  LATHE_INLINE static void add(Shorts& sum, Bits weights, Bits x) {
+    sum += multiply_byte_pairs(weights, x);
+#if defined(__AVX2__)
+    asm("" : "+v"(sum));  // or GCC regroups a block's additions, and spills all their terms
+#endif
+  }
+
+  Shorts ones_, sixteens_;
+  int32_t start_;
+};
+
+#endif
+
+}  // namespace
+}  // namespace lathe::cpu
