@@ -2,6 +2,8 @@
 #include <cmath>
 
 #include "bench/workloads.h"
+#include "core/error.h"
+#include "core/fp8.h"
 #include "core/progress.h"
 #include "core/random.h"
 
@@ -50,6 +52,7 @@ double fastest_product(Machine& machine, int64_t rows, int64_t in, int64_t out) 
 }  // namespace
 
 Figures bench_machine(Machine& machine, const BenchOptions&) {
+  if (is_fp8(machine.arithmetic)) fail_input("bench machine does not time FP8. Use another --dtype.");
   const int64_t side = machine.backend->is_host() ? 2048 : 8192;
   constexpr int64_t kIn = 4096, kOut = 131072;  // 1 GiB in bf16
   const Form form = machine.backend->weight_form(WeightUse::product, DType::bf16, machine.arithmetic);

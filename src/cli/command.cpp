@@ -18,7 +18,7 @@ bool Invocation::parse() {
                {{"auto", "auto"}, {"cpu", "cpu"}, {"cuda", "cuda"}, {"reference", "reference"}},
                "Where to run (default: auto)");
   flags.choice("--dtype", options_.arithmetic,
-               {{"f32", DType::f32}, {"bf16", DType::bf16}, {"fp16", DType::f16}},
+               {{"f32", DType::f32}, {"bf16", DType::bf16}, {"fp16", DType::f16}, {"fp8", DType::e4m3}},
                "Type of the arithmetic (default: the faster of f32 and bf16)");
   flags.add("--threads", threads, {1, 1024}, "CPU threads (default: the CPUs this process may use)");
   flags.add("--seed", seed, "Decides initial weights, example order, dropout and sampling (default: 0)");

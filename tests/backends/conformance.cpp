@@ -7,6 +7,7 @@
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
 #include "backends/reference/backend.h"
+#include "core/blocks.h"
 #include "core/random.h"
 
 namespace lathe {
@@ -88,11 +89,11 @@ struct Conformance::Side {
     if (operand.role == Role::activation) return place_plain(operand, activation_type);
     if (operand.role != Role::weight)
       return place_plain(operand, operand.role == Role::index ? DType::i32 : DType::f32);
-    Placed plain = place_plain(operand, operand.form.dtype);
-    if (owned || operand.form.layout == Layout::plain) return plain;
-    Placed packed = poisoned(backend.weight_bytes(operand.rows, operand.cols, operand.form));
-    packed.tensor = {packed.memory.get(), operand.rows,       operand.cols,
-                     operand.cols,        operand.form.dtype, operand.form.layout};
+    const Form form = owned ? Form{operand.form.dtype} : operand.form;
+    Placed plain = place_plain(operand, is_quantized(form.dtype) ? DType::f32 : form.dtype);
+    if (form == Form{plain.tensor.dtype}) return plain;
+    Placed packed = poisoned(backend.weight_bytes(operand.rows, operand.cols, form));
+    packed.tensor = {packed.memory.get(), operand.rows, operand.cols, operand.cols, form.dtype, form.layout};
     backend.run(DeriveOp{}, {plain.tensor, packed.tensor});
     backend.synchronize();
     return packed;

@@ -4,6 +4,7 @@
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/product.h"
+#include "backends/cpu/quantized_weight.h"
 #include "backends/host_backend.h"
 #include "core/error.h"
 
@@ -32,12 +33,15 @@ class CpuBackend final : public HostBackend {
 
   Form weight_form(WeightUse use, DType stored, DType arithmetic) const override {
     if (use == WeightUse::low_rank) return {DType::f32};
+    if (is_quantized(stored)) return {stored, Layout::packed};
     return {arithmetic == DType::f32 ? stored : arithmetic,
             use == WeightUse::product ? Layout::packed : Layout::packed_transposed};
   }
 
   int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const override {
-    if (form.layout == Layout::plain) return rows * cols * size_of(form.dtype);
+    if (form == kFp8Weight) return fp8_weight_bytes(rows, cols);
+    if (form.layout == Layout::plain) return plain_bytes(rows, cols, form.dtype);
+    if (is_quantized(form.dtype)) return packed_quantized_bytes(rows, cols, form.dtype);
     if (form.layout == Layout::packed_transposed) std::swap(rows, cols);
     return ceil_div(rows, context_.simd.panel_width) * panel_bytes(context_.simd, cols, form.dtype);
   }

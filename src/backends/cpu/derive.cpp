@@ -5,6 +5,7 @@
 namespace lathe::cpu {
 
 void run(const DeriveOp&, const Args<DeriveOp>& t, Context& c) {
+  if (is_fp8(t.copy.dtype)) return run(Fp8CastOp{}, {t.weight, fp8_parts(t.copy)}, c);
   const Tensor& weight = t.weight;
   if (is_quantized(t.copy.dtype)) {
     const QuantizedWeight copy(c, t.copy);

@@ -15,6 +15,7 @@ class ReferenceBackend final : public HostBackend {
   DType activation_type(DType) const override { return DType::f32; }
   Form weight_form(WeightUse, DType stored, DType) const override { return {stored}; }
   int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const override {
+    if (form == kFp8Weight) return fp8_weight_bytes(rows, cols);
     return plain_bytes(rows, cols, form.dtype);
   }
   int64_t full_speed_tokens() const override { return 64; }
