@@ -17,7 +17,7 @@ struct Options {
   Method method = Method::full;
   LoraOptions lora;
   TrainOptions train;
-  int64_t length = 0;
+  int64_t length = 0, ranks = 1;
   bool json = false, all = false;
 };
 
@@ -26,14 +26,66 @@ struct Compiled {
   MemoryPlan memory;
 };
 
+// What each of several ranks needs.
+struct RankCosts {
+  int64_t ranks, stage;
+  MemoryPlan memory;
+  int64_t traffic;  // bytes sent in a step
+};
+
+constexpr int64_t kStages = 4;
+
+int64_t length_for(const Options& o, const Model& model) {
+  return o.length > 0 ? o.length : std::min<int64_t>(model.architecture.context_length, 512);
+}
+
+// Each rank does the work that one of `plan`'s ranks does.
+std::vector<RankCosts> costs_on_ranks(const Options& o, const Model& model, const Program& plan,
+                                      const Machine& machine) {
+  if (o.purpose != Purpose::train) return {};
+  CompileOptions how = plan.options;
+  const int64_t micro_batches =
+      ceil_div(ceil_div(o.train.batch, o.ranks), how.capacity.tokens / length_for(o, model));
+  std::vector<RankCosts> costs;
+  for (int64_t ranks = 8; ranks <= 1024; ranks *= 2) {
+    for (int64_t stage = 0; stage < kStages; ++stage) {
+      how.sharding = {ranks, stage};
+      const Program program = compile(model.graph(), how, *machine.backend);
+      costs.push_back({ranks, stage, plan_memory({&program}, *machine.backend),
+                       traffic_per_step(program, micro_batches)});
+    }
+  }
+  return costs;
+}
+
+std::string table_of(const std::vector<RankCosts>& costs) {
+  if (costs.empty()) return "";
+  std::string text =
+      "\nOn many ranks, each with this much work: memory per rank, and traffic sent per rank and step\n  "
+      "ranks";
+  for (int64_t stage = 0; stage < kStages; ++stage)
+    text += fmt::format("{:>25}", fmt::format("ZeRO-{}", stage));
+  for (const RankCosts& cost : costs) {
+    if (cost.stage == 0) text += fmt::format("\n{:>7}", format_count(cost.ranks));
+    text += fmt::format("{:>25}", format_bytes(cost.memory.total()) + ", " + format_bytes(cost.traffic));
+  }
+  return text + "\n";
+}
+
+Json json_of(const MemoryPlan& plan) {
+  Json memory;
+  for (const auto& [name, bytes] : plan.parts()) memory[name] = bytes;
+  return memory;
+}
+
 // The plan that the command for this purpose would make.
 Compiled compile_for(const Options& o, Model& model, const Machine& machine) {
   model.check_length(o.length, "--seq");
-  const int64_t length = o.length > 0 ? o.length : std::min<int64_t>(model.architecture.context_length, 512);
+  const int64_t length = length_for(o, model);
   if (o.method == Method::lora) add_adapter(model, o.lora);
   if (o.purpose == Purpose::train) {
     if (o.method == Method::full) train_everything(model.graph());
-    TrainPlan plan = plan_training(model.graph(), machine, o.train, length, false);
+    TrainPlan plan = plan_training(model.graph(), machine, o.train, length, false, o.ranks);
     return {std::move(plan.program), plan.memory};
   }
   if (o.purpose == Purpose::decode) {
@@ -49,9 +101,10 @@ std::string results_of(const Graph& graph, const Node& node) {
   std::string text;
   node.each_operand([&](Value value, char access) {
     const ValueInfo& info = graph[value];
-    if (access == 'w')
-      text += fmt::format(" {}[{}, {}]", name_of(info.form.dtype),
-                          info.rows == Rows::scored ? "scored" : "tokens", info.cols);
+    const std::string rows = info.rows == Rows::fixed    ? std::to_string(info.fixed_rows)
+                             : info.rows == Rows::scored ? "scored"
+                                                         : "tokens";
+    if (access == 'w') text += fmt::format(" {}[{}, {}]", name_of(info.form.dtype), rows, info.cols);
   });
   return text;
 }
@@ -67,22 +120,28 @@ void print_text(const Options& o, const Machine& machine, const Model& model, co
     if (skip && !skipping) text += "       ... the other blocks (--all shows them)\n";
     skipping = skip;
     if (!skip)
-      text += fmt::format("{:>5}  {:<21}{:<48}{}\n", i, name_of(node.op), node.name, results_of(graph, node));
+      text += fmt::format("{:>5}  {:<26}{:<48}{}\n", i, name_of(node.op), node.name, results_of(graph, node));
   }
   print(
       fmt::format("{}\n{}: {} parameters, {} trained\n{} instructions for {}, for up to {} tokens at a time; "
-                  "compiled in {:.1f} ms\n\nMemory ({} available):\n{}",
+                  "compiled in {:.1f} ms\n\nMemory ({} available):\n{}{}",
                   text, model.name, format_count(model.parameter_count()),
                   format_count(model.parameter_count(true)), format_count(std::ssize(graph.nodes)),
                   machine.description(), format_count(compiled.program.options.capacity.tokens), milliseconds,
-                  format_bytes(usable_memory(*machine.backend)), compiled.memory.table()));
+                  format_bytes(usable_memory(*machine.backend)), compiled.memory.table(),
+                  table_of(costs_on_ranks(o, model, compiled.program, machine))));
 }
 
-void print_json(const Machine& machine, const Model& model, const Compiled& compiled, double milliseconds) {
-  Json listing = Json::array(), memory;
+void print_json(const Options& o, const Machine& machine, const Model& model, const Compiled& compiled,
+                double milliseconds) {
+  Json listing = Json::array(), ranks = Json::array();
   for (const Node& node : compiled.program.graph.nodes)
     listing.push_back({{"op", name_of(node.op)}, {"scope", node.name}});
-  for (const auto& [name, bytes] : compiled.memory.parts()) memory[name] = bytes;
+  for (const RankCosts& cost : costs_on_ranks(o, model, compiled.program, machine))
+    ranks.push_back({{"ranks", cost.ranks},
+                     {"zero", cost.stage},
+                     {"memory", json_of(cost.memory)},
+                     {"traffic", cost.traffic}});
   print(to_line({{"parameters", model.parameter_count()},
                  {"trained_parameters", model.parameter_count(true)},
                  {"instructions", listing.size()},
@@ -90,8 +149,9 @@ void print_json(const Machine& machine, const Model& model, const Compiled& comp
                  {"device", machine.backend->name()},
                  {"dtype", name_of(machine.arithmetic)},
                  {"max_tokens", compiled.program.options.capacity.tokens},
-                 {"memory", memory},
+                 {"memory", json_of(compiled.memory)},
                  {"fits", compiled.memory.total() <= usable_memory(*machine.backend)},
+                 {"ranks", ranks},
                  {"program", listing}}) +
         "\n");
 }
@@ -109,12 +169,14 @@ int explain(Invocation& call) {
   flags.add("--seq", o.length, kSize, "The longest sequence (default: the model's context, up to 512)");
   flags.add("--batch", o.train.batch, {1, 65536}, "Sequences a step");
   add_memory_flags(flags, o.train.max_tokens, o.train.recompute);
+  flags.add("--ranks", o.ranks, {1, 65536}, "Show the program and plan of one of this many ranks");
+  flags.add("--zero", o.train.zero, {0, 3}, "Their ZeRO stage (default: the first from 1 up that fits)");
   flags.add("--all", o.all, "List every block's instructions");
   flags.add("--json", o.json, "Print one JSON line");
   add_method_flags(flags, o.method, o.lora);
   if (!call.parse()) return kDone;
   check_method_flags(flags, o.method);
-  flags.only_if(o.purpose == Purpose::train, {"--recompute"}, "without --for train");
+  flags.only_if(o.purpose == Purpose::train, {"--recompute", "--ranks", "--zero"}, "without --for train");
   flags.only_if(o.purpose != Purpose::score, {"--max-tokens"}, "with --for score");
   if (o.model.empty() == o.shape.empty()) fail_input("give either --model or --shape.");
 
@@ -127,7 +189,7 @@ int explain(Invocation& call) {
       Model::from_config(*described.config, described.name, described.graph().parameters.front().stored);
   const Compiled compiled = compile_for(o, model, machine);
   const double milliseconds = clock.seconds() * 1e3;
-  o.json ? print_json(machine, model, compiled, milliseconds)
+  o.json ? print_json(o, machine, model, compiled, milliseconds)
          : print_text(o, machine, model, compiled, milliseconds);
   return kDone;
 }

@@ -10,6 +10,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "core/folders.h"
 
 namespace lathe {
 namespace {
@@ -84,7 +85,7 @@ void MappedFile::release(std::string_view range) const {
 
 AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
   static std::atomic<int> count;
-  aside_ = fmt::format("{}.{}-{}.partial", path_.string(), ::getpid(), count++);
+  aside_ = fmt::format("{}.{}-{}{}", path_.string(), ::getpid(), count++, kUnfinishedEnding);
   descriptor_ = ::open(aside_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (descriptor_ < 0) fail_writing(path_);
 }
@@ -111,12 +112,7 @@ void AtomicFile::commit() {
   ::close(descriptor_);
   descriptor_ = -1;
   // The rename survives a power cut only once the folder is synced too.
-  const Path parent = path_.has_parent_path() ? path_.parent_path() : ".";
-  const int folder = ::open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (folder >= 0) {
-    ::fsync(folder);
-    ::close(folder);
-  }
+  sync_folder(path_.has_parent_path() ? path_.parent_path() : ".");
 }
 
 void write_file(const Path& path, std::string_view bytes) {

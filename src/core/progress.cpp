@@ -71,12 +71,12 @@ Progress::~Progress() {
   bar_is_showing = false;
 }
 
-void Progress::update(int64_t done, std::string_view detail) {
+void Progress::update(int64_t done, std::string_view detail, bool as_line) {
   const double now = clock_.seconds();
   const bool finished = total_ > 0 && done >= total_;
-  if (finished_ || (now < next_print_ && !finished)) return;
+  if (finished_ || (now < next_print_ && !finished && !as_line)) return;
   finished_ = finished;
-  const bool terminal = ::isatty(STDERR_FILENO) != 0;
+  const bool terminal = !as_line && ::isatty(STDERR_FILENO) != 0;
   next_print_ = now + (terminal ? kBarInterval : kLineInterval);
 
   std::string time;

@@ -37,7 +37,8 @@ class Progress {
   ~Progress();
 
   // `detail` says where the work stands, such as "step 3/60  loss 1.52".
-  void update(int64_t done, std::string_view detail);
+  // With `as_line`, it is printed as a plain line now.
+  void update(int64_t done, std::string_view detail, bool as_line = false);
 
  private:
   std::string label_;

@@ -78,14 +78,13 @@ class MpiTransport final : public Transport {
       post(parcels[peer].in, MPI_Irecv);
       post(parcels[peer].out, MPI_Isend);
     }
-    for (const Stopwatch clock;; pause_after(clock.seconds())) {
-      int done = 0;
-      check(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
-            "a message");
-      if (done) return;
-      if (interrupted_) fail("the ranks have been disconnected");
-      if (hear_failures()) throw_first_failure();
-      if (clock.seconds() > patience) fail_for_silence(requests, peers, patience);
+    try {
+      await(requests, peers, patience);
+    } catch (const Error&) {
+      for (MPI_Request& request : requests) {
+        if (request != MPI_REQUEST_NULL) MPI_Cancel(&request);
+      }
+      throw;
     }
   }
 
@@ -111,6 +110,18 @@ class MpiTransport final : public Transport {
  private:
   // The first letter of a notice.
   static constexpr char kBadInput = 'i', kOther = 'e', kRelayed = 'r';
+
+  void await(std::vector<MPI_Request>& requests, const std::vector<int>& peers, double patience) {
+    for (const Stopwatch clock;; pause_after(clock.seconds())) {
+      int done = 0;
+      check(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
+            "a message");
+      if (done) return;
+      if (interrupted_) fail("the ranks have been disconnected");
+      if (hear_failures()) throw_first_failure();
+      if (clock.seconds() > patience) fail_for_silence(requests, peers, patience);
+    }
+  }
 
   // True once another rank has reported a failure of its own.
   bool hear_failures() {

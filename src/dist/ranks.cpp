@@ -145,7 +145,8 @@ void Ranks::abandon() noexcept {
 
 bool Ranks::announce_failure(const std::string& message, bool bad_input) {
   abandon();
-  return !transport_ || transport_->announce_failure(message, bad_input);
+  if (!shows_failure_) shows_failure_ = !transport_ || transport_->announce_failure(message, bad_input);
+  return *shows_failure_;
 }
 
 }  // namespace lathe

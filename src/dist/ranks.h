@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -51,7 +52,8 @@ class Ranks {
   // Drops the work that has been started, for when its memory is about to go. Later calls throw.
   void abandon() noexcept;
 
-  // See Transport::announce_failure().
+  // See Transport::announce_failure(). Only the first call counts, and it is best made while the memory of
+  // started work is still there.
   bool announce_failure(const std::string& message, bool bad_input);
 
  private:
@@ -60,6 +62,7 @@ class Ranks {
   std::unique_ptr<Transport> transport_;
   int rank_ = 0, size_ = 1;
   double patience_ = 600;
+  std::optional<bool> shows_failure_;
   std::unique_ptr<Courier> courier_;
 };
 

@@ -82,8 +82,8 @@ void plan_arena(Program& program, const Backend& backend) {
         spent = {};
       } else {
         const ValueInfo& info = graph[value];
-        held[value.id] = round_up(
-            info.row_count(program.options.capacity) * info.cols * size_of(info.form.dtype), kAlignment);
+        const int64_t dense = info.row_count(program.options.capacity) * info.cols * size_of(info.form.dtype);
+        held[value.id] = round_up(info.bytes > 0 ? info.bytes : dense, kAlignment);
         program.offsets[value.id] = arena.take(held[value.id]);
       }
     });

@@ -11,6 +11,7 @@ Program compile(Graph model, const CompileOptions& options, const Backend& backe
     recompute(program.graph, options.recompute);
   }
   choose_precision(program.graph, options, backend);
+  shard(program.graph, options.sharding, backend);
   plan_arena(program, backend);
   return program;
 }

@@ -64,6 +64,7 @@ struct ValueInfo {
   int32_t index = 0;        // which input, parameter or layer of the cache
   bool always_f32 = false;  // else the precision pass chooses a temporary's type
   Form form;
+  int64_t bytes = 0;  // of a temporary whose shape and type do not tell its size
 
   int64_t row_count(const RowCounts& counts) const;
 };

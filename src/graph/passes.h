@@ -19,6 +19,10 @@ void recompute(Graph& graph, Recompute level);
 // Sets the arithmetic of products, the type of every temporary, and the form in which each parameter is read.
 void choose_precision(Graph& graph, const CompileOptions& options, const Backend& backend);
 
+// On many ranks, starts to sum each gradient after its last writer. What the ranks split becomes a temporary
+// around the instructions that need it whole.
+void shard(Graph& graph, const Sharding& sharding, const Backend& backend);
+
 // Places temporaries and workspaces in one arena, reusing what is no longer needed.
 void plan_arena(Program& program, const Backend& backend);
 

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "graph/graph.h"
+#include "graph/sharding.h"
 
 namespace lathe {
 
@@ -26,6 +27,7 @@ struct CompileOptions {
   Limits limits;
   Recompute recompute = Recompute::none;
   bool pack_weights = true;  // else products read plain weights: slower, but no second copy is kept
+  Sharding sharding;
 };
 
 // A flat list of instructions, with a place for everything they touch. It runs at any size up to its

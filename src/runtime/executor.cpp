@@ -102,7 +102,12 @@ Tensor Executor::bind(Value value, std::span<const Tensor> caches) {
     case Storage::temporary: data = static_cast<std::byte*>(arena_.get()) + program_.offsets[value.id]; break;
     case Storage::input: inputs_.push_back(value); break;
   }
-  return Tensor::dense(data, info.row_count(program_.options.capacity), info.cols, info.form.dtype);
+  return {data,
+          info.row_count(program_.options.capacity),
+          info.cols,
+          info.cols,
+          info.form.dtype,
+          info.form.layout};
 }
 
 void Executor::upload(const Batch& batch) {
@@ -166,7 +171,7 @@ void Executor::replay(const Batch& batch) {
   Trace::record(trace_, "decoding_step", "", recording);
 }
 
-void Executor::run(const Batch& batch) {
+void Executor::run(const Batch& batch, bool ends_step) {
   if (store_.is_stale()) Trace::record(trace_, "refresh_weights", "", [&] { store_.refresh(); });
   scored_ = std::ssize(batch.scored_rows);
   if (backend_.can_record() && is_decoding_step(batch)) return replay(batch);
@@ -174,8 +179,12 @@ void Executor::run(const Batch& batch) {
   size_instructions();
   for (size_t i = 0; i < instructions_.size(); ++i) {
     const Instruction& step = instructions_[i];
-    Trace::record(trace_, name_of(*step.op), program_.graph.nodes[i].name,
-                  [&] { backend_.launch(*step.op, step.operands, step.launch); });
+    const auto* move = std::get_if<ShardOp>(step.op);
+    if (!move && batch.ids.empty()) continue;
+    Trace::record(trace_, name_of(*step.op), program_.graph.nodes[i].name, [&] {
+      move ? store_.run(*move, by_name<ShardOp, Tensor>(step.operands), ends_step)
+           : backend_.launch(*step.op, step.operands, step.launch);
+    });
   }
 }
 

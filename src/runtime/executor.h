@@ -22,7 +22,8 @@ class Executor {
 
   const Program& program() const { return program_; }
 
-  void run(const Batch& batch);
+  // On many ranks, a batch may be empty, and gradients are summed in the run that `ends_step`.
+  void run(const Batch& batch, bool ends_step = true);
 
   // The last run's logits or losses, on the device.
   Tensor output() const;

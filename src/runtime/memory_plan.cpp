@@ -1,12 +1,33 @@
 #include "runtime/memory_plan.h"
 
 #include <algorithm>
+#include <map>
+#include <numeric>
 
 #include "core/error.h"
 #include "core/progress.h"
 #include "runtime/parameter_store.h"
 
 namespace lathe {
+namespace {
+
+// The size of each split parameter that a refresh gathers for the copies that stay.
+std::vector<int64_t> refresh_gathers(const Program& program) {
+  const Sharding& sharding = program.options.sharding;
+  std::map<int32_t, std::vector<DType>> types;
+  for (const ParameterForm& copy : copies_read_by(program)) {
+    if (sharding.splits(program.graph.parameters[copy.parameter]))
+      types[copy.parameter].push_back(copy.form.dtype);
+  }
+  std::vector<int64_t> bytes;
+  for (const auto& [index, list] : types) {
+    const Parameter& parameter = program.graph.parameters[index];
+    bytes.push_back(sharding.whole(parameter) * size_of(travelling_type(parameter, list)));
+  }
+  return bytes;
+}
+
+}  // namespace
 
 std::vector<std::pair<std::string, int64_t>> MemoryPlan::parts() const {
   return {{"frozen_weights", frozen_weights},
@@ -29,11 +50,12 @@ std::string MemoryPlan::table() const {
 
 int64_t usable_memory(const Backend& backend) { return backend.available_memory() / 100 * 95; }
 
-void require_fit(const MemoryPlan& plan, const Backend& backend, std::string_view remedy) {
-  const int64_t usable = usable_memory(backend);
-  if (plan.total() <= usable) return;
+void require_fit(const MemoryPlan& plan, const Backend& backend, std::string_view remedy,
+                 std::optional<int64_t> usable) {
+  if (!usable) usable = usable_memory(backend);
+  if (plan.total() <= *usable) return;
   fail_input("this needs {} of memory, and the {} has {} to spare:\n{}{}", format_bytes(plan.total()),
-             backend.name(), format_bytes(usable), plan.table(), remedy);
+             backend.name(), format_bytes(*usable), plan.table(), remedy);
 }
 
 int64_t page_bytes(const Program& program) {
@@ -48,9 +70,20 @@ MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backen
                        int64_t cache_pages) {
   MemoryPlan plan;
   const std::vector<Parameter>& parameters = programs.front()->graph.parameters;
-  for (const Parameter& parameter : parameters)
-    plan.trained_weights += parameter.trained ? 4 * parameter.size() : 0;
-  const int64_t masters = plan.trained_weights;
+  const Sharding& sharding = programs.front()->options.sharding;
+  int64_t masters = 0, whole_gradients = 0;
+  for (const Parameter& parameter : parameters) {
+    const bool split = sharding.splits(parameter);
+    if (parameter.trained) masters += 4 * (split ? sharding.stretch(parameter) : parameter.size());
+    if (split && !parameter.trained)
+      plan.frozen_weights += sharding.stretch(parameter) * size_of(parameter.stored);
+    if (split && !sharding.gradient_passes(parameter)) whole_gradients += 4 * sharding.whole(parameter);
+  }
+  plan.trained_weights = masters;
+  if (sharding.ranks > 1) {
+    const std::vector<int64_t> gathers = refresh_gathers(*programs.front());
+    if (!gathers.empty()) plan.trained_weights += 2 * *std::max_element(gathers.begin(), gathers.end());
+  }
 
   std::vector<ParameterForm> counted;
   for (const Program* program : programs) {
@@ -65,11 +98,30 @@ MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backen
     plan.activations += program->arena_bytes;
     plan.kv_cache += cache_pages * page_bytes(*program);
     if (program->options.purpose == Purpose::train) {
-      plan.gradients = masters;
+      plan.gradients = masters + whole_gradients;
       plan.optimizer = 2 * masters;
     }
   }
   return plan;
+}
+
+int64_t traffic_per_step(const Program& program, int64_t micro_batches) {
+  const Sharding& sharding = program.options.sharding;
+  const std::vector<int64_t> gathers = refresh_gathers(program);
+  int64_t bytes = std::accumulate(gathers.begin(), gathers.end(), int64_t{0});
+  for (const Parameter& parameter : program.graph.parameters) {
+    if (!parameter.trained) continue;
+    // A sum that every rank keeps goes out and comes back.
+    bytes += !sharding.splits(parameter)           ? 2 * 4 * parameter.size()
+             : sharding.gradient_passes(parameter) ? micro_batches * 4 * sharding.whole(parameter)
+                                                   : 4 * sharding.whole(parameter);
+  }
+  for (const Node& node : program.graph.nodes) {
+    const auto* move = std::get_if<ShardOp>(&node.op);
+    if (move && move->action == ShardOp::Action::gather)
+      bytes += micro_batches * program.graph[node.get<ShardOp>().fresh].bytes;
+  }
+  return bytes / sharding.ranks * (sharding.ranks - 1);
 }
 
 }  // namespace lathe

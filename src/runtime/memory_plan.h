@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,8 +32,12 @@ MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backen
 // What plans may fill: the device's free memory, less a margin for buffers that no plan counts.
 int64_t usable_memory(const Backend& backend);
 
-// Throws InputError with the plan and `remedy` if it needs more than that.
-void require_fit(const MemoryPlan& plan, const Backend& backend, std::string_view remedy);
+// Throws InputError with the plan and `remedy` if it needs more than that, or than `usable`.
+void require_fit(const MemoryPlan& plan, const Backend& backend, std::string_view remedy,
+                 std::optional<int64_t> usable = {});
+
+// The bytes that each rank sends in a step that runs a training program `micro_batches` times.
+int64_t traffic_per_step(const Program& program, int64_t micro_batches);
 
 // One page in every layer of the cache.
 int64_t page_bytes(const Program& program);

@@ -9,7 +9,10 @@ namespace {
 
 constexpr int64_t kAlignment = 256;
 
-bool is_master(const Parameter& parameter, Form form) { return parameter.trained && form == Form{}; }
+bool is_master(const Parameter& parameter, Form form, const Sharding& sharding) {
+  return parameter.trained && form == Form{} && !sharding.splits(parameter);
+}
+
 Form form_of(const Tensor& tensor) { return {tensor.dtype, tensor.layout}; }
 
 }  // namespace
@@ -21,7 +24,9 @@ std::vector<ParameterForm> copies_read_by(const Program& program) {
   for (const Node& node : graph.nodes) {
     node.each_operand([&](Value value, char) {
       const ValueInfo& info = graph[value];
-      if (info.storage != Storage::parameter || is_master(graph.parameters[info.index], info.form)) return;
+      if (info.storage != Storage::parameter ||
+          is_master(graph.parameters[info.index], info.form, program.options.sharding))
+        return;
       std::vector<Form>& forms = seen[info.index];
       if (std::find(forms.begin(), forms.end(), info.form) != forms.end()) return;
       forms.push_back(info.form);
@@ -38,11 +43,15 @@ class ParameterStore::Staging {
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
 
-  void fill(const Parameter& parameter, const Tensor& to) {
-    if (backend_.is_host()) return source_(parameter, to.data);
+  void fill(const Parameter& parameter, const Tensor& to) { fill(parameter, {0, parameter.size()}, to); }
+
+  void fill(const Parameter& parameter, const Stretch& stretch, const Tensor& to) {
+    if (stretch.count == 0) return;
+    if (backend_.is_host() && stretch.count == parameter.size()) return source_(parameter, to.data);
     host_.resize(std::max<size_t>(host_.size(), bytes_of(parameter)));
     source_(parameter, host_.data());
-    backend_.upload(to.data, host_.data(), bytes_of(parameter));
+    const int64_t element = size_of(parameter.source_type());
+    backend_.upload(to.data, &host_[stretch.first * element], stretch.count * element);
   }
 
   Tensor hold(const Parameter& parameter) {
@@ -69,14 +78,19 @@ class ParameterStore::Staging {
   int64_t device_bytes_ = 0;
 };
 
-ParameterStore::ParameterStore(Backend& backend, std::vector<Parameter> parameters, ParameterSource source)
-    : backend_(backend), parameters_(std::move(parameters)), entries_(parameters_.size()) {
+ParameterStore::ParameterStore(Backend& backend, std::vector<Parameter> parameters, ParameterSource source,
+                               Ranks* ranks, int64_t stage)
+    : backend_(backend),
+      parameters_(std::move(parameters)),
+      entries_(parameters_.size()),
+      sharding_{ranks ? ranks->size() : 1, stage},
+      shards_(sharding_.ranks > 1 ? std::make_unique<Shards>(backend, *ranks, parameters_.size()) : nullptr) {
   for (const bool vectors : {false, true}) {
     matrix_elements_ = trained_elements_;
     for (size_t i = 0; i < parameters_.size(); ++i) {
       if (!parameters_[i].trained || (parameters_[i].role == Parameter::Role::vector) != vectors) continue;
       entries_[i].offset = trained_elements_;
-      trained_elements_ += round_up(parameters_[i].size(), kAlignment / 4);
+      trained_elements_ += sharding_.kept(parameters_[i]);
     }
   }
   masters_ = backend_.allocate(trained_elements_ * 4);
@@ -89,8 +103,16 @@ void ParameterStore::load(ParameterSource source) {
   stale_ = true;
   Staging staging(backend_, source_);
   for (int32_t i = 0; i < std::ssize(parameters_); ++i) {
-    entries_[i].version = version_;
-    if (parameters_[i].trained) staging.fill(parameters_[i], part_of(masters_, i));
+    const Parameter& parameter = parameters_[i];
+    Entry& entry = entries_[i];
+    entry.version = version_;
+    if (sharding_.splits(parameter)) {
+      if (!parameter.trained && !entry.frozen_stretch)
+        entry.frozen_stretch = backend_.allocate(sharding_.stretch(parameter) * size_of(parameter.stored));
+      staging.fill(parameter, held_by(shards_->ranks().rank(), i), own_stretch(i));
+    } else if (parameter.trained) {
+      staging.fill(parameter, part_of(masters_, i));
+    }
   }
 }
 
@@ -100,10 +122,14 @@ Tensor ParameterStore::update_trained() {
   for (size_t i = 0; i < parameters_.size(); ++i) {
     if (parameters_[i].trained) entries_[i].version = version_;
   }
-  return Tensor::dense(masters_.get(), 1, trained_elements_);
+  return trained();
 }
 
 void ParameterStore::provide_for(const Program& program) {
+  const Sharding& planned = program.options.sharding;
+  if (planned.ranks != sharding_.ranks || (shards_ && planned.stage != sharding_.stage))
+    fail("the program was compiled for another sharding than its store's");
+  if (program.options.purpose == Purpose::train) gradients();
   std::vector<ParameterForm> missing = copies_read_by(program);
   std::erase_if(missing, [&](const ParameterForm& wanted) { return static_cast<bool>(tensor(wanted)); });
   const auto bytes_of = [&](const ParameterForm& copy) {
@@ -120,11 +146,13 @@ void ParameterStore::provide_for(const Program& program) {
         {{next, parameter.rows, parameter.cols, parameter.cols, copy.form.dtype, copy.form.layout}});
     next += bytes_of(copy);
   }
+  provide_for_gathers();
   stale_ = true;
 }
 
 Tensor ParameterStore::tensor(const ParameterForm& wanted) const {
-  if (is_master(parameters_[wanted.parameter], wanted.form)) return part_of(masters_, wanted.parameter);
+  if (is_master(parameters_[wanted.parameter], wanted.form, sharding_))
+    return part_of(masters_, wanted.parameter);
   for (const Copy& copy : entries_[wanted.parameter].copies) {
     if (form_of(copy.tensor) == wanted.form) return copy.tensor;
   }
@@ -134,7 +162,10 @@ Tensor ParameterStore::tensor(const ParameterForm& wanted) const {
 void ParameterStore::refresh() {
   if (!stale_) return;
   Staging staging(backend_, source_);
-  for (int32_t i = 0; i < std::ssize(parameters_); ++i) refresh(i, staging);
+  for (int32_t i = 0; i < std::ssize(parameters_); ++i) {
+    if (!sharding_.splits(parameters_[i])) refresh(i, staging);
+  }
+  refresh_split();
   stale_ = false;
 }
 
@@ -143,18 +174,22 @@ void ParameterStore::refresh(int32_t index, Staging& staging) {
   Entry& entry = entries_[index];
   // What the other copies are derived from: the master, a copy just like the source, or else a passing one.
   Tensor origin = tensor({index, {parameter.source_type()}});
-  for (const bool originals : {true, false}) {
-    for (Copy& copy : entry.copies) {
-      if (copy.version == entry.version || (copy.tensor.data == origin.data) != originals) continue;
-      if (originals) {
-        staging.fill(parameter, origin);
-      } else {
-        if (!origin) origin = staging.hold(parameter);
-        backend_.run(DeriveOp{}, {origin, copy.tensor});
-      }
-      copy.version = entry.version;
-      ++refreshes_;
-    }
+  for (Copy& copy : entry.copies) {
+    if (copy.version == entry.version || copy.tensor.data != origin.data) continue;
+    staging.fill(parameter, origin);
+    copy.version = entry.version;
+    ++refreshes_;
+  }
+  derive_copies(index, [&] { return origin ? origin : origin = staging.hold(parameter); });
+}
+
+void ParameterStore::derive_copies(int32_t index, const std::function<Tensor()>& origin) {
+  Entry& entry = entries_[index];
+  for (Copy& copy : entry.copies) {
+    if (copy.version == entry.version) continue;
+    backend_.run(DeriveOp{}, {origin(), copy.tensor});
+    copy.version = entry.version;
+    ++refreshes_;
   }
 }
 
@@ -163,20 +198,26 @@ Tensor ParameterStore::gradients() {
   return Tensor::dense(gradients_.get(), 1, trained_elements_);
 }
 
-Tensor ParameterStore::gradient(int32_t parameter) {
+Tensor ParameterStore::gradient(int32_t index) {
   gradients();
-  return part_of(gradients_, parameter);
+  const Parameter& parameter = parameters_[index];
+  if (!sharding_.splits(parameter)) return part_of(gradients_, index);
+  Backend::Memory& whole = entries_[index].whole_gradient;
+  if (!whole) whole = backend_.allocate(4 * sharding_.whole(parameter));
+  return Tensor::dense(whole.get(), parameter.rows, parameter.cols);
 }
 
 Tensor ParameterStore::part_of(const Backend::Memory& flat, int32_t index) const {
   const Parameter& parameter = parameters_[index];
   if (!parameter.trained) fail("{} is frozen, so it has no master copy and no gradient", parameter.name());
-  return Tensor::dense(static_cast<float*>(flat.get()) + entries_[index].offset, parameter.rows,
-                       parameter.cols);
+  float* data = static_cast<float*>(flat.get()) + entries_[index].offset;
+  if (!sharding_.splits(parameter)) return Tensor::dense(data, parameter.rows, parameter.cols);
+  return Tensor::dense(data, sharding_.stretch(parameter) / Sharding::kMultiple, Sharding::kMultiple);
 }
 
 std::vector<float> ParameterStore::read(int32_t index) const {
   const Parameter& parameter = parameters_[index];
+  if (parameter.trained && sharding_.splits(parameter)) return read_split(index);
   std::vector<float> values(parameter.size());
   if (parameter.trained) {
     backend_.download(values.data(), part_of(masters_, index).data, parameter.size() * 4);

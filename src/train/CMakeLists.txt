@@ -1,2 +1,3 @@
-lathe_module(train lathe_models)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+lathe_module(train lathe_models PkgConfig::xxhash)
 lathe_tests(train lathe_train lathe_generate)

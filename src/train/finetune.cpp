@@ -34,6 +34,16 @@ std::string counts_of(const std::vector<Example>& examples) {
                      format_count(tokens), format_count(trained), format_count(longest));
 }
 
+std::string identity_of(const std::vector<Example>& examples) {
+  uint64_t hash = 0;
+  for (const Example& example : examples) {
+    for (size_t i = 0; i < example.ids.size(); ++i)
+      hash = scramble(hash +
+                      (uint64_t{i} << 33 | static_cast<uint64_t>(example.ids[i]) << 1 | example.trained[i]));
+  }
+  return std::to_string(hash);
+}
+
 // Moves a seeded choice of the examples out.
 std::vector<Example> hold_out(std::vector<Example>& examples, double share, uint64_t seed) {
   const int64_t total = std::ssize(examples),
@@ -120,6 +130,8 @@ RunResult finetune(Machine& machine, FinetuneOptions options) {
   if (options.validation_share > 0)
     data.validation = hold_out(examples, options.validation_share, settings.seed);
   data.size = std::ssize(examples);
+  data.identity = identity_of(examples);
+  data.is_uneven = true;
   data.at = [&](const Pick& pick) { return examples[pick.example]; };
 
   model.load_weights();
@@ -144,9 +156,20 @@ RunResult finetune(Machine& machine, FinetuneOptions options) {
   summary += fmt::format("data: {} rows; {}; {} cut at {} tokens, {} dropped\n", dataset.kind,
                          counts_of(examples), dataset.truncated, max_length, dataset.dropped_lines.size());
   if (!data.validation.empty()) summary += fmt::format("validation: {}\n", counts_of(data.validation));
-  return train(machine, model, data, options.run, summary, [&](const ParameterStore& store) {
-    lora ? save_adapter(model, options.lora, store, options.run.out) : model.save(store, options.run.out);
-  });
+  Settings method{{"--method", lora ? "lora" : "full"}};
+  if (lora) {
+    method.insert(method.end(),
+                  {{"--lora-rank", std::to_string(options.lora.rank)},
+                   {"--lora-alpha", fmt::format("{}", options.lora.alpha)},
+                   {"--lora-dropout", fmt::format("{}", options.lora.dropout)},
+                   {"[the list of --lora-targets]", std::to_string(model.parameter_count(true))}});
+  }
+  return train(
+      machine, model, data, options.run, summary,
+      [&](const ParameterStore& store) {
+        lora ? save_adapter(model, options.lora, store, options.run.out) : model.save(store, options.run.out);
+      },
+      method);
 }
 
 }  // namespace lathe

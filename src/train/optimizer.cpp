@@ -3,14 +3,6 @@
 #include <cmath>
 
 namespace lathe {
-namespace {
-
-// fp16 flushes small gradients to zero. The scale halves at each overflow and doubles after a run of good
-// steps.
-constexpr float kFirstLossScale = 65536;
-constexpr int64_t kStepsToDouble = 1000;
-
-}  // namespace
 
 Optimizer::Optimizer(Machine& machine, ParameterStore& store, const TrainOptions& options)
     : machine_(machine),
@@ -21,7 +13,9 @@ Optimizer::Optimizer(Machine& machine, ParameterStore& store, const TrainOptions
           .weight_decay = static_cast<float>(options.weight_decay),
           .max_norm = static_cast<float>(options.clip),
           .decayed = store.matrix_elements()},
-      loss_scale_(machine.arithmetic == DType::f16 ? kFirstLossScale : 1) {
+      scaling_(options.loss_scaling),
+      is_dynamic_(machine.arithmetic == DType::f16 && !scaling_.fixed) {
+  if (machine.arithmetic == DType::f16) state_.loss_scale = scaling_.fixed.value_or(scaling_.initial);
   Backend& backend = *machine.backend;
   const Tensor gradients = store.gradients();
   mean_ = backend.allocate(gradients.size() * 4);
@@ -31,32 +25,60 @@ Optimizer::Optimizer(Machine& machine, ParameterStore& store, const TrainOptions
       SumOp{true}, std::array{gradients, Tensor::dense(square_sum_.get(), 1, 1)}, {}));
 }
 
-void Optimizer::launch(double learning_rate) {
+void Optimizer::restore(const OptimizerState& state) {
+  // A scale of 1 is what a run in another type leaves.
+  if (is_dynamic_ && (state.loss_scale > 1 || state.overflows > 0)) state_ = state;
+  state_.updates = state.updates;
+}
+
+// What the ranks split is summed over them. What each of them holds whole counts once.
+void Optimizer::sum_squares(const Tensor& total) {
   Backend& backend = *machine_.backend;
-  const Tensor gradients = store_.gradients(), square_sum = Tensor::dense(square_sum_.get(), 1, 1);
-  const auto flat = [&](const Backend::Memory& memory) {
-    return Tensor::dense(memory.get(), 1, gradients.size());
+  const Tensor gradients = store_.gradients();
+  const auto add = [&](int64_t first, int64_t count) {
+    if (count > 0)
+      backend.run(SumOp{true}, {Tensor::dense(gradients.address(0, first), 1, count), total},
+                  {workspace_.get()});
   };
+  const int64_t split =
+      store_.sharding().ranks > 1 && store_.sharding().stage > 0 ? store_.matrix_elements() : 0;
+  backend.zero(total.data, 4);
+  add(0, split);
+  if (split > 0) store_.sum_over_ranks(total);
+  add(split, gradients.cols - split);
+}
+
+void Optimizer::launch(double learning_rate) {
+  const Tensor square_sum = Tensor::dense(square_sum_.get(), 1, 1);
+  op_.step = state_.updates + 1;
   op_.learning_rate = static_cast<float>(learning_rate);
-  op_.gradient_scale = 1 / loss_scale_;
+  op_.gradient_scale = 1 / loss_scale();
+  if (store_.sharding().ranks > 1)
+    Trace::record(machine_.trace.get(), "finish_gradients", "", [&] { store_.finish_gradients(); });
   Trace::record(machine_.trace.get(), AdamWOp::kName, "", [&] {
-    backend.zero(square_sum.data, 4);
-    backend.run(SumOp{true}, {gradients, square_sum}, {workspace_.get()});
-    backend.run(op_, {square_sum, store_.update_trained(), gradients, flat(mean_), flat(variance_)});
+    sum_squares(square_sum);
+    machine_.backend->run(op_, {square_sum, store_.update_trained(), store_.gradients(), mean(), variance()});
   });
 }
 
 double Optimizer::finish() {
   float square_sum = 0;
   machine_.backend->download(&square_sum, square_sum_.get(), 4);
-  const double norm = std::sqrt(square_sum) / loss_scale_;
-  const bool finite = std::isfinite(norm);
-  op_.step += finite;
-  steps_since_overflow_ = finite ? steps_since_overflow_ + 1 : 0;
-  if (!finite) loss_scale_ = std::max(loss_scale_ / 2, 1.0f);
-  if (finite && machine_.arithmetic == DType::f16 && steps_since_overflow_ % kStepsToDouble == 0)
-    loss_scale_ *= 2;
+  const double norm = std::sqrt(square_sum) / loss_scale();
+  state_.updates += std::isfinite(norm);
+  if (is_dynamic_) adapt_scale(!std::isfinite(norm));
   return norm;
+}
+
+void Optimizer::adapt_scale(bool overflowed) {
+  if (overflowed) {
+    state_.good_steps = 0;
+    if (++state_.overflows >= scaling_.hysteresis)
+      state_.loss_scale = std::max(state_.loss_scale / 2, scaling_.least);
+  } else if (++state_.good_steps % scaling_.window == 0) {
+    state_.loss_scale *= 2;
+    state_.overflows = 0;
+  }
 }
 
 }  // namespace lathe

@@ -1,21 +1,25 @@
 #include "train/plan.h"
 
 #include "core/error.h"
+#include "core/launcher.h"
 #include "core/progress.h"
 
 namespace lathe {
 
 std::string TrainPlan::summary() const {
   const CompileOptions& options = program.options;
-  return fmt::format("micro-batches of up to {} tokens{}{}", format_count(options.capacity.tokens),
+  return fmt::format("micro-batches of up to {} tokens{}{}{}", format_count(options.capacity.tokens),
                      options.recompute == Recompute::blocks  ? ", recomputing each block"
                      : options.recompute == Recompute::cheap ? ", recomputing norms and activations"
                                                              : "",
-                     options.pack_weights ? "" : ", weights not packed");
+                     options.pack_weights ? "" : ", weights not packed",
+                     options.sharding.ranks > 1 ? fmt::format(", ZeRO-{} on {} ranks", options.sharding.stage,
+                                                              options.sharding.ranks)
+                                                : "");
 }
 
 TrainPlan plan_training(const Graph& graph, const Machine& machine, const TrainOptions& options,
-                        int64_t longest, bool validates) {
+                        int64_t longest, bool validates, std::optional<int64_t> ranks) {
   const Backend& backend = *machine.backend;
   if (options.max_tokens > 0 && options.max_tokens < longest) {
     fail_input(
@@ -23,14 +27,20 @@ TrainPlan plan_training(const Graph& graph, const Machine& machine, const TrainO
         "examples with --max-length or --seq.",
         options.max_tokens, longest);
   }
-  const auto plan_with = [&](int64_t tokens, Recompute recompute, bool pack) {
+  // Ranks on one machine share its memory, and all of them have to come to the same plan.
+  const int sharers = backend.is_host() && machine.ranks->size() > 1 ? local_ranks() : 1;
+  const int64_t own = usable_memory(backend) / sharers;
+  const auto usable = static_cast<int64_t>(machine.ranks->min(static_cast<double>(own)));
+  const int64_t size = ranks.value_or(machine.ranks->size());
+  const auto plan_with = [&](int64_t tokens, Recompute recompute, int64_t stage, bool pack) {
     CompileOptions how{Purpose::train,
                        machine.arithmetic,
                        {tokens, std::min(tokens, options.batch), tokens},
                        {longest},
                        options.recompute.value_or(recompute),
-                       pack};
-    TrainPlan plan{compile(graph, how, backend)};
+                       pack,
+                       {size, stage}};
+    TrainPlan plan{.program = compile(graph, how, backend), .usable_memory = usable};
     std::vector<const Program*> programs{&plan.program};
     how.purpose = Purpose::score;
     if (validates) programs.push_back(&plan.validation.emplace(compile(graph, how, backend)));
@@ -39,19 +49,24 @@ TrainPlan plan_training(const Graph& graph, const Machine& machine, const TrainO
   };
   const int64_t wanted =
       options.max_tokens > 0 ? options.max_tokens : std::max(backend.full_speed_tokens(), longest);
-  const int64_t most = std::min(wanted, options.batch * longest), usable = usable_memory(backend);
+  const int64_t most = std::min(wanted, ceil_div(options.batch, size) * longest);
   const int64_t least = options.max_tokens > 0 ? most : longest;
+
+  const int64_t first_stage = size > 1 ? options.zero.value_or(1) : 0,
+                last_stage = size > 1 ? options.zero.value_or(3) : 0;
 
   // In order of their cost in speed: each level of recomputation, with the fewest tokens worth trying at it.
   TrainPlan plan;
   for (const auto& [recompute, floor] :
        {std::pair{Recompute::none, most / 2}, {Recompute::cheap, most / 4}, {Recompute::blocks, least}}) {
-    for (int64_t tokens = most;; tokens = std::max(tokens / 2, least)) {
-      for (const bool pack : {true, false}) {
-        plan = plan_with(tokens, recompute, pack);
-        if (plan.memory.total() <= usable) return plan;
+    for (int64_t stage = first_stage; stage <= last_stage; ++stage) {
+      for (int64_t tokens = most;; tokens = std::max(tokens / 2, least)) {
+        for (const bool pack : {true, false}) {
+          plan = plan_with(tokens, recompute, stage, pack);
+          if (plan.fits()) return plan;
+        }
+        if (tokens <= std::max(floor, least)) break;
       }
-      if (tokens <= std::max(floor, least)) break;
     }
   }
   return plan;
@@ -60,31 +75,38 @@ TrainPlan plan_training(const Graph& graph, const Machine& machine, const TrainO
 void require_fit(const TrainPlan& plan, const Machine& machine) {
   const bool full = plan.memory.trained_weights > plan.memory.frozen_weights;
   require_fit(plan.memory, *machine.backend,
-              full ? "Try finetune --method lora, a smaller model, or shorter examples (--max-length, --seq) "
+              full ? "Try more ranks with --zero 3, finetune --method lora, a smaller model, or shorter "
+                     "examples (--max-length, --seq) "
                      "with a lower --max-tokens."
-                   : "Try a lower --max-length and --max-tokens, --recompute, or a smaller model.");
+                   : "Try a lower --max-length and --max-tokens, --recompute, or a smaller model.",
+              plan.usable_memory);
 }
 
-double flops_per_token(const Program& program) {
+Arithmetic arithmetic_of(const Program& program) {
   const Graph& graph = program.graph;
-  double products = 0;
+  double products = 0, attention = 0;
   const auto count = [&](std::initializer_list<Value> weights) {
     for (const Value weight : weights)
       products += weight ? static_cast<double>(graph.parameters[graph[weight].index].size()) : 0;
   };
   for (const Node& node : graph.nodes) {
-    if (node.is<LinearOp>() && !node.backward) {
+    // An FP8 op's operands start with those of the plain one.
+    if ((node.is<LinearOp>() || node.is<Fp8LinearOp>()) && !node.backward) {
       const auto t = node.get<LinearOp>();
       count({t.weight, t.lora_a, t.lora_b});
-    } else if (node.is<LinearBackwardOp>()) {
+    } else if (node.is<LinearBackwardOp>() || node.is<Fp8LinearBackwardOp>()) {
       const auto t = node.get<LinearBackwardOp>();
       count({t.weight, t.lora_a, t.lora_b, t.d_weight, t.d_lora_a, t.d_lora_b});
     } else if (node.is<LinearCrossEntropyOp>()) {
       const auto t = node.get<LinearCrossEntropyOp>();
       count({t.weight, t.backward_weight, t.d_weight});
+    } else if (const auto* forward = std::get_if<AttentionOp>(&node.op); forward && !node.backward) {
+      attention += static_cast<double>(forward->heads.query_width());
+    } else if (const auto* backward = std::get_if<AttentionBackwardOp>(&node.op)) {
+      attention += 2 * static_cast<double>(backward->forward.heads.query_width());
     }
   }
-  return 2 * products;
+  return {2 * products, 2 * attention};
 }
 
 }  // namespace lathe

@@ -12,21 +12,29 @@ namespace lathe {
 struct TrainPlan {
   Program program;
   std::optional<Program> validation;
-  MemoryPlan memory;
+  MemoryPlan memory;          // of one rank
+  int64_t usable_memory = 0;  // on the rank that has least
 
-  // The token budget and recomputation, in words.
+  bool fits() const { return memory.total() <= usable_memory; }
+
+  // The token budget, recomputation and sharding, in words.
   std::string summary() const;
 };
 
-// Chooses the fastest token budget and recomputation that fit the device, or else the leanest. `longest` is
-// the most rows that an example takes. Allocates nothing.
+// Chooses the fastest token budget, recomputation and ZeRO stage that fit the device, or else the leanest.
+// `longest` is the most rows that an example takes. It plans for the machine's ranks, or for `ranks` devices
+// like this one. Allocates nothing.
 TrainPlan plan_training(const Graph& graph, const Machine& machine, const TrainOptions& options,
-                        int64_t longest, bool validates);
+                        int64_t longest, bool validates, std::optional<int64_t> ranks = {});
 
 // Throws InputError with the bytes needed and the flags that would help.
 void require_fit(const TrainPlan& plan, const Machine& machine);
 
-// The arithmetic of one trained token, in floating-point operations, leaving out attention and recomputation.
-double flops_per_token(const Program& program);
+// The arithmetic of training in floating-point operations, leaving out recomputation.
+struct Arithmetic {
+  double per_token = 0;
+  double per_squared_length = 0;  // causal attention, over one sequence
+};
+Arithmetic arithmetic_of(const Program& program);
 
 }  // namespace lathe

@@ -1,35 +1,16 @@
 #include "train/run.h"
 
-#include <cmath>
-#include <fstream>
-
 #include "core/error.h"
-#include "core/json.h"
-#include "core/progress.h"
-#include "train/trainer.h"
+#include "core/folders.h"
+#include "train/loop.h"
 
 namespace lathe {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kMostSkippedInARow = 5;
-
-// A row is on disk as soon as its step ends. A value that is not finite is written as null.
-class MetricsFile {
- public:
-  explicit MetricsFile(Path path) : path_(std::move(path)), file_(path_) {
-    if (!file_) fail_input("{}: cannot write there. Choose another --out.", path_.string());
-  }
-
-  void write(const Json& row) {
-    if (!(file_ << to_line(row) << std::endl)) fail("{}: cannot write. Is the disk full?", path_.string());
-  }
-
- private:
-  Path path_;
-  std::ofstream file_;
-};
+// The ranks of a launch that was killed may take a moment to go.
+constexpr double kSecondsForLock = 10;
 
 std::string describe(const Machine& machine, const Model& model, const Schedule& schedule,
                      const TrainPlan& plan, const TrainOptions& options) {
@@ -41,10 +22,24 @@ std::string describe(const Machine& machine, const Model& model, const Schedule&
       options.learning_rate.value(), plan.summary(), format_bytes(plan.memory.total()));
 }
 
-std::string speed(const Machine& machine, double tokens_per_second, double flops_per_token) {
-  const double peak = machine.backend->peak_flops(machine.arithmetic);
-  return fmt::format("{} tokens/s", format_count(std::llround(tokens_per_second))) +
-         (peak > 0 ? fmt::format("  {:.0f}% of peak", 100 * tokens_per_second * flops_per_token / peak) : "");
+// A resumed run makes the choices that it made before, if they still fit, so that it rounds as before.
+TrainPlan plan_for(const Start& start, const Model& model, const Machine& machine, const TrainingData& data,
+                   const TrainOptions& options) {
+  const auto plan_with = [&](const TrainOptions& settings) {
+    return plan_training(model.graph(), machine, settings, data.longest,
+                         !data.validation.empty() || !data.test.empty());
+  };
+  if (!start.checkpoint || start.checkpoint->state.step == 0) return plan_with(options);
+  const PlanChoices& before = start.checkpoint->plan;
+  if (before.dtype != name_of(machine.arithmetic))
+    warn(fmt::format("the run began in {}, and goes on in {}", before.dtype, name_of(machine.arithmetic)));
+  if (std::ssize(start.checkpoint->checksums) != machine.ranks->size()) return plan_with(options);
+  TrainOptions same = options;
+  if (same.max_tokens == 0) same.max_tokens = std::max(before.max_tokens, data.longest);
+  same.recompute = options.recompute.value_or(before.recompute);
+  same.zero = options.zero.value_or(before.zero);
+  TrainPlan plan = plan_with(same);
+  return plan.fits() ? std::move(plan) : plan_with(options);
 }
 
 }  // namespace
@@ -65,7 +60,7 @@ void check_output(const RunOptions& options, bool adapter) {
   // Weights of another kind would stay beside the new ones, and loaders would mix the two.
   refuse_any({adapter ? "model.safetensors" : "adapter_model.safetensors", "model.safetensors.index.json"},
              "");
-  if (options.overwrite) return;
+  if (options.overwrite || has_checkpoint(options.out)) return;
   refuse_any(adapter ? std::vector<Path>{"adapter_model.safetensors", "adapter_config.json"}
                      : std::vector<Path>{"model.safetensors", "config.json", "generation_config.json"},
              ", or pass --overwrite");
@@ -73,84 +68,50 @@ void check_output(const RunOptions& options, bool adapter) {
 }
 
 RunResult train(Machine& machine, const Model& model, const TrainingData& data, const RunOptions& options,
-                const std::string& data_summary, const std::function<void(const ParameterStore&)>& save) {
+                const std::string& data_summary, const std::function<void(const ParameterStore&)>& save,
+                const Settings& method) {
+  Ranks& ranks = *machine.ranks;
   const Schedule schedule(options.train, data.size);
-  const bool validates = !data.validation.empty();
-  if (!validates && options.train.validate_every > 0)
+  if (data.validation.empty() && options.train.validate_every > 0)
     fail_input("--val-every needs something to validate on. Add --val-data or --val-split.");
-  TrainPlan plan = plan_training(model.graph(), machine, options.train, data.longest, validates);
+  Settings settings = settings_of(model, data, schedule, options.train);
+  settings.insert(settings.end(), method.begin(), method.end());
+  require_agreement(settings, options, machine);
+
+  std::optional<FolderLock> lock;
+  const auto take_lock = [&] {
+    if (ranks.rank() > 0 || lock) return;
+    if (!lock.emplace(options.out, kSecondsForLock).is_held())
+      fail_input("{}: another run is writing there. Wait for it, or choose another --out.",
+                 options.out.string());
+  };
+  Start start;
+  if (!options.dry_run) {
+    if (std::error_code ignored; fs::exists(options.out, ignored)) take_lock();
+    start = choose_start(options, settings, model.graph(), ranks);
+  }
+  TrainPlan plan = plan_for(start, model, machine, data, options.train);
   const std::string summary = data_summary + describe(machine, model, schedule, plan, options.train);
   require_fit(plan, machine);
   if (options.dry_run) return {.report = summary + "\n" + plan.memory.table()};
   note(summary);
 
   make_folder(options.out);
-  MetricsFile metrics(options.out / "metrics.jsonl");
-  const double flops = flops_per_token(plan.program);
-  ParameterStore store = model.make_store(*machine.backend, machine.threads, options.train.seed);
-  Trainer trainer(machine, store, std::move(plan), options.train);
-  RunResult result;
-  const auto validate = [&] {
-    result.validation_loss = trainer.evaluate(data.validation);
-    metrics.write({{"step", result.steps}, {"val_loss", *result.validation_loss}});
-    note(fmt::format("step {}: validation loss {:.4f}", result.steps, *result.validation_loss));
-  };
-  const auto pack_step = [&](int64_t step) {
-    std::vector<Example> examples;
-    for (const Pick& pick : schedule.examples_of(step)) examples.push_back(data.at(pick));
-    return trainer.pack_step(examples, step);
-  };
-
-  if (validates) validate();
-  Progress progress("train", schedule.steps());
-  PackedStep next = pack_step(1);
-  int64_t skipped = 0;  // in a row
-  for (int64_t step = 1; step <= schedule.steps(); ++step) {
-    result.stopped_early = options.should_stop && options.should_stop();
-    if (result.stopped_early) break;
-    const Stopwatch clock;
-    const int64_t tokens = next.tokens, trained = next.trained_tokens;
-    const double rate = schedule.learning_rate(step);
-    trainer.launch(std::move(next), rate);
-    next = pack_step(step + 1);
-    const StepResult done = trainer.finish();
-    const double seconds = clock.seconds();
-    result.steps = step;
-    result.loss = done.loss;
-    metrics.write({{"step", step},
-                   {"loss", done.loss},
-                   {"grad_norm", done.gradient_norm},
-                   {"lr", rate},
-                   {"tokens", tokens},
-                   {"trained_tokens", trained},
-                   {"seconds", seconds},
-                   {"weight_refreshes", done.weight_refreshes}});
-    progress.update(
-        step, fmt::format("step {}/{}  loss {:.4f}  norm {:.2f}  {}", step, schedule.steps(), done.loss,
-                          done.gradient_norm, speed(machine, static_cast<double>(tokens) / seconds, flops)));
-
-    const bool diverged =
-        !std::isfinite(done.loss) || (!std::isfinite(done.gradient_norm) && !trainer.is_scaling_loss());
-    skipped = diverged ? skipped + 1 : 0;
-    if (diverged)
-      warn(fmt::format("step {} was skipped: its loss is {} and its gradient norm {}", step, done.loss,
-                       done.gradient_norm));
-    if (skipped == kMostSkippedInARow) {
-      fail("training diverged at step {}, and no weights were saved. Lower --lr, or try --dtype f32.",
-           step - skipped + 1);
-    }
-    const int64_t every = options.train.validate_every;
-    if (validates && every > 0 && step % every == 0 && step < schedule.steps()) validate();
+  take_lock();
+  ranks.barrier();
+  if (ranks.rank() == 0) remove_unfinished_files(options.out);
+  if (!start.is_own) remove_checkpoints(options.out);
+  ParameterStore store(*machine.backend, model.graph().parameters,
+                       make_source(model.tensors, options.train.seed, machine.threads), &ranks,
+                       plan.program.options.sharding.stage);
+  TrainingLoop loop({machine, store, data, schedule, options, settings}, std::move(plan));
+  try {
+    return loop.run(start, save);
+  } catch (const std::exception& error) {
+    // Messages on their way to or from other ranks use the loop's memory, so they have to end first.
+    ranks.announce_failure(error.what(), dynamic_cast<const InputError*>(&error) != nullptr);
+    throw;
   }
-  if (result.steps == 0) fail("stopped before the first step; nothing was saved.");
-  save(store);
-  if (skipped > 0)
-    fail(
-        "the last step was not finite. The weights from before it are saved, but may have diverged: check "
-        "metrics.jsonl.");
-  result.validation_loss.reset();
-  if (validates && !result.stopped_early) validate();
-  return result;
 }
 
 }  // namespace lathe

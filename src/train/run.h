@@ -43,6 +43,7 @@ struct TrainingData {
   std::vector<Example> test;  // scored once, after the last step
   // Differs whenever at() would give other examples, but not when files only move. Resuming checks it.
   std::string identity;
+  bool is_uneven = false;  // in length, so each rank looks at all of a step's examples to take a fair share
 };
 
 struct RunResult {
@@ -53,12 +54,16 @@ struct RunResult {
   std::optional<double> validation_loss, test_loss;
 };
 
-// Refuses an --out that already holds results. Call it before any slow work.
+// By name, which is a flag where there is one.
+using Settings = std::vector<std::pair<std::string, std::string>>;
+
+// Refuses an --out that already holds results, and no checkpoint. Call it before any slow work.
 void check_output(const RunOptions& options, bool adapter);
 
-// Plans, trains, writes OUT/metrics.jsonl, and calls `save`. `data_summary` leads the log or the dry run's
-// report.
+// Plans, trains or resumes, writes the log and checkpoints, and calls `save`. `data_summary` leads the log or
+// the dry run's report. `method` adds to the settings that a resumed run must keep.
 RunResult train(Machine& machine, const Model& model, const TrainingData& data, const RunOptions& options,
-                const std::string& data_summary, const std::function<void(const ParameterStore&)>& save);
+                const std::string& data_summary, const std::function<void(const ParameterStore&)>& save,
+                const Settings& method = {});
 
 }  // namespace lathe

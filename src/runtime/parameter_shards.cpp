@@ -1,0 +1,126 @@
+// The part of ParameterStore that only many ranks need.
+#include <algorithm>
+
+#include "runtime/parameter_store.h"
+
+namespace lathe {
+
+Stretch ParameterStore::held_by(int64_t rank, int32_t index) const {
+  const Parameter& parameter = parameters_[index];
+  if (!sharding_.splits(parameter)) return {0, parameter.size()};
+  const int64_t each = sharding_.stretch(parameter), first = std::min(rank * each, parameter.size());
+  return {first, std::min(each, parameter.size() - first)};
+}
+
+Tensor ParameterStore::own_stretch(int32_t index) const {
+  const Parameter& parameter = parameters_[index];
+  if (parameter.trained) return part_of(masters_, index);
+  return Tensor::dense(entries_[index].frozen_stretch.get(),
+                       sharding_.stretch(parameter) / Sharding::kMultiple, Sharding::kMultiple,
+                       parameter.stored);
+}
+
+// The whole parameter in `buffer`, in the type that its copies are best made from.
+Tensor ParameterStore::gathering(int32_t index, void* buffer) const {
+  const Parameter& parameter = parameters_[index];
+  std::vector<DType> types;
+  for (const Copy& copy : entries_[index].copies) types.push_back(copy.tensor.dtype);
+  return Tensor::dense(buffer, parameter.rows, parameter.cols, travelling_type(parameter, types));
+}
+
+void ParameterStore::provide_for_gathers() {
+  int64_t bytes = 0;
+  for (int32_t i = 0; i < std::ssize(parameters_); ++i) {
+    if (sharding_.splits(parameters_[i]) && !entries_[i].copies.empty())
+      bytes = std::max(bytes, sharding_.whole(parameters_[i]) * size_of(gathering(i, nullptr).dtype));
+  }
+  if (bytes <= gather_bytes_) return;
+  backend_.synchronize();
+  gather_bytes_ = round_up(bytes, 256);
+  gather_buffers_ = backend_.allocate(2 * gather_bytes_);
+}
+
+// Each parameter travels while the copies of the one before it are made.
+void ParameterStore::refresh_split() {
+  std::vector<int32_t> behind;
+  for (int32_t i = 0; i < std::ssize(parameters_); ++i) {
+    const Entry& entry = entries_[i];
+    if (sharding_.splits(parameters_[i]) && !entry.copies.empty() &&
+        entry.copies.back().version != entry.version)
+      behind.push_back(i);
+  }
+  const auto whole = [&](size_t turn) {
+    return gathering(behind[turn], static_cast<std::byte*>(gather_buffers_.get()) + turn % 2 * gather_bytes_);
+  };
+  for (size_t turn = 0; turn <= behind.size(); ++turn) {
+    if (turn < behind.size()) shards_->start_gather(behind[turn], own_stretch(behind[turn]), whole(turn));
+    if (turn == 0) continue;
+    shards_->await_gather(behind[turn - 1]);
+    derive_copies(behind[turn - 1], [&] { return whole(turn - 1); });
+  }
+}
+
+void ParameterStore::run(const ShardOp& op, const Args<ShardOp>& t, bool ends_step) {
+  const int32_t index = op.parameter;
+  const Parameter& parameter = parameters_[index];
+  switch (op.action) {
+    case ShardOp::Action::gather: return shards_->start_gather(index, own_stretch(index), t.fresh);
+    case ShardOp::Action::arrive: return shards_->await_gather(index);
+    case ShardOp::Action::clear: return backend_.zero(t.fresh.data, 4 * sharding_.whole(parameter));
+    case ShardOp::Action::collect: return shards_->collect(index, part_of(gradients_, index), t.buffer.data);
+    case ShardOp::Action::reduce: break;
+  }
+  if (!ends_step && !sharding_.gradient_passes(parameter)) return;
+  if (!sharding_.splits(parameter)) return shards_->start_sum(t.buffer);
+  shards_->start_reduce(index, part_of(gradients_, index), t.buffer.data);
+}
+
+void ParameterStore::finish_gradients() {
+  if (!shards_) return;
+  if (trained_elements_ > matrix_elements_)
+    shards_->start_sum(gradients().col_range(matrix_elements_, trained_elements_ - matrix_elements_));
+  for (auto i = static_cast<int32_t>(parameters_.size()); i-- > 0;) {
+    void* whole = entries_[i].whole_gradient.get();
+    if (!whole) continue;
+    shards_->collect(i, part_of(gradients_, i), whole);
+    backend_.zero(whole, 4 * sharding_.whole(parameters_[i]));
+  }
+  shards_->await_sums();
+}
+
+void ParameterStore::sum_over_ranks(const Tensor& values) {
+  if (!shards_) return;
+  shards_->start_sum(values);
+  shards_->await_sums();
+}
+
+// Through the host, so that a device that is full can still save.
+std::vector<float> ParameterStore::read_split(int32_t index) const {
+  Ranks& ranks = shards_->ranks();
+  if (reads_alone_ && ranks.rank() == 0) ranks.max(index);
+  std::vector<float> mine(held_by(ranks.rank(), index).count);
+  backend_.download(mine.data(), own_stretch(index).data, 4 * std::ssize(mine));
+  const auto reads = [&](int rank) { return rank == 0 || !reads_alone_; };
+  std::vector<float> values(reads(ranks.rank()) ? parameters_[index].size() : 0);
+  std::vector<Parcel> parcels(ranks.size());
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    const Stretch theirs = held_by(rank, index);
+    if (reads(rank)) parcels[rank].out = std::as_bytes(std::span(mine));
+    if (reads(ranks.rank()))
+      parcels[rank].in = std::as_writable_bytes(std::span(values).subspan(theirs.first, theirs.count));
+  }
+  ranks.exchange(parcels);
+  return values;
+}
+
+void ParameterStore::on_first_rank(const std::function<void()>& reader) {
+  if (!shards_) return reader();
+  constexpr double kNoMore = -1;
+  reads_alone_ = true;
+  if (shards_->ranks().rank() == 0) reader();
+  for (double wanted; (wanted = shards_->ranks().max(kNoMore)) != kNoMore;)
+    read_split(static_cast<int32_t>(wanted));
+  reads_alone_ = false;
+}
+
+}  // namespace lathe

@@ -1,0 +1,203 @@
+#include "train/checkpoint_shards.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "core/error.h"
+#include "formats/safetensors.h"
+
+namespace lathe {
+namespace {
+
+constexpr std::array<std::string_view, 3> kFields{"weights", "mean", "variance"};
+
+std::string tensor_name(size_t field, const SavedParameter& parameter) {
+  return fmt::format("{}/{}", kFields[field], parameter.name);
+}
+
+Stretch overlap(const Stretch& a, const Stretch& b) {
+  const int64_t first = std::max(a.first, b.first);
+  return {first, std::max<int64_t>(std::min(a.first + a.count, b.first + b.count) - first, 0)};
+}
+
+Stretch stretch_in(int64_t shard, const SavedParameter& parameter) {
+  return overlap({shard * parameter.stretch, parameter.stretch}, {0, parameter.rows * parameter.cols});
+}
+
+// The bytes of `part`, in memory that holds `held`.
+template <class Byte>
+std::span<Byte> bytes_within(std::span<Byte> memory, const Stretch& held, const Stretch& part) {
+  return part.count == 0 ? std::span<Byte>() : memory.subspan(4 * (part.first - held.first), 4 * part.count);
+}
+
+// Over a shard's tensors in turn: each one's hash is the seed of the next.
+class Checksum {
+ public:
+  void add(const void* bytes, int64_t count) { hash_ = XXH3_64bits_withSeed(bytes, count, hash_); }
+  std::string text() const { return fmt::format("{:016x}", hash_); }
+
+ private:
+  uint64_t hash_ = 0;
+};
+
+std::vector<int32_t> trained_indices(const std::vector<Parameter>& parameters) {
+  std::vector<int32_t> indices;
+  for (int32_t i = 0; i < std::ssize(parameters); ++i) {
+    if (parameters[i].trained) indices.push_back(i);
+  }
+  return indices;
+}
+
+// Hands each rank its part of one tensor, from the ranks that can read it.
+class Distributor {
+ public:
+  Distributor(const Checkpoint& checkpoint, Ranks& ranks) : ranks_(ranks) {
+    std::vector<size_t> taken(ranks.size());
+    for (int64_t shard = 0; shard < std::ssize(checkpoint.readers); ++shard) {
+      const int reader = checkpoint.readers[shard];
+      if (taken[reader] == rounds_.size()) rounds_.emplace_back();
+      rounds_[taken[reader]++][reader] = shard;
+      if (reader == ranks.rank())
+        files_[shard] =
+            read_safetensors(shard_path(checkpoint.folder, shard, std::ssize(checkpoint.readers)));
+    }
+  }
+
+  // `wanted` is by rank.
+  std::vector<std::byte> fetch(const std::string& name, const SavedParameter& parameter,
+                               const std::vector<Stretch>& wanted) {
+    const Stretch& mine = wanted[ranks_.rank()];
+    std::vector<std::byte> values(4 * mine.count);
+    for (const std::map<int, int64_t>& round : rounds_) {
+      std::vector<Parcel> parcels(ranks_.size());
+      const StoredTensor* own = nullptr;
+      for (const auto& [reader, shard] : round) {
+        const Stretch stored = stretch_in(shard, parameter);
+        parcels[reader].in = bytes_within(std::span(values), mine, overlap(stored, mine));
+        if (reader != ranks_.rank() || stored.count == 0) continue;
+        own = &files_.at(shard).tensors.at(name);
+        for (int rank = 0; rank < ranks_.size(); ++rank)
+          parcels[rank].out =
+              bytes_within(std::as_bytes(std::span(own->bytes)), stored, overlap(stored, wanted[rank]));
+      }
+      ranks_.exchange(parcels);
+      if (own) own->file->release(own->bytes);
+    }
+    return values;
+  }
+
+ private:
+  Ranks& ranks_;
+  std::vector<std::map<int, int64_t>> rounds_;  // in each, a rank sends from at most one shard
+  std::map<int64_t, TensorFiles> files_;
+};
+
+}  // namespace
+
+Path shard_path(const Path& folder, int64_t shard, int64_t shards) {
+  return folder / fmt::format("shard-{:05}-of-{:05}.safetensors", shard, shards);
+}
+
+std::vector<SavedParameter> saved_parameters(const ParameterStore& store) {
+  std::vector<SavedParameter> saved;
+  for (const Parameter& parameter : store.parameters()) {
+    if (parameter.trained)
+      saved.push_back(
+          {parameter.name(), parameter.rows, parameter.cols, store.sharding().stretch(parameter)});
+  }
+  return saved;
+}
+
+std::string write_shard(const Checkpoint& checkpoint, const ParameterStore& store, const Optimizer& optimizer,
+                        const Ranks& ranks) {
+  const std::array vectors{store.trained(), optimizer.mean(), optimizer.variance()};
+  const std::vector<int32_t> indices = trained_indices(store.parameters());
+  Checksum checksum;
+  std::vector<TensorToWrite> tensors;
+  for (size_t i = 0; i < indices.size(); ++i) {
+    const Stretch part = stretch_in(ranks.rank(), checkpoint.parameters[i]);
+    const int64_t place =
+        store.offset_of(indices[i]) + part.first - store.held_by(ranks.rank(), indices[i]).first;
+    for (size_t field = 0; field < kFields.size() && part.count > 0; ++field) {
+      tensors.push_back({tensor_name(field, checkpoint.parameters[i]),
+                         DType::f32,
+                         {part.count},
+                         [&, from = vectors[field].address(0, place), bytes = 4 * part.count](void* to) {
+                           store.backend().download(to, from, bytes);
+                           checksum.add(to, bytes);
+                         }});
+    }
+  }
+  write_safetensors(shard_path(checkpoint.folder, ranks.rank(), ranks.size()), tensors);
+  return checksum.text();
+}
+
+std::string fault_in_shard(const Checkpoint& checkpoint, int64_t shard) {
+  const Path path = shard_path(checkpoint.folder, shard, std::ssize(checkpoint.checksums));
+  TensorFiles file;
+  try {
+    file = read_safetensors(path);
+  } catch (const InputError&) {
+    return path.filename().string() + " is cut short or cannot be read";
+  }
+  Checksum checksum;
+  for (const SavedParameter& parameter : checkpoint.parameters) {
+    const int64_t bytes = 4 * stretch_in(shard, parameter).count;
+    for (size_t field = 0; field < kFields.size() && bytes > 0; ++field) {
+      const auto found = file.tensors.find(tensor_name(field, parameter));
+      if (found == file.tensors.end() || std::ssize(found->second.bytes) != bytes)
+        return fmt::format("{} lacks {}", path.filename().string(), tensor_name(field, parameter));
+      checksum.add(found->second.bytes.data(), bytes);
+      found->second.file->release(found->second.bytes);
+    }
+  }
+  return checksum.text() == checkpoint.checksums[shard] ? ""
+                                                        : path.filename().string() + " fails its checksum";
+}
+
+void require_same_parameters(const Checkpoint& checkpoint, const std::vector<Parameter>& parameters) {
+  const auto describe = [](const std::string& name, int64_t rows, int64_t cols) {
+    return fmt::format("{} [{}, {}]", name, rows, cols);
+  };
+  const std::vector<int32_t> indices = trained_indices(parameters);
+  for (size_t i = 0; i < std::max(indices.size(), checkpoint.parameters.size()); ++i) {
+    std::string saved = "nothing", wanted = saved;
+    if (i < indices.size()) {
+      const Parameter& parameter = parameters[indices[i]];
+      wanted = describe(parameter.name(), parameter.rows, parameter.cols);
+    }
+    if (i < checkpoint.parameters.size()) {
+      const SavedParameter& parameter = checkpoint.parameters[i];
+      saved = describe(parameter.name, parameter.rows, parameter.cols);
+    }
+    if (saved != wanted) {
+      fail_input("{}: holds {}, where this run trains {}. Describe the same model, or start a new run.",
+                 checkpoint.folder.string(), saved, wanted);
+    }
+  }
+}
+
+void load_shards(const Checkpoint& checkpoint, ParameterStore& store, Optimizer* optimizer, Ranks& ranks) {
+  std::vector vectors{store.update_trained()};
+  if (optimizer) vectors.insert(vectors.end(), {optimizer->mean(), optimizer->variance()});
+  Distributor distributor(checkpoint, ranks);
+  const std::vector<int32_t> indices = trained_indices(store.parameters());
+  std::vector<Stretch> wanted(ranks.size());
+  for (size_t i = 0; i < indices.size(); ++i) {
+    for (int rank = 0; rank < ranks.size(); ++rank) wanted[rank] = store.held_by(rank, indices[i]);
+    for (size_t field = 0; field < vectors.size(); ++field) {
+      const SavedParameter& parameter = checkpoint.parameters[i];
+      const std::vector<std::byte> values =
+          distributor.fetch(tensor_name(field, parameter), parameter, wanted);
+      if (values.empty()) continue;
+      store.backend().upload(vectors[field].address(0, store.offset_of(indices[i])), values.data(),
+                             std::ssize(values));
+    }
+  }
+  if (optimizer) optimizer->restore(checkpoint.optimizer);
+}
+
+}  // namespace lathe

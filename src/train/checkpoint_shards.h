@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "train/checkpoint.h"
+
+// A checkpoint's safetensors files. Each holds one stretch of every trained parameter's master weights and
+// moments, whatever the ZeRO stage, so any number of ranks can read them.
+namespace lathe {
+
+Path shard_path(const Path& folder, int64_t shard, int64_t shards);
+
+std::vector<SavedParameter> saved_parameters(const ParameterStore& store);
+
+// Writes this rank's shard, and returns its checksum.
+std::string write_shard(const Checkpoint& checkpoint, const ParameterStore& store, const Optimizer& optimizer,
+                        const Ranks& ranks);
+
+// What is wrong with a shard, or nothing.
+std::string fault_in_shard(const Checkpoint& checkpoint, int64_t shard);
+
+// Throws InputError unless the checkpoint holds exactly the trained ones of `parameters`.
+void require_same_parameters(const Checkpoint& checkpoint, const std::vector<Parameter>& parameters);
+
+// Every rank calls it. Without an optimizer, only the weights are read.
+void load_shards(const Checkpoint& checkpoint, ParameterStore& store, Optimizer* optimizer, Ranks& ranks);
+
+}  // namespace lathe

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+
+#include "core/progress.h"
+#include "train/resume.h"
+#include "train/run_log.h"
+#include "train/trainer.h"
+
+namespace lathe {
+
+// The steps of a run, with its validations, log and checkpoints. All ranks go through it together.
+class TrainingLoop {
+ public:
+  struct Parts {
+    Machine& machine;
+    ParameterStore& store;
+    const TrainingData& data;
+    const Schedule& schedule;
+    const RunOptions& options;
+    const Settings& settings;
+  };
+
+  TrainingLoop(const Parts& parts, TrainPlan plan);
+
+  // `save` writes the result, on the first rank.
+  RunResult run(const Start& start, const std::function<void(const ParameterStore&)>& save);
+
+ private:
+  // Each of these returns false if the run was told to stop.
+  bool advance();
+  bool take_step(PackedStep& next, Progress& progress);
+  bool score(const std::vector<Example>& examples, const char* key, const char* title,
+             std::optional<double>& loss);
+
+  PackedStep pack_step(int64_t step) const;
+  bool is_validation_due() const;
+  bool wants_to_stop() const;
+  bool stop_between_micro_batches();
+  void checkpoint();
+  void check_divergence(const StepResult& done, bool may_overflow);
+
+  Parts p_;
+  Ranks& ranks_;
+  const Arithmetic arithmetic_;
+  const PlanChoices choices_;
+  Trainer trainer_;
+  std::optional<RunLog> log_;  // on the first rank
+  const Stopwatch clock_;
+  RunState state_;
+  RunResult result_;
+  int64_t first_step_ = 0;
+  std::optional<int64_t> saved_step_;
+  std::optional<Ticket> vote_;
+  bool voted_to_stop_ = false;
+};
+
+}  // namespace lathe

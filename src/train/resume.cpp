@@ -1,0 +1,139 @@
+#include "train/resume.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "core/progress.h"
+#include "core/random.h"
+#include "train/checkpoint_shards.h"
+
+namespace lathe {
+namespace {
+
+// With another value of one of these, a step's number no longer says which samples have been seen.
+bool fixes_sample_order(const std::string& name) {
+  return name == "--batch" || name == "--seed" || name == "--no-shuffle" ||
+         name.find("ramp") != std::string::npos;
+}
+
+// A name between brackets stands for a hash, whose value would tell the user nothing.
+std::string describe_change(const std::string& name, const std::string& saved, const std::string& now) {
+  return name.starts_with('[') ? name.substr(1, name.size() - 2) + " is not the same"
+                               : fmt::format("{} was {} and is now {}", name, saved, now);
+}
+
+struct Changes {
+  std::vector<std::string> all;
+  bool reorder_samples = false;
+};
+
+// A setting that only one side knows belongs to another version of Lathe.
+Changes changes_between(const Settings& saved, const Settings& now) {
+  Changes changes;
+  for (const auto& [name, value] : now) {
+    for (const auto& [saved_name, saved_value] : saved) {
+      if (saved_name != name || saved_value == value) continue;
+      changes.all.push_back(describe_change(name, saved_value, value));
+      changes.reorder_samples |= fixes_sample_order(name);
+    }
+  }
+  return changes;
+}
+
+void accept_changes(const Checkpoint& checkpoint, const Changes& changes, bool allowed) {
+  if (changes.all.empty()) return;
+  const std::string list = fmt::format("{}", fmt::join(changes.all, "; "));
+  if (allowed && !changes.reorder_samples) return warn("resuming with changed settings: " + list);
+  fail_input(
+      "{}: belongs to a run with other settings: {}. {}For a new run, choose another --out or pass "
+      "--overwrite.",
+      checkpoint.folder.string(), list,
+      changes.reorder_samples ? "" : "To go on with the new ones, pass --allow-changes. ");
+}
+
+std::string hash_of(std::string_view text) { return fmt::format("{:016x}", hash_text(text)); }
+
+}  // namespace
+
+Settings settings_of(const Model& model, const TrainingData& data, const Schedule& schedule,
+                     const TrainOptions& options) {
+  const auto text = [](const auto& value) { return fmt::format("{}", value); };
+  Settings settings{{"[the model's config]", hash_of(to_line(*model.config))},
+                    {"[the model that it started from]", fingerprint(model.tensors)},
+                    {"[the training data]", hash_of(fmt::format("{} {}", data.size, data.identity))},
+                    {"--batch", text(options.batch)},
+                    {"--seed", text(options.seed)},
+                    {"--no-shuffle", text(!options.shuffle)},
+                    {"--weight-decay", text(options.weight_decay)},
+                    {"--beta1", text(options.beta1)},
+                    {"--beta2", text(options.beta2)},
+                    {"--adam-eps", text(options.epsilon)},
+                    {"--clip", text(options.clip)}};
+  for (const auto& setting : schedule.settings()) {
+    if (std::none_of(settings.begin(), settings.end(),
+                     [&](const auto& known) { return known.first == setting.first; }))
+      settings.push_back(setting);
+  }
+  return settings;
+}
+
+void require_agreement(Settings settings, const RunOptions& options, const Machine& machine) {
+  Ranks& ranks = *machine.ranks;
+  const TrainOptions& train = options.train;
+  // These decide what travels between the ranks, and when.
+  settings.insert(settings.end(),
+                  {{"--device", machine.backend->name()},
+                   {"--dtype", std::string(name_of(machine.arithmetic))},
+                   {"--zero", std::to_string(train.zero.value_or(-1))},
+                   {"--max-tokens", std::to_string(train.max_tokens)},
+                   {"--recompute", train.recompute ? std::to_string(static_cast<int>(*train.recompute)) : ""},
+                   {"--save-every", std::to_string(options.checkpoints.every)},
+                   {"--val-every", std::to_string(train.validate_every)}});
+  std::string mine;
+  for (const auto& [name, value] : settings) mine += fmt::format("{} {}\n", name, value);
+  const std::vector<std::string> all = ranks.all_gather(mine);
+  for (int rank = 1; rank < ranks.size(); ++rank) {
+    if (all[rank] == all[0]) continue;
+    const size_t place =
+        std::mismatch(all[0].begin(), all[0].end(), all[rank].begin(), all[rank].end()).first -
+        all[0].begin();
+    const size_t line = std::count(all[0].begin(), all[0].begin() + static_cast<ptrdiff_t>(place), '\n');
+    std::string name = settings[std::min(line, settings.size() - 1)].first;
+    std::erase_if(name, [](char c) { return c == '[' || c == ']'; });
+    fail_input("ranks 0 and {} differ in {}. Give every rank the same command and the same files.", rank,
+               name);
+  }
+}
+
+Start choose_start(const RunOptions& options, const Settings& settings, const Graph& graph, Ranks& ranks) {
+  const CheckpointOptions& wishes = options.checkpoints;
+  Start start{find_checkpoint(options.out, ranks), true, true};
+  if (start.checkpoint && options.overwrite) {
+    // A job that is queued again with the same command must not lose its run.
+    const bool goes_on =
+        wishes.allow_changes || changes_between(start.checkpoint->settings, settings).all.empty();
+    if (!goes_on || start.checkpoint->ends_run) start.checkpoint.reset();
+  }
+  if (!start.checkpoint) {
+    if (wishes.load.empty()) return {};
+    start = {find_checkpoint(wishes.load, ranks), !wishes.fresh_optimizer && !wishes.weights_only};
+    if (!start.checkpoint)
+      fail_input(
+          "{}: holds no checkpoint. Name the --out of a run that saved one, or pass a finished model as "
+          "--model.",
+          wishes.load.string());
+  }
+  Checkpoint& checkpoint = *start.checkpoint;
+  if (!start.is_own && wishes.weights_only) {
+    checkpoint.state = {};
+  } else {
+    accept_changes(checkpoint, changes_between(checkpoint.settings, settings), wishes.allow_changes);
+  }
+  require_same_parameters(checkpoint, graph.parameters);
+  return start;
+}
+
+}  // namespace lathe

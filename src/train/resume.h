@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+
+#include "train/checkpoint.h"
+#include "train/run.h"
+
+// Whether a command continues an earlier run.
+namespace lathe {
+
+// Everything that decides a run's result, except what only changes its rounding.
+Settings settings_of(const Model& model, const TrainingData& data, const Schedule& schedule,
+                     const TrainOptions& options);
+
+// Throws InputError if the ranks were given different settings.
+void require_agreement(Settings settings, const RunOptions& options, const Machine& machine);
+
+struct Start {
+  std::optional<Checkpoint> checkpoint;  // with the state to go on from
+  bool takes_moments = true;
+  bool is_own = false;  // it lies in --out
+};
+
+// Throws InputError if --out holds another run, which may not be replaced.
+Start choose_start(const RunOptions& options, const Settings& settings, const Graph& graph, Ranks& ranks);
+
+}  // namespace lathe
