@@ -1,5 +1,7 @@
 #include "graph/builder.h"
 
+#include <cmath>
+
 #include "core/error.h"
 
 namespace lathe {
@@ -112,6 +114,28 @@ Value attention(const Scope& s, Value qkv, AttentionOp op, float dropout) {
        {qkv, g.input(Input::offsets), op.dropout ? g.input(Input::row_keys) : Value{}, y,
         g.temporary_f32(op.heads.query)});
   return y;
+}
+
+Value lstm(const Scope& s, Value x, const LstmStyle& style) {
+  Graph& g = s.graph;
+  const int64_t gates = 4 * style.hidden, width = style.projection > 0 ? style.projection : style.hidden;
+  const auto parameter = [&](const char* name, Parameter::Role role, int64_t rows, int64_t cols) {
+    const Initial initial{Initial::Kind::uniform, 1 / std::sqrt(static_cast<float>(style.hidden))};
+    const Piece whole{fmt::format("{}.{}_l{}", s.name, name, s.block), 0, rows, 0, cols};
+    return g.use(g.add(Parameter{role, rows, cols, {whole}, initial}));
+  };
+  LstmOp::Operands<Value> t{.x = x, .offsets = g.input(Input::offsets)};
+  t.weight_ih = parameter("weight_ih", Parameter::Role::matrix, gates, g[x].cols);
+  t.weight_hh = parameter("weight_hh", Parameter::Role::matrix, gates, width);
+  if (style.bias) {
+    t.bias_ih = parameter("bias_ih", Parameter::Role::vector, 1, gates);
+    t.bias_hh = parameter("bias_hh", Parameter::Role::vector, 1, gates);
+  }
+  if (style.projection > 0)
+    t.weight_hr = parameter("weight_hr", Parameter::Role::matrix, width, style.hidden);
+  t.y = g.temporary(width);
+  emit(s[s.block], LstmOp{}, t);
+  return t.y;
 }
 
 Value activation(const Scope& s, Value x, const ActivationOp& op) {

@@ -54,6 +54,16 @@ Value rope_table(const Scope& s, const RopeTableOp& op);
 Value rope(const Scope& s, Value qkv, Value table, const Heads& heads);
 Value attention(const Scope& s, Value qkv, AttentionOp op, float dropout);
 
+struct LstmStyle {
+  int64_t hidden = 0;
+  int64_t projection = 0;  // the width of the output, if it is narrower than `hidden`
+  bool bias = true;
+};
+
+// Layer number s.block of a torch.nn.LSTM, with PyTorch's tensor names and initial values. Each sequence
+// starts from zero states.
+Value lstm(const Scope& s, Value x, const LstmStyle& style);
+
 Value activation(const Scope& s, Value x, const ActivationOp& op);
 Value add(const Scope& s, Value a, Value b);
 Value dropout(const Scope& s, Value x, float rate);

@@ -125,6 +125,30 @@ class Differentiator {
     });
   }
 
+  void rule(const LstmOp& op, Values<LstmOp> t) {
+    const int64_t gates = g_[t.weight_hh].fixed_rows;
+    t.gates = g_.temporary_f32(gates);
+    t.cells = g_.temporary_f32(gates / 4);
+    *node_ = node_->with(op, t);
+    const Value dx = varies(t.x) ? g_.like(t.x) : Value{};
+    emit(LstmBackwardOp{op}, {.x = g_.is_trained(t.weight_ih) ? t.x : Value{},
+                              .offsets = t.offsets,
+                              .weight_ih = dx ? again(t.weight_ih) : Value{},
+                              .weight_hh = again(t.weight_hh),
+                              .weight_hr = again(t.weight_hr),
+                              .y = t.y,
+                              .gates = t.gates,
+                              .cells = t.cells,
+                              .dy = d(t.y),
+                              .dx = dx,
+                              .d_weight_ih = g_.gradient_of(t.weight_ih),
+                              .d_weight_hh = g_.gradient_of(t.weight_hh),
+                              .d_weight_hr = g_.gradient_of(t.weight_hr),
+                              .d_bias_ih = g_.gradient_of(t.bias_ih),
+                              .d_bias_hh = g_.gradient_of(t.bias_hh)});
+    contribute(t.x, dx);
+  }
+
   void rule(const ActivationOp& op, const Values<ActivationOp>& t) {
     flow_to(t.x, ActivationBackwardOp{op}, [&](Value dx) {
       return Values<ActivationBackwardOp>{t.x, d(t.y), dx};

@@ -1,0 +1,114 @@
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/recurrence.h"
+
+namespace lathe::cpu {
+namespace {
+
+bool has_f32_inputs(const LstmOp& op, const Args<LstmOp>& t) {
+  return op.arithmetic == DType::f32 && t.weight_ih.dtype == DType::f32;
+}
+
+// The parts of the workspace. Those of a step have a row for each rank.
+struct ForwardBuffers {
+  ForwardBuffers(const LstmOp& op, const Args<LstmOp>& t, const VectorKernels& simd, Buffers& buffers) {
+    const int64_t sequences = t.offsets.rows - 1, hidden = t.weight_hh.rows / 4;
+    order = buffers.take(1, sequences);
+    bias = buffers.take(1, 4 * hidden);
+    x = buffers.take(sequences, t.x.cols);
+    h = buffers.take(sequences, t.y.cols);
+    c = buffers.take(sequences, hidden);
+    products = buffers.take(sequences, 4 * hidden);
+    output = t.weight_hr ? buffers.take(sequences, hidden) : h;
+    if (has_f32_inputs(op, t)) weight_ih = buffers.take_packed(t.weight_ih, Layout::packed, simd);
+    weight_hh = buffers.take_packed(t.weight_hh, Layout::packed, simd);
+    weight_hr = buffers.take_packed(t.weight_hr, Layout::packed, simd);
+    rounded_x = buffers.take(1, product_workspace({t.x}, op.arithmetic) / 4);
+    inputs = t.gates ? t.gates : buffers.take(t.x.rows, 4 * hidden);
+  }
+
+  Tensor order, bias, x, h, c, products, output, weight_ih, weight_hh, weight_hr, rounded_x, inputs;
+};
+
+// The input product is one large multiplication, unless a step alone has the rows to keep the vector units
+// busy. Then each step does its own, and the result never travels to memory and back.
+bool multiplies_inputs_by_step(const LstmOp& op, const Args<LstmOp>& t, const Ranking& ranking) {
+  const int64_t enough = fits_cache(t.weight_ih.size() + t.weight_hh.size()) ? 8 : 48;
+  return has_f32_inputs(op, t) && t.x.rows >= enough * ranking.length(0);
+}
+
+// [h | c] of a position.
+float* cached_state(const Args<LstmOp>& t, int64_t sequence, int64_t position) {
+  const int64_t page = index_at(t.pages, index_at(t.page_offsets, sequence) + position / kPageTokens);
+  return t.cache.row(page) + position % kPageTokens * (t.cache.cols / kPageTokens);
+}
+
+}  // namespace
+
+int64_t workspace(const LstmOp& op, const Args<LstmOp>& t, const VectorKernels& simd) {
+  Buffers buffers(nullptr);
+  const ForwardBuffers sized(op, t, simd, buffers);
+  return buffers.bytes();
+}
+
+void run(const LstmOp& op, const Args<LstmOp>& t, Context& c) {
+  if (t.x.rows == 0) return;
+  Buffers buffers(c.workspace);
+  const ForwardBuffers b(op, t, c.simd, buffers);
+  const Ranking ranking(op, t.offsets, t.rows, b.order);
+  const CellKernels& cell = cell_kernels(c.simd);
+  const int64_t hidden = b.c.cols, width = b.h.cols;
+
+  copy_row(row_or_null(t.bias_ih, 0), 4 * hidden, b.bias.row(0));
+  if (t.bias_hh) c.simd.add(b.bias.row(0), t.bias_hh.row(0), 4 * hidden, b.bias.row(0));
+  pack(c, t.weight_hh, b.weight_hh);
+  pack(c, t.weight_hr, b.weight_hr);
+  const bool by_step = multiplies_inputs_by_step(op, t, ranking);
+  if (by_step) {
+    pack(c, t.weight_ih, b.weight_ih);
+  } else {
+    multiply(c, b.inputs, {t.x}, {t.weight_ih, true}, {op.arithmetic, false, b.rounded_x.data});
+  }
+
+  const auto start = [&](int64_t rank) {
+    const int64_t s = ranking.sequence(rank), row = ranking.row(rank, 0);
+    const int64_t position = t.cache ? index_at(t.positions, row) : 0;
+    const float* state = position > 0 ? cached_state(t, s, position - 1) : nullptr;
+    copy_row(state ? state : row_or_null(t.h0, s), width, b.h.row(rank));
+    copy_row(state ? state + width : row_or_null(t.c0, s), hidden, b.c.row(rank));
+    if (by_step) copy_row(t.x.row(row), t.x.cols, b.x.row(rank));
+  };
+  const auto finish_step = [&](int64_t rank, int64_t step) {
+    const int64_t s = ranking.sequence(rank), row = ranking.row(rank, step);
+    const auto keep = [&](float* to_h, float* to_c) {
+      if (to_h) copy_row(b.h.row(rank), width, to_h);
+      if (to_c) copy_row(b.c.row(rank), hidden, to_c);
+    };
+    keep(t.y.row(row), row_or_null(t.cells, row));
+    if (t.cache) {
+      float* state = cached_state(t, s, index_at(t.positions, row));
+      keep(state, state + width);
+    }
+    if (step + 1 == ranking.length(rank)) return keep(row_or_null(t.hn, s), row_or_null(t.cn, s));
+    if (by_step) copy_row(t.x.row(ranking.row(rank, step + 1)), t.x.cols, b.x.row(rank));
+  };
+  const auto run_cohort = [&](Cohort& cohort) {
+    cohort.go_to(0);
+    cohort.each(start);
+    for (int64_t step = 0; step < cohort.steps(); cohort.go_to(++step)) {
+      if (by_step) cohort.multiply(b.products, b.x, b.weight_ih);
+      cohort.multiply(b.products, b.h, b.weight_hh, by_step);
+      cohort.each([&](int64_t rank) {
+        const int64_t row = ranking.row(rank, step);
+        cell.forward({hidden, b.products.row(rank), b.bias.row(0), by_step ? nullptr : b.inputs.row(row),
+                      t.gates ? t.gates.row(row) : b.products.row(rank), b.c.row(rank), b.output.row(rank)});
+        if (!t.weight_hr) finish_step(rank, step);
+      });
+      if (!t.weight_hr) continue;
+      cohort.multiply(b.h, b.output, b.weight_hr);
+      cohort.each([&](int64_t rank) { finish_step(rank, step); });
+    }
+  };
+  Cohort::split(c, ranking, t.weight_hh, std::cref(run_cohort));
+}
+
+}  // namespace lathe::cpu

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+
+// One step of one sequence of an LSTM, apart from its products. Like VectorKernels, these exist once for each
+// instruction set. Rows of gates are [input | forget | candidate | output], each `hidden` wide.
+namespace lathe::cpu {
+
+struct CellStep {
+  int64_t hidden;
+  const float *products, *bias;
+  const float* inputs;  // added to `products`; may be null
+  float* gates;         // may be either of those two
+  float* c;             // updated
+  float* output;
+};
+
+struct CellGradient {
+  int64_t hidden;
+  const float *gates, *c, *d_output;
+  const float* earlier_c;  // null for zeros
+  float* dc;               // updated
+  float* d_gates;          // before their activations
+  float* output;           // computed again; may be null
+};
+
+struct CellKernels {
+  void (*forward)(const CellStep&);
+  void (*backward)(const CellGradient&);
+};
+
+}  // namespace lathe::cpu

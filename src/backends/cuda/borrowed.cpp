@@ -1,0 +1,41 @@
+#include "backends/cuda/borrowed.h"
+
+#include <map>
+
+#include "backends/cuda/fusion.h"
+#include "backends/cuda/product.h"
+
+namespace lathe::cuda {
+namespace {
+
+// What outlives a launch. Each thread has its own, as the chosen algorithms have no lock.
+struct BorrowedGpu {
+  Device device;
+  std::shared_ptr<Products> products;
+};
+
+const BorrowedGpu& gpu_of(int device) {
+  // Never freed: CUDA may have shut down before a thread ends.
+  thread_local auto& gpus = *new std::map<int, BorrowedGpu>;
+  if (!gpus.contains(device)) gpus[device] = {describe_device(device), open_products()};
+  return gpus[device];
+}
+
+}  // namespace
+
+bool can_borrow(int device) { return cudaSetDevice(device) == cudaSuccess && compiled_architecture() != 0; }
+
+void launch_borrowed(const Borrowed& where, const Op& op, std::span<const Tensor> operands,
+                     const Limits& limits) {
+  check(cudaSetDevice(where.device), "choosing the GPU");
+  const BorrowedGpu& gpu = gpu_of(where.device);
+  Context c{.device = gpu.device,
+            .stream = static_cast<cudaStream_t>(where.stream),
+            .products = gpu.products.get()};
+  const int64_t bytes = std::visit(
+      [&]<class Kind>(const Kind& kind) { return workspace(kind, by_name<Kind>(operands), c); }, op);
+  c.scratch = where.allocate(Context::kScratchBytes + bytes);
+  launch_op(op, operands, {static_cast<std::byte*>(c.scratch) + Context::kScratchBytes, limits}, c);
+}
+
+}  // namespace lathe::cuda

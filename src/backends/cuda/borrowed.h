@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "ops/backend.h"
+
+// Runs single ops inside another framework, on its GPU, stream and memory.
+namespace lathe::cuda {
+
+struct Borrowed {
+  int device = 0;
+  void* stream = nullptr;
+  // Memory aligned to 256 bytes, which the framework reuses only for later work on the stream.
+  std::function<void*(int64_t bytes)> allocate;
+};
+
+// Whether this build has kernels for that GPU. Both functions make it the calling thread's device.
+bool can_borrow(int device);
+void launch_borrowed(const Borrowed& where, const Op& op, std::span<const Tensor> operands,
+                     const Limits& limits);
+
+}  // namespace lathe::cuda

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "bench/workloads.h"
+
+namespace lathe {
+
+// One layer whose input is as wide as its `hidden` units: forward alone, and with every gradient.
+Figures bench_lstm(Machine& machine, const BenchOptions& options, int64_t hidden);
+
+}  // namespace lathe

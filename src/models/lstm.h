@@ -1,0 +1,15 @@
+#pragma once
+
+#include "models/architecture.h"
+#include "models/shapes.h"
+
+// A language model of torch.nn's Embedding, LSTM and Linear. transformers has none, so the config is Lathe's
+// own.
+namespace lathe {
+
+constexpr const char* kLstmType = "lathe_lstm";
+
+Json lstm_config(const Shape& shape);
+Architecture read_lstm(const Config& config);
+
+}  // namespace lathe
