@@ -88,8 +88,17 @@ void ThreadPool::run(int64_t count, const void* task, Invoke invoke) {
   count_ = count;
   unfinished_.store(static_cast<int32_t>(count), std::memory_order_relaxed);
   unclaimed_ = static_cast<int32_t>(count);
-  unclaimed_.notify_all();
-  run_tasks(0);
+  if (team_) {
+    team_arrivals_ = 0;
+    const auto work = [](void* argument) {
+      auto* pool = static_cast<ThreadPool*>(argument);
+      pool->run_tasks(pool->team_arrivals_++);
+    };
+    team_(work, this, team_size_, 0);
+  } else {
+    unclaimed_.notify_all();
+    run_tasks(0);
+  }
   await(unfinished_, spin_seconds_, [](int32_t left) { return left == 0; });
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }

@@ -19,17 +19,21 @@ class ThreadPool {
  public:
   // The caller of for_each() is one of the `threads`. 0 means default_thread_count().
   explicit ThreadPool(int threads = 0);
+  // Calls work(argument) once on each of up to `threads` threads, and waits: OpenMP's GOMP_parallel.
+  using Team = void (*)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+  // Starts no threads but borrows a team's, which would otherwise spin on the CPUs that ours need.
+  ThreadPool(int threads, Team team) : team_(team), team_size_(threads) {}
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
 
-  int size() const { return static_cast<int>(workers_.size()) + 1; }
+  int size() const { return team_ ? team_size_ : static_cast<int>(workers_.size()) + 1; }
 
   // Calls task(index, thread) for each index below `count`, handed out in rising order. `thread` is below
   // size(). If tasks throw, the rest still run and the exception of the lowest index is rethrown.
   template <class Task>
   void for_each(int64_t count, const Task& task) {
-    if (count <= 1 || workers_.empty()) {
+    if (count <= 1 || size() == 1) {
       for (int64_t i = 0; i < count; ++i) task(i, 0);
       return;
     }
@@ -52,6 +56,9 @@ class ThreadPool {
   void serve(int thread);
 
   std::vector<std::thread> workers_;
+  Team team_ = nullptr;
+  int team_size_ = 0;
+  std::atomic<int> team_arrivals_ = 0;
   double spin_seconds_ = 0;
   // The loop in hand. Only a thread that holds one of its tasks may read these.
   const void* task_ = nullptr;

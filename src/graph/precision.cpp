@@ -8,7 +8,7 @@ void choose_precision(Graph& graph, const CompileOptions& options, const Backend
   const DType activation = backend.activation_type(options.arithmetic),
               arithmetic = outside_fp8(options.arithmetic);
   for (ValueInfo& value : graph.values) {
-    if (value.storage == Storage::cache || (value.storage == Storage::temporary && !value.always_f32))
+    if ((value.storage == Storage::cache || value.storage == Storage::temporary) && !value.always_f32)
       value.form = {activation};
     // Gains and biases are read in f32, and embeddings as they are stored.
     if (value.storage == Storage::parameter &&
@@ -29,11 +29,22 @@ void choose_precision(Graph& graph, const CompileOptions& options, const Backend
     choose(t.lora_a, WeightUse::low_rank);
     choose(t.lora_b, WeightUse::low_rank);
   };
+  const auto choose_for_lstm = [&](LstmOp& op, const auto& t, WeightUse use) {
+    op.arithmetic = arithmetic;
+    choose(t.weight_ih, use);
+    for (const Value weight : {t.weight_hh, t.weight_hr}) {
+      if (weight) graph[weight].form = backend.weight_form(use, activation, activation);
+    }
+  };
   for (Node& node : graph.nodes) {
     if (auto* linear = std::get_if<LinearOp>(&node.op)) {
       choose_for_linear(*linear, node.get<LinearOp>(), WeightUse::product);
     } else if (auto* backward = std::get_if<LinearBackwardOp>(&node.op)) {
       choose_for_linear(backward->forward, node.get<LinearBackwardOp>(), WeightUse::backward_product);
+    } else if (auto* lstm = std::get_if<LstmOp>(&node.op)) {
+      choose_for_lstm(*lstm, node.get<LstmOp>(), WeightUse::product);
+    } else if (auto* lstm_backward = std::get_if<LstmBackwardOp>(&node.op)) {
+      choose_for_lstm(lstm_backward->forward, node.get<LstmBackwardOp>(), WeightUse::backward_product);
     } else if (auto* loss = std::get_if<LinearCrossEntropyOp>(&node.op)) {
       loss->arithmetic = arithmetic;
       choose(node.get<LinearCrossEntropyOp>().weight, WeightUse::product);

@@ -1,5 +1,7 @@
 #include "models/architecture.h"
 
+#include "models/lstm.h"
+
 namespace lathe {
 
 int64_t read_layer_count(const Config& config, const std::string& key) {
@@ -18,6 +20,7 @@ Architecture read_architecture(const Config& config) {
   const std::string type = config.text("model_type");
   if (type == "llama" || type == "mistral" || type == "qwen2" || type == "qwen3") return read_llama(config);
   if (type == "gpt2") return read_gpt2(config);
+  if (type == kLstmType) return read_lstm(config);
   config.refuse("model_type", "Lathe supports llama, mistral, qwen2, qwen3 and gpt2.");
 }
 

@@ -8,6 +8,7 @@
 
 #include "core/dtype.h"
 #include "ops/dropout.h"
+#include "ops/lstm.h"
 
 // Every op: its attributes, its operands, and how it treats each of them. In kAccess, one letter an operand:
 //   r  read      w  written      u  updated in place (state, such as gradient accumulators)
@@ -447,7 +448,7 @@ using Op =
                  CachedAttentionOp, ActivationOp, ActivationBackwardOp, LinearOp, LinearBackwardOp,
                  LinearCrossEntropyOp, Fp8CastOp, CastingOp<NormOp>, CastingOp<NormBackwardOp>,
                  CastingOp<RopeOp>, CastingOp<ActivationOp>, CastingOp<ActivationBackwardOp>, Fp8LinearOp,
-                 Fp8LinearBackwardOp, SampleOp, SumOp, AdamWOp, DeriveOp, ShardOp>;
+                 Fp8LinearBackwardOp, SampleOp, SumOp, AdamWOp, DeriveOp, ShardOp, LstmOp, LstmBackwardOp>;
 
 std::string_view name_of(const Op& op);
 std::string_view access_of(const Op& op);

@@ -97,6 +97,12 @@ Arithmetic arithmetic_of(const Program& program) {
     } else if (node.is<LinearBackwardOp>() || node.is<Fp8LinearBackwardOp>()) {
       const auto t = node.get<LinearBackwardOp>();
       count({t.weight, t.lora_a, t.lora_b, t.d_weight, t.d_lora_a, t.d_lora_b});
+    } else if (node.is<LstmOp>() && !node.backward) {
+      const auto t = node.get<LstmOp>();
+      count({t.weight_ih, t.weight_hh, t.weight_hr});
+    } else if (node.is<LstmBackwardOp>()) {
+      const auto t = node.get<LstmBackwardOp>();
+      count({t.weight_ih, t.weight_hh, t.weight_hr, t.d_weight_ih, t.d_weight_hh, t.d_weight_hr});
     } else if (node.is<LinearCrossEntropyOp>()) {
       const auto t = node.get<LinearCrossEntropyOp>();
       count({t.weight, t.backward_weight, t.d_weight});

@@ -25,7 +25,7 @@ function(lathe_vector_kernels name lanes sources)
   target_sources(lathe_backends PRIVATE $<TARGET_OBJECTS:lathe_simd_${name}>)
 endfunction()
 
-set(simd_sources simd/kernels.cpp simd/quantized.cpp)
+set(simd_sources simd/kernels.cpp simd/lstm.cpp simd/quantized.cpp)
 lathe_vector_kernels(portable 4 "${simd_sources}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)

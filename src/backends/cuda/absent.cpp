@@ -1,5 +1,6 @@
 // Takes the place of this folder in a build without CUDA.
 #include "backends/cuda/backend.h"
+#include "backends/cuda/borrowed.h"
 #include "core/error.h"
 
 namespace lathe::cuda {
@@ -13,5 +14,9 @@ std::vector<std::string> list_devices() { return {}; }
 std::unique_ptr<Backend> open(bool) {
   fail_input("this build has no CUDA backend. Install the CUDA toolkit and build again.");
 }
+
+bool can_borrow(int) { return false; }
+
+void launch_borrowed(const Borrowed&, const Op&, std::span<const Tensor>, const Limits&) { open(false); }
 
 }  // namespace lathe::cuda

@@ -31,6 +31,12 @@ cudaDeviceProp properties_of(int device) {
   return properties;
 }
 
+Device device_of(const cudaDeviceProp& gpu) {
+  return {gpu.major * 10 + gpu.minor, gpu.multiProcessorCount,
+          static_cast<int64_t>(gpu.sharedMemPerBlockOptin) - kStaticSharedBytes,
+          static_cast<int64_t>(gpu.totalGlobalMem)};
+}
+
 std::string title_of(const cudaDeviceProp& p) {
   return fmt::format("{}, sm_{}{}, {}", p.name, p.major, p.minor, format_bytes(p.totalGlobalMem));
 }
@@ -87,9 +93,7 @@ std::shared_ptr<CUstream_st> make_stream() {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const cudaDeviceProp& gpu, bool deterministic) : title_(title_of(gpu)) {
-    context_ = {.device = {gpu.major * 10 + gpu.minor, gpu.multiProcessorCount,
-                           static_cast<int64_t>(gpu.sharedMemPerBlockOptin) - kStaticSharedBytes,
-                           static_cast<int64_t>(gpu.totalGlobalMem)},
+    context_ = {.device = device_of(gpu),
                 .deterministic = deterministic,
                 .stream = stream_.get(),
                 .scratch = scratch_.get(),
@@ -237,6 +241,8 @@ class CudaBackend final : public Backend {
 };
 
 }  // namespace
+
+Device describe_device(int device) { return device_of(properties_of(device)); }
 
 bool is_built() { return true; }
 

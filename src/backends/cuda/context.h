@@ -27,6 +27,8 @@ struct Device {
   int64_t memory_bytes = 0;
 };
 
+Device describe_device(int device);
+
 // What kernels need besides their operands.
 struct Context {
   // NVIDIA's advice for cuBLASLt on Hopper.

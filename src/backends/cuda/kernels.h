@@ -21,6 +21,8 @@ void run(const RopeOp& op, const Args<RopeOp>& t, Context& c);
 void run(const AttentionOp& op, const Args<AttentionOp>& t, Context& c);
 void run(const AttentionBackwardOp& op, const Args<AttentionBackwardOp>& t, Context& c);
 void run(const CachedAttentionOp& op, const Args<CachedAttentionOp>& t, Context& c);
+void run(const LstmOp& op, const Args<LstmOp>& t, Context& c);
+void run(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t, Context& c);
 void run(const ActivationOp& op, const Args<ActivationOp>& t, Context& c);
 void run(const ActivationBackwardOp& op, const Args<ActivationBackwardOp>& t, Context& c);
 void run(const LinearOp& op, const Args<LinearOp>& t, Context& c);
@@ -45,6 +47,8 @@ int64_t workspace(const NormBackwardOp& op, const Args<NormBackwardOp>& t, const
 int64_t workspace(const HeadNormBackwardOp& op, const Args<HeadNormBackwardOp>& t, const Context& c);
 int64_t workspace(const AttentionOp& op, const Args<AttentionOp>& t, const Context& c);
 int64_t workspace(const AttentionBackwardOp& op, const Args<AttentionBackwardOp>& t, const Context& c);
+int64_t workspace(const LstmOp& op, const Args<LstmOp>& t, const Context& c);
+int64_t workspace(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t, const Context& c);
 int64_t workspace(const LinearOp& op, const Args<LinearOp>& t, const Context& c);
 int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, const Context& c);
 int64_t workspace(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, const Context& c);
