@@ -1,3 +1,4 @@
+#include "core/blocks.h"
 #include "core/fp8.h"
 #include "graph/fp8.h"
 #include "graph/passes.h"
@@ -45,6 +46,8 @@ void choose_precision(Graph& graph, const CompileOptions& options, const Backend
       choose_for_lstm(*lstm, node.get<LstmOp>(), WeightUse::product);
     } else if (auto* lstm_backward = std::get_if<LstmBackwardOp>(&node.op)) {
       choose_for_lstm(lstm_backward->forward, node.get<LstmBackwardOp>(), WeightUse::backward_product);
+    } else if (node.is<EmbeddingOp>() && is_quantized(graph[node.get<EmbeddingOp>().table].form.dtype)) {
+      choose(node.get<EmbeddingOp>().table, WeightUse::product);  // so a tied head needs no second copy
     } else if (auto* loss = std::get_if<LinearCrossEntropyOp>(&node.op)) {
       loss->arithmetic = arithmetic;
       choose(node.get<LinearCrossEntropyOp>().weight, WeightUse::product);
