@@ -3,6 +3,8 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "core/tensor.h"
+#include "models/lstm.h"
+#include "models/transformer.h"
 
 namespace lathe {
 namespace {
@@ -12,51 +14,148 @@ const std::pair<const char*, Shape> kPresets[] = {
     {"llama-135m", {"llama", 30, 576, 9, 3, 1536, 49152, 8192, 1e5}},
     {"llama-1b", {"llama", 16, 2048, 32, 8, 8192, 128256, 8192, 5e5}},
     {"llama-7b", {"llama", 32, 4096, 32, 32, 11008, 32000, 4096, 1e4, false}},
+    {"llama-13b", {"llama", 40, 5120, 40, 40, 13824, 32000, 4096, 1e4, false}},
+    {"llama-30b", {"llama", 60, 6656, 52, 52, 17920, 32000, 2048, 1e4, false, 1e-6}},
+    {"llama-65b", {"llama", 80, 8192, 64, 64, 22016, 32000, 2048, 1e4, false}},
     {"gpt-124m", {"gpt", 12, 768, 12, 0, 0, 50304, 1024}},
     {"gpt-1.5b", {"gpt", 48, 1536, 24, 0, 0, 50304, 2048}},
 };
 
+void fill_in_heads(Shape& s) {
+  if (s.heads == 0) {
+    s.heads = std::max<int64_t>(s.hidden / (s.head_width > 0 ? s.head_width : 64), 1);
+    if (s.head_width == 0 && s.hidden % s.heads != 0)
+      fail_input("--hidden {} does not divide into heads of about 64. Give --heads.", s.hidden);
+  }
+  if (s.head_width == 0 && s.hidden % s.heads != 0)
+    fail_input("--hidden {} is not a multiple of --heads {}. Change one of them.", s.hidden, s.heads);
+  if (s.head_width == 0) s.head_width = s.hidden / s.heads;
+  if (s.kv_heads == 0) s.kv_heads = s.heads;
+  if (s.heads % s.kv_heads != 0)
+    fail_input("--heads {} is not a multiple of --kv-heads {}. Change one of them.", s.heads, s.kv_heads);
+}
+
+// With every default written out.
+Shape completed(Shape s) {
+  const bool gpt = s.arch == "gpt";
+  fill_in_heads(s);
+  s.norm = s.norm.value_or(gpt ? NormKind::layer : NormKind::rms);
+  s.activation = activation_of(s);
+  s.positions = s.positions.value_or(gpt ? Positions::learned : Positions::rope);
+  s.biases = s.biases.value_or(gpt);
+  s.scale_output_init = s.scale_output_init || gpt;
+  if (s.ffn == 0) s.ffn = s.activation->gated ? round_up(8 * s.hidden / 3, 64) : 4 * s.hidden;
+  if (s.context_length == 0) s.context_length = 2048;
+  return s;
+}
+
+int64_t turning_width(const Shape& s) {
+  const auto width = static_cast<int64_t>(static_cast<double>(s.head_width) * s.rope_share);
+  if (s.head_width % 2 != 0)
+    fail_input("rotary positions need heads of an even width, not {}. Change --heads or --head-width.",
+               s.head_width);
+  if (width == 0 || width % 2 != 0)
+    fail_input("--rope-share {} of a head of {} is {} columns, but they turn in pairs. Change it.",
+               s.rope_share, s.head_width, width);
+  return width;
+}
+
+const char* name_of(Activation activation) {
+  switch (activation) {
+    case Activation::gelu_tanh: return "gelu_new";
+    case Activation::gelu: return "gelu";
+    case Activation::relu: return "relu";
+    case Activation::silu: break;
+  }
+  return "silu";
+}
+
+Json gpt2_config(const Shape& s) {
+  return {{"model_type", "gpt2"},
+          {"architectures", {"GPT2LMHeadModel"}},
+          {"vocab_size", s.vocabulary},
+          {"n_embd", s.hidden},
+          {"n_layer", s.layers},
+          {"n_head", s.heads},
+          {"n_inner", s.ffn},
+          {"n_positions", s.context_length},
+          {"activation_function", name_of(s.activation->function)},
+          {"layer_norm_epsilon", s.norm_epsilon},
+          {"attn_pdrop", s.attention_dropout},
+          {"embd_pdrop", s.dropout},
+          {"resid_pdrop", s.dropout},
+          {"initializer_range", s.deviation},
+          {"tie_word_embeddings", s.tied}};
+}
+
+// Adds what read_shared_parts() reads.
+Json with_shared_parts(Json config, const Shape& s) {
+  config.update(Json{{"vocab_size", s.vocabulary},
+                     {"hidden_size", s.hidden},
+                     {"num_hidden_layers", s.layers},
+                     {"num_attention_heads", s.heads},
+                     {"num_key_value_heads", s.kv_heads},
+                     {"head_dim", s.head_width},
+                     {"intermediate_size", s.ffn},
+                     {"max_position_embeddings", s.context_length},
+                     {"hidden_act", name_of(s.activation->function)},
+                     {"attention_dropout", s.attention_dropout},
+                     {"initializer_range", s.deviation},
+                     {"tie_word_embeddings", s.tied}});
+  if (s.dropout > 0 || s.scale_output_init)
+    config[kTrainingKey] = {{"hidden_dropout", s.dropout}, {"scale_output_init", s.scale_output_init}};
+  return config;
+}
+
+Json llama_config(const Shape& s) {
+  // Versions 4 and 5 of transformers look for theta in different places.
+  return with_shared_parts({{"model_type", "llama"},
+                            {"architectures", {"LlamaForCausalLM"}},
+                            {"rms_norm_eps", s.norm_epsilon},
+                            {"rope_theta", s.rope_theta},
+                            {"rope_parameters", {{"rope_type", "default"}, {"rope_theta", s.rope_theta}}},
+                            {"attention_bias", *s.biases},
+                            {"mlp_bias", *s.biases}},
+                           s);
+}
+
+Json mix_config(const Shape& s) {
+  const bool rope = s.positions == Positions::rope;
+  Json config{{"model_type", kMixType},
+              {"format_version", kMixVersion},
+              {"norm", s.norm == NormKind::rms ? "rmsnorm" : "layernorm"},
+              {"norm_eps", s.norm_epsilon},
+              {"gated", s.activation->gated},
+              {"bias", *s.biases},
+              {"positions", rope                                ? "rope"
+                            : s.positions == Positions::learned ? "learned"
+                                                                : "none"}};
+  if (rope) config.update(Json{{"rope_theta", s.rope_theta}, {"rotary_dim", turning_width(s)}});
+  return with_shared_parts(std::move(config), s);
+}
+
 }  // namespace
 
-Json config_of(const Shape& s) {
-  const int64_t heads = s.heads > 0 ? s.heads : std::max<int64_t>(s.hidden / 64, 1);
-  if (s.heads == 0 && s.hidden % heads != 0)
-    fail_input("--hidden {} does not divide into heads of about 64. Give --heads.", s.hidden);
-  if (s.hidden % heads != 0)
-    fail_input("--hidden {} is not a multiple of --heads {}. Change one of them.", s.hidden, heads);
-  if (s.arch == "gpt") {
-    if (s.kv_heads > 0 && s.kv_heads != heads)
-      fail_input("--arch gpt has as many key heads as query heads. Leave out --kv-heads.");
-    return {{"model_type", "gpt2"},
-            {"architectures", {"GPT2LMHeadModel"}},
-            {"vocab_size", s.vocabulary},
-            {"n_embd", s.hidden},
-            {"n_layer", s.layers},
-            {"n_head", heads},
-            {"n_inner", s.ffn > 0 ? s.ffn : 4 * s.hidden},
-            {"n_positions", s.context_length},
-            {"activation_function", "gelu_new"},
-            {"layer_norm_epsilon", 1e-5},
-            {"attn_pdrop", 0.0},
-            {"embd_pdrop", 0.0},
-            {"resid_pdrop", 0.0},
-            {"tie_word_embeddings", s.tied}};
+ActivationOp activation_of(const Shape& s) {
+  return s.activation.value_or(s.arch == "gpt" ? ActivationOp{Activation::gelu_tanh}
+                                               : ActivationOp{Activation::silu, true});
+}
+
+Json config_of(const Shape& shape) {
+  if (shape.arch == "lstm") {
+    Json config = lstm_config(shape);
+    config["dropout"] = shape.dropout;
+    return config;
   }
-  // Versions 4 and 5 of transformers look for theta in different places.
-  return {{"model_type", "llama"},
-          {"architectures", {"LlamaForCausalLM"}},
-          {"vocab_size", s.vocabulary},
-          {"hidden_size", s.hidden},
-          {"num_hidden_layers", s.layers},
-          {"num_attention_heads", heads},
-          {"num_key_value_heads", s.kv_heads > 0 ? s.kv_heads : heads},
-          {"intermediate_size", s.ffn > 0 ? s.ffn : round_up(8 * s.hidden / 3, 64)},
-          {"max_position_embeddings", s.context_length},
-          {"hidden_act", "silu"},
-          {"rms_norm_eps", 1e-5},
-          {"rope_theta", s.rope_theta},
-          {"rope_parameters", {{"rope_type", "default"}, {"rope_theta", s.rope_theta}}},
-          {"tie_word_embeddings", s.tied}};
+  const Shape s = completed(shape);
+  const bool gated = s.activation->gated;
+  if (s.norm == NormKind::layer && s.positions == Positions::learned && !gated && *s.biases &&
+      s.kv_heads == s.heads && s.heads * s.head_width == s.hidden)
+    return gpt2_config(s);
+  if (s.norm == NormKind::rms && s.positions == Positions::rope && gated &&
+      turning_width(s) == s.head_width && s.hidden % s.heads == 0)
+    return llama_config(s);
+  return mix_config(s);
 }
 
 Json config_of(const std::string& name) {
