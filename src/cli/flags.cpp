@@ -50,6 +50,11 @@ size_t edit_distance(const std::string& a, const std::string& b) {
   return row.back();
 }
 
+// CLI11 gives no name to an option that the help leaves out.
+std::string name_of(const CLI::Option& option) {
+  return option.get_group().empty() ? "--" + option.get_single_name() : option.get_name();
+}
+
 // "1" and "1.0" agree.
 bool agree(const std::string& a, const std::string& b) {
   char *a_end = nullptr, *b_end = nullptr;
@@ -100,6 +105,10 @@ struct Flags::State {
 
   CLI::Option* keep(CLI::Option* option) { return last = option->group(group); }
 
+  std::string source_of(const std::string& name) const {
+    return sources.contains(name) ? sources.at(name) : name;
+  }
+
   // 0 for a place in a file, 1 for --config, and from 2 up along the command line.
   int64_t precedence(const std::string& source) {
     const CLI::Option* option = source.starts_with("-") ? app.get_option_no_throw(source) : nullptr;
@@ -110,7 +119,7 @@ struct Flags::State {
 
   [[noreturn]] void refuse_unknown(const std::string& place, const std::string& flag) {
     std::vector<std::string> known;
-    for (const CLI::Option* option : app.get_options()) known.push_back(option->get_name());
+    for (const CLI::Option* option : app.get_options()) known.push_back(name_of(*option));
     fail_input("{}unknown {} {}.{} See '{} --help'.", place, flag.starts_with("-") ? "flag" : "argument",
                flag, suggestion(flag, known), app.get_name());
   }
@@ -146,10 +155,9 @@ struct Flags::State {
   }
 
   static void apply_setting(CLI::Option& option, const YAML::Node& value, const std::string& place) {
-    if (!value.IsScalar() && !value.IsSequence()) fail_input("{}{} needs a value.", place, option.get_name());
+    if (!value.IsScalar() && !value.IsSequence()) fail_input("{}{} needs a value.", place, name_of(option));
     if (value.IsSequence() && option.get_multi_option_policy() != CLI::MultiOptionPolicy::TakeAll) {
-      fail_input("{}{} takes one value, not a list. Put it in quotes if it is text.", place,
-                 option.get_name());
+      fail_input("{}{} takes one value, not a list. Put it in quotes if it is text.", place, name_of(option));
     }
     try {
       option.add_result(value.IsScalar() ? std::vector{value.Scalar()}
@@ -180,6 +188,15 @@ bool Flags::typed(const std::string& name) const {
   return given(name) && !state_->from_config.contains(state_->app.get_option(name));
 }
 
+std::vector<std::string> Flags::given_in(const std::string& group) const {
+  std::vector<std::string> names;
+  for (const CLI::Option* option : state_->app.get_options()) {
+    if (option->get_group() == group && option->count() > 0)
+      names.push_back(state_->source_of(name_of(*option)));
+  }
+  return names;
+}
+
 void Flags::only_if(bool apply, std::initializer_list<const char*> names,
                     const std::string& situation) const {
   for (const char* name : names) {
@@ -192,7 +209,7 @@ void Flags::forward(const std::string& source, const std::string& name,
   CLI::Option* option = state_->app.get_option(name);
   const int64_t precedence = state_->precedence(source);
   if (given(name)) {
-    const std::string rival = state_->sources.contains(name) ? state_->sources[name] : name;
+    const std::string rival = state_->source_of(name);
     const int64_t other = state_->precedence(rival);
     const std::vector<std::string> held = last_occurrence(option->reduced_results());
     if (!std::equal(words.begin(), words.end(), held.begin(), held.end(), agree)) {

@@ -66,6 +66,8 @@ class Flags {
   // On the command line or in --config.
   bool given(const std::string& name) const;
   bool typed(const std::string& name) const;
+  // Those of a section of the help, as the user spelt them.
+  std::vector<std::string> given_in(const std::string& group) const;
   // Refuses those of `names` that were typed, unless they `apply`. A config file may serve other uses too.
   void only_if(bool apply, std::initializer_list<const char*> names, const std::string& situation) const;
 

@@ -1,9 +1,33 @@
 #include "cli/command.h"
+#include "cli/megatron.h"
 #include "cli/run_flags.h"
+#include "cli/shape_flags.h"
 #include "cli/shared_flags.h"
+#include "core/error.h"
 #include "train/pretrain.h"
 
 namespace lathe::cli {
+namespace {
+
+void add_source_flags(Flags& flags, PretrainingSources& sources) {
+  const auto add_paths = [&](const char* name, std::vector<std::string>& paths, const char* help) {
+    flags.add_list(name, "[WEIGHT] PATH", help,
+                   [&paths](const std::vector<std::string>& words) { paths = words; });
+  };
+  flags.group("Data");
+  add_paths("--data", sources.data, "Text files, JSONL with a document in each row, or corpora (required)");
+  add_paths("--val-data", sources.validation, "The same, to report a validation loss on");
+  add_paths("--test-data", sources.test, "The same, scored once at the end");
+  flags.add("--split", sources.split, "Or cut --data into training, validation and test, such as 98,1,1");
+  flags.add("--val-split", sources.validation_share, kBelowOne,
+            "Or hold out this share of --data, from its end");
+  flags.add("--val-sequences", sources.validation_sequences, kPositive,
+            "The most to score in validation and test (default: all of a text, 256 of a corpus)");
+  flags.add("--text-key", sources.text_key, "Where a row keeps its text");
+  flags.add("--seq", sources.sequence_length, kSize, "Tokens in a sequence");
+}
+
+}  // namespace
 
 int finetune(Invocation& call) {
   FinetuneOptions o;
@@ -32,32 +56,23 @@ int pretrain(Invocation& call) {
   PretrainOptions o;
   Shape shape;
   Flags& flags = call.flags;
-  flags.group("Data");
-  flags.add("--data", o.data, "A text file, or JSONL with a document in each row");
-  flags.required();
-  flags.add("--val-data", o.validation_data, "Text to report a validation loss on");
-  flags.add("--val-split", o.validation_share, kBelowOne, "Or hold out this share of --data, from its end");
-  flags.add("--text-key", o.text_key, "Where a row keeps its text");
-  flags.add("--tokenizer", o.tokenizer,
-            "A file, a folder, a hub name or 'bytes' (default: the model's, or bytes)");
-  flags.add("--seq", o.sequence_length, kSize, "Tokens in a sequence");
-  flags.group("Model");
+  add_source_flags(flags, o.sources);
+  flags.add(
+      "--tokenizer", o.tokenizer,
+      "A file, a folder, a hub name or 'bytes' (default: the model's; bytes for text; none for a corpus)");
+  flags.group("Model (Megatron's flags work too: see docs/pretraining.md)");
   flags.add("--model", o.model, "Continue from this folder or hub name");
-  flags.add("--shape", o.preset, "Or start from a preset, such as llama-135m, or a config.json");
-  flags.choice("--arch", shape.arch, {{"llama", "llama"}, {"gpt", "gpt"}},
-               "Or describe it with this and the flags below (default: llama)");
-  flags.add("--layers", shape.layers, {1, 4096}, "Blocks");
-  flags.add("--hidden", shape.hidden, {1, 1 << 20}, "Width");
-  flags.add("--heads", shape.heads, kSize, "Attention heads (default: heads of 64)");
-  flags.add("--kv-heads", shape.kv_heads, kSize, "Key and value heads (default: as many)");
-  flags.add("--ffn", shape.ffn, kSize,
-            "Feed-forward width (default: 8/3 of the width for llama, 4 times for gpt)");
+  flags.add("--shape", o.preset,
+            "Or start from a preset, such as llama-135m, or a config.json; or describe it below");
+  add_shape_flags(flags, shape);
   add_run_flags(flags, o.run, "1e-3, or 1e-4 with --model");
+  MegatronLaunch megatron(call, o, shape);
   if (!call.parse()) return kDone;
-  for (const char* flag : {"--arch", "--layers", "--hidden", "--heads", "--kv-heads", "--ffn"}) {
-    if (flags.given(flag)) o.shape = shape;
-  }
+  megatron.translate();
+  if (o.sources.data.empty()) fail_input("--data is required. See 'lathe pretrain --help'.");
+  settle_shape_flags(flags, shape, o);
   settle_run_flags(call, o.run.train);
+  megatron.finish();
   return report_run(call, o.run, lathe::pretrain(call.machine(), o));
 }
 

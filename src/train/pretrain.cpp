@@ -1,33 +1,65 @@
 #include "train/pretrain.h"
 
-#include <cmath>
-
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "core/random.h"
-#include "data/prompts.h"
 #include "graph/adapt.h"
+#include "models/transformer.h"
+#include "text/merge_files.h"
 
 namespace lathe {
 namespace {
 
-Model fresh_model(const PretrainOptions& options) {
-  TextFormat text = load_text_format(options.tokenizer.empty() ? "bytes" : options.tokenizer);
-  const Tokenizer& tokenizer = *text.tokenizer;
-  Shape shape = options.shape.value_or(Shape{});
-  shape.vocabulary = tokenizer.size();
-  shape.context_length = options.sequence_length;
-  Json config = options.preset.empty() ? config_of(shape) : config_of(options.preset);
-  const std::string origin = options.preset.empty() ? "a new " + shape.arch : options.preset;
-  if (Config(config, origin).count("vocab_size", 1) < tokenizer.size()) {
-    note(fmt::format("the vocabulary grows to the tokenizer's {} tokens", format_count(tokenizer.size())));
-    config["vocab_size"] = tokenizer.size();
+// Its tokenizer is null if none is named.
+TextFormat named_text(const PretrainOptions& options) {
+  if (!options.merges_file.empty()) return {load_merge_files(options.vocabulary_file, options.merges_file)};
+  return options.tokenizer.empty() ? TextFormat{} : load_text_format(options.tokenizer);
+}
+
+// `tokens` is how many the tokenizer or the data needs.
+Json new_config(const PretrainOptions& options, int64_t tokens) {
+  const auto note_growth = [&](int64_t planned) {
+    if (planned > 0 && planned < tokens)
+      note(fmt::format("the vocabulary grows to the tokenizer's {} tokens", format_count(tokens)));
+  };
+  if (!options.preset.empty()) {
+    Json config = config_of(options.preset);
+    const int64_t planned = Config(config, options.preset).count("vocab_size", 1);
+    note_growth(planned);
+    config["vocab_size"] = std::max(planned, tokens);
+    return config;
   }
-  config["bos_token_id"] = tokenizer.bos() ? Json(*tokenizer.bos()) : Json();
-  config["eos_token_id"] = tokenizer.eos() ? Json(*tokenizer.eos()) : Json();
+  Shape shape = options.shape.value_or(Shape{});
+  const int64_t length = options.sources.sequence_length;
+  if (shape.context_length == 0) shape.context_length = length;
+  if (shape.context_length < length)
+    fail_input("--max-positions {} is less than --seq {}. Raise it.", shape.context_length, length);
+  note_growth(shape.vocabulary);
+  shape.vocabulary = round_up(std::max(shape.vocabulary, tokens), options.vocabulary_multiple);
+  return config_of(shape);
+}
+
+Model fresh_model(const PretrainOptions& options) {
+  TextFormat text = named_text(options);
+  const std::optional<int64_t> seen = text.tokenizer ? std::nullopt : corpus_vocabulary(options.sources);
+  if (!text.tokenizer && !seen) text = load_text_format("bytes");
+  // What a corpus seems to need is an estimate, which gives way to a size that was chosen.
+  const bool is_chosen = !options.preset.empty() || (options.shape && options.shape->vocabulary > 0);
+  Json config = new_config(options, text.tokenizer ? text.tokenizer->size() : is_chosen ? 1 : *seen);
+  const auto id_or_null = [](std::optional<TokenId> id) { return id ? Json(*id) : Json(); };
+  if (text.tokenizer || !config.contains("eos_token_id")) {
+    config["bos_token_id"] = id_or_null(text.tokenizer ? text.tokenizer->bos() : std::nullopt);
+    config["eos_token_id"] = id_or_null(text.tokenizer ? text.tokenizer->eos() : options.end_token);
+  }
+  const std::string origin =
+      options.preset.empty() ? "a new " + options.shape.value_or(Shape{}).arch : options.preset;
   Model model = Model::from_config(config, origin);
-  model.set_text(std::move(text.tokenizer), std::move(text.chat));
+  if (text.tokenizer) {
+    model.set_text(std::move(text.tokenizer), std::move(text.chat));
+  } else {
+    model.text.end_of_text = options.end_token;
+    note("no --tokenizer is given, so the model is saved without one, and takes and gives ids");
+  }
   return model;
 }
 
@@ -38,10 +70,8 @@ Model chosen_model(const PretrainOptions& options) {
   }
   if (options.model.empty()) return fresh_model(options);
   Model model = Model::load(options.model);
-  if (!options.tokenizer.empty()) {
-    TextFormat text = load_text_format(options.tokenizer);
+  if (TextFormat text = named_text(options); text.tokenizer)
     model.set_text(std::move(text.tokenizer), std::move(text.chat));
-  }
   return model;
 }
 
@@ -51,53 +81,19 @@ RunResult pretrain(Machine& machine, PretrainOptions options) {
   TrainOptions& settings = options.run.train;
   settings.learning_rate = settings.learning_rate.value_or(options.model.empty() ? 1e-3 : 1e-4);
   check_output(options.run, false);
-  if (options.validation_share > 0 && !options.validation_data.empty())
-    fail_input("give --val-data or --val-split, not both.");
   Model model = chosen_model(options);
   train_everything(model.graph());
-  const int64_t length = options.sequence_length;
-  model.check_length(length, "--seq");
+  model.check_length(options.sources.sequence_length, "--seq");
+  if (model.config->value("model_type", "") == kMixType)
+    note("transformers has no model with this mix of parts, so it is saved in a form that only Lathe loads");
 
-  const auto read = [&](const Path& path) {
-    std::vector<TokenId> ids =
-        read_token_stream(path, options.text_key, model.required_text(), machine.threads);
-    model.check_ids(ids, path.string());
-    return ids;
-  };
-  std::vector<TokenId> tokens = read(options.data), held_out;
-  if (!options.validation_data.empty()) held_out = read(options.validation_data);
-  if (options.validation_share > 0) {
-    const auto count =
-        static_cast<int64_t>(std::ceil(options.validation_share * static_cast<double>(tokens.size())));
-    held_out.assign(tokens.end() - count, tokens.end());
-    tokens.resize(tokens.size() - count);
+  PretrainingData loaded = load_pretraining_data(options.sources, model, settings, machine.threads);
+  if (options.skip_held_out) {
+    loaded.data.validation.clear();
+    loaded.data.test.clear();
   }
-  if (held_out.size() == 1)
-    fail_input("the validation text is a single token. Raise --val-split, or add text.");
-  TrainingData data{.size = (std::ssize(tokens) - 1) / length, .longest = length};
-  if (data.size < 1) {
-    fail_input("{}: {} tokens are too few for one sequence of {}. Add text, or lower --seq.",
-               options.data.string(), tokens.size(), length);
-  }
-  data.at = [&](const Pick& pick) {
-    // Later epochs cut the text in other places, or a short text would be learnt by position. Its end joins
-    // its start.
-    const size_t shift = settings.shuffle && pick.epoch > 0
-                             ? random_bits(settings.seed, hash_text("shift"), pick.epoch) % tokens.size()
-                             : 0;
-    std::vector<TokenId> window(length + 1);
-    for (int64_t i = 0; i <= length; ++i)
-      window[i] = tokens[(shift + pick.example * length + i) % tokens.size()];
-    return fully_trained(window);
-  };
-  for (const std::vector<TokenId>& window : windows_of(held_out, length))
-    data.validation.push_back(fully_trained(window));
-
-  std::string summary = fmt::format("data: {} tokens, in {} sequences of {}\n",
-                                    format_count(std::ssize(tokens)), format_count(data.size), length);
-  if (!held_out.empty())
-    summary += fmt::format("validation: {} tokens\n", format_count(std::ssize(held_out)));
-  return train(machine, model, data, options.run, summary,
+  if (options.may_lack_validation && loaded.data.validation.empty()) settings.validate_every = 0;
+  return train(machine, model, loaded.data, options.run, loaded.summary,
                [&](const ParameterStore& store) { model.save(store, options.run.out); });
 }
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "models/shapes.h"
-#include "train/run.h"
+#include "train/pretraining_data.h"
 
 namespace lathe {
 
@@ -13,12 +13,15 @@ struct PretrainOptions {
   std::string model;   // continues from its weights
   std::string preset;  // a preset or a config.json
   std::optional<Shape> shape;
-  std::string tokenizer;  // default: the model's own, or bytes
+  int64_t vocabulary_multiple = 1;  // pads the vocabulary of a shape
 
-  Path data, validation_data;
-  double validation_share = 0;  // the end of `data`, held out
-  std::string text_key;
-  int64_t sequence_length = 256;
+  std::string tokenizer;  // default: the model's own; for a new one, none with corpora, else bytes
+  Path vocabulary_file, merges_file;  // or GPT-2's two files
+  std::optional<TokenId> end_token;   // of corpora that come without a tokenizer
+
+  PretrainingSources sources;
+  bool skip_held_out = false;        // validation and test data are kept from training, but not scored
+  bool may_lack_validation = false;  // then validate_every is no reason to demand any
   RunOptions run{.train = {.batch = 16, .weight_decay = 0.1, .beta2 = 0.95}};
 };
 
