@@ -160,6 +160,8 @@ void MegatronLaunch::size_batches() {
         whole("--micro-batch-size", {1, static_cast<double>(static_cast<int64_t>(kSize.most) / length)});
     flags_.forward("--micro-batch-size", "--max-tokens", {std::to_string(micro * length)});
     flags_.fall_back("--batch", std::to_string(micro * accumulation_ * call_.machine().ranks->size()));
+  } else if (accumulation_ > 1 && !flags_.given("--batch")) {
+    fail_input("DeepSpeed's gradient_accumulation_steps counts micro-batches. Give --micro-batch-size.");
   }
   if (theirs_.has("--eval-iters")) {
     const int64_t batches = whole("--eval-iters", {0, kSize.most});

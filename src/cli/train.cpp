@@ -60,7 +60,7 @@ int pretrain(Invocation& call) {
   flags.add(
       "--tokenizer", o.tokenizer,
       "A file, a folder, a hub name or 'bytes' (default: the model's; bytes for text; none for a corpus)");
-  flags.group("Model (Megatron's flags work too: see docs/pretraining.md)");
+  flags.group("Model (Megatron's flags work too: see docs/megatron.md)");
   flags.add("--model", o.model, "Continue from this folder or hub name");
   flags.add("--shape", o.preset,
             "Or start from a preset, such as llama-135m, or a config.json; or describe it below");

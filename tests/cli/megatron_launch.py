@@ -2,11 +2,12 @@
 
 import json
 import random
+import shlex
 import struct
 
-LLAMA_ARGS = """--attention-dropout 0 --hidden-dropout 0 --no-query-key-layer-scaling
+LLAMA_ARGS = shlex.split("""--attention-dropout 0 --hidden-dropout 0 --no-query-key-layer-scaling
     --use-rotary-position-embeddings --untie-embeddings-and-output-weights --swiglu --normalization rmsnorm
-    --disable-bias-linear --num-key-value-heads 2 --ffn-hidden-size 96""".split()
+    --disable-bias-linear --num-key-value-heads 2 --ffn-hidden-size 96""")
 NO_LLAMA = []
 SEQ = 16
 

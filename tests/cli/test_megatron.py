@@ -71,7 +71,7 @@ def test_the_launch_works_in_both_modes(corpus, tmp_path, mode, expected, output
     assert column(run, "loss")[0] == pytest.approx(math.log(384), abs=0.05)
     assert deviation_of(run, output) == pytest.approx(0.02 / math.sqrt(2 * 2), rel=0.05)
     assert f"up to {SEQ} tokens, recomputing each block" in log
-    assert "16" in next(line for line in log.split("\n") if line.startswith("device"))[-4:]
+    assert column(run, "loss_scale")[0] == 2**16
     [ignored] = [line for line in log.split("\n") if line.startswith("ignored")]
     assert all(name in ignored for name in ("--use-flash-attn-v2", "--data-cache-path", "flops_profiler"))
     assert "overrides" not in log
@@ -81,6 +81,15 @@ def test_the_rate_after_one_step_is_the_published_one(corpus, tmp_path):
     words = launch(tmp_path, corpus, LLAMA_ARGS, accumulation=32, iterations=317892)
     lathe("pretrain", *words, "--exit-interval", 2, status=75)
     assert column(tmp_path / "run", "lr") == [0, pytest.approx(1.887433467970254e-08, rel=1e-14)]
+
+
+def test_a_skipped_step_does_not_advance_the_rate(pretrain):
+    run = pretrain("--fp16 --train-iters 30 --lr 0.01 --min-lr 0.001 --global-batch-size 4")
+    assert column(run, "loss_scale")[:3] == [2**32, 2**32, 2**31]
+    skipped = [0, *column(run, "skipped_steps")]
+    assert 0 < skipped[-1] < 28
+    rates = [megatron_rate(4 * (step - skipped[step]), "linear", 0, 120) for step in range(30)]
+    assert column(run, "lr") == pytest.approx(rates)
 
 
 def megatron_rate(n, style, warmup, horizon, first=0.0, last_stretch=0):
@@ -173,6 +182,11 @@ def test_arch_is_the_one_switch(pretrain):
     assert config["intermediate_size"] == 64  # 8/3 of the width, rounded down
 
 
+def test_an_lstm_takes_the_same_flags(pretrain):
+    run = pretrain("--arch lstm --num-layers 2 --hidden 16 --dropout 0.25 --steps 2 --seq 8", sizes=[])
+    assert config_of(run).items() >= {"num_layers": 2, "hidden_size": 16, "dropout": 0.25}.items()
+
+
 def test_spellings_mix_and_the_later_flag_wins(pretrain, tmp_path):
     file = tmp_path / "run.yaml"
     file.write_text(
@@ -199,7 +213,8 @@ def test_a_deepspeed_config_sets_what_flags_leave_open(pretrain, tmp_path):
     )
     from_file = pretrain("--steps 4 --lr 0.01 --deepspeed_config", file)
     assert "--lr overrides" in pretrain.log
-    flags = f"--steps 4 --lr 0.01 --batch 3 --max-tokens {SEQ} --clip 0.1 --beta1 0.5 --beta2 0.6 --weight-decay 0.3"
+    flags = f"--steps 4 --lr 0.01 --batch 3 --max-tokens {SEQ}"
+    flags += " --clip 0.1 --beta1 0.5 --beta2 0.6 --weight-decay 0.3"
     assert column(from_file, "loss") == column(pretrain(flags), "loss")
 
 
@@ -238,11 +253,36 @@ def test_a_deepspeed_setting_is_refused_by_name(corpus, tmp_path, changes):
         "--finetune",
         "--swiglu --shape llama-tiny",
         "--num-layer 2",
+        "--heads 2 --arch lstm",
     ],
 )
 def test_a_flag_is_refused_by_name(corpus, tmp_path, line):
     assert line.split()[0] in refusal("pretrain", *line.split(), data=corpus, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_load_resumes_or_with_finetune_starts_again(pretrain, corpus, tmp_path):
+    line = "--train-iters 4 --lr 0.01 --save-interval 2"
+    unbroken, first = pretrain(line), tmp_path / "first"
+    lathe("pretrain", *THEIR_SIZES, *line.split(), data=corpus, save=first, exit_interval=2, status=75)
+    losses = column(unbroken, "loss")
+    assert column(pretrain(line, "--load", first), "loss") == losses[2:]
+    fresh = column(pretrain(line, "--no-load-optim", "--load", first), "loss")
+    assert fresh[0] == losses[2] and fresh[1] != losses[3]
+    tuned = pretrain(line, "--finetune", "--load", first)
+    assert column(tuned, "step") == [1, 2, 3, 4] and column(tuned, "loss")[0] != losses[0]
+    lathe("pretrain", *THEIR_SIZES, *line.split(), data=corpus, save=first, load=first)
+    assert column(first, "loss") == losses
+
+
+@pytest.mark.parametrize(
+    ("line", "dtype"), [("--bf16", "bf16"), ("--fp8-hybrid --bf16 --fp8-margin 0", "fp8")]
+)
+def test_precision_flags_choose_the_dtype(pretrain, line, dtype):
+    theirs, ours, exact = (
+        column(pretrain(f"--steps 2 {words}"), "loss") for words in (line, f"--dtype {dtype}", "")
+    )
+    assert theirs == ours != exact
 
 
 def test_load_starts_without_a_folder_but_refuses_megatrons_own(pretrain, corpus, tmp_path):
