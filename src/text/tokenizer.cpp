@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/error.h"
+#include "text/merge_files.h"
 #include "text/rewriters.h"
 #include "text/tokenizer_parts.h"
 #include "text/utf8.h"
@@ -212,6 +213,10 @@ std::vector<Path> Tokenizer::file_names() {
 
 std::shared_ptr<const Tokenizer> Tokenizer::bytes() {
   return assemble(byte_tokenizer_json(), kJsonName, {}, {});
+}
+
+std::shared_ptr<const Tokenizer> load_merge_files(const Path& vocabulary, const Path& merges) {
+  return assemble(tokenizer_json_of(vocabulary, merges), vocabulary, {}, {});
 }
 
 std::string Tokenizer::decode(std::span<const TokenId> ids) const {

@@ -214,9 +214,9 @@ TEST_F(Runs, PretrainingLearnsAText) {
   for (int i = 0; i < 60; ++i) text += "the lathe turns the wood. ";
   for (const std::string arch : {"llama", "gpt"}) {
     PretrainOptions run{.shape = Shape{arch, 1, 32, 2},
-                        .data = folder.write("text.txt", text),
-                        .validation_share = 0.1,
-                        .sequence_length = 32};
+                        .sources = {.data = {folder.write("text.txt", text).string()},
+                                    .validation_share = 0.1,
+                                    .sequence_length = 32}};
     run.run = {{.batch = 8, .steps = 200, .learning_rate = 0.01}, folder / arch};
     EXPECT_LT(pretrain(machine, run).validation_loss.value(), 0.3);
     EXPECT_EQ(answer(Model::load(folder / arch), "the lathe t").text, "urns the woo");
