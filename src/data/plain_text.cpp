@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "core/error.h"
+#include "text/utf8.h"
+
 namespace lathe {
 namespace {
 
-constexpr int64_t kChunkBytes = 256 << 10;
+constexpr size_t kChunkBytes = 256 << 10;
 constexpr size_t kContextBytes = 1 << 10;
 
 void erase_tokens(Encoding& encoding, size_t begin, size_t end) {
@@ -16,39 +19,6 @@ void erase_tokens(Encoding& encoding, size_t begin, size_t end) {
 size_t first_token_from(const Encoding& encoding, size_t offset) {
   const auto starts_there = [&](const TextSpan& span) { return span.begin >= offset; };
   return std::find_if(encoding.spans.begin(), encoding.spans.end(), starts_there) - encoding.spans.begin();
-}
-
-size_t character_start(std::string_view text, size_t at) {
-  while (at < text.size() && (text[at] & 0xC0) == 0x80) ++at;
-  return std::min(at, text.size());
-}
-
-// Two neighbouring tokens, and where the second starts in the whole text.
-struct Seam {
-  TokenId before = 0;
-  TokenId after = 0;
-  size_t offset = 0;
-  bool operator==(const Seam&) const = default;
-};
-
-struct Chunk {
-  std::vector<TokenId> ids;
-  std::optional<Seam> opening;
-  std::optional<Seam> closing;
-};
-
-// The tokens that start in [begin, end), found with some context on both sides.
-Chunk encode_chunk(const Tokenizer& tokenizer, std::string_view text, size_t begin, size_t end) {
-  const size_t from = begin == 0 ? 0 : character_start(text, begin - kContextBytes);
-  const std::string_view window = text.substr(from, character_start(text, end + kContextBytes) - from);
-  const Encoding encoding = begin == 0 ? encode_opening(tokenizer, window) : tokenizer.encode(window, false);
-  const auto seam_at = [&](size_t index) -> std::optional<Seam> {
-    if (index == 0 || index == encoding.ids.size()) return {};
-    return Seam{encoding.ids[index - 1], encoding.ids[index], from + encoding.spans[index].begin};
-  };
-  const size_t first = first_token_from(encoding, begin - from);
-  const size_t last = end == text.size() ? encoding.ids.size() : first_token_from(encoding, end - from);
-  return {{encoding.ids.begin() + first, encoding.ids.begin() + last}, seam_at(first), seam_at(last)};
 }
 
 }  // namespace
@@ -66,26 +36,67 @@ Encoding encode_opening(const Tokenizer& tokenizer, std::string_view text) {
   return encoding;
 }
 
+size_t LongTextEncoder::character_start(size_t at) const {
+  while (at < text_end() && is_continuation_byte(text_[at - dropped_])) ++at;
+  return std::min(at, text_end());
+}
+
+// With some context on both sides.
+LongTextEncoder::Chunk LongTextEncoder::encode_chunk(size_t begin, size_t end) const {
+  const size_t from = begin == 0 ? 0 : character_start(begin - kContextBytes);
+  const std::string_view window =
+      std::string_view(text_).substr(from - dropped_, character_start(end + kContextBytes) - from);
+  const Encoding encoding =
+      begin == 0 ? encode_opening(tokenizer_, window) : tokenizer_.encode(window, false);
+  const auto seam_at = [&](size_t index) -> std::optional<Seam> {
+    if (index == 0 || index == encoding.ids.size()) return {};
+    return Seam{encoding.ids[index - 1], encoding.ids[index], from + encoding.spans[index].begin};
+  };
+  const size_t first = first_token_from(encoding, begin - from);
+  const size_t last = end == text_end() ? encoding.ids.size() : first_token_from(encoding, end - from);
+  return {
+      begin, end, {encoding.ids.begin() + first, encoding.ids.begin() + last}, seam_at(first), seam_at(last)};
+}
+
+// Neighbours that see the same tokens at their seam have cut the text as a single pass would. They can differ
+// only inside a word longer than the context, and then the held chunk grows over that seam.
+void LongTextEncoder::join(Chunk next, std::vector<TokenId>& ids) {
+  if (next.begin == 0 || (next.begin == held_.end && next.opening && next.opening == held_.closing)) {
+    ids.insert(ids.end(), held_.ids.begin(), held_.ids.end());
+    held_ = std::move(next);
+    return;
+  }
+  // Growing by a share of its size keeps the time linear.
+  if (next.end < text_end() && next.end - held_.end < (held_.end - held_.begin) / 2) return;
+  Chunk grown = encode_chunk(held_.begin, next.end);
+  if (grown.opening != held_.opening)
+    fail_input("the word at byte {} of the text is too long for this tokenizer. Break it up.", held_.begin);
+  held_ = std::move(grown);
+}
+
+std::vector<TokenId> LongTextEncoder::add(std::string_view block, bool is_last) {
+  text_ += block;
+  // The last chunk takes the remainder, so that none is shorter than its context.
+  std::vector<size_t> cuts{cut_};
+  while (cuts.back() + kChunkBytes + 2 * kContextBytes <= text_end())
+    cuts.push_back(character_start(cuts.back() + kChunkBytes));
+  if (is_last) cuts.push_back(text_end());
+  cut_ = cuts.back();
+  std::vector<Chunk> chunks(cuts.size() - 1);
+  threads_.for_each(std::ssize(chunks),
+                    [&](int64_t i, int /*thread*/) { chunks[i] = encode_chunk(cuts[i], cuts[i + 1]); });
+  std::vector<TokenId> ids;
+  for (Chunk& chunk : chunks) join(std::move(chunk), ids);
+  if (is_last) ids.insert(ids.end(), held_.ids.begin(), held_.ids.end());
+  const size_t needed_from = held_.begin == 0 ? 0 : held_.begin - kContextBytes;
+  text_.erase(0, needed_from - dropped_);
+  dropped_ = needed_from;
+  return ids;
+}
+
 std::vector<TokenId> encode_long_text(const Tokenizer& tokenizer, std::string_view text,
                                       ThreadPool& threads) {
-  // The last chunk takes the remainder, so that none is shorter than its context.
-  std::vector<Chunk> chunks(std::max<size_t>(text.size() / kChunkBytes, 1));
-  const auto start_of = [&](size_t i) {
-    return i == chunks.size() ? text.size() : character_start(text, i * kChunkBytes);
-  };
-  threads.for_each(static_cast<int64_t>(chunks.size()), [&](int64_t i, int /*thread*/) {
-    chunks[i] = encode_chunk(tokenizer, text, start_of(i), start_of(i + 1));
-  });
-  std::vector<TokenId> ids;
-  for (size_t i = 0; i < chunks.size(); ++i) {
-    // Neighbours that see the same tokens at their seam have cut the text as a single pass would. They can
-    // differ only inside a word longer than the context.
-    if (i > 0 && (!chunks[i].opening || chunks[i].opening != chunks[i - 1].closing))
-      return encode_opening(tokenizer, text).ids;
-    const std::vector<TokenId> part = std::move(chunks[i].ids);
-    ids.insert(ids.end(), part.begin(), part.end());
-  }
-  return ids;
+  return LongTextEncoder(tokenizer, threads).add(text, true);
 }
 
 Encoding encode_continuation(const Tokenizer& tokenizer, std::string_view text) {

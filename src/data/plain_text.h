@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -11,7 +13,48 @@ namespace lathe {
 // Text that more will follow: one BOS if the tokenizer adds one, and none of what it adds at the end.
 Encoding encode_opening(const Tokenizer& tokenizer, std::string_view text);
 
-// The ids of encode_opening(), for a text long enough to share among threads.
+// Gives the ids of encode_opening() for a text that arrives in blocks, on several threads. It holds little
+// more than a block, or than the longest word.
+class LongTextEncoder {
+ public:
+  LongTextEncoder(const Tokenizer& tokenizer, ThreadPool& threads)
+      : tokenizer_(tokenizer), threads_(threads) {}
+
+  // Returns the ids that no later text can change. Blocks hold whole characters.
+  std::vector<TokenId> add(std::string_view block, bool is_last);
+
+ private:
+  // Two neighbouring tokens, and where the second starts. Offsets count from the start of the whole text.
+  struct Seam {
+    TokenId before = 0;
+    TokenId after = 0;
+    size_t offset = 0;
+    bool operator==(const Seam&) const = default;
+  };
+
+  // The tokens that start in [begin, end).
+  struct Chunk {
+    size_t begin = 0;
+    size_t end = 0;
+    std::vector<TokenId> ids;
+    std::optional<Seam> opening;
+    std::optional<Seam> closing;
+  };
+
+  size_t text_end() const { return dropped_ + text_.size(); }
+  size_t character_start(size_t at) const;
+  Chunk encode_chunk(size_t begin, size_t end) const;
+  void join(Chunk next, std::vector<TokenId>& ids);
+
+  const Tokenizer& tokenizer_;
+  ThreadPool& threads_;
+  std::string text_;
+  size_t dropped_ = 0;  // bytes before text_
+  size_t cut_ = 0;      // where the next chunk begins
+  Chunk held_;          // until a neighbour confirms its end
+};
+
+// The same for a text that is at hand.
 std::vector<TokenId> encode_long_text(const Tokenizer& tokenizer, std::string_view text, ThreadPool& threads);
 
 // Text that follows other text, so without the space that some tokenizers put first.

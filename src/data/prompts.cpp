@@ -1,9 +1,10 @@
 #include "data/prompts.h"
 
 #include "core/error.h"
+#include "core/json.h"
+#include "data/documents.h"
 #include "data/fields.h"
 #include "data/layout.h"
-#include "data/plain_text.h"
 #include "data/records.h"
 #include "data/text_file.h"
 
@@ -64,13 +65,6 @@ std::vector<TokenId> row_ids(const Json& row, const std::string& prompt_key, con
   return ids;
 }
 
-std::string find_text_key(const Json& row) {
-  for (const char* key : {"text", "content"}) {
-    if (find_field(row, key)) return key;
-  }
-  fail_input("\"text\" is missing (found {}). Name the key with --text-key.", list_keys(row));
-}
-
 }  // namespace
 
 std::vector<TokenId> encode_prompt(const std::string& prompt, const TextFormat& format) {
@@ -114,29 +108,10 @@ std::string read_text(const Path& path) { return decode_text_file(path); }
 std::vector<TokenId> read_token_stream(const Path& path, const std::string& text_key,
                                        const TextFormat& format, ThreadPool& threads) {
   require_tokenizer(format);
-  const RecordFile file(path, false);
-  if (!file.holds_rows()) {
-    std::vector<TokenId> stream = encode_long_text(*format.tokenizer, file.text(), threads);
-    if (format.end_of_text) stream.push_back(*format.end_of_text);
-    return stream;
-  }
-
-  std::string key = text_key;
-  if (key.empty()) file.visit(0, [&](const Json& row) { key = find_text_key(row); });
-  std::vector<std::vector<TokenId>> documents(file.size());
-  file.visit_all(threads, [&](int64_t index, const Json& row) {
-    const std::string text = text_of(require_field(row, key), key);
-    if (text.empty()) return;
-    documents[index] = encode_opening(*format.tokenizer, text).ids;
-    if (format.end_of_text) documents[index].push_back(*format.end_of_text);
-  });
   std::vector<TokenId> stream;
-  for (auto& document : documents) {
-    const std::vector<TokenId> ids = std::move(document);
+  encode_documents(path, text_key, format, threads, [&](std::span<const TokenId> ids, bool, int64_t) {
     stream.insert(stream.end(), ids.begin(), ids.end());
-  }
-  if (stream.empty())
-    fail_input("{}: \"{}\" is empty in every row. Name another key with --text-key.", path.string(), key);
+  });
   return stream;
 }
 

@@ -10,6 +10,7 @@
 #include "core/files.h"
 #include "core/json_fwd.h"
 #include "core/threads.h"
+#include "data/text_file.h"
 
 namespace lathe {
 
@@ -19,15 +20,22 @@ std::optional<bool> name_means_rows(const Path& path);
 // A data file, as plain text or as rows. This is the one place that knows how rows are stored.
 class RecordFile {
  public:
-  // With `expect_rows`, the file is read as rows whatever its name.
-  RecordFile(const Path& path, bool expect_rows);
+  // With `expect_rows`, the file is read as rows whatever its name. With `block_bytes`, only about that much
+  // of it is held at a time, and the text and the rows below are those of the block in hand.
+  RecordFile(const Path& path, bool expect_rows, std::optional<size_t> block_bytes = {});
   RecordFile(const RecordFile&) = delete;
   RecordFile& operator=(const RecordFile&) = delete;
 
   bool holds_rows() const { return holds_rows_; }
   const std::string& text() const { return text_; }
 
-  // At least 1 if the file holds rows.
+  bool is_last_block() const { return stream_.has_ended() && !ahead_; }
+  void next_block();
+  // Does the reading for next_block() early. It may run while rows are visited.
+  void read_ahead();
+  int64_t bytes_read() const { return stream_.bytes_read(); }
+
+  // At least 1 in the first block of a file that holds rows.
   int64_t size() const { return static_cast<int64_t>(records_.size()); }
   int64_t line(int64_t index) const { return records_[index].line; }
 
@@ -42,12 +50,20 @@ class RecordFile {
     int64_t line = 0;
   };
 
+  void extend_text(size_t least);
+  void find_rows();
   void split_json();
 
   std::string name_;
+  TextStream stream_;
+  size_t block_bytes_;
+  std::optional<std::string> ahead_;
   std::string text_;
   bool holds_rows_ = false;
   std::vector<Record> records_;
+  // Where split_json() stands.
+  size_t split_bytes_ = 0;
+  int64_t line_ = 1, open_array_line_ = 0;
 };
 
 }  // namespace lathe

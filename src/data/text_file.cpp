@@ -3,6 +3,8 @@
 #include <iconv.h>
 
 #include <algorithm>
+#include <cerrno>
+#include <utility>
 
 #include "core/error.h"
 #include "formats/repository_files.h"
@@ -15,9 +17,7 @@ using namespace std::string_view_literals;
 
 void refuse_binary_formats(const Path& path, std::string_view bytes) {
   constexpr std::pair<std::string_view, const char*> kSignatures[] = {
-      {"\x1f\x8b", "is compressed with gzip. Unpack it first."},
-      {"\x28\xb5\x2f\xfd", "is compressed with zstd. Unpack it first."},
-      {"\xfd\x37zXZ", "is compressed with xz. Unpack it first."},
+      {"\xfd\x37zXZ", "is compressed with xz. Unpack it, or pack it with gzip or zstd."},
       {"PK\x03\x04", "is a zip archive or a spreadsheet. Unpack it, or save the rows as JSONL."},
       {"PAR1\x15", "is a Parquet file. Save the rows as JSONL."}};
   for (const auto& [signature, advice] : kSignatures) {
@@ -39,25 +39,6 @@ const char* wide_encoding_of(std::string_view bytes) {
   return nullptr;
 }
 
-int64_t line_after(std::string_view text) { return 1 + std::count(text.begin(), text.end(), '\n'); }
-
-std::string to_utf8(const Path& path, std::string& bytes, const char* encoding) {
-  std::string text(bytes.size() / 2 * 3, '\0');  // two bytes become at most three
-  iconv_t converter = ::iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<intptr_t>(converter) == -1)
-    fail_input("{}: this system cannot convert {}. Save the file as UTF-8.", path.string(), encoding);
-  char* in = bytes.data();
-  char* out = text.data();
-  size_t in_left = bytes.size();
-  size_t out_left = text.size();
-  ::iconv(converter, &in, &in_left, &out, &out_left);
-  ::iconv_close(converter);
-  text.resize(text.size() - out_left);
-  if (in_left > 0)
-    fail_input("{}:{}: not valid {}. Save the file as UTF-8.", path.string(), line_after(text), encoding);
-  return text;
-}
-
 void unify_line_ends(std::string& text) {
   size_t out = text.find('\r');
   if (out == text.npos) return;
@@ -71,18 +52,66 @@ void unify_line_ends(std::string& text) {
 
 }  // namespace
 
-std::string decode_text_file(const Path& path) {
-  std::string text = read_file(path);
-  refuse_binary_formats(path, text);
-  if (const char* encoding = wide_encoding_of(text)) text = to_utf8(path, text, encoding);
-  text.erase(0, text.size() - without_bom(text).size());
+TextStream::TextStream(const Path& path) : name_(path.string()), stream_(path) {}
+
+std::string TextStream::read(size_t bytes) {
+  std::string text = std::exchange(broken_off_, {});
+  has_ended_ = !stream_.read(text, bytes);
+  const bool is_start = !std::exchange(has_started_, true);
+  if (is_start) examine_start(text);
+  if (wide_encoding_) {
+    text = to_utf8(text);
+  } else if (!has_ended_) {
+    broken_off_ = text.substr(text.size() - incomplete_utf8_tail(text));
+    text.resize(text.size() - broken_off_.size());
+  }
+  if (is_start) text.erase(0, text.size() - without_bom(text).size());
+  if (std::exchange(after_return_, text.ends_with('\r')) && text.starts_with('\n')) text.erase(0, 1);
   unify_line_ends(text);
   if (const auto at = find_invalid_utf8(text)) {
     fail_input(
         "{}:{}: byte 0x{:02X} is not valid UTF-8. Save the file as UTF-8 (from Windows text: "
         "iconv -f cp1252 -t utf-8).",
-        path.string(), line_after(std::string_view(text).substr(0, *at)), static_cast<uint8_t>(text[*at]));
+        name_, line_after(std::string_view(text).substr(0, *at)), static_cast<uint8_t>(text[*at]));
   }
+  line_ = line_after(text);
+  return text;
+}
+
+void TextStream::examine_start(std::string_view bytes) {
+  refuse_binary_formats(name_, bytes);
+  wide_encoding_ = wide_encoding_of(bytes);
+  if (!wide_encoding_) return;
+  iconv_t converter = ::iconv_open("UTF-8", wide_encoding_);
+  if (reinterpret_cast<intptr_t>(converter) == -1)
+    fail_input("{}: this system cannot convert {}. Save the file as UTF-8.", name_, wide_encoding_);
+  converter_.reset(converter, ::iconv_close);
+}
+
+std::string TextStream::to_utf8(std::string& bytes) {
+  std::string text(bytes.size() / 2 * 3, '\0');  // two bytes become at most three
+  char* in = bytes.data();
+  char* out = text.data();
+  size_t in_left = bytes.size();
+  size_t out_left = text.size();
+  ::iconv(converter_.get(), &in, &in_left, &out, &out_left);
+  const bool may_go_on = errno == EINVAL && !has_ended_;
+  text.resize(text.size() - out_left);
+  if (in_left > 0 && !may_go_on)
+    fail_input("{}:{}: not valid {}. Save the file as UTF-8.", name_, line_after(text), wide_encoding_);
+  broken_off_.assign(in, in_left);
+  return text;
+}
+
+int64_t TextStream::line_after(std::string_view text) const {
+  return line_ + std::count(text.begin(), text.end(), '\n');
+}
+
+std::string decode_text_file(const Path& path) {
+  constexpr size_t kBlockBytes = 1 << 20;
+  TextStream stream(path);
+  std::string text;
+  while (!stream.has_ended()) text += stream.read(kBlockBytes);
   return text;
 }
 

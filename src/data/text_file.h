@@ -1,13 +1,39 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
-#include "core/files.h"
+#include "formats/byte_stream.h"
 
 namespace lathe {
 
-// A whole file as valid UTF-8, without a byte-order mark and with "\n" line ends. Reads UTF-16 and UTF-32
-// too.
+// A file as valid UTF-8, without a byte-order mark and with "\n" line ends. Reads UTF-16 and UTF-32, gzip and
+// zstd too.
+class TextStream {
+ public:
+  explicit TextStream(const Path& path);
+
+  // The whole characters of the next `bytes`, which is at least 32.
+  std::string read(size_t bytes);
+  bool has_ended() const { return has_ended_; }
+  // Of the file as it is stored.
+  int64_t bytes_read() const { return stream_.bytes_read(); }
+
+ private:
+  void examine_start(std::string_view bytes);
+  std::string to_utf8(std::string& bytes);
+  int64_t line_after(std::string_view text) const;
+
+  std::string name_;
+  ByteStream stream_;
+  const char* wide_encoding_ = nullptr;
+  std::shared_ptr<void> converter_;  // from it
+  std::string broken_off_;           // the first bytes of the next character
+  int64_t line_ = 1;
+  bool has_started_ = false, has_ended_ = false, after_return_ = false;
+};
+
+// All of a TextStream.
 std::string decode_text_file(const Path& path);
 
 }  // namespace lathe

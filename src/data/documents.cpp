@@ -1,0 +1,75 @@
+#include "data/documents.h"
+
+#include "core/error.h"
+#include "data/fields.h"
+#include "data/plain_text.h"
+#include "data/records.h"
+
+namespace lathe {
+namespace {
+
+// Enough tasks that threads wait little for the last one of a block.
+constexpr size_t kBlockBytesPerThread = 2 << 20;
+constexpr int64_t kTasksPerThread = 64;
+
+std::string find_text_key(const Json& row) {
+  for (const char* key : {"text", "content"}) {
+    if (find_field(row, key)) return key;
+  }
+  fail_input("\"text\" is missing (found {}). Name the key with --text-key.", list_keys(row));
+}
+
+void encode_text(RecordFile& file, const TextFormat& format, ThreadPool& threads, const DocumentSink& sink) {
+  LongTextEncoder encoder(*format.tokenizer, threads);
+  for (; !file.is_last_block(); file.next_block())
+    sink(encoder.add(file.text(), false), false, file.bytes_read());
+  std::vector<TokenId> ids = encoder.add(file.text(), true);
+  if (format.end_of_text) ids.push_back(*format.end_of_text);
+  sink(ids, true, file.bytes_read());
+}
+
+// The rows of the block in hand. Meanwhile, one thread reads and unpacks the next.
+std::vector<std::vector<TokenId>> encode_rows(RecordFile& file, const std::string& key,
+                                              const TextFormat& format, ThreadPool& threads) {
+  std::vector<std::vector<TokenId>> documents(file.size());
+  const int64_t tasks = std::min(file.size(), kTasksPerThread * threads.size());
+  threads.for_each(tasks + 1, [&](int64_t task, int /*thread*/) {
+    if (task == 0) return file.read_ahead();
+    for (int64_t index = (task - 1) * file.size() / tasks; index < task * file.size() / tasks; ++index) {
+      file.visit(index, [&](const Json& row) {
+        const std::string text = text_of(require_field(row, key), key);
+        std::vector<TokenId>& ids = documents[index];
+        if (!text.empty()) ids = encode_opening(*format.tokenizer, text).ids;
+        if (!ids.empty() && format.end_of_text) ids.push_back(*format.end_of_text);
+      });
+    }
+  });
+  return documents;
+}
+
+}  // namespace
+
+int64_t encode_documents(const Path& path, const std::string& text_key, const TextFormat& format,
+                         ThreadPool& threads, const DocumentSink& sink) {
+  RecordFile file(path, false, kBlockBytesPerThread * threads.size());
+  if (!file.holds_rows()) {
+    encode_text(file, format, threads, sink);
+    return 0;
+  }
+  std::string key = text_key;
+  if (key.empty()) file.visit(0, [&](const Json& row) { key = find_text_key(row); });
+  int64_t rows = 0, empty_rows = 0;
+  for (;; file.next_block()) {
+    for (const std::vector<TokenId>& ids : encode_rows(file, key, format, threads)) {
+      ++rows;
+      empty_rows += ids.empty();
+      if (!ids.empty()) sink(ids, true, file.bytes_read());
+    }
+    if (file.is_last_block()) break;
+  }
+  if (empty_rows == rows)
+    fail_input("{}: \"{}\" is empty in every row. Name another key with --text-key.", path.string(), key);
+  return empty_rows;
+}
+
+}  // namespace lathe

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <memory>
+#include <string>
+
+#include "core/files.h"
+
+namespace lathe {
+
+// A file or a pipe, read a block at a time. If it starts as gzip or zstd does, it is unpacked on the way.
+class ByteStream {
+ public:
+  explicit ByteStream(const Path& path);
+  ~ByteStream();
+
+  // Appends `count` bytes, or the rest if that is less. False in that case.
+  bool read(std::string& bytes, size_t count);
+  // Of the file as it is stored.
+  int64_t bytes_read() const { return bytes_read_; }
+
+  class Codec;
+
+ private:
+  bool fill();
+
+  std::string name_;
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
+  std::unique_ptr<Codec> codec_;
+  std::string stored_;
+  std::string_view unread_;  // of stored_
+  int64_t bytes_read_ = 0;
+};
+
+}  // namespace lathe
