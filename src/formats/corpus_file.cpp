@@ -159,6 +159,19 @@ void CorpusFile::read(int64_t first_token, std::span<int32_t> ids) const {
   });
 }
 
+int64_t CorpusFile::read_document(int64_t document, int64_t most, std::vector<int32_t>& ids) const {
+  int64_t length = 0;
+  const IndexRange sequences = sequences_of(document);
+  for (int64_t sequence = sequences.begin; sequence < sequences.end; ++sequence) {
+    const IndexRange tokens = tokens_of(sequence);
+    const int64_t count = std::clamp<int64_t>(most - std::ssize(ids), 0, tokens.size());
+    ids.resize(ids.size() + count);
+    read(tokens.begin, std::span(ids).last(count));
+    length += tokens.size();
+  }
+  return length;
+}
+
 void CorpusFile::warn_of_oddities() const {
   if (has_modes_) warn(fmt::format("{}.idx: the modes of its multimodal sequences are ignored", prefix_));
   const int64_t listed = sequences_ == 0 ? 0 : tokens_of(sequences_ - 1).end;

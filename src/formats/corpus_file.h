@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/files.h"
 
@@ -47,6 +48,8 @@ class CorpusFile {
   // Places in the .bin, counted in tokens.
   IndexRange tokens_of(int64_t sequence) const;
   void read(int64_t first_token, std::span<int32_t> ids) const;
+  // Appends a document's ids while `ids` has fewer than `most`. Returns its whole length.
+  int64_t read_document(int64_t document, int64_t most, std::vector<int32_t>& ids) const;
 
   // Whether each sequence that was checked on opening starts where the one before it ends.
   bool is_gapless() const { return is_gapless_; }

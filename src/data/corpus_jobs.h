@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "data/dataset.h"
+
+// What makes corpora. Both show their progress, and take constant memory.
+namespace lathe {
+
+struct CorpusJob {
+  std::vector<std::string> inputs;
+  Path out;  // the prefix
+  bool overwrite = false;
+  // Asked often. If it says yes, the job fails and leaves nothing behind.
+  std::function<bool()> should_stop;
+};
+
+struct CorpusResult {
+  std::string prefix;
+  int64_t documents = 0;
+  int64_t tokens = 0;
+};
+
+// From text and JSONL files, as encode_documents() reads them.
+CorpusResult build_corpus(const CorpusJob& job, const std::string& text_key, const TextFormat& format,
+                          ThreadPool& threads);
+
+// From corpora and folders of them, in the order given. Holes in sparse files stay holes.
+CorpusResult merge_corpora(const CorpusJob& job);
+
+}  // namespace lathe
