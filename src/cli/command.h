@@ -50,6 +50,7 @@ std::string for_stdout(std::string_view text);
 // Each returns the exit status.
 int bench(Invocation& call);
 int chat(Invocation& call);
+int corpus(Invocation& call);
 int explain(Invocation& call);
 int finetune(Invocation& call);
 int generate(Invocation& call);

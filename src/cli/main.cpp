@@ -29,6 +29,8 @@ constexpr Command kCommands[] = {
      "lathe score --model openai-community/gpt2 --input book.txt"},
     {"tokenize", tokenize, "Print a text's token ids",
      "lathe tokenize --tokenizer openai-community/gpt2 --input book.txt"},
+    {"corpus", corpus, "Build, check, show and merge tokenised corpora in Megatron's format",
+     "lathe corpus build --input web.jsonl --tokenizer openai-community/gpt2 --out web"},
     {"explain", explain, "Show a compiled program and its memory plan",
      "lathe explain --shape llama-7b --for train"},
     {"bench", bench, "Time a workload on random weights",
