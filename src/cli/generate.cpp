@@ -1,5 +1,3 @@
-#include <map>
-
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "core/error.h"
@@ -7,6 +5,7 @@
 #include "core/progress.h"
 #include "data/prompts.h"
 #include "generate/generator.h"
+#include "generate/team.h"
 #include "text/utf8.h"
 
 namespace lathe::cli {
@@ -35,7 +34,6 @@ std::vector<PromptRow> prompts_of(const Options& o, const Model& model, const Te
 
 std::string json_line(int64_t index, const std::vector<TokenId>& prompt, const Sample& sample,
                       LogProbKind kind) {
-  constexpr const char* kKinds[] = {"raw", "tempered", "filtered"};
   const Json stop = sample.stop_token    ? Json(*sample.stop_token)
                     : sample.stop_string ? Json(*sample.stop_string)
                                          : Json();
@@ -45,87 +43,93 @@ std::string json_line(int64_t index, const std::vector<TokenId>& prompt, const S
                   {"ids", sample.ids},
                   {"text", sample.text},
                   {"logprobs", sample.log_probs},
-                  {"logprobs_kind", kKinds[static_cast<size_t>(kind)]},
+                  {"logprobs_kind", name_of(kind)},
                   {"finish_reason", sample.finish == Finish::stop ? "stop" : "length"},
                   {"stop", stop}}) +
          "\n";
 }
 
-// Prints numbered outputs in order, each as early as possible: the first unfinished one streams.
-class OrderedOutput {
- public:
-  void write(int64_t number, std::string_view text, bool last) {
-    Pending& pending = pending_[number];
-    pending.text += text;
-    pending.complete = last;
-    for (auto first = pending_.begin(); first != pending_.end() && first->first == next_;
-         first = pending_.erase(first), ++next_) {
-      print(std::exchange(first->second.text, {}));
-      if (!first->second.complete) break;
-    }
+std::vector<std::vector<TokenId>> checked_prompts(const Options& o, const Model& model,
+                                                  const TextFormat& text) {
+  std::vector<std::vector<TokenId>> prompts;
+  for (PromptRow& row : prompts_of(o, model, text)) {
+    model.check_length(
+        std::ssize(row.ids),
+        o.prompt ? "the prompt" : fmt::format("{}:{}: this prompt", o.input.string(), row.line));
+    prompts.push_back(std::move(row.ids));
   }
+  return prompts;
+}
 
- private:
-  struct Pending {
-    std::string text;
-    bool complete = false;
-  };
-
-  std::map<int64_t, Pending> pending_;
-  int64_t next_ = 0;
-};
+// For this rank's prompts and its share of --batch. Empty if it has no prompts.
+std::optional<DecodePlan> plan_for(const DealtPrompts& prompts, const Model& model, Machine& machine,
+                                   const Options& o) {
+  Ranks& ranks = *machine.ranks;
+  const int64_t count = std::ssize(prompts.mine);
+  std::optional<DecodePlan> plan;
+  std::string summary = "no prompts";
+  if (count > 0) {
+    int64_t longest = 1;
+    for (const auto& entry : prompts.mine) longest = std::max(longest, std::ssize(entry.second));
+    const int64_t share = ceil_div(o.batch, std::min<int64_t>(ranks.size(), prompts.total));
+    plan = plan_decoding(
+        model, machine,
+        {std::min(count * o.samples, share),
+         std::min(longest + o.sampling.max_new_tokens - 1, model.architecture.position_limit())});
+    require_fit(*plan, machine);
+    summary = fmt::format("{} of {} prompts, KV cache of {} pages ({})", count, prompts.total, plan->pages,
+                          format_bytes(plan->memory.kv_cache));
+  }
+  const std::vector<std::string> summaries = ranks.all_gather(summary);
+  for (int rank = 0; rank < ranks.size() && (ranks.size() > 1 || prompts.total > 1); ++rank)
+    note(ranks.size() > 1 ? fmt::format("rank {}: {}", rank, summaries[rank]) : summary);
+  return plan;
+}
 
 void sample_all(Machine& machine, const Options& o) {
   const Model model = load_with_adapter(o.model);
   TextFormat text = model.text;
   if (o.raw) text.chat.reset();
   if (!o.json || !o.sampling.stop.empty()) model.required_text();
-  const std::vector<PromptRow> prompts = prompts_of(o, model, text);
-  int64_t longest = 1;
-  for (const PromptRow& row : prompts) {
-    model.check_length(
-        std::ssize(row.ids),
-        o.prompt ? "the prompt" : fmt::format("{}:{}: this prompt", o.input.string(), row.line));
-    longest = std::max(longest, std::ssize(row.ids));
-  }
-  const int64_t total = std::ssize(prompts) * o.samples;
-  DecodePlan plan =
-      plan_decoding(model, machine,
-                    {std::clamp<int64_t>(total, 1, o.batch),
-                     std::min(longest + o.sampling.max_new_tokens - 1, model.architecture.position_limit())});
-  require_fit(plan, machine);
+  const DealtPrompts prompts = deal_prompts(*machine.ranks, [&] { return checked_prompts(o, model, text); });
+  std::optional<DecodePlan> plan = plan_for(prompts, model, machine, o);
   ParameterStore store = model.make_store(*machine.backend, machine.threads, 0);
-  Generator generator(machine, model, store, std::move(plan));
+  std::optional<Generator> generator;
+  if (plan) generator.emplace(machine, model, store, std::move(*plan));
 
-  OrderedOutput output;
+  const int64_t total = prompts.total * o.samples;
+  OrderedOutput output(*machine.ranks, [&](std::string_view piece) {
+    print(o.json ? std::string(piece) : for_stdout(piece));
+  });
+  const auto show = [&](int64_t index, const Sample& sample, std::string_view chunk) {
+    const bool last = sample.finish != Finish::running;
+    std::string piece;
+    if (o.json) {
+      if (last) piece = json_line(index, prompts.mine.at(index), sample, o.sampling.log_probs);
+    } else {
+      if (total > 1 && sample.ids.size() == 1)
+        piece = fmt::format("--- prompt {}, sample {} ---\n", index, sample.number);
+      piece += fmt::format("{}{}", chunk, last ? "\n" : "");
+    }
+    output.write(index * o.samples + sample.number, piece, last);
+  };
+  for (const auto& [index, ids] : prompts.mine) {
+    generator->submit({ids, index, o.samples, o.sampling, text.chat.has_value(),
+                       [&show, index = index](const Sample& sample, std::string_view chunk) {
+                         show(index, sample, chunk);
+                       }});
+  }
+
   std::optional<Progress> progress;
   if (total > 1 && !stdout_is_terminal()) progress.emplace("generate", total);
   const Stopwatch clock;
-  int64_t finished = 0, tokens = 0;
-  const auto show = [&](int64_t index, const Sample& sample, std::string_view chunk) {
-    const bool last = sample.finish != Finish::running;
-    const int64_t number = index * o.samples + sample.number;
-    if (o.json) {
-      if (last)
-        output.write(number, json_line(index, prompts[index].ids, sample, o.sampling.log_probs), true);
-    } else {
-      const std::string heading = total > 1 && sample.ids.size() == 1
-                                      ? fmt::format("--- prompt {}, sample {} ---\n", index, sample.number)
-                                      : "";
-      output.write(number, fmt::format("{}{}{}", heading, for_stdout(chunk), last ? "\n" : ""), last);
-    }
-    ++tokens;
-    finished += last;
-    if (progress && last)
-      progress->update(finished, fmt::format("{}/{} samples  {:.0f} tokens/s", finished, total,
-                                             static_cast<double>(tokens) / clock.seconds()));
+  const auto show_progress = [&] {
+    if (!progress || output.finished() == 0) return;
+    progress->update(output.finished(),
+                     fmt::format("{}/{} samples  {:.0f} tokens/s", output.finished(), total,
+                                 static_cast<double>(output.tokens()) / clock.seconds()));
   };
-  for (int64_t index = 0; index < std::ssize(prompts); ++index) {
-    generator.submit(
-        {prompts[index].ids, index, o.samples, o.sampling, text.chat.has_value(),
-         [&show, index](const Sample& sample, std::string_view chunk) { show(index, sample, chunk); }});
-  }
-  generator.run();
+  output.run([&] { return generator && generator->step(); }, show_progress);
 }
 
 }  // namespace
@@ -140,7 +144,7 @@ int generate(Invocation& call) {
   flags.add("--prompt-key", o.prompt_key, "Where a row keeps its prompt, such as turns.0");
   flags.add("--raw", o.raw, "Continue prompts as plain text, without the chat template");
   flags.add("-n", o.samples, kSize, "Samples for each prompt");
-  flags.add("--batch", o.batch, {1, 65536}, "Samples to run at a time");
+  flags.add("--batch", o.batch, {1, 65536}, "Samples to run at a time, over all ranks");
   flags.add("--json", o.json, "Print a JSON line for each sample");
   flags.choice(
       "--logprobs", o.sampling.log_probs,

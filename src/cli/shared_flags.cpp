@@ -19,13 +19,6 @@ void add_context_flag(Flags& flags, int64_t& context, const std::string& meaning
             meaning + " (default: the model's context, from 1024 to 8192)");
 }
 
-int64_t settle_context(int64_t context, const Model& model) {
-  model.check_length(context, "--context");
-  if (context > 0) return context;
-  return std::min(std::clamp<int64_t>(model.architecture.context_length, 1024, 8192),
-                  model.architecture.position_limit());
-}
-
 void add_sampling_flags(Flags& flags, Sampling& s) {
   flags.group("Sampling (defaults come from the model's generation_config.json)");
   flags.add("--max-new-tokens", s.max_new_tokens, kSize, "The most tokens in a sample");

@@ -16,7 +16,6 @@ void add_model_flags(Flags& flags, ModelChoice& choice);
 void add_base_flags(Flags& flags, ModelChoice& choice);
 // --context, which is 0 until settle_context() has seen the model.
 void add_context_flag(Flags& flags, int64_t& context, const std::string& meaning);
-int64_t settle_context(int64_t context, const Model& model);
 void add_sampling_flags(Flags& flags, Sampling& sampling);
 void add_method_flags(Flags& flags, Method& method, LoraOptions& lora);
 void check_method_flags(const Flags& flags, Method method);

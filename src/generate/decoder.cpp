@@ -4,6 +4,13 @@
 
 namespace lathe {
 
+int64_t settle_context(int64_t context, const Model& model) {
+  model.check_length(context, "--context");
+  if (context > 0) return context;
+  return std::min(std::clamp<int64_t>(model.architecture.context_length, 1024, 8192),
+                  model.architecture.position_limit());
+}
+
 DecodePlan plan_decoding(const Model& model, const Machine& machine, const DecodeOptions& options,
                          std::span<const Graph> adapted) {
   const Backend& backend = *machine.backend;

@@ -25,6 +25,10 @@ struct DecodePlan {
   std::vector<Program> adapted;  // for adapters 1, 2...
 };
 
+// The length to plan for when prompts are not known in advance: `context`, or for 0 the model's, within
+// reason.
+int64_t settle_context(int64_t context, const Model& model);
+
 // Allocates nothing. `adapted` are graphs over the model's own list of parameters.
 DecodePlan plan_decoding(const Model& model, const Machine& machine, const DecodeOptions& options,
                          std::span<const Graph> adapted = {});

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,6 +15,9 @@ enum class LogProbKind : uint8_t {
   tempered,  // with the temperature alone
   filtered,  // the one that was drawn from
 };
+
+constexpr std::array<std::string_view, 3> kLogProbKinds{"raw", "tempered", "filtered"};
+constexpr std::string_view name_of(LogProbKind kind) { return kLogProbKinds[static_cast<size_t>(kind)]; }
 
 // Settings left empty follow the model's generation_config.json.
 struct Sampling {

@@ -6,8 +6,10 @@
 
 #include "generate/generator.h"
 #include "generate/scorer.h"
+#include "generate/team.h"
 #include "support/files.h"
 #include "support/models.h"
+#include "support/ranks.h"
 #include "text/utf8.h"
 
 namespace lathe {
@@ -293,6 +295,31 @@ TEST(Generator, StopsAtTheEndOfTheContextAndRefusesWhatCannotRun) {
   EXPECT_THAT([&] { setup.sample({{.prompt = random_ids(401, 1)}}, {1, 400}); }, refuses_with("401"));
   EXPECT_THAT([&] { setup.sample({{.prompt = {999}}}, {1, 400}); }, refuses_with("999"));
   EXPECT_THAT([&] { setup.sample({{}}, {1, 400}); }, refuses_with("empty"));
+}
+
+TEST(Team, PrintsInOrderThoughReadingAndOneRankOutlastTheOthersPatience) {
+  using namespace std::chrono_literals;
+  std::string printed;
+  on_ranks(4, [&](const std::shared_ptr<Ranks>& ranks) {
+    ranks->barrier();
+    ranks->set_patience(0.4);
+    const DealtPrompts prompts = deal_prompts(*ranks, [] {
+      std::this_thread::sleep_for(500ms);
+      return std::vector<std::vector<TokenId>>{{'a', 1}, {'b', 50}, {'c', 2}};  // a letter, and how often
+    });
+    EXPECT_EQ(prompts.mine.size(), ranks->rank() < 3);
+    OrderedOutput output(*ranks, [&](std::string_view text) { printed += text; });
+    int32_t left = prompts.mine.empty() ? 0 : prompts.mine.at(ranks->rank())[1];
+    const auto step = [&] {
+      if (left == 0) return false;
+      std::this_thread::sleep_for(10ms);
+      output.write(ranks->rank(), std::string(1, static_cast<char>(prompts.mine.at(ranks->rank())[0])),
+                   --left == 0);
+      return true;
+    };
+    output.run(step, [] {});
+  });
+  EXPECT_EQ(printed, "a" + std::string(50, 'b') + "cc");
 }
 
 TEST(TextStream, HoldsBackOnlyWhatIsUndecided) {

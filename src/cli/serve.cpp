@@ -1,0 +1,47 @@
+#include <cstdlib>
+#include <random>
+
+#include "cli/command.h"
+#include "cli/run_flags.h"
+#include "cli/shared_flags.h"
+#include "core/error.h"
+#include "core/random.h"
+#include "server/server.h"
+
+namespace lathe::cli {
+
+int serve(Invocation& call) {
+  server::ServerOptions o;
+  std::optional<std::string> key;
+  Flags& flags = call.flags;
+  add_base_flags(flags, o.model);
+  flags.add("--adapter", o.adapters,
+            "[NAME=]DIR: a LoRA adapter that requests choose by name; may be repeated");
+  flags.group("Server");
+  flags.add("--host", o.host, "The address to listen on");
+  flags.add("--port", o.port, {0, 65535}, "0 takes a free one");
+  flags.add("--api-key", key, "Clients must send it as a bearer token (default: $LATHE_API_KEY, if set)");
+  // Each request holds a socket, and the usual limit on open files is 1,024.
+  flags.add("--queue", o.queue, {1, 900}, "Requests to hold, running or waiting; more are refused");
+  flags.add("--batch", o.batch, {1, 65536}, "Samples to run at a time");
+  add_context_flag(flags, o.context, "The most tokens in a prompt and its answer");
+  flags.add("--cache-tokens", o.cache_tokens, {1, 1e9},
+            "Size of the KV cache (default: by the device's memory)");
+  if (!call.parse()) return kDone;
+  if (const char* from_environment = std::getenv("LATHE_API_KEY"); from_environment && !key)
+    key = from_environment;
+  if (key == "") fail_input("the API key is empty. Give one, or leave --api-key and LATHE_API_KEY unset.");
+  o.api_key = key.value_or("");
+  // Or two servers of one model would answer calls without a seed alike.
+  std::random_device entropy;
+  o.seed = flags.given("--seed") ? call.seed : random_bits(entropy(), entropy());
+
+  const auto on_ready = [](const std::string& url) {
+    should_stop();  // starts catching signals before anyone learns of the server
+    print(fmt::format("listening on {}\n", url));
+  };
+  server::serve(call.machine(), o, on_ready, should_stop);
+  return kDone;
+}
+
+}  // namespace lathe::cli

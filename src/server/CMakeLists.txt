@@ -1,0 +1,10 @@
+lathe_module(server lathe_generate ${CMAKE_DL_LIBS})
+
+# Linking cpp-httplib and OpenSSL behind it would add about 4 ms to every start of the program, so what uses
+# them is a module, which http.cpp loads from lib/.
+pkg_check_modules(httplib REQUIRED IMPORTED_TARGET cpp-httplib)
+add_library(lathe_http MODULE httplib/listener.cpp)
+target_include_directories(lathe_http PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(lathe_http PRIVATE PkgConfig::httplib Threads::Threads)
+set_target_properties(lathe_http PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+add_dependencies(lathe_server lathe_http)

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "core/error.h"
+
+namespace lathe::server {
+
+// A refusal or a failure, with the parts of OpenAI's error object.
+struct ApiError : Error {
+  ApiError(int status, const std::string& message, std::string code = {}, std::string param = {})
+      : Error(message), status(status), code(std::move(code)), param(std::move(param)) {}
+
+  int status;
+  std::string code, param;  // may be empty
+};
+
+inline ApiError shutting_down() { return {503, "the server is shutting down.", "shutting_down"}; }
+
+}  // namespace lathe::server

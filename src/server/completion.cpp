@@ -1,0 +1,192 @@
+#include "server/completion.h"
+
+#include <algorithm>
+
+#include "data/prompts.h"
+#include "server/parameters.h"
+
+namespace lathe::server {
+namespace {
+
+constexpr int64_t kMostSamples = 128, kMostChoices = 1024, kMostAlternatives = 20, kMostTokens = 1 << 24;
+constexpr size_t kMostStops = 32, kLongestStop = 256;
+// Parsing an object takes time in the square of its keys, since their order is kept for templates.
+constexpr int64_t kMostKeys = 20000;
+
+Json parse_body(const std::string& body) {
+  int64_t keys = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < body.size(); ++i) {
+    keys += body[i] == ':' && !in_string;
+    in_string ^= body[i] == '"';
+    i += body[i] == '\\';
+  }
+  if (keys > kMostKeys)
+    fail_input("the body has more than {} keys. Send fewer messages or tools.", kMostKeys);
+  Json json = parse_json(body, "the body");
+  if (!json.is_object()) fail_input("the body is of type {}. Send a JSON object.", json.type_name());
+  return json;
+}
+
+std::vector<std::string> read_stops(Parameters& p) {
+  std::vector<std::string> stops;
+  const Json* given = p.find("stop");
+  if (given == nullptr) return stops;
+  for (const Json& stop : given->is_array() ? *given : Json::array({*given})) {
+    if (stop.is_string()) stops.push_back(stop.get<std::string>());
+    if (!stop.is_string() || stops.size() > kMostStops || stops.back().size() > kLongestStop)
+      p.refuse("stop", fmt::format("expected up to {} strings of up to {} bytes.", kMostStops, kLongestStop));
+  }
+  return stops;
+}
+
+Sampling read_sampling(Parameters& p, bool chat, uint64_t seed) {
+  Sampling s{.temperature = p.number("temperature", 0.0, 2.0),
+             .top_p = p.number("top_p", 0.0, 1.0),
+             .min_p = p.number("min_p", 0.0, 1.0),
+             .repetition_penalty = p.number("repetition_penalty", 0.01, 100.0),
+             .top_k = p.number<int64_t>("top_k", -1, INT32_MAX),
+             .presence_penalty = p.number("presence_penalty", -2.0, 2.0).value_or(0),
+             .frequency_penalty = p.number("frequency_penalty", -2.0, 2.0).value_or(0),
+             .stop = read_stops(p),
+             .ignore_eos = p.flag("ignore_eos"),
+             .seed = seed,
+             .draws = true};
+  if (s.top_k == -1) s.top_k = 0;  // other servers' way to say "off"
+  s.max_new_tokens = p.number<int64_t>("max_tokens", 1, kMostTokens).value_or(chat ? kMostTokens : 16);
+  if (chat)
+    s.max_new_tokens = p.number<int64_t>("max_completion_tokens", 1, kMostTokens).value_or(s.max_new_tokens);
+  if (const Json* given = p.find("seed")) {
+    if (!given->is_number_integer()) p.refuse("seed", "expected a whole number.");
+    s.seed = given->get<uint64_t>();
+  }
+  return s;
+}
+
+// Returns whether log-probabilities are wanted.
+bool read_log_probs(Parameters& p, bool chat, Sampling& sampling) {
+  const auto count = p.number<int64_t>(chat ? "top_logprobs" : "logprobs", 0, kMostAlternatives);
+  const bool wanted = chat ? p.flag("logprobs") : count.has_value();
+  sampling.alternatives = count.value_or(0);
+  if (!wanted && sampling.alternatives > 0) p.refuse("top_logprobs", "set logprobs to true as well.");
+
+  const auto kind =
+      std::find(kLogProbKinds.begin(), kLogProbKinds.end(), p.text("logprobs_kind").value_or("raw"));
+  if (kind == kLogProbKinds.end()) p.refuse("logprobs_kind", "expected raw, tempered or filtered.");
+  sampling.log_probs = static_cast<LogProbKind>(kind - kLogProbKinds.begin());
+  if (sampling.log_probs != LogProbKind::raw && sampling.alternatives > 0)
+    p.refuse("logprobs_kind", "the likeliest tokens are reported for raw only.", "unsupported_value");
+  return wanted;
+}
+
+void read_streaming(Parameters& p, Completion& completion) {
+  completion.stream = p.flag("stream");
+  const Json* given = p.find("stream_options");
+  if (given == nullptr) return;
+  if (!given->is_object()) p.refuse("stream_options", "expected an object.");
+  completion.stream_usage = Parameters(*given, "stream_options.").flag("include_usage");
+}
+
+std::vector<TokenId> read_chat(Parameters& p, const TextFormat& text) {
+  p.allow_only("response_format", {{"type", "text"}});
+  p.allow_only("modalities", Json::array({"text"}));
+  const Json &messages = p.require("messages"), *tools = p.find("tools"), *choice = p.find("tool_choice");
+  if (!messages.is_array() || messages.empty())
+    p.refuse("messages", "expected a list of at least one message.");
+  if (choice && *choice != "auto" && *choice != "none")
+    p.refuse("tool_choice", "Lathe supports only \"auto\" and \"none\".", "unsupported_value");
+  try {
+    return encode_chat(messages, tools && !(choice && *choice == "none") ? *tools : Json(), text);
+  } catch (const InputError& error) {
+    throw ApiError(400, error.what(), "invalid_value", "messages");
+  }
+}
+
+// A text or a list of ids, or a list of either.
+std::vector<std::vector<TokenId>> read_texts(Parameters& p, const Model& model, Completion& completion) {
+  p.allow_only("suffix", "");
+  p.allow_only("best_of", 1);
+  const bool echo = p.flag("echo");
+  if (echo && completion.log_probs)
+    p.refuse("echo", "a prompt's own log-probabilities come from lathe score.", "unsupported_value");
+  const Json& given = p.require("prompt");
+  const Json prompts =
+      given.is_array() && !given.empty() && !given.front().is_number() ? given : Json::array({given});
+  TextFormat plain = model.text;
+  plain.chat.reset();
+  const int64_t vocabulary = model.architecture.vocabulary();
+  std::vector<std::vector<TokenId>> all;
+  for (const Json& prompt : prompts) {
+    if (std::ssize(all) == kMostChoices)
+      p.refuse("prompt", fmt::format("expected up to {} prompts.", kMostChoices));
+    std::vector<TokenId>& ids = all.emplace_back();
+    if (prompt.is_string()) {
+      ids = encode_prompt(prompt.get<std::string>(), plain);
+    } else {
+      const auto is_id = [&](const Json& id) {
+        return id.is_number_unsigned() && id.get<uint64_t>() < static_cast<uint64_t>(vocabulary);
+      };
+      if (!prompt.is_array() || !std::all_of(prompt.begin(), prompt.end(), is_id))
+        p.refuse("prompt", fmt::format("expected a text or a list of ids from 0 to {}.", vocabulary - 1));
+      ids = prompt.get<std::vector<TokenId>>();
+    }
+    if (echo)
+      completion.echoes.push_back(prompt.is_string() ? prompt.get<std::string>()
+                                                     : plain.tokenizer->decode(ids));
+  }
+  return all;
+}
+
+}  // namespace
+
+int32_t Catalog::adapter_named(const std::string& name) const {
+  for (const auto field : {&ServedModel::name, &ServedModel::source}) {
+    for (int32_t i = 0; i < std::ssize(served); ++i) {
+      if (served[i].*field == name) return i;
+    }
+  }
+  std::string names;
+  for (const ServedModel& one : served) names += (names.empty() ? "" : ", ") + one.name;
+  throw ApiError(404, fmt::format("there is no model {:.200}. This server has {}.", name, names),
+                 "model_not_found", "model");
+}
+
+Completion read_completion(const std::string& body, bool chat, const Catalog& catalog, uint64_t seed) {
+  const Json json = parse_body(body);
+  Parameters p(json);
+  if (catalog.served.size() > 1) p.require("model");
+  Completion completion{chat, p.text("model").value_or(catalog.served.front().name)};
+  Request request{.samples = p.number<int64_t>("n", 1, kMostSamples).value_or(1),
+                  .sampling = read_sampling(p, chat, seed),
+                  .starts_text = chat && catalog.model.text.chat,
+                  .adapter = catalog.adapter_named(completion.model)};
+  completion.log_probs = read_log_probs(p, chat, request.sampling);
+  completion.token_ids = p.flag("return_token_ids");
+  read_streaming(p, completion);
+  const auto prompts =
+      chat ? std::vector(1, read_chat(p, catalog.model.text)) : read_texts(p, catalog.model, completion);
+  p.allow_only("logit_bias", Json::object());
+  // These change no token.
+  for (const char* name : {"user", "metadata", "store", "service_tier", "safety_identifier",
+                           "prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls", "prediction"})
+    p.find(name);
+  p.refuse_the_rest();
+
+  if (std::ssize(prompts) * request.samples > kMostChoices)
+    p.refuse("n", fmt::format("n times the number of prompts may be {} at most.", kMostChoices));
+  const char* source = chat ? "messages" : "prompt";
+  for (const std::vector<TokenId>& prompt : prompts) {
+    if (prompt.empty()) p.refuse(source, "this is empty. Give the model at least one token to continue.");
+    if (std::ssize(prompt) > catalog.context) {
+      p.refuse(source,
+               fmt::format("this takes {} tokens, and the context holds {}. Shorten it.", prompt.size(),
+                           catalog.context),
+               "context_length_exceeded");
+    }
+    completion.requests.emplace_back(request).prompt = prompt;
+    ++request.index;
+  }
+  return completion;
+}
+
+}  // namespace lathe::server

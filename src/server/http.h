@@ -1,0 +1,48 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+// As much of HTTP as the server needs. Each connection carries one call, on a thread of its own.
+namespace lathe::server {
+
+// Room for a few hundred thousand ids, or a million tokens of text.
+constexpr size_t kLargestBody = 4 << 20;
+
+struct HttpCall {
+  std::string method, path, authorization, body;
+  int fault = 0;                  // a status, if the call could not be read: 413 for a body over kLargestBody
+  std::function<bool()> is_gone;  // whether the client has hung up
+};
+
+struct HttpAnswer {
+  int status = 200;
+  std::string body;
+  std::string type = "application/json";
+  std::vector<std::pair<std::string, std::string>> headers;
+  // If set, the body goes on with each piece that this waits for. It is destroyed when the client hangs up.
+  std::function<std::optional<std::string>()> more;
+};
+
+// Destroying it waits for the calls in hand.
+class Listener {
+ public:
+  using Handler = std::function<HttpAnswer(const HttpCall&)>;
+
+  virtual ~Listener() = default;
+
+  // Port 0 takes a free one. Returns the port, or -1 with errno set unless the host is unknown.
+  virtual int bind(const std::string& host, int port) = 0;
+  // Answers in the background from now on. Calls beyond `threads` wait their turn.
+  virtual void start(int threads, Handler handler) = 0;
+};
+
+std::unique_ptr<Listener> make_listener();
+
+// The module's one export.
+extern "C" [[gnu::visibility("default")]] Listener* lathe_new_listener();
+
+}  // namespace lathe::server

@@ -1,0 +1,156 @@
+#include <httplib.h>
+#include <poll.h>
+
+#include "server/http.h"
+
+namespace lathe::server {
+namespace {
+
+using Handling = httplib::Server::HandlerResponse;
+
+// A body that is refused is still read this far, because many clients listen only once they have sent it all.
+constexpr size_t kLargestDrained = 64 * kLargestBody;
+constexpr time_t kSilenceSeconds = 30;
+
+// The address and port at one end of a socket, as httplib spells them.
+std::pair<std::string, std::string> end_of(int socket, decltype(&::getpeername) get) {
+  sockaddr_storage storage{};
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  char host[NI_MAXHOST], port[NI_MAXSERV];
+  if (get(socket, address, &size) != 0 || (storage.ss_family != AF_INET && storage.ss_family != AF_INET6) ||
+      ::getnameinfo(address, size, host, sizeof host, port, sizeof port, NI_NUMERICHOST | NI_NUMERICSERV) !=
+          0)
+    return {};
+  return {host, port};
+}
+
+// httplib notices a hang-up only when it writes, and shows handlers no socket, so this finds it by its ends.
+class HangUpWatch {
+ public:
+  explicit HangUpWatch(const httplib::Request& request)
+      : remote_(request.remote_addr, std::to_string(request.remote_port)),
+        local_(request.local_addr, std::to_string(request.local_port)) {}
+
+  bool operator()() {
+    for (int socket = 0; socket_ < 0 && socket < kMostDescriptors; ++socket) {
+      if (end_of(socket, ::getpeername) == remote_ && end_of(socket, ::getsockname) == local_)
+        socket_ = socket;
+    }
+    // A socket that has been reset has no peer any more.
+    pollfd watched{socket_, POLLRDHUP, 0};
+    return socket_ < 0 || ::poll(&watched, 1, 0) > 0;
+  }
+
+ private:
+  static constexpr int kMostDescriptors = 1 << 16;
+
+  std::pair<std::string, std::string> remote_, local_;
+  int socket_ = -1;
+};
+
+HttpCall call_of(const httplib::Request& request, int fault = 0) {
+  return {request.method, request.path,        request.get_header_value("Authorization"), {},
+          fault,          HangUpWatch(request)};
+}
+
+void put(HttpAnswer answer, httplib::Response& response) {
+  response.status = answer.status;
+  for (const auto& [name, value] : answer.headers) response.set_header(name, value);
+  if (!answer.more) return response.set_content(answer.body, answer.type);
+  const auto stream = std::make_shared<HttpAnswer>(std::move(answer));
+  response.set_chunked_content_provider(stream->type, [stream](size_t, httplib::DataSink& sink) {
+    for (std::optional<std::string> piece = stream->body; piece; piece = stream->more()) {
+      // An empty write would end the body.
+      if (!piece->empty() && !sink.write(piece->data(), piece->size())) return false;
+    }
+    sink.done();
+    return true;
+  });
+}
+
+class HttplibListener final : public Listener {
+ public:
+  HttplibListener() {
+    // The default, SO_REUSEPORT, would let two servers share a port in silence.
+    server_.set_socket_options([this](int socket) {
+      const int on = 1;
+      ::setsockopt(socket_ = socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    });
+    server_.set_tcp_nodelay(true);
+    // An idle connection would hold a thread, and a body left unread would be taken for the next call.
+    server_.set_keep_alive_max_count(1);
+    server_.set_read_timeout(kSilenceSeconds);
+    server_.set_write_timeout(kSilenceSeconds);
+  }
+  HttplibListener(const HttplibListener&) = delete;
+  HttplibListener& operator=(const HttplibListener&) = delete;
+
+  ~HttplibListener() override {
+    server_.stop();
+    if (thread_.joinable()) thread_.join();
+  }
+
+  int bind(const std::string& host, int port) override {
+    errno = 0;
+    port = port == 0 ? server_.bind_to_any_port(host) : server_.bind_to_port(host, port) ? port : -1;
+    if (socket_ < 0) errno = 0;
+    // With httplib's backlog of 5, a burst of clients would wait a second to try again.
+    return port < 0 || ::listen(socket_, SOMAXCONN) != 0 ? -1 : port;
+  }
+
+  void start(int threads, Handler handler) override {
+    handler_ = std::move(handler);
+    server_.new_task_queue = [threads] { return new httplib::ThreadPool(threads); };
+    server_.set_pre_routing_handler([this](const httplib::Request& request, httplib::Response& response) {
+      // Else httplib would cut answers to a range, and spend longer on Brotli than the model on sampling.
+      auto& wishes = const_cast<httplib::Request&>(request);
+      wishes.ranges.clear();
+      wishes.headers.erase("Accept-Encoding");
+      if (request.method == "POST" &&
+          (request.has_header("Content-Length") || request.has_header("Transfer-Encoding")))
+        return Handling::Unhandled;
+      put(handler_(call_of(request)), response);
+      return Handling::Handled;
+    });
+    server_.Post("[^]*", [this](const httplib::Request& request, httplib::Response& response,
+                                const httplib::ContentReader& read) {
+      put(handler_(with_body(request, read)), response);
+    });
+    server_.set_error_handler(httplib::Server::HandlerWithResponse(
+        [this](const httplib::Request& request, httplib::Response& response) {
+          if (!response.body.empty()) return Handling::Unhandled;
+          put(handler_(call_of(request, response.status)), response);
+          return Handling::Handled;
+        }));
+    thread_ = std::thread([this] { server_.listen_after_bind(); });
+    // Until then, stop() would do nothing.
+    while (!server_.is_running()) std::this_thread::yield();
+  }
+
+ private:
+  // Counts the bytes itself, since httplib's own limit misses chunked and compressed bodies.
+  static HttpCall with_body(const httplib::Request& request, const httplib::ContentReader& read) {
+    HttpCall call = call_of(request);
+    size_t size = 0;
+    const auto take = [&](const char* data, size_t count) {
+      if ((size += count) <= kLargestBody) call.body.append(data, count);
+      return size <= kLargestDrained;
+    };
+    const bool whole =
+        request.is_multipart_form_data() ? read([](const auto&) { return true; }, take) : read(take);
+    call.fault = size > kLargestBody ? 413 : whole ? 0 : 400;
+    return call;
+  }
+
+  httplib::Server server_;
+  int socket_ = -1;
+  Handler handler_;
+  std::thread thread_;
+};
+
+}  // namespace
+
+Listener* lathe_new_listener() { return new HttplibListener; }
+
+}  // namespace lathe::server

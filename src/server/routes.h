@@ -1,0 +1,35 @@
+#pragma once
+
+#include <atomic>
+#include <ctime>
+
+#include "server/completion.h"
+#include "server/engine.h"
+#include "server/http.h"
+
+namespace lathe::server {
+
+// The OpenAI API over an engine. Threads share one.
+class Routes {
+ public:
+  // An empty `api_key` lets everyone in. `seed` decides those of calls that bring none.
+  Routes(Engine& engine, Catalog catalog, std::string api_key, uint64_t seed)
+      : engine_(engine), catalog_(std::move(catalog)), api_key_(std::move(api_key)), seed_(seed) {}
+
+  // Every failure becomes an answer.
+  HttpAnswer answer(const HttpCall& call);
+
+ private:
+  void check_key(const HttpCall& call) const;
+  HttpAnswer route(const HttpCall& call);
+  HttpAnswer complete(const HttpCall& call, bool chat);
+
+  Engine& engine_;
+  const Catalog catalog_;
+  const std::string api_key_;
+  const uint64_t seed_;
+  const int64_t started_ = std::time(nullptr);
+  std::atomic<uint64_t> completions_ = 0;
+};
+
+}  // namespace lathe::server

@@ -1,0 +1,110 @@
+#include "server/server.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+#include "core/progress.h"
+#include "server/routes.h"
+
+namespace lathe::server {
+namespace {
+
+// Within the ten seconds that container runtimes give a process before they kill it.
+constexpr double kGraceSeconds = 5;
+// Beyond the queue's own: they refuse calls while it is full, and answer /health and /metrics.
+constexpr int kSpareThreads = 32;
+// A host's memory has other uses, and its CPUs are slow to fill more than this.
+constexpr int64_t kHostCacheTokens = 32768;
+
+ServedModel adapter_of(const std::string& flag) {
+  const size_t at = flag.find('=');
+  std::error_code ignored;
+  if (at == std::string::npos || std::filesystem::exists(flag, ignored)) {
+    const Path path = std::filesystem::absolute(Path(flag) / "").lexically_normal();
+    return {path.parent_path().filename().string(), flag};
+  }
+  return {flag.substr(0, at), flag.substr(at + 1)};
+}
+
+std::vector<ServedModel> adapters_of(const ServerOptions& options) {
+  std::vector<ServedModel> adapters;
+  for (const std::string& flag : options.adapters) {
+    const ServedModel adapter = flag.empty() ? ServedModel{} : adapter_of(flag);
+    if (adapter.name.empty() || adapter.source.empty())
+      fail_input("--adapter {}: expected DIR or NAME=DIR.", flag);
+    if (adapter.name == options.model.model ||
+        std::any_of(adapters.begin(), adapters.end(),
+                    [&](const ServedModel& other) { return other.name == adapter.name; }))
+      fail_input("--adapter {}: the name {} is taken. Give it another, as NAME=DIR.", flag, adapter.name);
+    adapters.push_back(adapter);
+  }
+  return adapters;
+}
+
+std::string bind_to_url(Listener& listener, const ServerOptions& options) {
+  const std::string& host = options.host;
+  if (host.empty()) fail_input("--host is empty. Give an address, such as 127.0.0.1.");
+  const int port = listener.bind(host, static_cast<int>(options.port));
+  if (port < 0) {
+    fail_input("cannot listen on {} port {}: {}. Try another --host or --port.", host, options.port,
+               errno != 0 ? std::strerror(errno) : "no such address");
+  }
+  if (options.api_key.empty() && !host.starts_with("127.") && host != "::1" && host != "localhost")
+    warn(fmt::format("anyone who can reach {} can use this server. Set --api-key.", host));
+  return fmt::format("http://{}:{}", host.find(':') == std::string::npos ? host : "[" + host + "]", port);
+}
+
+DecodePlan plan_serving(const AdaptedModel& model, const Machine& machine, const ServerOptions& options,
+                        int64_t context) {
+  if (options.cache_tokens > 0 && options.cache_tokens < context)
+    fail_input("--cache-tokens {} is less than the context, {}. Raise it, or lower --context.",
+               options.cache_tokens, context);
+  DecodeOptions decoding{options.batch, context, 0, ceil_div(options.cache_tokens, kPageTokens)};
+  DecodePlan plan = plan_decoding(model.base, machine, decoding, model.adapted);
+  if (options.cache_tokens == 0 && machine.backend->is_host()) {
+    const int64_t share = (usable_memory(*machine.backend) - plan.memory.total() + plan.memory.kv_cache) / 4;
+    decoding.pages = std::max<int64_t>(
+        std::min({plan.pages, kHostCacheTokens / kPageTokens, share / page_bytes(plan.program)}), 1);
+    plan = plan_decoding(model.base, machine, decoding, model.adapted);
+  }
+  require_fit(plan.memory, *machine.backend,
+              "Try a lower --context, --cache-tokens or --batch, or --quantize.");
+  return plan;
+}
+
+}  // namespace
+
+void serve(Machine& machine, const ServerOptions& options,
+           const std::function<void(const std::string&)>& on_ready,
+           const std::function<bool()>& should_stop) {
+  std::vector<ServedModel> served = adapters_of(options);
+  // Better to learn that the port is taken before loading than after.
+  std::unique_ptr<Listener> bound = make_listener();
+  const std::string url = bind_to_url(*bound, options);
+
+  std::vector<std::string> sources(served.size());
+  std::transform(served.begin(), served.end(), sources.begin(), std::mem_fn(&ServedModel::source));
+  const AdaptedModel loaded = load_with_adapters(options.model, sources);
+  const Model& model = loaded.base;
+  served.insert(served.begin(), {options.model.model.empty() ? model.name : options.model.model, model.name});
+  if (!model.required_text().chat)
+    warn("this model has no chat template, so it may not be tuned for conversation");
+  const int64_t context = settle_context(options.context, model);
+  DecodePlan plan = plan_serving(loaded, machine, options, context);
+  note(fmt::format("{} on {}: context {}, KV cache of {} tokens\n{}", model.name, machine.description(),
+                   format_count(context), format_count(plan.pages * kPageTokens), plan.memory.table()));
+  ParameterStore store = model.make_store(*machine.backend, machine.threads, 0);
+  Generator generator(machine, model, store, std::move(plan));
+  generator.claim_memory();  // or it would seem to leak for as long as prefixes fill the cache
+
+  Engine engine(generator, options.queue);
+  Routes routes(engine, {model, std::move(served), context}, options.api_key, options.seed);
+  const std::unique_ptr<Listener> listener = std::move(bound);  // its threads end before what they use
+  listener->start(static_cast<int>(options.queue) + kSpareThreads,
+                  [&](const HttpCall& call) { return routes.answer(call); });
+  on_ready(url);
+  engine.run(should_stop, kGraceSeconds);
+}
+
+}  // namespace lathe::server
