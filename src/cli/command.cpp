@@ -5,6 +5,7 @@
 #include <cctype>
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "core/error.h"
@@ -58,7 +59,8 @@ void print(std::string_view text) {
   }
 }
 
-bool stdout_is_terminal() { return ::isatty(STDOUT_FILENO) != 0; }
+// Open MPI gives its ranks a terminal even when their output goes to a file.
+bool stdout_is_terminal() { return ::isatty(STDOUT_FILENO) != 0 && !std::getenv("OMPI_COMM_WORLD_SIZE"); }
 
 std::string for_stdout(std::string_view text) {
   std::string shown(text);

@@ -57,6 +57,7 @@ int generate(Invocation& call);
 int info(Invocation& call);
 int pretrain(Invocation& call);
 int score(Invocation& call);
+int serve(Invocation& call);
 int tokenize(Invocation& call);
 
 }  // namespace lathe::cli

@@ -25,6 +25,8 @@ constexpr Command kCommands[] = {
      "lathe generate --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Why is the sky blue?'", true},
     {"chat", chat, "Talk to a model in the terminal",
      "lathe chat --model HuggingFaceTB/SmolLM2-135M-Instruct"},
+    {"serve", serve, "Answer the OpenAI HTTP API",
+     "lathe serve --model HuggingFaceTB/SmolLM2-135M-Instruct --port 8000"},
     {"score", score, "Print log-probabilities of rows, or the perplexity of a text",
      "lathe score --model openai-community/gpt2 --input book.txt"},
     {"tokenize", tokenize, "Print a text's token ids",

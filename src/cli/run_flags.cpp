@@ -21,16 +21,6 @@ void stop_on(int signal) {
   sigaction(signal, &action, nullptr);
 }
 
-// Until the loop first asks, there is nothing to save and a signal ends the process as usual.
-bool should_stop() {
-  static std::once_flag installed;
-  std::call_once(installed, [] {
-    for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGUSR1}) stop_on(signal);
-    std::signal(SIGPIPE, SIG_IGN);  // losing the log's reader must not lose the run
-  });
-  return stop_requested != 0;
-}
-
 void add_length_flags(Flags& flags, TrainOptions& t) {
   flags.add("--steps", t.steps, kPositive, "Optimizer steps");
   flags.add("--epochs", t.epochs, {kAboveZero.least, 1e6}, "Or passes over the data (default: 1)");
@@ -92,6 +82,15 @@ void add_optimizer_flags(Flags& flags, TrainOptions& t) {
 }
 
 }  // namespace
+
+bool should_stop() {
+  static std::once_flag installed;
+  std::call_once(installed, [] {
+    for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGUSR1}) stop_on(signal);
+    std::signal(SIGPIPE, SIG_IGN);  // losing the log's reader must not lose the run
+  });
+  return stop_requested != 0;
+}
 
 void add_run_flags(Flags& flags, RunOptions& run, const std::string& default_rate) {
   TrainOptions& t = run.train;

@@ -8,6 +8,9 @@ namespace lathe::cli {
 
 constexpr Range kSamples{0, 1e15};
 
+// Whether a signal has asked for an orderly end. Until the first call, signals end the process as usual.
+bool should_stop();
+
 // Also makes signals stop the run.
 void add_run_flags(Flags& flags, RunOptions& run, const std::string& default_rate);
 // After parsing.
