@@ -5,12 +5,14 @@
 #include <numeric>
 #include <sstream>
 
+#include "bench/statistics.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
 #include "core/random.h"
 #include "generate/generator.h"
 #include "graph/adapt.h"
+#include "graph/quantize.h"
 #include "models/adapter.h"
 #include "models/shapes.h"
 #include "train/trainer.h"
@@ -28,13 +30,6 @@ std::vector<TokenId> random_ids(const Model& model, int64_t count, uint64_t key)
   for (int64_t i = 0; i < count; ++i)
     ids[i] = static_cast<TokenId>(random_bits(key, i) % model.architecture.vocabulary());
   return ids;
-}
-
-double quantile(std::vector<double> values, double share) {
-  std::sort(values.begin(), values.end());
-  const double place = share * static_cast<double>(values.size() - 1);
-  return std::lerp(values[static_cast<size_t>(place)], values[static_cast<size_t>(std::ceil(place))],
-                   place - std::floor(place));
 }
 
 // Runs step(number) `warm_up` + options.steps times. The ratios compare time per token with the median's.
@@ -86,18 +81,35 @@ Figures measure_training(Machine& machine, const Model& model, const BenchOption
   });
 }
 
+// What one run reads of the weights, in the form that the device holds. An embedding reads only a few rows.
+int64_t weight_bytes_read(const Program& program, const Backend& backend) {
+  int64_t bytes = 0;
+  for (const Node& node : program.graph.nodes) {
+    if (node.is<EmbeddingOp>()) continue;
+    node.each_operand([&](Value value, char) {
+      const ValueInfo& info = program.graph[value];
+      if (info.storage != Storage::parameter) return;
+      const Parameter& parameter = program.graph.parameters[info.index];
+      bytes += backend.weight_bytes(parameter.rows, parameter.cols, info.form);
+    });
+  }
+  return bytes;
+}
+
 // Every prompt is new, so none finds its pages in the cache.
 Figures measure_sampling(Machine& machine, const BenchOptions& options, int64_t prompt_length,
                          int64_t new_tokens, int64_t counted) {
-  const Model model = random_model(options);
+  Model model = random_model(options);
+  if (options.quantize) quantize(model.graph(), *options.quantize);
   const int64_t length = prompt_length + new_tokens - 1;
   model.check_length(length, "a sequence");
   DecodePlan plan = plan_decoding(model, machine, {options.batch, length, options.max_tokens});
   require_fit(plan, machine);
   const MemoryPlan memory = plan.memory;
+  const int64_t weight_bytes = weight_bytes_read(plan.program, *machine.backend);
   ParameterStore store = model.make_store(*machine.backend, machine.threads, options.seed);
   Generator generator(machine, model, store, std::move(plan));
-  return measure(options, 2, memory, [&](int64_t step) {
+  Figures figures = measure(options, 2, memory, [&](int64_t step) {
     for (int64_t i = 0; i < options.batch; ++i) {
       generator.submit({.prompt = random_ids(model, prompt_length, random_bits(options.seed, step, i)),
                         .sampling = {.max_new_tokens = new_tokens, .temperature = 0, .ignore_eos = true}});
@@ -105,6 +117,8 @@ Figures measure_sampling(Machine& machine, const BenchOptions& options, int64_t 
     generator.run();
     return options.batch * counted;
   });
+  figures.emplace_back("weight_bytes", weight_bytes);
+  return figures;
 }
 
 std::vector<int64_t> example_lengths(const BenchOptions& options) {

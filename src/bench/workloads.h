@@ -14,6 +14,9 @@ struct BenchOptions {
   std::string shape = "llama-135m";
   int64_t batch = 4;
   int64_t sequence_length = 256;
+  int64_t hidden = 64;                           // an LSTM's width
+  int64_t cached_tokens = 4096, new_tokens = 1;  // of each sequence that is extended
+  std::optional<DType> quantize;
   int64_t steps = 3;  // timed, after warm-up
   int64_t max_tokens = 0;
   std::optional<Recompute> recompute;
@@ -30,6 +33,9 @@ Figures bench_pretrain(Machine& machine, const BenchOptions& options);
 Figures bench_generate(Machine& machine, const BenchOptions& options);
 // Prompts into an empty cache, with logits for the last token.
 Figures bench_prefill(Machine& machine, const BenchOptions& options);
+// One extension of the KV cache, in a layer of width 2,048 with 16 heads. `write_ms` is the QKV projection
+// and the write, with attention cut to each token's own key, and `step_ms` has the whole attention.
+Figures bench_extend(Machine& machine, const BenchOptions& options);
 // The best rates for a large product and for reading memory.
 Figures bench_machine(Machine& machine, const BenchOptions& options);
 

@@ -9,42 +9,86 @@
 #include "lathe/version.h"
 
 namespace lathe::cli {
+namespace {
 
-int bench(Invocation& call) {
-  BenchOptions o;
-  Figures (*workload)(Machine&, const BenchOptions&) = nullptr;
-  Flags& flags = call.flags;
-  flags.choice("workload", workload,
-               {{"finetune", bench_finetune},
-                {"pretrain", bench_pretrain},
-                {"generate", bench_generate},
-                {"prefill", bench_prefill},
-                {"machine", bench_machine}},
-               "What to time");
-  flags.required();
-  flags.add("--shape", o.shape, "A preset or a config.json");
-  flags.add("--batch", o.batch, {1, 65536}, "Sequences a step");
-  flags.add("--seq", o.sequence_length, kSize, "Their length, for pretrain and prefill");
-  flags.add("--lengths", o.lengths, "A file of their lengths, for finetune");
-  flags.add("--steps", o.steps, kPositive, "Timed steps, after warm-up");
-  add_memory_flags(flags, o.max_tokens, o.recompute);
-  if (!call.parse()) return kDone;
-  flags.only_if(workload == bench_finetune, {"--lengths"}, "on this workload");
-  o.seed = call.seed;
+struct Workload {
+  Figures (*run)(Machine&, const BenchOptions&) = nullptr;
+  std::string_view own_flags;  // those that some workloads refuse
+};
 
-  Machine& machine = call.machine();
-  Json line;
-  for (const auto& [name, value] : workload(machine, o)) line[name] = std::round(value * 1e4) / 1e4;
+const std::vector<std::pair<std::string, Workload>> kWorkloads = {
+    {"finetune", {bench_finetune, "--lengths"}},  {"pretrain", {bench_pretrain}},
+    {"generate", {bench_generate, "--quantize"}}, {"prefill", {bench_prefill, "--quantize"}},
+    {"extend", {bench_extend, "--cache --new"}},  {"machine", {bench_machine}},
+};
+
+// The cached and new tokens of AXLearn's published cases. Its memory figures imply two sequences in f32.
+constexpr std::pair<int64_t, int64_t> kExtendCases[] = {{1024, 1}, {4096, 1},  {32768, 1},
+                                                        {4096, 8}, {4096, 64}, {4096, 512}};
+constexpr int64_t kExtendBatch = 2;
+
+double rounded(double value) { return std::round(value * 1e4) / 1e4; }
+
+void print_line(Json line, const Machine& machine) {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   // A device allocates its plan and nothing else. The host's figure is the whole process's.
-  line["peak_gib"] = machine.backend->is_host()
-                         ? std::round(static_cast<double>(usage.ru_maxrss) / 0x1p20 * 1e4) / 1e4
-                         : line.value("planned_gib", 0.0);
+  line["peak_gib"] = machine.backend->is_host() ? rounded(static_cast<double>(usage.ru_maxrss) / 0x1p20)
+                                                : line.value("planned_gib", 0.0);
   line["device"] = machine.backend->name();
   line["dtype"] = name_of(machine.arithmetic);
   line["lathe"] = version();
   print(to_line(line) + "\n");
+}
+
+void print_extend_cases(Invocation& call, BenchOptions o) {
+  if (!call.flags.given("--batch")) o.batch = kExtendBatch;
+  const auto print_case = [&] {
+    Json line{{"cache", o.cached_tokens}, {"new", o.new_tokens}, {"batch", o.batch}};
+    for (const auto& [name, value] : bench_extend(call.machine(), o)) line[name] = value;
+    print_line(std::move(line), call.machine());
+  };
+  if (call.flags.given("--cache") || call.flags.given("--new")) return print_case();
+  for (const auto& sizes : kExtendCases) {
+    std::tie(o.cached_tokens, o.new_tokens) = sizes;
+    print_case();
+  }
+}
+
+}  // namespace
+
+int bench(Invocation& call) {
+  BenchOptions o;
+  Workload workload;
+  Flags& flags = call.flags;
+  flags.choice("workload", workload, kWorkloads, "What to time");
+  flags.required();
+  flags.add("--shape", o.shape, "A preset or a config.json");
+  flags.add("--batch", o.batch, {1, 65536}, "Sequences a step; extend takes 2 unless this is given");
+  flags.add("--seq", o.sequence_length, kSize, "Their length, for pretrain, prefill and lstm");
+  flags.add("--lengths", o.lengths, "A file of their lengths, for finetune");
+  flags.add("--hidden", o.hidden, {1, 1 << 16}, "The width, for lstm");
+  flags.add("--cache", o.cached_tokens, {0, kSize.most}, "Tokens that each sequence holds, for extend");
+  flags.add("--new", o.new_tokens, kSize, "Tokens that it gains; without both flags, extend runs six cases");
+  flags.choice("--quantize", o.quantize,
+               std::vector<std::pair<std::string, DType>>{{"int8", DType::int8}, {"int4", DType::int4}},
+               "Hold the matrices in this type, for generate and prefill");
+  flags.add("--steps", o.steps, kPositive, "Timed steps, after warm-up");
+  add_memory_flags(flags, o.max_tokens, o.recompute);
+  if (!call.parse()) return kDone;
+  for (const char* flag : {"--lengths", "--hidden", "--cache", "--new", "--quantize"})
+    flags.only_if(workload.own_flags.find(flag) != std::string_view::npos, {flag}, "on this workload");
+  flags.only_if(workload.run != bench_extend, {"--shape", "--seq", "--max-tokens", "--recompute"},
+                "on this workload");
+  o.seed = call.seed;
+
+  if (workload.run == bench_extend) {
+    print_extend_cases(call, o);
+    return kDone;
+  }
+  Json line;
+  for (const auto& [name, value] : workload.run(call.machine(), o)) line[name] = rounded(value);
+  print_line(std::move(line), call.machine());
   return kDone;
 }
 
