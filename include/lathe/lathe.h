@@ -1,0 +1,8 @@
+#pragma once
+
+// All of the public interface. docs/cpp.md describes it.
+#include "lathe/cache.h"
+#include "lathe/error.h"
+#include "lathe/model.h"
+#include "lathe/training.h"
+#include "lathe/version.h"

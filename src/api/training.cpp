@@ -1,0 +1,126 @@
+#include "lathe/training.h"
+
+#include <map>
+
+#include "api/engine.h"
+#include "api/options.h"
+#include "core/interruption.h"
+#include "core/progress.h"
+#include "graph/adapt.h"
+#include "train/trainer.h"
+
+namespace lathe::api {
+namespace {
+
+// A step may have any number of examples. This only bounds those in one micro-batch.
+constexpr int64_t kExamplesAtOnce = 256;
+
+lathe::Example joined(const Example& example, const lathe::Model& model, int64_t max_length, size_t index) {
+  const std::string where = fmt::format("example {}", index);
+  if (example.prompt.empty() || example.completion.empty())
+    fail_input("{} has an empty prompt or completion. Give each at least one token.", where);
+  in_range(where + ": weight", example.weight, -1e9, 1e9);
+  lathe::Example whole{example.prompt, std::vector<bool>(example.prompt.size(), false)};
+  whole.ids.insert(whole.ids.end(), example.completion.begin(), example.completion.end());
+  whole.trained.resize(whole.ids.size(), true);
+  model.check_ids(whole.ids, where);
+  if (std::ssize(whole.ids) > max_length)
+    fail_input("{} has {} tokens, and max_length is {}. Raise that.", where, whole.ids.size(), max_length);
+  return whole;
+}
+
+}  // namespace
+
+Finetuned finetune(const std::string& model, const Finetuning& run, const Training& training,
+                   const Hardware& hardware, const Poll& poll) {
+  FinetuneOptions options = finetune_options(model, training, run);
+  if (run.data.empty()) fail_input("name the file of examples with data.");
+  Machine machine(machine_options(hardware));
+  // Until the loop first asks, there is nothing to save, and an exception may pass straight through.
+  std::optional<InterruptionScope> downloads(std::in_place, poll);
+  std::exception_ptr interruption;
+  options.run.should_stop = [&] {
+    downloads.reset();
+    try {
+      if (poll && !interruption) poll();
+    } catch (...) {
+      interruption = std::current_exception();
+    }
+    return interruption != nullptr;
+  };
+  RunResult result;
+  try {
+    result = lathe::finetune(machine, std::move(options));
+  } catch (const Error& error) {
+    if (!interruption) throw;
+    warn(error.what());
+  }
+  if (interruption) std::rethrow_exception(interruption);
+  return {result.steps, result.loss, result.validation_loss};
+}
+
+struct Trainer::State {
+  FinetuneOptions options;
+  std::shared_ptr<Engine> engine;
+  std::optional<lathe::Trainer> trainer;
+  int64_t steps = 0;
+};
+
+Trainer::Trainer(const std::string& model, const Training& training, const Hardware& hardware,
+                 const Poll& poll)
+    : state_(std::make_shared<State>()) {
+  FinetuneOptions& o = state_->options = finetune_options(model, training, {.batch = kExamplesAtOnce});
+  const InterruptionScope downloads(poll);
+  std::optional<TrainPlan> plan;
+  state_->engine = std::make_shared<Engine>(hardware, training.seed, [&](const Machine& machine) {
+    lathe::Model loaded = lathe::Model::load(model);
+    o.max_length = length_for(loaded, o.max_length, "max_length");
+    o.method == Method::lora ? add_adapter(loaded, o.lora) : train_everything(loaded.graph());
+    plan = plan_training(loaded.graph(), machine, o.run.train, o.max_length - 1, false);
+    require_fit(*plan, machine);
+    return loaded;
+  });
+  state_->trainer.emplace(state_->engine->machine, state_->engine->store, std::move(*plan), o.run.train);
+}
+
+Model Trainer::model() const { return Model(state_->engine); }
+
+Step Trainer::step(const std::vector<Example>& examples, std::optional<double> lr, const Poll& poll) const {
+  const FinetuneOptions& options = state_->options;
+  const double rate = in_range("lr", lr, 0, 1e9).value_or(*options.run.train.learning_rate);
+  if (examples.empty()) fail_input("a step needs at least one example.");
+  // The loss kernel takes one scale for a micro-batch.
+  std::map<double, std::vector<lathe::Example>> by_weight;
+  for (size_t i = 0; i < examples.size(); ++i) {
+    lathe::Example whole = joined(examples[i], state_->engine->model, options.max_length, i);
+    by_weight[examples[i].weight].push_back(std::move(whole));
+  }
+
+  const Engine::Turn turn(*state_->engine, poll);
+  lathe::Trainer& trainer = *state_->trainer;
+  ++state_->steps;
+  PackedStep step;
+  for (const auto& [weight, group] : by_weight) {
+    // Each group has a number of its own, and so dropout masks of its own.
+    PackedStep part = trainer.pack_step(group, state_->steps + (std::ssize(step.batches) << 32));
+    step.tokens += part.tokens;
+    step.trained_tokens += part.trained_tokens;
+    for (Batch& batch : part.batches)
+      step.batches.emplace_back(std::move(batch)).loss_scale = static_cast<float>(weight);
+  }
+  trainer.launch(std::move(step), rate);
+  const StepResult result = trainer.finish();
+  return {result.loss, result.gradient_norm};
+}
+
+void Trainer::save(const std::filesystem::path& folder, bool overwrite) const {
+  const bool lora = state_->options.method == Method::lora;
+  check_output({.out = folder, .overwrite = overwrite}, lora);
+  Engine& engine = *state_->engine;
+  const Engine::Turn turn(engine);
+  make_folder(folder);
+  lora ? save_adapter(engine.model, state_->options.lora, engine.store, folder)
+       : engine.model.save(engine.store, folder);
+}
+
+}  // namespace lathe::api
