@@ -1,0 +1,24 @@
+"""Fine-tune, sample and score language models. Options are named after the flags of the `lathe` command."""
+
+from lathe import _native
+from lathe._cache import Cache, Sequence
+from lathe._model import Model, Sample
+from lathe._native import Error, InputError
+from lathe._training import Example, Finetuned, Step, Trainer, finetune
+from lathe._types import Array
+
+__version__ = _native.version
+__all__ = [
+    "Array",
+    "Cache",
+    "Error",
+    "Example",
+    "Finetuned",
+    "InputError",
+    "Model",
+    "Sample",
+    "Sequence",
+    "Step",
+    "Trainer",
+    "finetune",
+]

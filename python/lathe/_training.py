@@ -1,0 +1,56 @@
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Unpack
+
+from lathe import _native
+from lathe._model import Model
+from lathe._types import Finetuning, Ids, StrPath, Training
+
+
+@dataclass(frozen=True)
+class Finetuned:
+    steps: int
+    loss: float  # of the last step
+    val_loss: float | None
+
+
+def finetune(model: StrPath, data: StrPath, out: StrPath, **options: Unpack[Finetuning]) -> Finetuned:
+    """Does what `lathe finetune` does. On Ctrl-C it saves as the command does, and then raises."""
+    return Finetuned(*_native.finetune(os.fspath(model), {"data": data, "out": out, **options}))
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: Ids  # not trained
+    completion: Ids
+    weight: float = 1.0  # multiplies its gradient: an advantage, say
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float  # the mean over the completions' tokens, without the weights
+    grad_norm: float  # before clipping; if it is not finite, the step changed nothing
+
+
+class Trainer:
+    """Trains a model that can be sampled meanwhile."""
+
+    def __init__(self, model: StrPath, **options: Unpack[Training]) -> None:
+        self._native = _native.Trainer(os.fspath(model), options)
+
+    @property
+    def model(self) -> Model:
+        """Runs on the trainer's own weights, so it sees each step at once."""
+        model = Model.__new__(Model)
+        model._native = self._native.model()
+        return model
+
+    def step(self, examples: Iterable[Example], *, lr: float | None = None) -> Step:
+        """One AdamW step down sum(weight * loss of each completion token) / completion tokens."""
+        rows = [(example.prompt, example.completion, float(example.weight)) for example in examples]
+        return Step(*self._native.step(rows, lr))
+
+    def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
+        """A PEFT adapter or a transformers folder, by the method."""
+        self._native.save(folder, overwrite)
