@@ -20,7 +20,7 @@ using Poll = std::function<void()>;
 
 struct Hardware {
   std::string device = "auto";  // "cpu" or "cuda"
-  std::string dtype = "auto";   // of the arithmetic: "f32", "bf16" or "fp16"
+  std::string dtype = "auto";   // of the arithmetic: "f32", "bf16", "fp16" or "fp8"
   int64_t threads = 0;          // default: the CPUs this process may use
 };
 

@@ -20,7 +20,7 @@ Ids: TypeAlias = Sequence[int] | Array
 
 class Hardware(TypedDict, total=False):
     device: Literal["auto", "cpu", "cuda"] | None
-    dtype: Literal["auto", "f32", "bf16", "fp16"] | None
+    dtype: Literal["auto", "f32", "bf16", "fp16", "fp8"] | None
     threads: int | None
 
 

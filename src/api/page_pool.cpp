@@ -23,9 +23,7 @@ DecodePlan plan_for(const Engine& engine, const CacheSize& size) {
 }  // namespace
 
 PagePool::PagePool(std::shared_ptr<Engine> engine, const CacheSize& size)
-    : engine_(std::move(engine)),
-      decoder_(engine_->machine, engine_->store, plan_for(*engine_, size)),
-      weights_version_(engine_->store.version()) {}
+    : engine_(std::move(engine)), decoder_(engine_->machine, engine_->store, plan_for(*engine_, size)) {}
 
 void PagePool::sweep() {
   std::erase_if(sequences_, [](const auto& sequence) { return sequence.use_count() == 1; });
@@ -85,9 +83,9 @@ void PagePool::run_some(std::span<const Job> jobs) {
 
 void PagePool::write(std::vector<Job> jobs, const Poll& poll) {
   sweep();
-  if (std::exchange(weights_version_, engine_->store.version()) != engine_->store.version()) {
-    decoder_.cache();  // forgets the pages that no sequence holds
-    for (const auto& sequence : sequences_) sequence->written.truncate(0);
+  decoder_.cache();  // which notices new weights
+  for (const auto& sequence : sequences_) {
+    if (sequence->written.is_stale()) sequence->written.truncate(0);
   }
   ++calls_;
   for (const Job& job : jobs) {

@@ -45,7 +45,7 @@ class PagePool {
   // A handle just lets go of its sequence, and sweep() frees the pages. So no destructor waits for the
   // engine, which could deadlock a garbage collector.
   std::vector<std::shared_ptr<HeldSequence>> sequences_;
-  uint64_t weights_version_, calls_ = 0;
+  uint64_t calls_ = 0;
 };
 
 }  // namespace lathe::api

@@ -80,6 +80,15 @@ def test_generate_and_score_give_what_the_commands_give(folder, model, tmp_path)
     assert model.score(prompts) == [pytest.approx(row["logprobs"], abs=1e-4) for row in scored]
 
 
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_quantized_weights_are_those_of_the_command(folder, model, tmp_path, quantize):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "The otter"}])
+    [expected] = rows_of(command("score", model=folder, input=rows, quantize=quantize).stdout)
+    [scored] = lathe.Model(folder, quantize=quantize, **HARDWARE).score("The otter")
+    assert scored == pytest.approx(expected["logprobs"], abs=1e-4)
+    assert scored != model.score("The otter")[0]
+
+
 def test_finetune_gives_what_the_command_gives(folder, tmp_path):
     options = {"steps": 4, "batch": 3, "lr": 0.01, "lora_rank": 2, "lora_alpha": 3, "lora_dropout": 0.1}
     options |= {"warmup": 1, "schedule": "linear", "weight_decay": 0.1, "clip": 0.5, "seed": 3}
