@@ -5,8 +5,8 @@
 #include "api/engine.h"
 #include "api/options.h"
 #include "core/interruption.h"
-#include "core/progress.h"
 #include "graph/adapt.h"
+#include "train/checkpoint.h"
 #include "train/trainer.h"
 
 namespace lathe::api {
@@ -48,13 +48,7 @@ Finetuned finetune(const std::string& model, const Finetuning& run, const Traini
     }
     return interruption != nullptr;
   };
-  RunResult result;
-  try {
-    result = lathe::finetune(machine, std::move(options));
-  } catch (const Error& error) {
-    if (!interruption) throw;
-    warn(error.what());
-  }
+  const RunResult result = lathe::finetune(machine, std::move(options));
   if (interruption) std::rethrow_exception(interruption);
   return {result.steps, result.loss, result.validation_loss};
 }
@@ -115,6 +109,10 @@ Step Trainer::step(const std::vector<Example>& examples, std::optional<double> l
 
 void Trainer::save(const std::filesystem::path& folder, bool overwrite) const {
   const bool lora = state_->options.method == Method::lora;
+  if (has_checkpoint(folder))
+    fail_input(
+        "{}: holds the checkpoints of a run, which would not match these weights. Choose another folder.",
+        folder.string());
   check_output({.out = folder, .overwrite = overwrite}, lora);
   Engine& engine = *state_->engine;
   const Engine::Turn turn(engine);
