@@ -36,9 +36,10 @@ sanitize: ## Run the conformance suite under ASan and UBSan
 	cmake --build $(BUILD)/sanitize --target backends_tests
 	ctest --test-dir $(BUILD)/sanitize --output-on-failure --no-tests=error --tests-regex '^backends$$'
 
-parity: configure ## Compare with transformers and PEFT, and test the command line [SHARED=DIR]
-	cmake --build $(BUILD) --target lathe text_probe
+parity: configure ## Compare with transformers and PEFT, and test the command line and the Python package [SHARED=DIR]
 	scripts/install-python test
+	cmake -S . -B $(BUILD)  # which finds nanobind, now that it is installed
+	cmake --build $(BUILD) --target lathe lathe_python text_probe
 	$(if $(SHARED),,@echo "Without SHARED=DIR, the tests that read its tokenizers and texts are skipped.")
 	env -u SHARED $(if $(SHARED),SHARED="$(abspath $(SHARED))") LATHE_BUILD="$(abspath $(BUILD))" \
 	  "$(PYTHON)" -m pytest $(PYTEST_FLAGS)

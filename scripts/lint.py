@@ -22,7 +22,7 @@ def passes(*command: str | Path) -> bool:
 
 
 def clang_format(*flags: str) -> bool:
-    return passes("clang-format-14", *flags, *sources("include", "src", "tests"))
+    return passes("clang-format-14", *flags, *sources("examples", "include", "python", "src", "tests"))
 
 
 def python_tool(*words: str) -> bool:
@@ -84,7 +84,9 @@ def main() -> None:
         "ruff check": lambda: python_tool("ruff", "check", "--quiet"),
         "ruff format": lambda: python_tool("ruff", "format", "--quiet", "--check"),
         "mypy": lambda: python_tool("mypy", "--no-error-summary"),
-        "clang-tidy": lambda: tidy.check(args.build, [ROOT / "src", ROOT / "tests"]),
+        "clang-tidy": lambda: tidy.check(
+            args.build, [ROOT / name for name in ("examples", "python", "src", "tests")]
+        ),
     }
     formatters: dict[str, Callable[[], bool]] = {
         "clang-format": lambda: clang_format("-i"),

@@ -8,6 +8,8 @@
 #include <cstdio>
 #include <mutex>
 
+#include "core/interruption.h"
+
 namespace lathe {
 namespace {
 
@@ -72,6 +74,7 @@ Progress::~Progress() {
 }
 
 void Progress::update(int64_t done, std::string_view detail, bool as_line) {
+  InterruptionScope::poll();
   const double now = clock_.seconds();
   const bool finished = total_ > 0 && done >= total_;
   if (finished_ || (now < next_print_ && !finished && !as_line)) return;

@@ -73,7 +73,8 @@ Tensor Decoder::extend(std::span<const Extension> extensions) {
     batch.offsets.push_back(static_cast<int32_t>(batch.ids.size()));
     batch.pages.insert(batch.pages.end(), sequence.pages().begin(), sequence.pages().begin() + pages);
     batch.page_offsets.push_back(static_cast<int32_t>(batch.pages.size()));
-    if (extension.wants_logits) batch.scored_rows.push_back(batch.offsets.back() - 1);
+    for (auto back = static_cast<int32_t>(extension.wants_logits); back > 0; --back)
+      batch.scored_rows.push_back(batch.offsets.back() - back);
   }
   executor.run(batch);
   for (const Extension& extension : extensions) extension.sequence->append(extension.tokens);

@@ -40,7 +40,7 @@ void require_fit(const DecodePlan& plan, const Machine& machine);
 struct Extension {
   KvCache::Sequence* sequence;
   std::span<const TokenId> tokens;
-  bool wants_logits = true;  // for the last of them
+  int64_t wants_logits = 1;  // for this many of the last of them
 };
 
 // A model over a KV cache. Prefill and decoding are both extend().
@@ -56,7 +56,7 @@ class Decoder {
   // Pages written under earlier weights are no longer offered for reuse, and their sequences are stale.
   KvCache& cache();
 
-  // Returns logits on the device, a row for each extension that wants them. They last until the next call.
+  // Returns logits on the device, the rows that the extensions want, in order. They last until the next call.
   // The sequences must be under one adapter.
   Tensor extend(std::span<const Extension> extensions);
 

@@ -16,6 +16,9 @@ class Scorer {
  public:
   // For sequences of up to `length` tokens. Throws InputError, before allocating, if that does not fit.
   Scorer(Machine& machine, const Model& model, ParameterStore& store, int64_t length);
+  // With what compile_for_scoring() gave, for a caller that has checked that it fits.
+  Scorer(Machine& machine, ParameterStore& store, Program program)
+      : executor_(std::move(program), store, machine.trace.get()) {}
 
   // For each sequence, one value for each token after the first.
   std::vector<std::vector<float>> score(std::span<const std::vector<TokenId>> sequences);

@@ -75,7 +75,7 @@ bool Trainer::launch(PackedStep step, double learning_rate, const StopSignal& st
   for (Batch& batch : step.batches) {
     if (stop && &batch != &step.batches.front() && stop()) return false;
     // One divisor for the whole step, so the gradient does not depend on how the step was split.
-    batch.loss_scale = optimizer_.loss_scale() / static_cast<float>(trained_tokens_);
+    batch.loss_scale *= optimizer_.loss_scale() / static_cast<float>(trained_tokens_);
     executor_.run(batch, &batch == &step.batches.back());
   }
   optimizer_.launch(learning_rate);
