@@ -1,0 +1,170 @@
+"""Runs that are killed, stopped or out of disk go on to the result of an unbroken one."""
+
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from launching import has_steps, mpirun, needs_mpi, run, started, wait_until
+from program import command_line, lathe, metrics_of, refusal, rows_of, write_rows
+
+SHAPE = {"arch": "gpt", "layers": 2, "hidden": 64, "heads": 2, "seq": 31, "batch": 4}
+FIXTURE = Path(__file__).parent / "checkpoint_v1"
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    file = tmp_path_factory.mktemp("text") / "text.txt"
+    file.write_text("".join(f"Turn {i} of the handle.\n" for i in range(200)))
+    return file
+
+
+def result_in(out):
+    losses = [(row["step"], row["loss"]) for row in metrics_of(out)]
+    return next(out.glob("*model.safetensors")).read_bytes(), losses
+
+
+def kill_and_resume(launcher, kills, text, folder):
+    """Every step is saved and only one checkpoint is kept, so most kills land in a save."""
+
+    def line(out):
+        flags = {"data": text, "out": out, "steps": 40, "save_every": 1, "keep": 1, "val_split": 0.1}
+        return launcher + command_line("pretrain", val_every=7, **flags, **SHAPE)
+
+    run(line(folder / "unbroken"))
+    expected, chance, interrupted_saves = result_in(folder / "unbroken"), random.Random(kills), 0
+    for number in range(kills):
+        out = folder / str(number)
+        with started(line(out)) as process:
+            steps = chance.randint(0, 40)
+            while not has_steps(out, steps) and process.poll() is None:
+                time.sleep(0.001)
+            time.sleep(chance.uniform(0, 0.01))
+        interrupted_saves += len(list(out.glob("checkpoints/*"))) > 1
+        run(line(out))
+        assert result_in(out) == expected
+        assert len(metrics_of(out, "val_loss")) == 7
+        assert not list(out.glob("*.partial"))
+        shutil.rmtree(out)
+    return interrupted_saves
+
+
+def test_kills_change_no_bit(text, tmp_path):
+    kill_and_resume([], 6, text, tmp_path)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ranks, kills", [(1, 100), pytest.param(3, 20, marks=needs_mpi)])
+def test_many_kills_change_no_bit(ranks, kills, text, tmp_path):
+    interrupted_saves = kill_and_resume(mpirun(ranks), kills, text, tmp_path)
+    print(f"{interrupted_saves} of {kills} kills fell inside a save")
+    assert interrupted_saves > 0
+
+
+def test_a_failed_write_leaves_the_last_checkpoint_whole(text, tmp_path):
+    flags = {"data": text, "steps": 9, "save_every": 3, "keep": 1, **SHAPE}
+    lathe("pretrain", out=tmp_path / "unbroken", **flags)
+    out = tmp_path / "out"
+    lathe("pretrain", out=out, stop_after=3, status=75, **flags)
+
+    def limit_file_size():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    failed = run(command_line("pretrain", out=out, **flags), status=1, preexec_fn=limit_file_size)
+    assert "Earlier checkpoints are whole" in failed.stderr
+    assert [step.name for step in out.glob("checkpoints/*")] == ["step-00000003"]
+    assert "resuming after step 3" in lathe("pretrain", out=out, **flags).stderr
+    assert result_in(out) == result_in(tmp_path / "unbroken")
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(text, tmp_path):
+    flags = {"data": text, "steps": 9, "save_every": 3, "keep": 1, **SHAPE}
+    lathe("pretrain", out=tmp_path / "unbroken", **flags)
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    # Room for one checkpoint and a half.
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=2200k", "tmpfs", disk], capture_output=True
+    ).returncode:
+        pytest.skip("a small disk cannot be mounted here")
+    try:
+        assert "No space left" in lathe("pretrain", out=disk, status=1, **flags).stderr
+        run(["mount", "-o", "remount,size=20m", str(disk)])
+        assert "resuming after step 3" in lathe("pretrain", out=disk, **flags).stderr
+        assert result_in(disk) == result_in(tmp_path / "unbroken")
+    finally:
+        run(["umount", str(disk)])
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_finetune_resumes(method, text, tmp_path):
+    lathe("pretrain", data=text, out=tmp_path / "base", steps=2, **SHAPE)
+    rows = write_rows(
+        tmp_path / "rows.jsonl", [{"prompt": "a" * i, "completion": "b" * (9 - i)} for i in range(1, 8)]
+    )
+    flags = {"model": tmp_path / "base", "data": rows, "method": method, "batch": 3, "epochs": 3}
+    lathe("finetune", out=tmp_path / "unbroken", **flags)
+    out = tmp_path / "out"
+    assert "Stopped after 4 steps" in lathe("finetune", out=out, stop_after=4, status=75, **flags).stdout
+    rows.write_text(rows.read_text().replace("bbbbbbbb", "bbbbbbbc"))
+    assert "the training data is not the same" in refusal("finetune", out=out, **flags)
+    rows.write_text(rows.read_text().replace("c", "b").replace("bompletion", "completion"))
+    lathe("finetune", out=out, **flags)
+    assert result_in(out) == result_in(tmp_path / "unbroken")
+
+
+def test_a_signal_stops_a_run_that_then_resumes(text, tmp_path):
+    flags = {"data": text, "steps": 400, **SHAPE}
+    with started(command_line("pretrain", out=tmp_path / "out", **flags)) as process:
+        wait_until(lambda: has_steps(tmp_path / "out"), process)
+        os.kill(process.pid, signal.SIGTERM)
+        assert process.wait(60) == 75
+    lathe("pretrain", out=tmp_path / "out", **flags)
+    lathe("pretrain", out=tmp_path / "unbroken", **flags)
+    assert result_in(tmp_path / "out") == result_in(tmp_path / "unbroken")
+
+
+def test_the_log_gives_speed_skipped_steps_and_time_left(text, tmp_path):
+    log = lathe("pretrain", data=text, out=tmp_path, steps=6, log_every=2, **SHAPE).stderr
+    lines = [line for line in log.splitlines() if line.startswith("train:")]
+    assert [line.split()[2] for line in lines] == ["2/6", "4/6", "6/6"]
+    assert all(word in lines[0] for word in ["loss", "norm", "tokens/s", "TFLOP/s", "skipped 0", "left"])
+    assert (tmp_path / "loss.svg").exists()
+
+
+def test_a_checkpoint_of_version_1_resumes(tmp_path):
+    """The fixture was saved by two ranks after step 3. `losses.json` holds what that run went on to."""
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    shape = {"layers": 1, "hidden": 4, "heads": 1, "ffn": 8, "seq": 8, "batch": 4, "lr": 0.05, "steps": 6}
+    lathe("pretrain", data=tmp_path / "text.txt", out=tmp_path, **shape)
+    losses = [row["loss"] for row in metrics_of(tmp_path)]
+    assert losses == pytest.approx(json.loads((FIXTURE / "losses.json").read_text()), abs=1e-5)
+
+
+def test_a_checkpoint_of_a_later_version_is_refused_and_kept(text, tmp_path):
+    lathe("pretrain", data=text, out=tmp_path, steps=4, stop_after=2, status=75, **SHAPE)
+    manifest = tmp_path / "checkpoints/step-00000002/checkpoint.json"
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
+    assert "Upgrade Lathe" in refusal("pretrain", data=text, out=tmp_path, steps=4, **SHAPE)
+    assert manifest.exists()
+
+
+def test_explain_gives_costs_for_8_to_1024_ranks():
+    plan = rows_of(lathe("explain", shape="gpt-1.5b", batch=1, json=True).stdout)[0]
+    assert plan["parameters"] == 1_440_328_704
+    costs = {(cost["ranks"], cost["zero"]): cost for cost in plan["ranks"]}
+    assert sorted({ranks for ranks, _ in costs}) == [8, 16, 32, 64, 128, 256, 512, 1024]
+    f32 = 4 * plan["parameters"]
+    assert costs[8, 0]["memory"]["optimizer"] == 2 * f32
+    assert costs[8, 1]["memory"]["optimizer"] == pytest.approx(2 * f32 / 8, rel=0.01)
+    # A sum and a gather, and at stage 3 another gather for the backward pass.
+    for stage, passes in enumerate([2, 2, 2, 3]):
+        assert costs[8, stage]["traffic"] == pytest.approx(passes * f32 * 7 / 8, rel=0.03)
+    assert "1,024" in lathe("explain", shape="gpt-1.5b").stdout
