@@ -15,3 +15,8 @@ foreach(folder core formats text data dist ops backends graph runtime models gen
     add_subdirectory(src/${folder})
   endif()
 endforeach()
+
+# These spend their time in the folders below them, and take half as long again to compile at -O2.
+foreach(target lathe lathe_api lathe_bench lathe_models lathe_server lathe_train)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+endforeach()
