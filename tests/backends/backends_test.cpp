@@ -2,7 +2,12 @@
 
 #include <gmock/gmock.h>
 
+#include <cmath>
+
+#include "backends/cpu/backend.h"
+#include "backends/cpu/product.h"
 #include "core/error.h"
+#include "core/random.h"
 
 namespace lathe {
 namespace {
@@ -29,6 +34,77 @@ TEST(Backends, RefusesAnUnknownDevice) {
   EXPECT_THAT([&] { open_backend("gpu", threads); },
               ThrowsMessage<InputError>(HasSubstr("auto, cpu or cuda")));
 }
+
+TEST(Shares, DealEveryIndexOnceAndKeepBatchesApart) {
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    uint64_t draws = 0;
+    const auto below = [&](int limit) { return static_cast<int>(random_bits(seed, draws++) % limit); };
+    const int threads = 1 + below(6), count = below(90), batch = 1 + below(8), present = 1 + below(threads);
+    cpu::Shares shares(threads);
+    shares.deal(count, batch);
+    std::vector<int> dealt(count);
+    for (auto range = shares.take(0); range.begin < range.end; range = shares.take(below(present))) {
+      EXPECT_EQ(range.begin / batch, (range.end - 1) / batch);
+      for (int i = range.begin; i < range.end; ++i) ++dealt.at(i);
+    }
+    EXPECT_EQ(dealt, std::vector<int>(count, 1)) << "seed " << seed;
+  }
+}
+
+// Large enough for several passes down k and along n, and for several rows of blocks.
+class LargeProduct : public testing::TestWithParam<DType> {
+ protected:
+  static constexpr int64_t kRows = 270, kDepth = 2100, kCols = 1400;
+
+  // Rows [first, kRows) of a * b.
+  std::vector<float> product(int thread_count, int64_t first, bool transposed) {
+    ThreadPool threads(thread_count);
+    cpu::Context context(threads, cpu::chosen_instruction_set());
+    const int64_t rows = kRows - first;
+    std::vector<float> result(rows * kCols, NAN);
+    const Tensor c = Tensor::dense(result.data(), rows, kCols);
+    const Tensor a = transposed ? Tensor::dense(a_.data(), kDepth, kRows).col_range(first, rows)
+                                : Tensor::dense(a_.data(), kRows, kDepth).row_range(first, rows);
+    const auto add_one = [&](const cpu::Block& block, int) {
+      for (int64_t i = block.row; i < block.row + block.rows; ++i) {
+        for (int64_t j = block.col; j < block.col + block.cols; ++j) c.row(i)[j] += 1;
+      }
+    };
+    cpu::multiply(context, c, {a, transposed}, {Tensor::dense(b_.data(), kDepth, kCols)},
+                  {.arithmetic = GetParam(), .finish = add_one});
+    return result;
+  }
+
+  static std::vector<float> normal(int64_t count) {
+    std::vector<float> values(count);
+    fill_normal(values.data(), 0, count, count, 1);
+    return values;
+  }
+
+  std::vector<float> a_ = normal(kRows * kDepth), b_ = normal(kDepth * kCols);
+};
+
+TEST_P(LargeProduct, IsRightAndTheSameOnAnyThreadsAndInAnyBatch) {
+  for (const bool transposed : {false, true}) {
+    const std::vector<float> all = product(1, 0, transposed);
+    for (int64_t j = 0; j < kCols; j += 7) {
+      const int64_t i = j % kRows;
+      double sum = 1;
+      for (int64_t k = 0; k < kDepth; ++k) {
+        sum += double{round_to(GetParam(), a_[transposed ? k * kRows + i : i * kDepth + k])} *
+               round_to(GetParam(), b_[k * kCols + j]);
+      }
+      // Each addition may lose an epsilon of a sum near sqrt(kDepth), and the losses add like a random walk.
+      ASSERT_NEAR(all[i * kCols + j], sum, 4 * kDepth * 0x1p-23) << i << ", " << j;
+    }
+    for (const int64_t first : {int64_t{0}, kRows - 64, kRows - 1})
+      EXPECT_TRUE(product(3, first, transposed) == std::vector(all.begin() + first * kCols, all.end()))
+          << first;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, LargeProduct, testing::Values(DType::f32, DType::bf16),
+                         [](const auto& info) { return std::string(name_of(info.param)); });
 
 }  // namespace
 }  // namespace lathe

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <tuple>
 
 #include "backends/cpu/attention_tiles.h"
 #include "backends/cpu/kernels.h"
@@ -11,7 +12,13 @@ struct KeyTile {
   Tensor values;  // [kTileKeys, width]
 };
 
-// Longest first, so that threads finish together. Without `positions`, sequences start at 0.
+Upcoming upcoming(const Tensor& dense) { return {dense.data, 0, dense.size() * 4}; }
+
+int64_t first_tile(const AttentionOp& op, const Span& span) {
+  return op.first_key(span.position) / kTileKeys * kTileKeys;
+}
+
+// Without `positions`, sequences start at 0.
 std::vector<Span> spans_of(const Heads& heads, const Tensor& offsets, const Tensor& positions) {
   std::vector<Span> spans;
   for (int64_t s = 0; s + 1 < offsets.rows; ++s) {
@@ -23,12 +30,10 @@ std::vector<Span> spans_of(const Heads& heads, const Tensor& offsets, const Tens
       }
     }
   }
-  std::sort(spans.begin(), spans.end(),
-            [](const Span& a, const Span& b) { return a.tokens * a.end_key() > b.tokens * b.end_key(); });
   return spans;
 }
 
-// tile_at(first key, spare room) gives a tile of the span's sequence.
+// tile_at(first key, spare room) gives a tile of the span's sequence, and one to fetch from memory meanwhile.
 template <class TileAt>
 void attend(Context& c, int thread, const AttentionOp& op, const Args<AttentionOp>& t, const Span& span,
             TileAt tile_at) {
@@ -44,12 +49,13 @@ void attend(Context& c, int thread, const AttentionOp& op, const Args<AttentionO
   std::fill_n(largest, rows, -INFINITY);
   std::fill_n(sums, rows, 0.0f);
 
-  for (int64_t key = op.first_key(span.position) / kTileKeys * kTileKeys; key < span.end_key();
-       key += kTileKeys) {
-    const KeyTile tile = tile_at(key, spare);
+  for (int64_t key = first_tile(op, span); key < span.end_key(); key += kTileKeys) {
+    KeyTile tile, next;
+    std::tie(tile, next) = tile_at(key, spare);
     each_band(op, span, key, [&](const Band& band) {
       const Tensor scores = all_scores.row_range(0, band.rows).col_range(0, round_up(band.keys, simd.lanes));
-      multiply_here(simd, scores, {queries.row_range(band.first, band.rows)}, tile.keys, false);
+      multiply_here(simd, scores, {queries.row_range(band.first, band.rows)}, tile.keys, false,
+                    upcoming(next.keys));
       for (int64_t i = 0, row = band.first; i < band.rows; ++i, ++row) {
         simd.softmax_tile(visible_scores(op, span.position_of(row), band, scores, i), largest + row,
                           sums + row, outputs.row(row), width);
@@ -58,7 +64,8 @@ void attend(Context& c, int thread, const AttentionOp& op, const Args<AttentionO
                      band.keys, scores.row(i));
       }
       multiply_here(simd, outputs.row_range(band.first, band.rows), {scores},
-                    tile.values.row_range(0, band.keys), true);
+                    tile.values.row_range(0, band.keys), true, upcoming(next.values));
+      next = {};
     });
   }
   for (int64_t row = 0; row < rows; ++row) {
@@ -88,13 +95,16 @@ void fill_tile(const VectorKernels& simd, const Heads& heads, const Tensor& qkv,
 }  // namespace
 
 void run(const AttentionOp& op, const Args<AttentionOp>& t, Context& c) {
-  const std::vector<Span> spans = spans_of(op.heads, t.offsets, {});
+  std::vector<Span> spans = spans_of(op.heads, t.offsets, {});
+  // Longest first, so that threads finish together.
+  std::sort(spans.begin(), spans.end(),
+            [](const Span& a, const Span& b) { return a.tokens * a.end_key() > b.tokens * b.end_key(); });
   c.for_each(std::ssize(spans), [&](int64_t task, int thread) {
     const Span& span = spans[task];
     attend(c, thread, op, t, span, [&](int64_t key, const KeyTile& spare) {
       fill_tile(c.simd, op.heads, t.qkv, span.row - span.position + key,
                 std::min(kTileKeys, span.end_key() - key), span.key_head, spare, 0);
-      return spare;
+      return std::pair{spare, KeyTile{}};
     });
   });
 }
@@ -102,25 +112,39 @@ void run(const AttentionOp& op, const Args<AttentionOp>& t, Context& c) {
 void run(const CachedAttentionOp& op, const Args<CachedAttentionOp>& t, Context& c) {
   const Heads& heads = op.attention.heads;
   const std::vector<Span> spans = spans_of(heads, t.offsets, t.positions);
-  const auto write = [&](const Span& span) {
-    for (int64_t done = 0; done < span.tokens;) {
-      const int64_t slot = (span.position + done) % kPageTokens,
-                    count = std::min(kPageTokens - slot, span.tokens - done);
-      fill_tile(c.simd, heads, t.qkv, span.row + done, count, span.key_head,
-                cached_tile(heads, t, span, span.position + done), slot);
-      done += count;
+  // Writes what the span adds to the tile that starts at `key`.
+  const auto write = [&](const Span& span, int64_t key) {
+    const int64_t first = std::max(key, span.position), end = std::min(key + kTileKeys, span.end_key());
+    if (first >= end) return;
+    fill_tile(c.simd, heads, t.qkv, span.row + first - span.position, end - first, span.key_head,
+              cached_tile(heads, t, span, key), first - key);
+  };
+  // Decoding waits for memory, so each tile is fetched during the one before it, from one span to the next
+  // too.
+  const auto tile_after = [&](int64_t task, int64_t key) {
+    key += kTileKeys;
+    if (key >= spans[task].end_key()) {
+      if (++task == std::ssize(spans)) return KeyTile{};
+      key = first_tile(op.attention, spans[task]);
     }
+    const KeyTile tile = cached_tile(heads, t, spans[task], key);
+    return KeyTile{tile.keys, tile.values.row_range(0, std::min(kTileKeys, spans[task].end_key() - key))};
   };
   // A span reads what earlier spans of its sequence write. Where there are none, one loop does both.
   const bool independent = std::all_of(spans.begin(), spans.end(), [&](const Span& span) {
     return span.row == index_at(t.offsets, span.sequence);
   });
-  if (!independent) c.for_each(std::ssize(spans), [&](int64_t task, int) { write(spans[task]); });
-  c.for_each(std::ssize(spans), [&](int64_t task, int thread) {
+  c.for_ranges(independent ? 0 : std::ssize(spans), 1, [&](int64_t task, int64_t, int) {
     const Span& span = spans[task];
-    if (independent) write(span);
-    attend(c, thread, op.attention, {.qkv = t.qkv, .y = t.y}, span,
-           [&](int64_t key, const KeyTile&) { return cached_tile(heads, t, span, key); });
+    for (int64_t key = span.position / kTileKeys * kTileKeys; key < span.end_key(); key += kTileKeys)
+      write(span, key);
+  });
+  c.for_ranges(std::ssize(spans), 1, [&](int64_t task, int64_t, int thread) {
+    const Span& span = spans[task];
+    attend(c, thread, op.attention, {.qkv = t.qkv, .y = t.y}, span, [&](int64_t key, const KeyTile&) {
+      if (independent) write(span, key);
+      return std::pair{cached_tile(heads, t, span, key), tile_after(task, key)};
+    });
   });
 }
 

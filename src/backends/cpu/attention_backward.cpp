@@ -31,11 +31,11 @@ void differentiate(Context& c, int thread, const AttentionOp& op, const Args<Att
   float* expected = scratch.take(1, rows).row(0);  // the weights' mean gradient, which equals dy . y
   stack_heads(simd, span, t.qkv, op.scale, queries);
   stack_heads(simd, span, t.dy, 1, d_outputs);
+  const Tensor outputs = d_queries;  // borrows their room
+  stack_heads(simd, span, t.y, 1, outputs);
+  for (int64_t row = 0; row < rows; ++row)
+    expected[row] = simd.dot(d_outputs.row(row), outputs.row(row), width);
   std::fill_n(d_queries.row(0), d_queries.size(), 0.0f);
-  for (int64_t row = 0; row < rows; ++row) {
-    expected[row] =
-        simd.dot(d_outputs.row(row), t.y.row(span.row_of(row)) + span.head_of(row) * width, width);
-  }
 
   for (int64_t key = op.first_key(span.position) / kTileKeys * kTileKeys; key < span.end_key();
        key += kTileKeys) {

@@ -56,9 +56,14 @@ inline ScoreRow visible_scores(const AttentionOp& op, int64_t position, const Ba
 // Copies a span's heads out of `from`, a matrix [tokens, query heads * width], as stacked rows.
 inline void stack_heads(const VectorKernels& simd, const Span& span, const Tensor& from, float scale,
                         const Tensor& to) {
+  // The pieces are too short for the hardware to prefetch.
+  constexpr int64_t kTokensAhead = 4;
+  const int64_t count = span.group * to.cols;
   for (int64_t token = 0; token < span.tokens; ++token) {
-    simd.scale(from.row(span.row + token) + span.head_of(0) * to.cols, scale, span.group * to.cols,
-               to.row(token * span.group));
+    const float* heads = from.row(span.row + token) + span.head_of(0) * to.cols;
+    for (int64_t j = 0; j < count && token + kTokensAhead < span.tokens; j += 16)
+      __builtin_prefetch(heads + kTokensAhead * from.stride + j);
+    simd.scale(heads, scale, count, to.row(token * span.group));
   }
 }
 

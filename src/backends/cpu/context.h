@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "backends/cpu/onednn.h"
+#include "backends/cpu/shares.h"
 #include "backends/cpu/vector_kernels.h"
 #include "core/tensor.h"
 #include "core/threads.h"
@@ -30,11 +31,11 @@ class FlushSubnormals {
 class Context {
  public:
   Context(ThreadPool& threads, const VectorKernels& simd)
-      : simd(simd), threads_(threads), scratch_(threads.size()) {}
+      : simd(simd), threads_(threads), shares_(threads.size()), scratch_(2 * threads.size() + 1) {}
 
   int thread_count() const { return threads_.size(); }
 
-  // task(index, thread)
+  // task(index, thread), handed out in rising order.
   template <class Task>
   void for_each(int64_t count, const Task& task) {
     threads_.for_each(count, [&](int64_t index, int thread) {
@@ -43,11 +44,26 @@ class Context {
     });
   }
 
-  // task(begin, end, thread)
+  // task(begin, end, thread), on the ranges that Shares deals. A thread calls a copy of its own, which may
+  // keep state.
+  template <class Task>
+  void for_shares(int64_t count, int64_t batch, const Task& task) {
+    shares_.deal(count, batch);
+    for_each(std::min<int64_t>(count, thread_count()), [&](int64_t, int thread) {
+      Task own = task;
+      for (Shares::Range range = shares_.take(thread); range.begin < range.end; range = shares_.take(thread))
+        own(range.begin, range.end, thread);
+    });
+  }
+
+  // task(begin, end, thread), on pieces that are `grain` long, except the last.
   template <class Task>
   void for_ranges(int64_t count, int64_t grain, const Task& task) {
-    for_each(ceil_div(count, grain),
-             [&](int64_t i, int thread) { task(i * grain, std::min(count, (i + 1) * grain), thread); });
+    const auto piece = [&](int64_t i, int thread) {
+      task(i * grain, std::min(count, (i + 1) * grain), thread);
+    };
+    if (count <= grain) return for_each(count > 0 ? 1 : 0, piece);
+    for_shares(ceil_div(count, grain), 1, [&](int64_t i, int64_t, int thread) { piece(i, thread); });
   }
 
   // task(row), in pieces of about 64 KiB: long enough to pay for handing them out.
@@ -66,6 +82,10 @@ class Context {
     return reinterpret_cast<float*>(lines.data());
   }
 
+  // Two more of the kind, for multiply() alone: one for each thread, and one for all together.
+  float* left_scratch(int thread, int64_t floats) { return scratch(thread_count() + thread, floats); }
+  float* right_scratch(int64_t floats) { return scratch(2 * thread_count(), floats); }
+
   const VectorKernels& simd;
   std::unique_ptr<ProductLibrary> library;  // may be null
   float* workspace = nullptr;
@@ -76,6 +96,7 @@ class Context {
   };
 
   ThreadPool& threads_;
+  Shares shares_;
   std::vector<std::vector<Line>> scratch_;
 };
 

@@ -1,184 +1,159 @@
 #include "backends/cpu/product.h"
 
+#include "backends/cpu/factors.h"
+
 namespace lathe::cpu {
 namespace {
 
-// A task multiplies up to kBlockRows rows by a block of the right factor that stays in L2 (at most 192 KiB),
-// while six rows of the left factor at a time stay in L1 (at most 18 KiB).
+// A task multiplies some rows by a block of the right factor that stays in L2 (at most 192 KiB), while six
+// rows of the left factor at a time stay in L1 (at most 18 KiB).
 constexpr int64_t kBlockCols = 64;
 constexpr int64_t kBlockWords = 768;
-constexpr int64_t kBlockRows = 516;
-// Tasks read this much of k before any moves on, so that the left factor's part stays in L3.
-constexpr int64_t kPassDepth = 4096;
+// A pass covers as many blocks of k as keep a task's rows of the left factor in L2.
+constexpr int64_t kLeftWords = 128 << 10;
+// A plain right factor is packed this much at a time, which stays in L3.
+constexpr int64_t kPackedBytes = 4 << 20;
 // From here on, widening a block of bf16 weights once costs less than widening it in every tile.
 constexpr int64_t kWidenRows = 48;
 // For oneDNN, a depth that varies from step to step is cut into these.
 constexpr int64_t kLibraryDepth = 128;
-// Up to here a product waits for memory, and reading each panel from end to end matters most.
-constexpr int64_t kFewRows = 6;
-
-int64_t padded_words(int64_t k, DType arithmetic) {
-  return padded_stride(arithmetic == DType::bf16 ? ceil_div(k, 2) : k);
-}
-
-// The left factor as rows of 32-bit words: one f32 each, or two bf16.
-Tensor prepare_left(Context& c, const Factor& a, const ProductOptions& options) {
-  if (product_workspace(a, options.arithmetic) == 0) return a.matrix;
-  const int64_t k = a.cols();
-  // oneDNN reads dense rows only.
-  const bool dense = c.library && options.arithmetic == DType::bf16;
-  const Tensor words{options.workspace, a.rows(), k,
-                     dense ? ceil_div(k, 2) : padded_words(k, options.arithmetic)};
-  const auto round_row = [&](const float* from, int64_t row) {
-    if (options.arithmetic == DType::f16) return c.simd.round_to_f16(from, k, words.row(row));
-    words.row<uint32_t>(row)[(k - 1) / 2] = 0;
-    c.simd.narrow_to_bf16(from, k, words.row(row));
-  };
-  if (!a.transposed) {
-    c.for_rows(a.matrix, [&](int64_t row) { round_row(a.matrix.row(row), row); });
-    return words;
-  }
-  c.for_ranges(a.rows(), 64, [&](int64_t begin, int64_t end, int thread) {
-    const float* from = a.matrix.row(0) + begin;
-    if (options.arithmetic == DType::f32) {
-      return c.simd.transpose(from, a.matrix.stride, k, end - begin, words.row(begin), words.stride);
-    }
-    const int64_t stride = padded_words(k, DType::f32);
-    float* turned = c.scratch(thread, (end - begin) * stride);
-    c.simd.transpose(from, a.matrix.stride, k, end - begin, turned, stride);
-    for (int64_t row = begin; row < end; ++row) round_row(turned + (row - begin) * stride, row);
-  });
-  return words;
-}
+constexpr int64_t kMostLibraryDepth = 4096;
+// Up to here a product waits for memory, and its tiles prefetch their own panels.
+constexpr int64_t kFewRows = 3;
 
 // Cuts [0, total) into equal pieces of at most `largest`, each a multiple of `unit`.
 int64_t even_piece(int64_t total, int64_t largest, int64_t unit) {
   return round_up(ceil_div(total, ceil_div(total, largest)), unit);
 }
 
-// How much of k one block covers.
-int64_t block_depth(const Context& c, const Factor& b, DType arithmetic) {
-  if (c.library)
-    return b.matrix.layout == Layout::plain ? kLibraryDepth : even_piece(b.rows(), kPassDepth, 32);
-  return even_piece(b.rows(), kBlockWords * (arithmetic == DType::bf16 ? 2 : 1), 32);
+// How many rows one block covers: enough to hide the fetching of the next panels, or to pay for widening
+// these.
+int64_t block_height(const Context& c, int64_t m, DType arithmetic) {
+  return even_piece(m, c.library ? 516 : arithmetic == DType::bf16 ? 132 : 258, 6);
 }
 
-// The blocks of a result, in the order they are handed out.
-class Blocks {
+// How much of k one block covers. This alone decides the order of a sum, so it must not depend on the rows.
+int64_t block_depth(const Context& c, const Factor& b, DType arithmetic) {
+  if (c.library)
+    return b.matrix.layout == Layout::plain ? kLibraryDepth : even_piece(b.rows(), kMostLibraryDepth, 32);
+  return even_piece(b.rows(), kBlockWords * values_in_word(arithmetic), 32);
+}
+
+// Numbers the strips of a result: down each block, then along each row of blocks. Threads take whole blocks
+// until few are left.
+class Strips {
  public:
-  Blocks(int64_t m, int64_t n, int64_t threads) : m_(m), n_(n), block_rows_(even_piece(m, kBlockRows, 6)) {
-    per_row_ = ceil_div(n, kBlockCols);
-    const int64_t count = ceil_div(m, block_rows_) * per_row_;
-    // The last blocks are cut into strips, so that threads finish together.
-    whole_ = threads == 1 ? count : std::max<int64_t>(count - threads, 0);
-    strips_ = std::clamp<int64_t>(block_rows_ / 96, 1, std::max<int64_t>(4, 2 * threads / count));
-    size_ = whole_ + (count - whole_) * strips_;
-  }
+  Strips(int64_t m, int64_t n, int64_t block_rows)
+      : m_(m),
+        n_(n),
+        block_rows_(block_rows),
+        per_row_(ceil_div(n, kBlockCols)),
+        per_block_(std::max<int64_t>(block_rows_ / kWidenRows, block_rows_ >= 24 ? 2 : 1)) {}
 
-  int64_t size() const { return size_; }
+  int64_t per_block() const { return per_block_; }
+  int64_t size() const { return ceil_div(m_, block_rows_) * per_row_ * per_block_; }
 
-  Block operator[](int64_t task) const {
-    const int64_t index = task < whole_ ? task : whole_ + (task - whole_) / strips_;
-    const int64_t row = index / per_row_ * block_rows_, col = index % per_row_ * kBlockCols;
-    const int64_t rows = std::min(block_rows_, m_ - row), cols = std::min(kBlockCols, n_ - col);
-    if (task < whole_) return {row, rows, col, cols};
-    const int64_t strip_rows = round_up(ceil_div(rows, strips_), 6),
-                  skipped = (task - whole_) % strips_ * strip_rows;
-    return {row + skipped, std::min(strip_rows, rows - skipped), col, cols};
+  // Strips [begin, end) of one block.
+  Block joined(int64_t begin, int64_t end) const {
+    const int64_t block = begin / per_block_, top = block / per_row_ * block_rows_,
+                  col = block % per_row_ * kBlockCols;
+    const auto row = [&](int64_t strip) {
+      return std::min(m_, top + (strip - block * per_block_) * (block_rows_ / 6) / per_block_ * 6);
+    };
+    return {row(begin), row(end) - row(begin), col, std::min(kBlockCols, n_ - col)};
   }
 
  private:
-  int64_t m_, n_, block_rows_, per_row_, whole_, strips_, size_;
+  int64_t m_, n_, block_rows_, per_row_, per_block_;
 };
 
-struct Panels {
-  const char* first;
-  int64_t bytes;  // from one to the next
-  DType dtype;
-};
+// The product by one part of the right factor.
+struct Pass {
+  Tensor result;
+  Block part;
+  Panels panels;
+  int64_t depth;  // of a block
+  DType arithmetic;
+  bool accumulate;
+  bool packed_here;
 
-// b[k : k + depth, block's columns], in place or in the thread's scratch.
-Panels panels_for(Context& c, int thread, const Factor& b, DType arithmetic, const Block& block, int64_t k,
-                  int64_t depth) {
-  const VectorKernels& simd = c.simd;
-  const Tensor& matrix = b.matrix;
-  const int64_t count = ceil_div(block.cols, simd.panel_width),
-                bytes = panel_bytes(simd, round_up(depth, 2), arithmetic);
-  const auto scratch = [&] { return c.scratch(thread, count * bytes / 4); };
-  if (matrix.layout == Layout::plain) {
-    simd.pack({b.transposed ? matrix.address(block.col, k) : matrix.address(k, block.col), matrix.dtype,
-               b.transposed ? 1 : matrix.stride, b.transposed ? matrix.stride : 1, depth, block.cols,
-               scratch(), bytes, panel_format(arithmetic)});
-    return {reinterpret_cast<char*>(scratch()), bytes, arithmetic};
+  // `block` counts its columns, and `k` its rows, from the part's first. `left` holds the block's rows.
+  void multiply(Context& c, int thread, const Tensor& left, const Block& block, int64_t k) const {
+    const VectorKernels& simd = c.simd;
+    const int64_t rows = std::min(depth, part.rows - k);
+    Panels b = panels.from(simd, k, block.col);
+    if (b.dtype == DType::bf16 && arithmetic == DType::f32 && block.rows >= kWidenRows)
+      b = widened(c, thread, b, rows, block.cols);
+    const auto rows_from = [&](int64_t row) {
+      return Product{.a = left.row(row) + k / values_in_word(arithmetic),
+                     .a_row = left.stride,
+                     .a_step = 1,
+                     .b = b.first,
+                     .b_step = panel_bytes(simd, 1, b.dtype),
+                     .b_panel = b.stride,
+                     .c = result.row(block.row + row) + part.col + block.col,
+                     .c_row = result.stride,
+                     .m = block.rows - row,
+                     .n = block.cols,
+                     .k = rows,
+                     .accumulate = accumulate || k > 0,
+                     .format = arithmetic == DType::bf16 ? PanelFormat::bf16_dot : panel_format(b.dtype),
+                     .upcoming = after(simd, block, k)};
+    };
+    // oneDNN builds code for each depth, and only a weight's depth is the same at every step.
+    const bool offered = c.library && (!packed_here || rows == kLibraryDepth);
+    simd.multiply(rows_from(offered ? c.library->multiply(rows_from(0), thread) : 0));
   }
-  const int64_t whole = panel_bytes(simd, b.rows(), matrix.dtype);
-  const char* first = static_cast<char*>(matrix.data) + block.col / simd.panel_width * whole +
-                      panel_bytes(simd, k, matrix.dtype);
-  if (matrix.dtype != DType::bf16 || arithmetic != DType::f32 || block.rows < kWidenRows)
-    return {first, whole, matrix.dtype};
-  for (int64_t i = 0; i < count; ++i) simd.widen_panel(first + i * whole, depth, scratch() + i * bytes / 4);
-  return {reinterpret_cast<char*>(scratch()), bytes, DType::f32};
-}
 
-// result[block] (+)= a[block's rows, k : k + depth] * b[k : k + depth, block's columns]
-void multiply_block(Context& c, int thread, const Tensor& result, const Tensor& a, const Factor& b,
-                    DType arithmetic, const Block& block, int64_t k, int64_t depth, bool accumulate) {
-  const Panels panels = panels_for(c, thread, b, arithmetic, block, k, depth);
-  const bool dot = arithmetic == DType::bf16;
-  const auto rows_from = [&](int64_t row) {
-    return Product{a.row(row) + (dot ? k / 2 : k),
-                   a.stride,
-                   1,
-                   panels.first,
-                   panel_bytes(c.simd, 1, panels.dtype),
-                   panels.bytes,
-                   result.row(row) + block.col,
-                   result.stride,
-                   block.row + block.rows - row,
-                   block.cols,
-                   depth,
-                   accumulate,
-                   dot ? PanelFormat::bf16_dot : panel_format(panels.dtype)};
-  };
-  // oneDNN builds code for each depth, and only a weight's depth is the same at every step.
-  const bool offered = c.library && (b.matrix.layout != Layout::plain || depth == kLibraryDepth);
-  const int64_t done = offered ? c.library->multiply(rows_from(block.row), thread) : 0;
-  c.simd.multiply(rows_from(block.row + done));
-}
+  // Deeper in the same block, or else the block beside it.
+  Upcoming after(const VectorKernels& simd, const Block& block, int64_t k) const {
+    if (result.rows <= kFewRows) return {};
+    const bool deeper = k + depth < part.rows;
+    const int64_t row = deeper ? k + depth : 0, col = deeper ? block.col : block.col + block.cols;
+    return {panels.from(simd, row, col < part.cols ? col : 0).first, panels.stride,
+            panel_bytes(simd, std::min(depth, part.rows - row), panels.dtype)};
+  }
+};
 
 }  // namespace
 
-int64_t panel_bytes(const VectorKernels& simd, int64_t k, DType dtype) {
-  return simd.panel_width * (dtype == DType::bf16 ? round_up(k, 2) : k) * size_of(dtype);
-}
-
-PanelFormat panel_format(DType dtype) {
-  return dtype == DType::f32 ? PanelFormat::f32 : dtype == DType::f16 ? PanelFormat::f16 : PanelFormat::bf16;
-}
-
-int64_t product_workspace(const Factor& a, DType arithmetic) {
-  return a.transposed || arithmetic != DType::f32 ? a.rows() * padded_words(a.cols(), arithmetic) * 4 : 0;
-}
+int64_t product_workspace(const Factor&, DType) { return 0; }
 
 void multiply(Context& c, const Tensor& result, const Factor& a, const Factor& b,
               const ProductOptions& options) {
-  const int64_t k = a.cols();
+  const int64_t k = a.cols(), n = result.cols;
   if (result.size() == 0 || k == 0) return;
-  const Tensor left = prepare_left(c, a, options);
-  const Blocks blocks(result.rows, result.cols, c.thread_count());
-  const int64_t depth = block_depth(c, b, options.arithmetic);
-  const int64_t pass_depth = result.rows <= kFewRows ? k : kPassDepth / depth * depth;
-  for (int64_t first = 0; first < k; first += pass_depth) {
-    const int64_t end = std::min(k, first + pass_depth);
-    c.for_each(blocks.size(), [&](int64_t task, int thread) {
-      const Block block = blocks[task];
-      if (block.rows <= 0) return;
-      for (int64_t at = first; at < end; at += depth) {
-        multiply_block(c, thread, result, left, b, options.arithmetic, block, at, std::min(depth, end - at),
-                       options.accumulate || at > 0);
-      }
-      if (end == k && options.finish) options.finish(block, thread);
-    });
+  const DType arithmetic = options.arithmetic;
+  const bool plain = b.matrix.layout == Layout::plain;
+  const int64_t height = block_height(c, result.rows, arithmetic), depth = block_depth(c, b, arithmetic);
+  const int64_t pass_blocks =
+      std::max<int64_t>(kLeftWords * values_in_word(arithmetic) / (height * depth), 1);
+  const int64_t pass_depth = std::min(k, pass_blocks * depth);
+  const int64_t pass_cols =
+      plain ? even_piece(n, kPackedBytes / (pass_depth * size_of(arithmetic)), kBlockCols) : n;
+  for (int64_t col = 0; col < n; col += pass_cols) {
+    for (int64_t row = 0; row < k; row += pass_depth) {
+      const Block part{row, std::min(pass_depth, k - row), col, std::min(pass_cols, n - col)};
+      const Pass pass{result, part,       panels_of(c, b, part, arithmetic),
+                      depth,  arithmetic, options.accumulate || row > 0,
+                      plain};
+      const Strips strips(result.rows, part.cols, height);
+      // A thread goes along a row of blocks, and keeps their rows of the left factor from one to the next.
+      const auto task = [&, left = Tensor{}, top = int64_t{0}](int64_t begin, int64_t end,
+                                                               int thread) mutable {
+        const Block block = strips.joined(begin, end);
+        if (block.rows == 0) return;
+        if (block.row < top || block.row + block.rows > top + left.rows) {
+          top = block.row;
+          left = left_words(c, thread, a, {top, block.rows, row, part.rows}, arithmetic);
+        }
+        for (int64_t at = 0; at < part.rows; at += depth)
+          pass.multiply(c, thread, left.row_range(block.row - top, block.rows), block, at);
+        if (row + part.rows == k && options.finish)
+          options.finish({block.row, block.rows, col + block.col, block.cols}, thread);
+      };
+      c.for_shares(strips.size(), strips.per_block(), task);
+    }
   }
 }
 

@@ -36,21 +36,21 @@ struct ProductOptions {
   std::function<void(const Block&, int thread)> finish;
 };
 
-// Room for a copy of `a`, where it has to be transposed or rounded.
+// None: copies of the factors are made in the context's scratch.
 int64_t product_workspace(const Factor& a, DType arithmetic);
 
-// result = a * b. `a` is f32. `b` is either plain, and packed here block by block, or a weight packed for
+// result = a * b. `a` is f32. `b` is either plain, and packed here part by part, or a weight packed for
 // this use.
 void multiply(Context& c, const Tensor& result, const Factor& a, const Factor& b,
               const ProductOptions& options);
 
 // On the calling thread, for small f32 matrices, neither of them packed.
 inline void multiply_here(const VectorKernels& simd, const Tensor& result, const Factor& a, const Tensor& b,
-                          bool accumulate) {
+                          bool accumulate, const Upcoming& upcoming = {}) {
   const int64_t stride = a.matrix.stride;
   simd.multiply({a.matrix.data, a.transposed ? 1 : stride, a.transposed ? stride : 1, b.data, b.stride * 4,
                  simd.panel_width * 4, result.row(0), result.stride, result.rows, result.cols, b.rows,
-                 accumulate});
+                 accumulate, PanelFormat::f32, upcoming});
 }
 
 }  // namespace lathe::cpu

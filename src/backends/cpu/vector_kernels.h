@@ -18,6 +18,12 @@ enum class PanelFormat : uint8_t {
   bf16_dot,  // the same, and the left factor is in bf16 too, with its rows zero-padded to an even length
 };
 
+// Panels that the thread will multiply by next, to be fetched from memory in the meantime.
+struct Upcoming {
+  const void* first = nullptr;
+  int64_t stride = 0, bytes = 0;  // from one panel to the next, and to fetch of each
+};
+
 // c[m, n] = a[m, k] * b[k, n], or += with `accumulate`. Each element is summed in order of k, so its bits do
 // not depend on the other rows or columns. An f32 `b` may be any row-major matrix; others are whole panels.
 struct Product {
@@ -30,6 +36,7 @@ struct Product {
   int64_t m, n, k;
   bool accumulate = false;
   PanelFormat format = PanelFormat::f32;
+  Upcoming upcoming;
 };
 
 // Lays b[k, n] out as zero-padded panels. One of the two strides is 1.
@@ -78,6 +85,9 @@ struct VectorKernels {
   void (*widen_panel)(const void* from, int64_t k, float* to);
   // Moves 32-bit words: to[j, i] = from[i, j].
   void (*transpose)(const void* from, int64_t from_row, int64_t rows, int64_t cols, void* to, int64_t to_row);
+  // The same from f32 to bf16. The rows of `to` are zero-padded to an even length, and `to_row` counts pairs.
+  void (*transpose_to_bf16)(const float* from, int64_t from_row, int64_t rows, int64_t cols, void* to,
+                            int64_t to_row);
   void (*widen)(const void* from, DType dtype, int64_t count, float* to);
   void (*narrow_to_bf16)(const float* from, int64_t count, void* to);
   // The nearest f16 values, still as f32.

@@ -1,6 +1,7 @@
 #include "backends/cpu/simd/elementwise.h"
 #include "backends/cpu/simd/layout.h"
 #include "backends/cpu/simd/norm.h"
+#include "backends/cpu/simd/pack.h"
 #include "backends/cpu/simd/product.h"
 #include "backends/cpu/simd/softmax.h"
 
@@ -20,6 +21,7 @@ extern constinit const VectorKernels kKernels = {
     .pack = pack,
     .widen_panel = widen_panel,
     .transpose = transpose,
+    .transpose_to_bf16 = transpose_to_bf16,
     .widen = widen,
     .narrow_to_bf16 = narrow_to_bf16,
     .round_to_f16 = round_to_f16,

@@ -1,10 +1,14 @@
 #pragma once
 
 #include "backends/cpu/simd/product.h"
+#include "backends/cpu/simd/shuffles.h"
 
 // Changes of type and layout.
 namespace lathe::cpu {
 namespace {
+
+// How far ahead of its reading a conversion fetches.
+constexpr int kAheadWords = 512;
 
 LATHE_INLINE Halves load_halves(const uint16_t* from, int64_t count) {
   if (count >= kLanes) return load<Halves>(from);
@@ -13,17 +17,25 @@ LATHE_INLINE Halves load_halves(const uint16_t* from, int64_t count) {
   return x;
 }
 
+// The first `count` values, and zeros after them.
+LATHE_INLINE Vec load_as_f32(const void* from, DType dtype, int64_t count) {
+  if (count <= 0) return Vec{};
+  if (dtype == DType::f32) return count >= kLanes ? load(from) : load_first(from, count);
+  const Halves x = load_halves(static_cast<const uint16_t*>(from), count);
+  return dtype == DType::f16 ? widen_f16(x) : low_halves(__builtin_convertvector(x, Bits));
+}
+
 void widen(const void* from, DType dtype, int64_t count, float* to) {
+  const int64_t element = dtype == DType::f32 ? 4 : 2;
   each_vector(count, [&](auto at) {
-    if (dtype == DType::f32) return at.put(to, at(static_cast<const float*>(from)));
-    const Halves x = load_halves(static_cast<const uint16_t*>(from) + at.index, at.count);
-    at.put(to, dtype == DType::f16 ? widen_f16(x) : low_halves(__builtin_convertvector(x, Bits)));
+    at.put(to, load_as_f32(static_cast<const char*>(from) + at.index * element, dtype, at.count));
   });
 }
 
 void narrow_to_bf16(const float* from, int64_t count, void* to) {
-  each_vector(count, [&](auto at) {
-    const Halves x = __builtin_convertvector(round_to_bf16(at(from)), Halves);
+  each_vector(count, [=](auto at) {
+    __builtin_prefetch(from + at.index + kAheadWords);
+    const Halves x = narrow_bf16(at(from));
     __builtin_memcpy(static_cast<uint16_t*>(to) + at.index, &x, at.count * 2);
   });
 }
@@ -32,32 +44,47 @@ void round_to_f16(const float* from, int64_t count, float* to) {
   each_vector(count, [&](auto at) { at.put(to, widen_f16(narrow_f16(at(from)))); });
 }
 
-void transpose(const void* from, int64_t from_row, int64_t rows, int64_t cols, void* to, int64_t to_row) {
-  const auto source = [=](int64_t i, int64_t j) {
-    return static_cast<const char*>(from) + 4 * (i * from_row + j);
-  };
-  const auto target = [=](int64_t i, int64_t j) { return static_cast<char*>(to) + 4 * (j * to_row + i); };
-  const int64_t whole_rows = rows / 4 * 4, whole_cols = cols / 4 * 4;
-  // 16 rows at a time, so that each cache line of the result is written whole.
-  for (int64_t band = 0; band < whole_rows; band += 16) {
-    for (int64_t j = 0; j < whole_cols; j += 4) {
-      for (int64_t i = band; i < least(band + 16, whole_rows); i += 4) {
-        const Quad r0 = load<Quad>(source(i, j)), r1 = load<Quad>(source(i + 1, j));
-        const Quad r2 = load<Quad>(source(i + 2, j)), r3 = load<Quad>(source(i + 3, j));
-        const Quad t0 = __builtin_shufflevector(r0, r1, 0, 4, 1, 5),
-                   t1 = __builtin_shufflevector(r0, r1, 2, 6, 3, 7);
-        const Quad t2 = __builtin_shufflevector(r2, r3, 0, 4, 1, 5),
-                   t3 = __builtin_shufflevector(r2, r3, 2, 6, 3, 7);
-        store(target(i, j), __builtin_shufflevector(t0, t2, 0, 1, 4, 5));
-        store(target(i, j + 1), __builtin_shufflevector(t0, t2, 2, 3, 6, 7));
-        store(target(i, j + 2), __builtin_shufflevector(t1, t3, 0, 1, 4, 5));
-        store(target(i, j + 3), __builtin_shufflevector(t1, t3, 2, 3, 6, 7));
-      }
-    }
+// to[j, i] = word j of row_at(i), for a square of kLanes of which `rows` by `cols` are stored.
+template <class RowAt>
+LATHE_INLINE void transpose_square(RowAt row_at, int64_t rows, int64_t cols, float* to, int64_t to_row) {
+  Vec square[kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) square[i] = i < rows ? row_at(i) : Vec{};
+  transpose_vectors(square);
+#pragma GCC unroll 16
+  for (int j = 0; j < kLanes; ++j) {
+    if (j < cols)
+      rows >= kLanes ? store(to + j * to_row, square[j]) : store_first(to + j * to_row, square[j], rows);
   }
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = i < whole_rows ? whole_cols : 0; j < cols; ++j)
-      store(target(i, j), load<uint32_t>(source(i, j)));
+}
+
+void transpose(const void* from, int64_t from_row, int64_t rows, int64_t cols, void* to, int64_t to_row) {
+  for (int64_t i = 0; i < rows; i += kLanes) {
+    const float* band = static_cast<const float*>(from) + i * from_row;
+    each_vector(cols, [=](auto at) {
+      const auto row_at = [=](int row) {
+        prefetch_to_l2(band + (kLanes + row) * from_row + at.index);
+        return at(band + row * from_row);
+      };
+      transpose_square(row_at, rows - i, at.count, static_cast<float*>(to) + at.index * to_row + i, to_row);
+    });
+  }
+}
+
+void transpose_to_bf16(const float* from, int64_t from_row, int64_t rows, int64_t cols, void* to,
+                       int64_t to_row) {
+  for (int64_t i = 0; i < rows; i += 2 * kLanes) {
+    each_vector(cols, [=](auto at) {
+      const auto pair_at = [=](int pair) {
+        const int64_t row = i + 2 * pair;
+        const float* first = from + row * from_row;
+        prefetch_to_l2(first + 2 * kLanes * from_row + at.index);
+        prefetch_to_l2(first + (2 * kLanes + 1) * from_row + at.index);
+        return interleave_bf16(at(first), row + 1 < rows ? at(first + from_row) : Vec{});
+      };
+      transpose_square(pair_at, (rows - i + 1) / 2, at.count,
+                       static_cast<float*>(to) + at.index * to_row + i / 2, to_row);
+    });
   }
 }
 
@@ -65,65 +92,9 @@ void widen_panel(const void* from, int64_t k, float* to) {
   const auto* pairs = static_cast<const uint32_t*>(from);
   for (; k > 0; k -= 2, pairs += kPanelWidth, to += 2 * kPanelWidth) {
     for (int j = 0; j < kPanelWidth; j += kLanes) {
-      if (j % 16 == 0) __builtin_prefetch(pairs + j + kPrefetchBytes / 2);
+      if (j % 16 == 0) __builtin_prefetch(pairs + j + kAheadWords);
       store(to + j, low_halves(load<Bits>(pairs + j)));
       store(to + kPanelWidth + j, high_halves(load<Bits>(pairs + j)));
-    }
-  }
-}
-
-// Packs `count` steps from a block of f32 values.
-void store_steps(const float (*block)[kPanelWidth], int64_t count, PanelFormat format, char* to) {
-  for (int64_t k = 0; k < count; k += format == PanelFormat::bf16 ? 2 : 1) {
-    for (int j = 0; j < kPanelWidth;
-         j += kLanes, to += format == PanelFormat::f16 ? sizeof(Halves) : sizeof(Vec)) {
-      if (format == PanelFormat::f32) {
-        store(to, load(&block[k][j]));
-      } else if (format == PanelFormat::f16) {
-        store(to, narrow_f16(load(&block[k][j])));
-      } else {
-        const Bits high = k + 1 < count ? round_to_bf16(load(&block[k + 1][j])) << 16 : Bits{};
-        store(to, round_to_bf16(load(&block[k][j])) | high);
-      }
-    }
-  }
-}
-
-void pack(const Packing& p) {
-  constexpr int64_t kSteps = 32;  // of k at a time: a block of at most 8 KiB
-  const int64_t element = p.dtype == DType::f32 ? 4 : 2;
-  const auto source = [&](int64_t k, int64_t n) {
-    return static_cast<const char*>(p.b) + element * (k * p.k_stride + n * p.n_stride);
-  };
-  const auto pack_block = [&](int64_t k, int64_t n) {
-    const int64_t steps = least(kSteps, p.k - k), columns = least(kPanelWidth, p.n - n);
-    const int64_t packed_element = p.format == PanelFormat::f32 ? 4 : 2;
-    char* to =
-        static_cast<char*>(p.panels) + n / kPanelWidth * p.panel_bytes + k * kPanelWidth * packed_element;
-    const bool same_type = (p.dtype == DType::f32 && p.format == PanelFormat::f32) ||
-                           (p.dtype == DType::bf16 && p.format == PanelFormat::bf16);
-    if (same_type && p.k_stride == 1 && columns == kPanelWidth && steps % 2 == 0 && p.n_stride % 2 == 0) {
-      // Two bf16 neighbours in a row are already the word that the panel wants.
-      return transpose(source(k, n), p.n_stride * element / 4, columns, steps * element / 4, to, kPanelWidth);
-    }
-    alignas(64) float block[kSteps][kPanelWidth], turned[kPanelWidth][kSteps];
-    if (columns < kPanelWidth) __builtin_memset(block, 0, sizeof block);
-    if (p.n_stride == 1) {
-      for (int64_t i = 0; i < steps; ++i) widen(source(k + i, n), p.dtype, columns, block[i]);
-    } else {
-      for (int64_t j = 0; j < columns; ++j) widen(source(k, n + j), p.dtype, steps, turned[j]);
-      transpose(turned, kSteps, columns, steps, block, kPanelWidth);
-    }
-    store_steps(block, steps, p.format, to);
-  };
-  // Follow the source's rows.
-  if (p.n_stride == 1) {
-    for (int64_t k = 0; k < p.k; k += kSteps) {
-      for (int64_t n = 0; n < p.n; n += kPanelWidth) pack_block(k, n);
-    }
-  } else {
-    for (int64_t n = 0; n < p.n; n += kPanelWidth) {
-      for (int64_t k = 0; k < p.k; k += kSteps) pack_block(k, n);
     }
   }
 }

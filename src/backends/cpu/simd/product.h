@@ -13,10 +13,19 @@ constexpr int kPanelVectors = kLanes == 16 ? 4 : 2;
 constexpr int kPanelWidth = kPanelVectors * kLanes;
 
 // Far enough to cover the latency of memory when a product of few rows streams its weights.
-constexpr int kPrefetchBytes = 1024;
+constexpr int kPanelAheadBytes = 64 * kPanelWidth;
 
 template <PanelFormat kFormat>
 constexpr int kVectorBytes = kLanes*(kFormat == PanelFormat::f16 ? 2 : 4);
+
+// Other prefetches are spread over a tile, a few before each stretch of steps. A burst would take all of the
+// core's places for misses, and stall the tile.
+constexpr int64_t kStretchSteps = kPanelVectors == 4 ? 16 : 32;
+
+template <PanelFormat kFormat>
+LATHE_INLINE int64_t steps_of(const Product& p) {
+  return kFormat == PanelFormat::bf16 ? p.k / 2 : kFormat == PanelFormat::bf16_dot ? (p.k + 1) / 2 : p.k;
+}
 
 // Where vector `j` of a tile lies within a step.
 template <PanelFormat kFormat>
@@ -54,39 +63,47 @@ LATHE_INLINE void add_step(Vec (&sums)[kRows][kVectors], const float* a, int64_t
   }
 }
 
+// A tile's part of Product::upcoming.
+struct Fetch {
+  const char* from = nullptr;
+  int64_t lines = 0;  // in each stretch
+};
+
 // kVectors may span several panels. With kPartial the tile is one vector, of which `columns` lanes exist.
 template <PanelFormat kFormat, int kRows, int kVectors, bool kPartial = false>
-[[gnu::noinline]] void multiply_tile(const Product& p, const float* a, const char* b, float* c,
+[[gnu::noinline]] void multiply_tile(const Product& p, const float* a, const char* b, float* c, Fetch fetch,
                                      int64_t columns = 0) {
   const int64_t a_row = p.a_row, a_step = p.a_step, b_step = p.b_step, b_panel = p.b_panel, c_row = p.c_row;
   Vec sums[kRows][kVectors];
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
-    for (int j = 0; j < kVectors; ++j) {
-      sums[i][j] = Vec{};
-      if (j * kLanes % 16 == 0) __builtin_prefetch(c + i * c_row + j * kLanes, 1);
-    }
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = Vec{};
   }
 
-  const int64_t steps = kFormat == PanelFormat::bf16       ? p.k / 2
-                        : kFormat == PanelFormat::bf16_dot ? (p.k + 1) / 2
-                                                           : p.k;
-  for (int64_t left = steps; left > 0; --left, a += a_step, b += b_step) {
-    if constexpr (kRows <= 3) {
-#pragma GCC unroll 8
-      for (int j = 0; j < kVectors; ++j) {
-        if (vector_offset<kFormat>(j, 0) % 64 == 0)
-          __builtin_prefetch(b + vector_offset<kFormat>(j, b_panel) + kPrefetchBytes);
-      }
+  const int64_t steps = steps_of<kFormat>(p), stretch = p.upcoming.first ? kStretchSteps : steps;
+  const int64_t stretch_rows = stretch * kRows <= steps ? 1 : kRows;  // of c
+  for (int64_t done = 0, row = 0; done < steps; done += stretch) {
+    for (const int64_t end = least(row + stretch_rows, kRows); row < end; ++row) {
+      for (int j = 0; j < kVectors * kLanes; j += 16) __builtin_prefetch(c + row * c_row + j, 1);
     }
-    add_step<kFormat, kPartial, false>(sums, a, a_row, b, b_panel, columns);
-    if constexpr (kFormat == PanelFormat::bf16) {
-      a += a_step;
-      // Hiding these makes the compiler reload b and reuse a's offsets; it has no registers for either
-      // otherwise.
-      asm("" : "+r"(a), "+r"(b));
-      add_step<kFormat, kPartial, true>(sums, a, a_row, b, b_panel, columns);
+    for (int64_t i = 0; i < fetch.lines; ++i, fetch.from += 64) prefetch_to_l2(fetch.from);
+    for (int64_t left = least(stretch, steps - done); left > 0; --left, a += a_step, b += b_step) {
+      if constexpr (kRows <= 3) {
+#pragma GCC unroll 8
+        for (int j = 0; j < kVectors; ++j) {
+          if (vector_offset<kFormat>(j, 0) % 64 == 0)
+            prefetch_to_l2(b + vector_offset<kFormat>(j, b_panel) + kPanelAheadBytes);
+        }
+      }
+      add_step<kFormat, kPartial, false>(sums, a, a_row, b, b_panel, columns);
+      if constexpr (kFormat == PanelFormat::bf16) {
+        a += a_step;
+        // Hiding these makes the compiler reload b and reuse a's offsets; it has no registers for either
+        // otherwise.
+        asm("" : "+r"(a), "+r"(b));
+        add_step<kFormat, kPartial, true>(sums, a, a_row, b, b_panel, columns);
+      }
     }
   }
   if (kFormat == PanelFormat::bf16 && p.k % 2 == 1)
@@ -104,7 +121,7 @@ template <PanelFormat kFormat, int kRows, int kVectors, bool kPartial = false>
 }
 
 template <PanelFormat kFormat, int kRows>
-void multiply_rows(const Product& p, const float* a, float* c) {
+void multiply_rows(const Product& p, const float* a, float* c, Fetch fetch) {
   int64_t column = 0;
   const auto b = [&] {
     return static_cast<const char*>(p.b) + column / kPanelWidth * p.b_panel +
@@ -114,31 +131,38 @@ void multiply_rows(const Product& p, const float* a, float* c) {
   constexpr int kWide = kRows <= 2 && kPanelVectors < 4 ? 8 / kRows : 0;
   if constexpr (kWide > 0) {
     for (; column + kWide * kLanes <= p.n; column += kWide * kLanes)
-      multiply_tile<kFormat, kRows, kWide>(p, a, b(), c + column);
+      multiply_tile<kFormat, kRows, kWide>(p, a, b(), c + column, {});
   }
-  for (; column + kPanelWidth <= p.n; column += kPanelWidth)
-    multiply_tile<kFormat, kRows, kPanelVectors>(p, a, b(), c + column);
-  for (; column + 2 * kLanes <= p.n; column += 2 * kLanes)
-    multiply_tile<kFormat, kRows, 2>(p, a, b(), c + column);
-  for (; column < p.n; column += kLanes)
-    multiply_tile<kFormat, kRows, 1, true>(p, a, b(), c + column, least(kLanes, p.n - column));
+  for (; column + kPanelWidth <= p.n; column += kPanelWidth, fetch.from += p.upcoming.stride)
+    multiply_tile<kFormat, kRows, kPanelVectors>(p, a, b(), c + column, fetch);
+  for (; column + 2 * kLanes <= p.n; column += 2 * kLanes, fetch = {})
+    multiply_tile<kFormat, kRows, 2>(p, a, b(), c + column, fetch);
+  for (; column < p.n; column += kLanes, fetch = {})
+    multiply_tile<kFormat, kRows, 1, true>(p, a, b(), c + column, fetch, least(kLanes, p.n - column));
 }
 
 template <PanelFormat kFormat, int kRows = kTileRows>
-void multiply_some_rows(const Product& p, int64_t first, int64_t rows) {
+void multiply_some_rows(const Product& p, int64_t first, int64_t rows, Fetch fetch) {
   if (rows == kRows) {
-    multiply_rows<kFormat, kRows>(p, static_cast<const float*>(p.a) + first * p.a_row, p.c + first * p.c_row);
+    multiply_rows<kFormat, kRows>(p, static_cast<const float*>(p.a) + first * p.a_row, p.c + first * p.c_row,
+                                  fetch);
   } else if constexpr (kRows > 1) {
-    multiply_some_rows<kFormat, kRows - 1>(p, first, rows);
+    multiply_some_rows<kFormat, kRows - 1>(p, first, rows, fetch);
   }
 }
 
 template <PanelFormat kFormat>
 void multiply_as(const Product& p) {
-  for (int64_t row = 0; row < p.m;) {
+  // Each row of tiles fetches its part of the upcoming panels.
+  const int64_t stretches = (steps_of<kFormat>(p) + kStretchSteps - 1) / kStretchSteps;
+  const int64_t turns = (p.m + kTileRows - 1) / kTileRows * stretches;
+  const int64_t lines = p.upcoming.bytes > 0 && turns > 0 ? (p.upcoming.bytes / 64 + turns - 1) / turns : 0;
+  for (int64_t row = 0, fetched = 0; row < p.m; fetched += 64 * lines * stretches) {
     // The last two tiles share their rows evenly: 4 + 4 is faster than 6 + 2.
     const int64_t left = p.m - row, rows = left <= kTileRows ? left : least(kTileRows, (left + 1) / 2);
-    multiply_some_rows<kFormat>(p, row, rows);
+    multiply_some_rows<kFormat>(
+        p, row, rows,
+        {static_cast<const char*>(p.upcoming.first) + fetched, fetched < p.upcoming.bytes ? lines : 0});
     row += rows;
   }
 }

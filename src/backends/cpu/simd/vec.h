@@ -32,6 +32,8 @@ LATHE_INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+LATHE_INLINE void prefetch_to_l2(const void* line) { __builtin_prefetch(line, 0, 2); }
+
 LATHE_INLINE Vec splat(float x) { return x - Vec{}; }
 LATHE_INLINE Vec as_floats(Bits x) { return __builtin_bit_cast(Vec, x); }
 LATHE_INLINE Bits as_bits(Vec x) { return __builtin_bit_cast(Bits, x); }
@@ -139,12 +141,6 @@ LATHE_INLINE Vec dot_pairs(Bits a, Bits b, Vec sum) {
   return fma(low_halves(a), low_halves(b), fma(high_halves(a), high_halves(b), sum));
 }
 #endif
-
-// Rounded to nearest even, in the low half of each word.
-LATHE_INLINE Bits round_to_bf16(Vec x) {
-  const Bits bits = as_bits(x);
-  return (bits & 0x7fffffff) > 0x7f800000 ? (bits >> 16) | 0x40 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-}
 
 using Quad = float __attribute__((vector_size(16)));
 

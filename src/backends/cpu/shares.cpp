@@ -1,0 +1,30 @@
+#include "backends/cpu/shares.h"
+
+#include "core/tensor.h"
+
+namespace lathe::cpu {
+
+void Shares::deal(int64_t count, int64_t batch) {
+  const int64_t threads = std::ssize(shares_);
+  const auto start = [&](int64_t thread) { return static_cast<int32_t>(ceil_div(count * thread, threads)); };
+  batch_ = static_cast<int32_t>(batch);
+  for (int64_t thread = 0; thread < threads; ++thread)
+    shares_[thread].left.store({start(thread), start(thread + 1)}, std::memory_order_relaxed);
+}
+
+Shares::Range Shares::take(int thread) {
+  for (size_t distance = 0; distance < shares_.size(); ++distance) {
+    std::atomic<Range>& share = shares_[(thread + distance) % shares_.size()].left;
+    for (Range left = share.load(std::memory_order_relaxed); left.begin < left.end;) {
+      const int32_t unit = left.end - left.begin > batch_ ? batch_ : 1;
+      const bool own = distance == 0;
+      const int32_t cut = (own ? left.begin / unit + 1 : (left.end - 1) / unit) * unit;
+      const Range front{left.begin, cut}, back{cut, left.end};
+      if (share.compare_exchange_weak(left, own ? back : front, std::memory_order_relaxed))
+        return own ? front : back;
+    }
+  }
+  return {0, 0};
+}
+
+}  // namespace lathe::cpu

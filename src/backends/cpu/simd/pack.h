@@ -1,0 +1,95 @@
+#pragma once
+
+#include "backends/cpu/simd/layout.h"
+
+// Lays a right factor out as panels.
+namespace lathe::cpu {
+namespace {
+
+template <PanelFormat kFormat>
+constexpr int kStepRows = kFormat == PanelFormat::bf16 ? 2 : 1;
+
+// Where a panel holds row `k`, from column `n` on. For bf16, `k` is even.
+template <PanelFormat kFormat>
+LATHE_INLINE char* place_in_panel(const Packing& p, int64_t k, int64_t n) {
+  return static_cast<char*>(p.panels) + n / kPanelWidth * p.panel_bytes +
+         (k / kStepRows<kFormat> * kPanelVectors + n % kPanelWidth / kLanes) * kVectorBytes<kFormat>;
+}
+
+template <PanelFormat kFormat>
+LATHE_INLINE void store_in_panel(char* to, Vec x) {
+  kFormat == PanelFormat::f16 ? store(to, narrow_f16(x)) : store(to, x);
+}
+
+// Rows that are read side by side: few enough for the hardware to follow each.
+constexpr int kBandRows = 8;
+
+// Packs b[k : k + rows, n : n + cols], at most a band of one panel, from a source whose rows are those of b.
+template <PanelFormat kFormat>
+LATHE_INLINE void pack_band(const Packing& p, DType dtype, int64_t k, int64_t n, int64_t rows, int64_t cols) {
+  const int64_t element = dtype == DType::f32 ? 4 : 2, row_bytes = p.k_stride * element;
+  const char* from = static_cast<const char*>(p.b) + k * row_bytes + n * element;
+  char* to = place_in_panel<kFormat>(p, k, n);
+  for (int64_t i = 0; i < rows; i += kStepRows<kFormat>) {
+    for (int j = 0; j < kPanelWidth; j += kLanes, to += kVectorBytes<kFormat>) {
+      const auto row_at = [=](int64_t row) __attribute__((always_inline)) {
+        prefetch_to_l2(from + (row + kBandRows) * row_bytes + j * element);
+        return load_as_f32(from + row * row_bytes + j * element, dtype, row < rows ? cols - j : 0);
+      };
+      store_in_panel<kFormat>(
+          to, kFormat == PanelFormat::bf16 ? interleave_bf16(row_at(i), row_at(i + 1)) : row_at(i));
+    }
+  }
+}
+
+// The same for at most kLanes steps of kLanes columns, from a source whose rows are the columns of b.
+template <PanelFormat kFormat>
+LATHE_INLINE void pack_square(const Packing& p, DType dtype, int64_t k, int64_t n, int64_t rows,
+                              int64_t cols) {
+  const int64_t element = dtype == DType::f32 ? 4 : 2, column_bytes = p.n_stride * element;
+  const char* from = static_cast<const char*>(p.b) + n * column_bytes + k * element;
+  Vec square[kLanes];
+  for (int j = 0; j < kLanes; ++j, from += column_bytes) {
+    const auto part_at = [=](int64_t row) __attribute__((always_inline)) {
+      prefetch_to_l2(from + kLanes * column_bytes + row * element);
+      return load_as_f32(from + row * element, dtype, j < cols ? rows - row : 0);
+    };
+    square[j] = kFormat == PanelFormat::bf16 ? join_bf16(part_at(0), part_at(kLanes)) : part_at(0);
+  }
+  transpose_vectors(square);
+  char* to = place_in_panel<kFormat>(p, k, n);
+  for (int i = 0; i < kLanes && i * kStepRows<kFormat> < rows; ++i)
+    store_in_panel<kFormat>(to + i * kPanelVectors * kVectorBytes<kFormat>, square[i]);
+}
+
+// Follows the source's rows. Whole pieces of an f32 source, which training packs at every step, get code
+// without tests.
+template <PanelFormat kFormat>
+void pack_as(const Packing p) {
+  const bool f32 = p.dtype == DType::f32;
+  if (p.n_stride == 1) {
+    for (int64_t k = 0; k < p.k; k += kBandRows) {
+      for (int64_t n = 0; n < p.n; n += kPanelWidth) {
+        f32&& k + kBandRows <= p.k&& n + kPanelWidth <= p.n
+            ? pack_band<kFormat>(p, DType::f32, k, n, kBandRows, kPanelWidth)
+            : pack_band<kFormat>(p, p.dtype, k, n, least(kBandRows, p.k - k), p.n - n);
+      }
+    }
+    return;
+  }
+  constexpr int64_t kRows = kStepRows<kFormat> * kLanes;
+  for (int64_t n = 0; n < p.n || n % kPanelWidth != 0; n += kLanes) {
+    for (int64_t k = 0; k < p.k; k += kRows) {
+      f32&& k + kRows <= p.k&& n + kLanes <= p.n ? pack_square<kFormat>(p, DType::f32, k, n, kRows, kLanes)
+                                                 : pack_square<kFormat>(p, p.dtype, k, n, p.k - k, p.n - n);
+    }
+  }
+}
+
+void pack(const Packing& p) {
+  if (p.format == PanelFormat::f32) return pack_as<PanelFormat::f32>(p);
+  p.format == PanelFormat::f16 ? pack_as<PanelFormat::f16>(p) : pack_as<PanelFormat::bf16>(p);
+}
+
+}  // namespace
+}  // namespace lathe::cpu
