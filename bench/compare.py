@@ -32,6 +32,7 @@ class Workload:
     gflop_per_token: float | None = None
     least_speed_ratio: float | None = None
     most_memory_ratio: float | None = None
+    least_bandwidth_share: float | None = None
 
 
 SAMPLE_ON_GPU = "--compile --no-cudnn-attention"
@@ -45,11 +46,23 @@ WORKLOADS = {
         least_speed_ratio=2.5,
         most_memory_ratio=1 / 3,
     ),
-    "generate": Workload("generate", ("--batch 1", ""), ("--batch 1", SAMPLE_ON_GPU), least_speed_ratio=3.5),
-    "generate-64": Workload("generate", ("--batch 64", ""), ("--batch 64", SAMPLE_ON_GPU), 0.32),
+    "generate": Workload(
+        "generate",
+        ("--batch 1", ""),
+        ("--batch 1", SAMPLE_ON_GPU),
+        least_speed_ratio=3.5,
+        least_bandwidth_share=0.85,
+    ),
+    "generate-64": Workload(
+        "generate", ("--batch 64", ""), ("--batch 64", SAMPLE_ON_GPU), 0.32, least_speed_ratio=3
+    ),
     "prefill": Workload("prefill", ("--batch 1 --seq 512", ""), ("--batch 1 --seq 512", ""), 0.23),
     "pretrain": Workload(
-        "pretrain", ("--batch 4 --seq 256", ""), ("--batch 16 --seq 2048", "--micro-batch 4 --compile"), 0.83
+        "pretrain",
+        ("--batch 4 --seq 256", ""),
+        ("--batch 16 --seq 2048", "--micro-batch 4 --compile"),
+        0.83,
+        least_speed_ratio=1.5,
     ),
 }
 # Its context is too short for the usual GPU flags.
@@ -81,6 +94,7 @@ class Runner:
         self.device: str = args.device
         self.shape: str = args.shape
         self.typed: list[str] = ["--dtype", args.dtype] if args.dtype else []
+        self.steps: int = args.steps
 
     @staticmethod
     def run(line: list[str], environment: dict[str, str]) -> Figures:
@@ -116,6 +130,7 @@ class Runner:
         flags, torch_flags = workload.cpu if self.device == "cpu" else workload.cuda
         if (name, self.shape, self.device) == ("pretrain", "gpt-124m", "cuda"):
             flags, torch_flags = GPT_124M_PRETRAIN_ON_GPU
+        flags += f" --steps {self.steps}"
         ours, theirs = Rounds([]), Rounds([])
         for number in range(1, rounds + 1):
             ours.figures.append(self.lathe_bench(workload.command, flags))
@@ -154,6 +169,8 @@ def targets(workload: Workload, speed_ratio: float, memory_ratio: float, share: 
     if least := workload.least_speed_ratio:
         at_limit = speed_ratio < least and bool(workload.gflop_per_token) and share >= ENOUGH_OF_THE_LIMIT
         results.append(f"{least}x: {'met by share of limit' if at_limit else verdict(speed_ratio >= least)}")
+    if (wanted := workload.least_bandwidth_share) and share:
+        results.append(f"{wanted:.0%} of bandwidth: {verdict(share >= wanted)}")
     if most := workload.most_memory_ratio:
         results.append(f"{most:.2f} of the memory: {verdict(memory_ratio <= most)}")
     return "; ".join(results) or "-"
@@ -211,12 +228,13 @@ def main() -> None:
     )
     parser.add_argument("--workloads", nargs="+", choices=everything, default=everything)
     parser.add_argument("--rounds", type=int, default=3, help="turns for each program (default: 3)")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps in a turn (default: 3)")
     parser.add_argument("--shape", default=TARGET_SHAPE, help=f"a preset (default: {TARGET_SHAPE})")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", choices=["f32", "bf16"], help="default: bf16 where it is native")
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(args.rounds, args.steps) < 1:
+        parser.error("--rounds and --steps must be at least 1")
     if not args.lathe.is_file():
         parser.error(f"{args.lathe} does not exist: run make")
     if not args.shared:

@@ -37,7 +37,26 @@ def test_ratios_and_targets(tmp_path, speed, peak, ratio, share, targets):
     )
     assert table["finetune"][2] == ratio
     assert table["finetune"][4:] == [f"{share} of products", targets]
-    assert table["generate"][4:] == [f"{speed * 0.269 / 100:.0%} of bandwidth", "3.5x: MISSED"]
+    assert table["generate"][4] == f"{speed * 0.269 / 100:.0%} of bandwidth"
+
+
+@pytest.mark.parametrize(
+    ("speed", "products", "pretrain", "rollouts", "decoding"),
+    [
+        (350, 1000, "met", "met", "3.5x: met; 85% of bandwidth: met"),
+        (290, 1000, "met", "MISSED", "3.5x: MISSED; 85% of bandwidth: MISSED"),
+        (140, 150, "met by share of limit", "MISSED", "3.5x: MISSED; 85% of bandwidth: MISSED"),
+        (140, 160, "MISSED", "MISSED", "3.5x: MISSED; 85% of bandwidth: MISSED"),
+    ],
+)
+def test_targets_of_pretraining_and_sampling(tmp_path, speed, products, pretrain, rollouts, decoding):
+    ours = stand_in(tmp_path / "lathe", tokens_per_s=speed, peak_gib=1, matmul_gflops=1, read_gb_per_s=1)
+    stand_in(
+        tmp_path / "peers/peer.py", tokens_per_s=100, peak_gib=4, matmul_gflops=products, read_gb_per_s=100
+    )
+    names = ["pretrain", "generate-64", "generate"]
+    table, _ = compare("--lathe", ours, "--shared", tmp_path, "--workloads", "machine", *names)
+    assert [table[name][5] for name in names] == [f"1.5x: {pretrain}", f"3x: {rollouts}", decoding]
 
 
 def test_without_the_shared_folder_lathe_runs_alone():
