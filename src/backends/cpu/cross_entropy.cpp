@@ -15,19 +15,17 @@ Tensor logits_chunk(const Args<LinearCrossEntropyOp>& t, void* memory) {
 
 }  // namespace
 
-int64_t workspace(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, const VectorKernels&) {
+int64_t workspace(const LinearCrossEntropyOp&, const Args<LinearCrossEntropyOp>& t, const VectorKernels&) {
   const Tensor logits = logits_chunk(t, nullptr);
   return logits.rows * logits.stride * 4 +
-         std::max({weight_product_workspace(t.x, {t.weight, true}, op.arithmetic),
-                   t.dx ? weight_product_workspace(logits, {t.backward_weight}, op.arithmetic) : 0,
-                   t.d_weight ? product_workspace({logits, true}, op.arithmetic) : 0});
+         std::max(weight_product_workspace(t.x, {t.weight, true}),
+                  t.dx ? weight_product_workspace(logits, {t.backward_weight}) : 0);
 }
 
 void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, Context& c) {
   if (t.x.rows == 0) return;
   const Tensor room = logits_chunk(t, c.workspace);
-  const ProductOptions write{op.arithmetic, false, room.row(room.rows)},
-      add{op.arithmetic, true, write.workspace};
+  const ProductOptions write{op.arithmetic, false, room.row(room.rows)}, add{op.arithmetic, true};
   const int64_t chunk = ceil_div(t.x.rows, ceil_div(t.x.rows, room.rows));
   for (int64_t first = 0; first < t.x.rows; first += chunk) {
     const int64_t rows = std::min(chunk, t.x.rows - first);

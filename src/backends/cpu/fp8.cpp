@@ -37,14 +37,12 @@ Tensor widen(Context& c, const Scaled& from, float* memory) {
   return wide;
 }
 
-int64_t widened_bytes(const Tensor& a, const Tensor& b) {
-  return 4 * (a.size() + b.size()) + product_workspace({a}, DType::f32);
-}
+int64_t widened_bytes(const Tensor& a, const Tensor& b) { return 4 * (a.size() + b.size()); }
 
 // result (+)= a * b^T
 void multiply_codes(Context& c, const Tensor& result, const Scaled& a, const Scaled& b, bool accumulate) {
   const Tensor left = widen(c, a, c.workspace), right = widen(c, b, left.row(left.rows));
-  multiply(c, result, {left}, {right, true}, {DType::f32, accumulate, right.row(right.rows)});
+  multiply(c, result, {left}, {right, true}, {DType::f32, accumulate});
 }
 
 // task(block, thread), for a few whole rows at a time.

@@ -11,8 +11,8 @@ Tensor low_gradient(const Args<LinearBackwardOp>& t, void* memory) {
 
 }  // namespace
 
-int64_t workspace(const LinearOp& op, const Args<LinearOp>& t, const VectorKernels&) {
-  return weight_product_workspace(t.x, {t.weight, true}, op.arithmetic);
+int64_t workspace(const LinearOp&, const Args<LinearOp>& t, const VectorKernels&) {
+  return weight_product_workspace(t.x, {t.weight, true});
 }
 
 void run(const LinearOp& op, const Args<LinearOp>& t, Context& c) {
@@ -26,11 +26,9 @@ void run(const LinearOp& op, const Args<LinearOp>& t, Context& c) {
   multiply_by_weight(c, t.y, t.x, {t.weight, true}, {op.arithmetic, false, c.workspace, std::cref(finish)});
 }
 
-int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, const VectorKernels&) {
-  const DType arithmetic = op.forward.arithmetic;
+int64_t workspace(const LinearBackwardOp&, const Args<LinearBackwardOp>& t, const VectorKernels&) {
   return t.dy.rows * low_gradient(t, nullptr).stride * 4 +
-         std::max(t.dx ? weight_product_workspace(t.dy, {t.weight}, arithmetic) : 0,
-                  t.d_weight ? product_workspace({t.dy, true}, arithmetic) : 0);
+         (t.dx ? weight_product_workspace(t.dy, {t.weight}) : 0);
 }
 
 void run(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, Context& c) {
@@ -45,7 +43,7 @@ void run(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, Context& c
   if (t.dx)
     multiply_by_weight(c, t.dx, t.dy, {t.weight},
                        {op.forward.arithmetic, false, workspace, std::cref(finish)});
-  if (t.d_weight) multiply(c, t.d_weight, {t.dy, true}, {t.x}, {op.forward.arithmetic, true, workspace});
+  if (t.d_weight) multiply(c, t.d_weight, {t.dy, true}, {t.x}, {op.forward.arithmetic, true});
   c.for_ranges(t.d_bias.cols, 256, [&](int64_t begin, int64_t end, int) {
     float* sum = t.d_bias.row(0) + begin;
     for (int64_t row = 0; row < t.dy.rows; ++row) c.simd.add(sum, t.dy.row(row) + begin, end - begin, sum);

@@ -22,11 +22,10 @@ struct ForwardBuffers {
     if (has_f32_inputs(op, t)) weight_ih = buffers.take_packed(t.weight_ih, Layout::packed, simd);
     weight_hh = buffers.take_packed(t.weight_hh, Layout::packed, simd);
     weight_hr = buffers.take_packed(t.weight_hr, Layout::packed, simd);
-    rounded_x = buffers.take(1, product_workspace({t.x}, op.arithmetic) / 4);
     inputs = t.gates ? t.gates : buffers.take(t.x.rows, 4 * hidden);
   }
 
-  Tensor order, bias, x, h, c, products, output, weight_ih, weight_hh, weight_hr, rounded_x, inputs;
+  Tensor order, bias, x, h, c, products, output, weight_ih, weight_hh, weight_hr, inputs;
 };
 
 // The input product is one large multiplication, unless a step alone has the rows to keep the vector units
@@ -66,7 +65,7 @@ void run(const LstmOp& op, const Args<LstmOp>& t, Context& c) {
   if (by_step) {
     pack(c, t.weight_ih, b.weight_ih);
   } else {
-    multiply(c, b.inputs, {t.x}, {t.weight_ih, true}, {op.arithmetic, false, b.rounded_x.data});
+    multiply(c, b.inputs, {t.x}, {t.weight_ih, true}, {op.arithmetic});
   }
 
   const auto start = [&](int64_t rank) {

@@ -9,31 +9,20 @@ namespace {
 constexpr int64_t kMostParts = 16, kLeastPartRows = 256;
 // So many rows of the input stay in L1 while every row of the gradient passes over them.
 constexpr int64_t kPartDepth = 64;
-// A large one takes this many tokens at a time, which bounds their transposed copy.
-constexpr int64_t kWindowRows = 1536;
 
 bool sums_in_parts(const Tensor& d_weight, DType arithmetic) {
   return arithmetic == DType::f32 && fits_cache(d_weight.size());
 }
 
-int64_t gradient_workspace(const Tensor& d_weight, int64_t tokens, DType arithmetic) {
-  if (sums_in_parts(d_weight, arithmetic)) return kMostParts * d_weight.size() * 4;
-  return product_workspace({Tensor::dense(nullptr, std::min(tokens, kWindowRows), d_weight.rows), true},
-                           arithmetic);
+int64_t gradient_workspace(const Tensor& d_weight, DType arithmetic) {
+  return sums_in_parts(d_weight, arithmetic) ? kMostParts * d_weight.size() * 4 : 0;
 }
 
 // d_weight += dy^T * x
 void add_gradient(Context& c, const Tensor& d_weight, const Tensor& dy, const Tensor& x, DType arithmetic,
                   float* workspace) {
   if (!d_weight) return;
-  if (!sums_in_parts(d_weight, arithmetic)) {
-    for (int64_t row = 0; row < x.rows; row += kWindowRows) {
-      const int64_t rows = std::min(kWindowRows, x.rows - row);
-      multiply(c, d_weight, {dy.row_range(row, rows), true}, {x.row_range(row, rows)},
-               {arithmetic, true, workspace});
-    }
-    return;
-  }
+  if (!sums_in_parts(d_weight, arithmetic)) return multiply(c, d_weight, {dy, true}, {x}, {arithmetic, true});
   const int64_t part_rows = std::max(kLeastPartRows, ceil_div(x.rows, kMostParts));
   const auto sum_of_part = [&](int64_t first_row) {
     return Tensor::dense(workspace + first_row / part_rows * d_weight.size(), d_weight.rows, d_weight.cols);
@@ -73,9 +62,9 @@ struct BackwardBuffers {
       outputs = buffers.take(tokens, hidden);
       d_projected = buffers.take(tokens, width);
     }
-    int64_t bytes = product_workspace({d_gates}, arithmetic);
+    int64_t bytes = 0;
     for (const Tensor& d_weight : {t.d_weight_ih, t.d_weight_hh, t.d_weight_hr})
-      bytes = std::max(bytes, gradient_workspace(d_weight, tokens, arithmetic));
+      bytes = std::max(bytes, gradient_workspace(d_weight, arithmetic));
     for_products = buffers.take(1, bytes / 4);
   }
 
@@ -144,7 +133,7 @@ void run(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t, Context& c) {
   Cohort::split(c, ranking, t.weight_hh, std::cref(run_cohort));
 
   float* workspace = b.for_products.row(0);
-  if (t.dx) multiply(c, t.dx, {b.d_gates}, {t.weight_ih}, {arithmetic, false, workspace});
+  if (t.dx) multiply(c, t.dx, {b.d_gates}, {t.weight_ih}, {arithmetic});
   add_gradient(c, t.d_weight_ih, b.d_gates, t.x, arithmetic, workspace);
   add_gradient(c, t.d_weight_hh, b.d_gates, b.earlier_h, arithmetic, workspace);
   add_gradient(c, t.d_weight_hr, b.d_projected, b.outputs, arithmetic, workspace);

@@ -117,8 +117,6 @@ struct Pass {
 
 }  // namespace
 
-int64_t product_workspace(const Factor&, DType) { return 0; }
-
 void multiply(Context& c, const Tensor& result, const Factor& a, const Factor& b,
               const ProductOptions& options) {
   const int64_t k = a.cols(), n = result.cols;

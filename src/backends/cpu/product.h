@@ -31,13 +31,10 @@ struct Block {
 struct ProductOptions {
   DType arithmetic = DType::f32;
   bool accumulate = false;
-  void* workspace = nullptr;  // product_workspace() bytes
+  void* workspace = nullptr;  // for multiply_by_weight() alone
   // Called on each finished block while it is still in cache.
   std::function<void(const Block&, int thread)> finish;
 };
-
-// None: copies of the factors are made in the context's scratch.
-int64_t product_workspace(const Factor& a, DType arithmetic);
 
 // result = a * b. `a` is f32. `b` is either plain, and packed here part by part, or a weight packed for
 // this use.

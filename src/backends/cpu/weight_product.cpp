@@ -60,7 +60,7 @@ void multiply_widened(Context& c, const Tensor& dx, const Tensor& dy, const Tens
       weight.kernels.decode(matrix.dtype, weight.panel(first / weight.panel_width + i, thread), weight.blocks,
                             slab.row(0) + i * weight.panel_width, slab.stride);
     });
-    ProductOptions part{options.arithmetic, first > 0, slab.row(slab.rows)};
+    ProductOptions part{options.arithmetic, first > 0};
     if (first + rows == matrix.rows) part.finish = options.finish;
     multiply(c, dx, {dy.col_range(first, rows)}, {slab.col_range(0, rows), true}, part);
   }
@@ -68,11 +68,11 @@ void multiply_widened(Context& c, const Tensor& dx, const Tensor& dy, const Tens
 
 }  // namespace
 
-int64_t weight_product_workspace(const Tensor& a, const Factor& weight, DType arithmetic) {
-  if (!is_quantized(weight.matrix.dtype)) return product_workspace({a}, arithmetic);
+int64_t weight_product_workspace(const Tensor& a, const Factor& weight) {
+  if (!is_quantized(weight.matrix.dtype)) return 0;
   if (weight.transposed) return a.size() / kBlockWidth * int64_t{sizeof(InputBlock)};
   const Tensor slab = slab_of(weight.matrix, nullptr);
-  return slab.rows * slab.stride * 4 + product_workspace({a.col_range(0, slab.cols)}, arithmetic);
+  return slab.rows * slab.stride * 4;
 }
 
 void multiply_by_weight(Context& c, const Tensor& result, const Tensor& a, const Factor& weight,
