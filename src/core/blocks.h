@@ -59,21 +59,54 @@ struct BlockMatrix {
   constexpr uint16_t& scale(int64_t row, int64_t block) const { return all_scales[row * row_blocks + block]; }
 };
 
-// The nearest code to value * inverse_scale, ties to even.
+// Ties go to even. The bounds come first, which also keeps a compiler from fusing a product into the sum.
+template <class T>
+static constexpr T nearest_integer(T value, float lowest, float highest) {
+  constexpr float kRounder = 0x1.8p23f;  // a sum with it has no fraction
+  value = value > lowest ? value : T{} + lowest;
+  value = value < highest ? value : T{} + highest;
+  return (value + kRounder) - kRounder;
+}
+
 template <DType kType, class T>
 static constexpr T nearest_code(T value, T inverse_scale) {
-  constexpr float kRounder = 0x1.8p23f;  // a sum with it has no fraction
-  const T lowest = T{} + (kType == DType::int8 ? -127.0f : -8.0f),
-          highest = T{} + (kType == DType::int8 ? 127.0f : 7.0f);
-  T code = value * inverse_scale;
-  code = code > lowest ? code : lowest;
-  code = code < highest ? code : highest;
-  return (code + kRounder) - kRounder;
+  return kType == DType::int8 ? nearest_integer(value * inverse_scale, -127, 127)
+                              : nearest_integer(value * inverse_scale, -8, 7);
 }
 
 template <class T>
 static constexpr T inverse_or_zero(T scale) {
   return scale == T{} ? T{} : 1.0f / scale;
+}
+
+// `extreme`, the value of largest magnitude, goes to the negative side, which has one code more. This tries
+// it at -7, -7.5 ... -9, fits a scale to the codes of each try by least squares, and keeps the best. Errors
+// in large values count up to five times, which gave a lower perplexity. The values are first rounded to
+// whole units, so that every sum is exact and all compilers and devices choose alike.
+template <class T>
+static constexpr T fit_int4_scale(const T* values, T extreme) {
+  constexpr float kUnits = 1024;
+  const T unit = extreme / -kUnits, inverse = inverse_or_zero(unit);
+  T units[kBlockWidth] = {}, weights[kBlockWidth] = {};
+  for (int i = 0; i < kBlockWidth; ++i) {
+    units[i] = nearest_integer(values[i] * inverse, -kUnits, kUnits);
+    weights[i] = 8.0f + nearest_integer(units[i] * units[i] * (32 / (kUnits * kUnits)), 0, 32);
+  }
+  T best_scale{}, best_gain{};
+  for (int halves = 14; halves <= 18; ++halves) {
+    const T codes_per_unit = T{} + static_cast<float>(halves) / (2 * kUnits);
+    T cross{}, square{};
+    for (int i = 0; i < kBlockWidth; ++i) {
+      const T code = nearest_code<DType::int4>(units[i], codes_per_unit), weighted = weights[i] * code;
+      cross += weighted * units[i];
+      square += weighted * code;
+    }
+    // The gain is how far the squared error falls below that of a block of zeros.
+    const T scale = cross * inverse_or_zero(square), gain = scale * cross;
+    best_scale = gain > best_gain ? scale : best_scale;
+    best_gain = gain > best_gain ? gain : best_gain;
+  }
+  return best_scale * unit;
 }
 
 // The scale for a block's values, for the caller to round to f16. It is NaN unless they are all finite.
@@ -86,8 +119,7 @@ static constexpr T choose_scale(const T* values) {
     nan_or_zero += values[i] * 0.0f;
   }
   if constexpr (kType == DType::int8) return (high > -low ? high : -low) / 127.0f + nan_or_zero;
-  // The value of largest magnitude gets the code -8, which has no positive twin.
-  return (high > -low ? high : low) / -8.0f + nan_or_zero;
+  return fit_int4_scale(values, high > -low ? high : low) + nan_or_zero;
 }
 
 // A block's codes, given its scale as rounded to f16.

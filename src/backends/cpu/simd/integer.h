@@ -9,6 +9,19 @@ namespace {
 LATHE_INLINE Bits low_nibbles(Bits bytes) { return bytes & 0x0f0f0f0f; }
 LATHE_INLINE Bits high_nibbles(Bits bytes) { return (bytes >> 4) & 0x0f0f0f0f; }
 
+// The lowest byte of each lane. Left to itself, GCC moves them one by one.
+LATHE_INLINE void store_low_bytes(int8_t* to, Bits x) {
+#if defined(__AVX512F__)
+  store(to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x)));
+#elif defined(__AVX2__)
+  const Bits gathered = Bits(_mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400)));
+  store(to, gathered[0]);
+  store(to + 4, gathered[4]);
+#else
+  for (int i = 0; i < kLanes; ++i) to[i] = static_cast<int8_t>(x[i]);
+#endif
+}
+
 #if defined(__AVX512VNNI__)
 
 // The sum over one block.

@@ -22,7 +22,6 @@ struct PanelBlock {
 LATHE_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 
 void round_inputs(DType type, const float* x, int64_t blocks, InputBlock* to) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   for (; blocks > 0; --blocks, x += kBlockWidth, ++to) {
     Vec magnitudes{}, codes{};
@@ -31,7 +30,7 @@ void round_inputs(DType type, const float* x, int64_t blocks, InputBlock* to) {
     const float largest = max_of(magnitudes), inverse = largest > 0x1p-120f ? 127 / largest : 0;
     for (int i = 0; i < kBlockWidth; i += kLanes) {
       const Vec shifted = fma(load(x + i), splat(inverse), splat(kRounder));
-      store(to->codes + i, __builtin_convertvector(as_bits(shifted), Bytes));
+      store_low_bytes(to->codes + i, as_bits(shifted));
       codes += shifted - kRounder;
     }
     // The sum is NaN if a value is not finite, and then so are the results.
