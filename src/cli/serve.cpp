@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include <cstdlib>
 #include <random>
 
@@ -35,6 +37,10 @@ int serve(Invocation& call) {
   // Or two servers of one model would answer calls without a seed alike.
   std::random_device entropy;
   o.seed = flags.given("--seed") ? call.seed : random_bits(entropy(), entropy());
+
+  // Left to itself, glibc spreads the threads over many heaps, and each keeps the largest body it has seen.
+  ::mallopt(M_ARENA_MAX, 2);
+  ::mallopt(M_MMAP_THRESHOLD, 1 << 20);
 
   const auto on_ready = [](const std::string& url) {
     should_stop();  // starts catching signals before anyone learns of the server

@@ -9,7 +9,7 @@ namespace {
 
 // How often a waiting thread looks for what cannot wake it: a signal, or a client that has hung up.
 constexpr std::chrono::milliseconds kPoll{50};
-// For the last answers to be written before the listener goes.
+// For the last answers to get under way before the listener goes.
 constexpr std::chrono::seconds kFarewell{1};
 
 }  // namespace

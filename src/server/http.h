@@ -27,7 +27,7 @@ struct HttpAnswer {
   std::function<std::optional<std::string>()> more;
 };
 
-// Destroying it waits for the calls in hand.
+// Destroying it gives the calls in hand a second, and then hangs up on them.
 class Listener {
  public:
   using Handler = std::function<HttpAnswer(const HttpCall&)>;

@@ -16,7 +16,7 @@ TEMPLATE = (
     "{% for message in messages %}[{{ message.role }}]{{ message.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
-# Each token decides the next, so a prompt's last letter picks a line.
+# Each token decides the next, so a prompt's last letter picks a line. "N" gives logits that are not numbers.
 SCRIPT = [
     [b"E", b"\xf0\x9f", b"\x98\x80", b"!", END],
     [b"Q", b"w", b"?\n", b"x", END],
@@ -86,5 +86,6 @@ def save_scripted(folder):
         ids = [PIECES.index(token) if isinstance(token, bytes) else token for token in line]
         head[ids[1:], ids[:-1]] = 2
     given = {"model.embed_tokens": np.eye(VOCABULARY), "lm_head": head}
+    given["model.embed_tokens"][ord("N")] = np.nan
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     return save_llama(folder, VOCABULARY, template, lambda name, shape: given.get(name, np.zeros(shape)))

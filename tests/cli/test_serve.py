@@ -242,6 +242,17 @@ def test_adapters_are_chosen_by_model_and_share_no_prefix(server, model, adapter
     assert len(set(samples)) == 3
 
 
+def test_adapters_run_over_quantized_weights(model, adapters):
+    flags = {"model": model, "adapter": adapters["narrow"], "max_new_tokens": 16}
+    [plain], [quantized] = (
+        run_on("generate", [{"ids": [5, 6]}], quantize=kind, **flags) for kind in [None, "int4"]
+    )
+    with Server(*adapter_flags(adapters), model=model, quantize="int4") as small:
+        [choice] = small.complete([5, 6], model="narrow", temperature=0, logprobs=0).choices
+    assert choice.logprobs.token_logprobs == near(quantized["logprobs"])
+    assert quantized["logprobs"] != near(plain["logprobs"])
+
+
 @pytest.mark.parametrize(
     ("prompt", "settings", "pieces", "finish", "fired"),
     [
@@ -342,6 +353,13 @@ def test_a_bad_request_gets_an_error_that_names_the_fault(server, path, body, st
     check_refusal(server.call(path, body), status, named)
 
 
+def test_the_server_outlives_a_failed_step(scripted):
+    for stream in [False, True]:
+        check_refusal(scripted.call(TEXT, {"prompt": "N", "n": 2, "stream": stream}), 500, "not numbers")
+        assert scripted.complete("M").choices[0].text == "ab"
+    scripted.wait_for(kv_pages_used=0)
+
+
 def test_settings_that_change_nothing_pass(server):
     neutral = {
         "logit_bias": {},
@@ -412,6 +430,13 @@ def test_sigterm_lets_an_accepted_request_finish(model):
             assert json.load(behind.getresponse())["usage"]["completion_tokens"] == 5
 
 
+def test_sigterm_does_not_wait_for_a_request_that_never_arrives(model):
+    with Server(model=model) as ending, ending.send(TEXT, b"{", headers={"Content-Length": "99"}):
+        assert ending.call("/health")[0] == 200
+        ending.process.terminate()
+        assert ending.process.wait(20) == 0
+
+
 @pytest.mark.long
 def test_sigterm_ends_what_outlasts_the_grace_with_an_error(model):
     with Server(model=model) as ending:
@@ -480,8 +505,8 @@ def test_64_clients_get_correct_answers_in_flat_memory(model, adapters, seconds)
         ThreadPoolExecutor(64) as pool,
     ):
         memory, answered = [], 0
-        for part, share in enumerate([1 / 3, 2 / 3]):
-            until = time.monotonic() + share * seconds
+        for part in range(3):
+            until = time.monotonic() + seconds / 3
             answered += sum(pool.map(client, range(64 * part, 64 * part + 64), [until] * 64))
             busy.wait_for(requests_held=0, kv_pages_used=0)
             memory.append(busy.resident_bytes())
@@ -489,7 +514,7 @@ def test_64_clients_get_correct_answers_in_flat_memory(model, adapters, seconds)
     print(f"{answered} answers; resident bytes {memory}; {metrics}")
     assert answered >= 64
     assert metrics["requests_cancelled_total"] > 0
-    assert memory[1] - memory[0] < 8 << 20
+    assert memory[-1] - memory[0] < 8 << 20
 
 
 def on_four_ranks(stdin="", status=0, **flags):

@@ -1,6 +1,8 @@
 #include <httplib.h>
 #include <poll.h>
 
+#include <future>
+
 #include "server/http.h"
 
 namespace lathe::server {
@@ -11,6 +13,8 @@ using Handling = httplib::Server::HandlerResponse;
 // A body that is refused is still read this far, because many clients listen only once they have sent it all.
 constexpr size_t kLargestDrained = 64 * kLargestBody;
 constexpr time_t kSilenceSeconds = 30;
+constexpr std::chrono::seconds kFarewell{1};
+constexpr int kMostDescriptors = 1 << 16;
 
 // The address and port at one end of a socket, as httplib spells them.
 std::pair<std::string, std::string> end_of(int socket, decltype(&::getpeername) get) {
@@ -43,15 +47,16 @@ class HangUpWatch {
   }
 
  private:
-  static constexpr int kMostDescriptors = 1 << 16;
-
   std::pair<std::string, std::string> remote_, local_;
   int socket_ = -1;
 };
 
 HttpCall call_of(const httplib::Request& request, int fault = 0) {
-  return {request.method, request.path,        request.get_header_value("Authorization"), {},
-          fault,          HangUpWatch(request)};
+  return {.method = request.method,
+          .path = request.path,
+          .authorization = request.get_header_value("Authorization"),
+          .fault = fault,
+          .is_gone = HangUpWatch(request)};
 }
 
 void put(HttpAnswer answer, httplib::Response& response) {
@@ -88,13 +93,19 @@ class HttplibListener final : public Listener {
 
   ~HttplibListener() override {
     server_.stop();
-    if (thread_.joinable()) thread_.join();
+    if (!listening_.valid() || listening_.wait_for(kFarewell) == std::future_status::ready) return;
+    // Clients that are slow to send or to read would keep their threads.
+    for (int socket = 0; socket < kMostDescriptors; ++socket) {
+      if (end_of(socket, ::getsockname).second == port_) ::shutdown(socket, SHUT_RDWR);
+    }
+    listening_.wait();
   }
 
   int bind(const std::string& host, int port) override {
     errno = 0;
     port = port == 0 ? server_.bind_to_any_port(host) : server_.bind_to_port(host, port) ? port : -1;
     if (socket_ < 0) errno = 0;
+    port_ = std::to_string(port);
     // With httplib's backlog of 5, a burst of clients would wait a second to try again.
     return port < 0 || ::listen(socket_, SOMAXCONN) != 0 ? -1 : port;
   }
@@ -123,7 +134,7 @@ class HttplibListener final : public Listener {
           put(handler_(call_of(request, response.status)), response);
           return Handling::Handled;
         }));
-    thread_ = std::thread([this] { server_.listen_after_bind(); });
+    listening_ = std::async(std::launch::async, [this] { server_.listen_after_bind(); });
     // Until then, stop() would do nothing.
     while (!server_.is_running()) std::this_thread::yield();
   }
@@ -145,8 +156,9 @@ class HttplibListener final : public Listener {
 
   httplib::Server server_;
   int socket_ = -1;
+  std::string port_;
   Handler handler_;
-  std::thread thread_;
+  std::future<void> listening_;
 };
 
 }  // namespace
