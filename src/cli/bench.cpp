@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "bench/lstm.h"
 #include "bench/workloads.h"
 #include "cli/command.h"
 #include "cli/shared_flags.h"
@@ -17,9 +18,13 @@ struct Workload {
 };
 
 const std::vector<std::pair<std::string, Workload>> kWorkloads = {
-    {"finetune", {bench_finetune, "--lengths"}},  {"pretrain", {bench_pretrain}},
-    {"generate", {bench_generate, "--quantize"}}, {"prefill", {bench_prefill, "--quantize"}},
-    {"extend", {bench_extend, "--cache --new"}},  {"machine", {bench_machine}},
+    {"finetune", {bench_finetune, "--lengths"}},
+    {"pretrain", {bench_pretrain}},
+    {"generate", {bench_generate, "--quantize"}},
+    {"prefill", {bench_prefill, "--quantize"}},
+    {"extend", {bench_extend, "--cache --new"}},
+    {"lstm", {[](Machine& m, const BenchOptions& o) { return bench_lstm(m, o, o.hidden); }, "--hidden"}},
+    {"machine", {bench_machine}},
 };
 
 // The cached and new tokens of AXLearn's published cases. Its memory figures imply two sequences in f32.

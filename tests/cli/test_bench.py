@@ -20,6 +20,11 @@ def test_weight_bytes_follow_the_type_that_is_held():
     assert elements / 2 < weight_bytes("int4") < elements < weight_bytes("int8") < 1.2 * elements
 
 
+def test_lstm_takes_a_width():
+    [figures] = rows_of(lathe("bench", "lstm", batch=2, seq=3, hidden=8, steps=1).stdout)
+    assert figures["forward_ms"] > 0
+
+
 def test_flags_of_other_workloads_are_refused():
     assert "--quantize" in refusal("bench", "pretrain", quantize="int8")
     assert "--cache" in refusal("bench", "generate", cache=1)
