@@ -4,7 +4,7 @@
 namespace lathe::python {
 namespace {
 
-using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<GilRelease>;
 using LogitsArray = nb::ndarray<nb::array_api, float, nb::ndim<2>, nb::c_contig>;
 
 void load(api::Model* self, const std::string& name, const nb::dict& options) {
@@ -90,26 +90,26 @@ const Bindings kApi([](nb::module_& module) {
           [](const api::Model& model, const std::string& text, bool add_special) {
             return model.encode(text, add_special);
           },
-          ReleaseGil())
-      .def("encode_prompt", &api::Model::encode_prompt, ReleaseGil())
-      .def("encode_chat", encode_chat, ReleaseGil())
+          WithoutGil())
+      .def("encode_prompt", &api::Model::encode_prompt, WithoutGil())
+      .def("encode_chat", encode_chat, WithoutGil())
       .def("decode", [](const api::Model& model, nb::handle ids) { return model.decode(tokens_of(ids)); })
       .def("generate", generate)
       .def("score", score);
   nb::class_<api::Sequence>(module, "Sequence")
-      .def("tokens", &api::Sequence::tokens, ReleaseGil())
-      .def("length", &api::Sequence::length, ReleaseGil())
-      .def("fork", &api::Sequence::fork, ReleaseGil())
-      .def("truncate", &api::Sequence::truncate, ReleaseGil());
+      .def("tokens", &api::Sequence::tokens, WithoutGil())
+      .def("length", &api::Sequence::length, WithoutGil())
+      .def("fork", &api::Sequence::fork, WithoutGil())
+      .def("truncate", &api::Sequence::truncate, WithoutGil());
   nb::class_<api::Cache>(module, "Cache")
       .def("__init__", open_cache)
-      .def("sequence", &api::Cache::sequence, ReleaseGil())
+      .def("sequence", &api::Cache::sequence, WithoutGil())
       .def("extend", extend);
   nb::class_<api::Trainer>(module, "Trainer")
       .def("__init__", open_trainer)
       .def("model", &api::Trainer::model)
       .def("step", step, nb::arg("rows"), nb::arg("lr").none())
-      .def("save", &api::Trainer::save, ReleaseGil());
+      .def("save", &api::Trainer::save, WithoutGil());
   module.def("finetune", finetune_from);
 });
 

@@ -23,9 +23,21 @@ class Bindings {
 // raise.
 api::Poll signal_poll();
 
+// Unlike nanobind's guard, this lets the process end well while a daemon thread is at work.
+class GilRelease {
+ public:
+  GilRelease() = default;
+  GilRelease(const GilRelease&) = delete;
+  GilRelease& operator=(const GilRelease&) = delete;
+  ~GilRelease();
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
 template <class Work>
 auto without_gil(const Work& work) {
-  const nb::gil_scoped_release released;
+  const GilRelease released;
   return work();
 }
 

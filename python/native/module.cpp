@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include "bindings.h"
 #include "core/progress.h"
 #include "lathe/error.h"
@@ -10,13 +12,22 @@ std::vector<Bindings::Define>& Bindings::all() {
   return list;
 }
 
+GilRelease::~GilRelease() {
+  try {
+    PyEval_RestoreThread(state_);
+  } catch (...) {
+    // A Python that is shutting down unwinds the thread, which would abort the process from a destructor.
+    for (;;) ::pause();
+  }
+}
+
 api::Poll signal_poll() {
+  if (::gettid() != ::getpid()) return {};  // handlers run on the main thread only
   // A busy Python thread can hold on to the GIL for 5 ms, which is as long as a decoding step.
   constexpr double kInterval = 0.05;
   return [clock = Stopwatch()]() mutable {
     if (clock.seconds() < kInterval) return;
     const nb::gil_scoped_acquire gil;
-    if (!gil) throw Error("Python is shutting down");
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     clock = {};
   };

@@ -201,11 +201,13 @@ def test_ctrl_c_stops_work_and_leaves_the_model_usable(model):
     assert model.generate("The", max_new_tokens=5)[0].ids == before
 
 
-def test_ctrl_c_stops_finetune_after_it_has_saved(folder, tmp_path):
+def test_ctrl_c_stops_finetune_after_it_has_saved(folder, model, tmp_path):
     log = tmp_path / "metrics.jsonl"
     with stopped_by_ctrl_c(lambda: log.exists() and "loss" in log.read_text()):
         lathe.finetune(folder, QUESTIONS, tmp_path, steps=10**6, **HARDWARE)
-    assert list(tmp_path.rglob("*.safetensors"))
+    assert lathe.Model(adapter=tmp_path, **HARDWARE).score("The owl") != model.score("The owl")
+    with pytest.raises(lathe.InputError, match="checkpoints"):
+        lathe.Trainer(folder, **HARDWARE).save(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -226,6 +228,20 @@ def test_ctrl_c_stops_finetune_after_it_has_saved(folder, tmp_path):
 def test_faults_are_exceptions(model, call, kind, words):
     with pytest.raises(kind, match=words):
         call(model)
+
+
+def test_python_exits_cleanly_while_daemon_threads_work(folder):
+    script = f"""
+import threading, time, lathe
+def work(model, **options):
+    while True:
+        model.generate("The", **options)
+for options in [{{"max_new_tokens": 1}}, {ENDLESS}]:
+    threading.Thread(target=work, args=[lathe.Model({str(folder)!r})], kwargs=options, daemon=True).start()
+time.sleep(0.1)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_the_package_needs_no_other(folder):
