@@ -1,0 +1,35 @@
+// blocks_probe int8|int4 ROWS COLS: reads a matrix of f32, and writes it twice: as GGUF blocks, each a scale
+// and its codes, and as the f32 values that Lathe takes those to mean.
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "core/blocks.h"
+
+int main(int count, char** words) {
+  using namespace lathe;
+  if (count != 4) return 2;
+  const DType type = words[1] == name_of(DType::int8) ? DType::int8 : DType::int4;
+  const int64_t rows = std::stol(words[2]), cols = std::stol(words[3]);
+  const auto write = [](const void* data, int64_t bytes) {
+    std::cout.write(static_cast<const char*>(data), bytes);
+  };
+
+  std::vector<char> memory(plain_bytes(rows, cols, type));
+  const BlockMatrix matrix(Tensor::dense(memory.data(), rows, cols, type));
+  std::vector<float> values(cols);
+  for (int64_t row = 0; row < rows; ++row) {
+    if (!std::cin.read(reinterpret_cast<char*>(values.data()), cols * 4)) return 2;
+    encode_row(matrix, row, values.data());
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t block = 0; block < matrix.row_blocks; ++block) {
+      write(&matrix.scale(row, block), 2);
+      write(matrix.codes(row, block), code_bytes(type));
+    }
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    decode_row(matrix, row, values.data());
+    write(values.data(), cols * 4);
+  }
+}

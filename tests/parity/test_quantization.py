@@ -1,0 +1,130 @@
+"""int8 and int4 against the gguf package's blocks, and against transformers on the weights that those hold."""
+
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType, quants
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from program import PROGRAM, lathe
+from scoring import (
+    F32_TOLERANCE,
+    assert_scores_like,
+    lathe_log_probs,
+    random_rows,
+    reference_log_probs,
+    run_on_ids,
+)
+from tiny_models import load
+from transformers.pytorch_utils import Conv1D
+
+BLOCK = 32
+GGUF_TYPES = {"int8": GGMLQuantizationType.Q8_0, "int4": GGMLQuantizationType.Q4_0}
+MODELS = ["llama-biases", "qwen3", "gpt2"]
+
+
+def encode(matrix, kind):
+    """Lathe's blocks as GGUF's bytes, and the values that Lathe reads from them."""
+    line = [PROGRAM.parent / "tests/blocks_probe", kind, *map(str, matrix.shape)]
+    output = subprocess.run(line, input=matrix.tobytes(), capture_output=True, check=True).stdout
+    blocks, values = output[: -matrix.nbytes], output[-matrix.nbytes :]
+    return np.frombuffer(blocks, np.uint8).reshape(len(matrix), -1), np.frombuffer(values, "f").reshape(
+        matrix.shape
+    )
+
+
+def through_gguf(matrix, kind):
+    return quants.dequantize(quants.quantize(matrix, GGUF_TYPES[kind]), GGUF_TYPES[kind])
+
+
+@pytest.mark.parametrize("kind", GGUF_TYPES)
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    arrays("f", st.sampled_from([(1, 32), (3, 64)]), elements=st.floats(-1, 1, width=32)),
+    st.integers(-24, 16),
+)
+def test_gguf_reads_our_blocks_as_we_do(kind, matrix, exponent):
+    matrix = np.ldexp(matrix, exponent)
+    blocks, values = encode(matrix, kind)
+    np.testing.assert_array_equal(quants.dequantize(blocks, GGUF_TYPES[kind]), values)
+
+    # No block is worse than gguf's by the measure that the int4 scale is fitted to. The fit rounds the measure's
+    # weights by up to a 16th, and the values to 2^-11 of the largest; f16 then rounds the scale.
+    original = matrix.reshape(-1, BLOCK).astype("d")
+    largest = np.abs(original).max(1)
+    weights = 1 + 4 * np.square(original / np.maximum(largest, 1e-300)[:, None])
+    with np.errstate(all="ignore"):
+        errors = [decoded.reshape(-1, BLOCK) - original for decoded in (values, through_gguf(matrix, kind))]
+    ours, theirs = (np.sqrt(np.average(error**2, 1, weights)) for error in errors)
+    assert (ours <= theirs * (17 / 15) ** 0.5 + largest * 2.0**-9 + 127 * 2.0**-25).all()
+
+
+@pytest.mark.parametrize("kind", GGUF_TYPES)
+@pytest.mark.parametrize("freedom", [3, 100], ids=["heavy tails", "nearly normal"])
+def test_our_blocks_lose_less_than_ggufs(kind, freedom):
+    matrix = np.random.default_rng(1).standard_t(freedom, (64, 512)).astype("f") * 0.02
+    ours, theirs = (
+        np.square(values - matrix).sum() for values in (encode(matrix, kind)[1], through_gguf(matrix, kind))
+    )
+    assert ours < theirs
+
+
+def round_inputs(_, inputs):
+    blocks = inputs[0].unflatten(-1, (-1, BLOCK))
+    step = blocks.abs().amax(-1, keepdim=True) / 127
+    return ((blocks / step).round() * step).flatten(-2)
+
+
+@torch.no_grad()
+def load_quantized(folder, kind, rounded_inputs=False):
+    model = load(folder)
+    tables = {model.get_input_embeddings(), model.get_output_embeddings()}
+    products = {module for module in model.modules() if isinstance(module, torch.nn.Linear | Conv1D)}
+    quantized = {}
+    for module in tables | products:
+        weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+        if weight.shape[1] % BLOCK == 0:
+            own_kind = "int8" if module in tables else kind
+            blocks, _ = encode(weight.detach().numpy(), own_kind)
+            quantized[weight] = torch.tensor(quants.dequantize(blocks, GGUF_TYPES[own_kind]))
+            if rounded_inputs and module in products:
+                module.register_forward_pre_hook(round_inputs)
+    for weight, values in quantized.items():
+        weight.copy_(values)
+    return model
+
+
+@pytest.mark.parametrize("kind", GGUF_TYPES)
+@pytest.mark.parametrize("name", MODELS)
+def test_reference_backend(tiny, name, kind):
+    flags = {"model": tiny(name), "quantize": kind, "device": "reference"}
+    assert_scores_like(load_quantized(tiny(name), kind), random_rows((2, 40)), **flags)
+
+
+@pytest.mark.parametrize("kind", GGUF_TYPES)
+@pytest.mark.parametrize("name", MODELS)
+def test_the_cpu_also_rounds_inputs(tiny, name, kind):
+    """Now and then an input lies so near a tie that the two round it apart, which the rest of its row feels."""
+    model, rows = load_quantized(tiny(name), kind, rounded_inputs=True), random_rows([3] * 20)
+    flags = {"model": tiny(name), "quantize": kind, "device": "cpu"}
+    samples = run_on_ids("generate", rows, max_new_tokens=2, ignore_eos=True, json=True, **flags)
+    rows = [sample["prompt_ids"] + sample["ids"] for sample in samples]
+    expected = reference_log_probs(model, rows).view(len(rows), -1)
+    scored, drawn = (
+        lathe_log_probs(rows, **flags).view_as(expected),
+        [sample["logprobs"] for sample in samples],
+    )
+    for errors in (scored - expected, torch.tensor(drawn) - expected[:, -2:]):
+        assert errors.abs().median() < F32_TOLERANCE
+
+
+def test_a_width_that_is_not_whole_blocks_is_noted(tiny):
+    notes = {
+        name: lathe("generate", model=tiny(name), prompt="a", max_new_tokens=1, quantize="int4").stderr
+        for name in ("llama", "gpt2")
+    }
+    assert "model.layers.0.mlp.down_proj.weight is not quantized, because its width of 136" in notes["llama"]
+    assert "not quantized" not in notes["gpt2"]
