@@ -39,7 +39,7 @@ sanitize: ## Run the conformance suite under ASan and UBSan
 parity: configure ## Compare with transformers and PEFT, and test the command line and the Python package [SHARED=DIR]
 	scripts/install-python test
 	cmake -S . -B $(BUILD)  # which finds nanobind, now that it is installed
-	cmake --build $(BUILD) --target lathe lathe_python text_probe
+	cmake --build $(BUILD) --target lathe lathe_python blocks_probe text_probe
 	$(if $(SHARED),,@echo "Without SHARED=DIR, the tests that read its tokenizers and texts are skipped.")
 	env -u SHARED $(if $(SHARED),SHARED="$(abspath $(SHARED))") LATHE_BUILD="$(abspath $(BUILD))" \
 	  "$(PYTHON)" -m pytest $(PYTEST_FLAGS)
