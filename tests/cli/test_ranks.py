@@ -8,7 +8,8 @@ import sys
 
 import pytest
 from launching import has_steps, mpirun, needs_mpi, rank_process, run, started, wait_until
-from program import command_line, lathe, metrics_of, write_rows
+from megatron_launch import LLAMA_ARGS, NO_LLAMA, launch, write_corpus
+from program import DEVICE, PROGRAM, command_line, lathe, metrics_of, write_rows
 
 pytestmark = needs_mpi
 
@@ -82,6 +83,27 @@ def test_a_forced_overflow_skips_the_step_on_every_rank_and_lowers_the_scale(tex
     assert [row["loss_scale"] for row in rows[: skipped + 1]] == [2 ** (27 - i) for i in range(skipped + 1)]
     # A rank that had gone its own way would show in the loss.
     assert losses_in(tmp_path / "4") == pytest.approx(losses_in(tmp_path / "1"), abs=5e-3)
+
+
+def launch_cold(mode, folder):
+    """Megatron's launch on 4 ranks, with the corpus on a read-only mount if one can be made."""
+    data = folder / "data"
+    data.mkdir(parents=True)
+    words = launch(folder, write_corpus(data / "corpus"), mode, ranks=4, accumulation=2)
+    line = [*mpirun(4), str(PROGRAM), "pretrain", "--device", DEVICE, *words]
+    read_only = ["unshare", "--mount", "sh", "-c", f'mount --bind -o ro {data} {data} && exec "$@"', "sh"]
+    can_mount = subprocess.run([*read_only, "true"], capture_output=True).returncode == 0
+    assert "recomputing each block, ZeRO-1 on 4 ranks" in run(read_only * can_mount + line).stderr
+    assert sorted(file.name for file in data.iterdir()) == ["corpus.bin", "corpus.idx"]
+    return [row["loss"] for row in metrics_of(folder / "run")]
+
+
+@pytest.mark.parametrize("mode", [LLAMA_ARGS, NO_LLAMA], ids=["llama", "gpt"])
+@pytest.mark.parametrize("times", [1, pytest.param(25, marks=pytest.mark.long)])
+def test_megatrons_launch_works_the_first_time(mode, times, tmp_path):
+    runs = [launch_cold(mode, tmp_path / str(number)) for number in range(times)]
+    assert runs[0] == pytest.approx([5.8] * 4, abs=0.3)
+    assert runs == [runs[0]] * times
 
 
 def test_bad_input_is_reported_once(tmp_path):

@@ -157,7 +157,7 @@ def test_a_checkpoint_of_a_later_version_is_refused_and_kept(text, tmp_path):
 
 
 def test_explain_gives_costs_for_8_to_1024_ranks():
-    plan = rows_of(lathe("explain", shape="gpt-1.5b", batch=1, json=True).stdout)[0]
+    plan = rows_of(lathe("explain", shape="gpt-1.5b", batch=1, recompute="none", json=True).stdout)[0]
     assert plan["parameters"] == 1_440_328_704
     costs = {(cost["ranks"], cost["zero"]): cost for cost in plan["ranks"]}
     assert sorted({ranks for ranks, _ in costs}) == [8, 16, 32, 64, 128, 256, 512, 1024]
