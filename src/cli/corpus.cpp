@@ -9,6 +9,7 @@
 #include "data/corpus_jobs.h"
 #include "formats/corpus_file.h"
 #include "models/model.h"
+#include "text/merge_files.h"
 
 namespace lathe::cli {
 namespace {
@@ -38,13 +39,14 @@ void add_prefix(Flags& flags, Path& prefix) {
 }
 
 void report(const CorpusResult& made) {
-  print(fmt::format("{}: {} documents, {} tokens\n", made.prefix, format_count(made.documents),
+  print(fmt::format("{}: documents {}, tokens {}\n", made.prefix, format_count(made.documents),
                     format_count(made.tokens)));
 }
 
 void build(Invocation& call) {
   CorpusJob job;
   std::string tokenizer, output_prefix, tokenizer_type;
+  Path vocabulary_file, merges_file;
   std::vector<std::string> keys;
   bool no_end = false, append_end = false;
   int64_t workers = 0, log_interval = 0;
@@ -57,20 +59,27 @@ void build(Invocation& call) {
   call.flags.add("--no-eod", no_end, "Leave out the end-of-document token");
   call.flags.group("Megatron's preprocess_data.py");
   call.flags.add("--output-prefix", output_prefix, "As --out PREFIX_KEY_document, for each of --json-keys");
+  call.flags.add("--vocab-file", vocabulary_file, "GPT-2's vocab.json, in place of --tokenizer");
+  call.flags.add("--merge-file", merges_file, "And its merges.txt");
   call.flags.add("--append-eod", append_end, "The default here");
   call.flags.add("--workers", workers, {1, 1024}, "As --threads");
   call.flags.add("--tokenizer-type", tokenizer_type, "Ignored: the tokenizer's files tell");
   call.flags.add("--log-interval", log_interval, kPositive, "Ignored");
   if (!call.parse()) return;
-  if (tokenizer.empty()) fail_input("name a --tokenizer: a file, a folder, a hub name or 'bytes'.");
+  if (tokenizer.empty() == vocabulary_file.empty() || vocabulary_file.empty() != merges_file.empty()) {
+    fail_input(
+        "name one tokenizer: --tokenizer (a file, a folder, a hub name or 'bytes'), or --vocab-file with "
+        "--merge-file.");
+  }
   if (job.out.empty() == output_prefix.empty()) fail_input("give either --out PREFIX or --output-prefix.");
   if (no_end && append_end) fail_input("give --no-eod or --append-eod, not both.");
   if (keys.size() > 1 && output_prefix.empty())
     fail_input("each key makes a corpus of its own. Name one key, or use --output-prefix.");
   if (keys.empty()) keys = {output_prefix.empty() ? "" : "text"};
 
-  TextFormat format = load_text_format(tokenizer);
-  if (no_end) format.end_of_text.reset();
+  TextFormat format{tokenizer.empty() ? load_merge_files(vocabulary_file, merges_file)
+                                      : load_text_format(tokenizer).tokenizer};
+  if (!no_end) format.end_of_text = format.tokenizer->eos();
   if (!no_end && !format.end_of_text) {
     fail_input(
         "{}: has no end token to put after each document. Set eos_token in its config, or pass --no-eod.",

@@ -24,7 +24,7 @@ void check_stop(const CorpusJob& job) {
 }
 
 std::string describe(const CorpusWriter& writer) {
-  return fmt::format("{} documents, {} tokens", format_count(writer.documents()),
+  return fmt::format("documents {}, tokens {}", format_count(writer.documents()),
                      format_count(writer.tokens()));
 }
 
@@ -102,7 +102,7 @@ CorpusResult build_corpus(const CorpusJob& job, const std::string& text_key, con
   CorpusWriter writer(job.out, id_type_for(format.tokenizer->size()), job.overwrite);
   Progress progress("build", std::count(sizes.begin(), sizes.end(), 0) > 0 ? 0 : total);
   for (size_t i = 0; i < sizes.size(); ++i) {
-    int64_t shown = 0;
+    int64_t last_read = 0;
     const auto write = [&](std::span<const TokenId> ids, bool ends_document, int64_t bytes_read) {
       writer.append(ids);
       if (ends_document) {
@@ -110,8 +110,10 @@ CorpusResult build_corpus(const CorpusJob& job, const std::string& text_key, con
         writer.end_document();
       }
       check_stop(job);
-      if (std::exchange(shown, bytes_read) != bytes_read && earlier_files + bytes_read != total)
-        progress.update(earlier_files + bytes_read, describe(writer));
+      // The reading runs ahead of the writing, so the count before this one is nearer the truth.
+      const int64_t done = earlier_files + last_read;
+      if (std::exchange(last_read, bytes_read) != bytes_read && done > 0)
+        progress.update(done, describe(writer));
     };
     empty_rows += encode_documents(job.inputs[i], text_key, format, threads, write);
     earlier_files += sizes[i];
