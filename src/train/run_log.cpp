@@ -39,7 +39,8 @@ struct EventFileName {
   int64_t start = 0;  // when the run began
 };
 
-// Removes the run's event files, and names one that sorts after them, as a watching TensorBoard needs.
+// Empties the run's event files, and names one that sorts after them. A TensorBoard that is watching the
+// folder moves on to that one, but would be stuck if the file it has open were removed.
 EventFileName replace_event_files(const Path& out, const Path& folder, bool resumes) {
   make_folder(out);
   make_folder(folder);
@@ -54,7 +55,7 @@ EventFileName replace_event_files(const Path& out, const Path& folder, bool resu
       continue;
     if (resumes) start = began;
     launch = std::max(launch, number + 1);
-    fs::remove(entry.path());
+    fs::resize_file(entry.path(), 0);
   }
   return {folder / fmt::format("events.out.tfevents.{}.{:06}{}", start, launch, suffix), start};
 }

@@ -186,7 +186,10 @@ TEST(RunLog, AResumedRunKeepsTheRowsUpToItsPosition) {
 TEST(RunLog, RunsThatShareATensorBoardFolderReplaceOnlyTheirOwnEvents) {
   const TempFolder folder;
   for (const char* out : {"a", "b", "a"}) RunLog(folder / out, folder / "board", {}).write({{"step", 1}});
-  EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder / "board"), {}), 2);
+  int in_use = 0;
+  for (const auto& file : std::filesystem::directory_iterator(folder / "board"))
+    in_use += file.file_size() > 0;
+  EXPECT_EQ(in_use, 2);
 }
 
 TEST(LossCurve, AMillionStepsAreThinnedToTheirMeans) {
