@@ -4,44 +4,24 @@
 namespace lathe::cpu {
 namespace {
 
-// A small weight's gradient has too few blocks to share among threads, so its tokens are shared instead, in
-// parts that do not depend on their number.
-constexpr int64_t kMostParts = 16, kLeastPartRows = 256;
-// So many rows of the input stay in L1 while every row of the gradient passes over them.
-constexpr int64_t kPartDepth = 64;
+// Small weights' gradients have too few blocks to share among threads, so the tokens are shared instead, in
+// parts that do not depend on the number of threads.
+constexpr int64_t kMostParts = 16, kLeastPartRows = 512;
+// The gates' gradients of so many tokens come from memory once, and stay in L2 for all of their products.
+constexpr int64_t kPartDepth = 256;
 
-bool sums_in_parts(const Tensor& d_weight, DType arithmetic) {
-  return arithmetic == DType::f32 && fits_cache(d_weight.size());
-}
-
-int64_t gradient_workspace(const Tensor& d_weight, DType arithmetic) {
-  return sums_in_parts(d_weight, arithmetic) ? kMostParts * d_weight.size() * 4 : 0;
+bool multiplies_in_parts(DType arithmetic, const Args<LstmBackwardOp>& t) {
+  return arithmetic == DType::f32 && t.weight_ih.dtype == DType::f32 && fits_cache(t.weight_hh.size()) &&
+         fits_cache(std::max(t.weight_ih.size(), t.d_weight_ih.size()));
 }
 
 // d_weight += dy^T * x
-void add_gradient(Context& c, const Tensor& d_weight, const Tensor& dy, const Tensor& x, DType arithmetic,
-                  float* workspace) {
-  if (!d_weight) return;
-  if (!sums_in_parts(d_weight, arithmetic)) return multiply(c, d_weight, {dy, true}, {x}, {arithmetic, true});
-  const int64_t part_rows = std::max(kLeastPartRows, ceil_div(x.rows, kMostParts));
-  const auto sum_of_part = [&](int64_t first_row) {
-    return Tensor::dense(workspace + first_row / part_rows * d_weight.size(), d_weight.rows, d_weight.cols);
-  };
-  c.for_ranges(x.rows, part_rows, [&](int64_t begin, int64_t end, int) {
-    for (int64_t row = begin; row < end; row += kPartDepth) {
-      const int64_t rows = std::min(kPartDepth, end - row);
-      multiply_here(c.simd, sum_of_part(begin), {dy.row_range(row, rows), true}, x.row_range(row, rows),
-                    row > begin);
-    }
-  });
-  c.for_ranges(d_weight.rows, 32, [&](int64_t begin, int64_t end, int) {
-    for (int64_t first_row = 0; first_row < x.rows; first_row += part_rows) {
-      const Tensor sum = sum_of_part(first_row);
-      for (int64_t i = begin; i < end; ++i)
-        c.simd.add(d_weight.row(i), sum.row(i), sum.cols, d_weight.row(i));
-    }
-  });
-}
+struct WeightGradient {
+  Tensor d_weight, dy, x;
+  Tensor parts;  // a row for each
+
+  Tensor part(int64_t index) const { return Tensor::dense(parts.row(index), d_weight.rows, d_weight.cols); }
+};
 
 // The parts of the workspace.
 struct BackwardBuffers {
@@ -62,13 +42,17 @@ struct BackwardBuffers {
       outputs = buffers.take(tokens, hidden);
       d_projected = buffers.take(tokens, width);
     }
-    int64_t bytes = 0;
-    for (const Tensor& d_weight : {t.d_weight_ih, t.d_weight_hh, t.d_weight_hr})
-      bytes = std::max(bytes, gradient_workspace(d_weight, arithmetic));
-    for_products = buffers.take(1, bytes / 4);
+    gradients = {{{t.d_weight_ih, d_gates, t.x},
+                  {t.d_weight_hh, d_gates, earlier_h},
+                  {t.d_weight_hr, d_projected, outputs}}};
+    if (!multiplies_in_parts(arithmetic, t)) return;
+    weight_ih = buffers.take_packed(t.weight_ih, Layout::packed_transposed, simd);
+    for (WeightGradient& gradient : gradients)
+      gradient.parts = buffers.take(kMostParts, gradient.d_weight.size());
   }
 
-  Tensor order, weight_hh, weight_hr, for_products;
+  Tensor order, weight_ih, weight_hh, weight_hr;
+  std::array<WeightGradient, 3> gradients;
   Tensor dh, dc, d_output, dz, d_bias;              // by rank
   Tensor d_gates, earlier_h, outputs, d_projected;  // by token
 };
@@ -98,11 +82,15 @@ void run_steps(Cohort& cohort, const Ranking& ranking, const Args<LstmBackwardOp
       if (!t.weight_hr) add_dy(rank);
       const int64_t row = ranking.row(rank, step),
                     before = step > 0 ? ranking.row(rank, step - 1) : ranking.sequence(rank);
-      cell.backward({hidden, t.gates.row(row), t.cells.row(row), b.d_output.row(rank),
-                     row_or_null(step > 0 ? t.cells : t.c0, before), b.dc.row(rank), b.dz.row(rank),
+      cell.backward({hidden,
+                     t.gates.row(row),
+                     t.cells.row(row),
+                     b.d_output.row(rank),
+                     row_or_null(step > 0 ? t.cells : t.c0, before),
+                     b.dc.row(rank),
+                     {b.dz.row(rank), b.d_gates.row(row)},
+                     b.d_bias.row(rank),
                      row_or_null(b.outputs, row)});
-      simd.add(b.d_bias.row(rank), b.dz.row(rank), 4 * hidden, b.d_bias.row(rank));
-      copy_row(b.dz.row(rank), 4 * hidden, b.d_gates.row(row));
       copy_row(row_or_null(step > 0 ? t.y : t.h0, before), width, b.earlier_h.row(row));
     });
     cohort.multiply(b.dh, b.dz, b.weight_hh);
@@ -111,6 +99,33 @@ void run_steps(Cohort& cohort, const Ranking& ranking, const Args<LstmBackwardOp
     if (t.d_h0) copy_row(b.dh.row(rank), width, t.d_h0.row(ranking.sequence(rank)));
     if (t.d_c0) copy_row(b.dc.row(rank), hidden, t.d_c0.row(ranking.sequence(rank)));
   });
+}
+
+// dx and the weights' gradients.
+void multiply_in_parts(const Args<LstmBackwardOp>& t, const BackwardBuffers& b, Context& c) {
+  const int64_t tokens = t.y.rows, part_rows = std::max(kLeastPartRows, ceil_div(tokens, kMostParts));
+  pack(c, t.weight_ih, b.weight_ih);
+  c.for_ranges(tokens, part_rows, [&](int64_t begin, int64_t end, int) {
+    for (int64_t row = begin; row < end; row += kPartDepth) {
+      const int64_t rows = std::min(kPartDepth, end - row);
+      if (t.dx)
+        multiply_by_panels(c.simd, t.dx.row_range(row, rows), b.d_gates.row_range(row, rows), b.weight_ih,
+                           false);
+      for (const WeightGradient& g : b.gradients) {
+        if (!g.d_weight) continue;
+        multiply_here(c.simd, g.part(begin / part_rows), {g.dy.row_range(row, rows), true},
+                      g.x.row_range(row, rows), row > begin);
+      }
+    }
+  });
+  for (const WeightGradient& g : b.gradients) {
+    c.for_ranges(g.d_weight.rows, 32, [&](int64_t begin, int64_t end, int) {
+      for (int64_t part = 0; part * part_rows < tokens; ++part) {
+        for (int64_t i = begin; i < end; ++i)
+          c.simd.add(g.d_weight.row(i), g.part(part).row(i), g.d_weight.cols, g.d_weight.row(i));
+      }
+    });
+  }
 }
 
 }  // namespace
@@ -132,11 +147,14 @@ void run(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t, Context& c) {
   const auto run_cohort = [&](Cohort& cohort) { run_steps(cohort, ranking, t, b, c.simd); };
   Cohort::split(c, ranking, t.weight_hh, std::cref(run_cohort));
 
-  float* workspace = b.for_products.row(0);
-  if (t.dx) multiply(c, t.dx, {b.d_gates}, {t.weight_ih}, {arithmetic});
-  add_gradient(c, t.d_weight_ih, b.d_gates, t.x, arithmetic, workspace);
-  add_gradient(c, t.d_weight_hh, b.d_gates, b.earlier_h, arithmetic, workspace);
-  add_gradient(c, t.d_weight_hr, b.d_projected, b.outputs, arithmetic, workspace);
+  if (multiplies_in_parts(arithmetic, t)) {
+    multiply_in_parts(t, b, c);
+  } else {
+    if (t.dx) multiply(c, t.dx, {b.d_gates}, {t.weight_ih}, {arithmetic});
+    for (const WeightGradient& g : b.gradients) {
+      if (g.d_weight) multiply(c, g.d_weight, {g.dy, true}, {g.x}, {arithmetic, true});
+    }
+  }
   for (const Tensor& d_bias : {t.d_bias_ih, t.d_bias_hh}) {
     for (int64_t rank = 0; d_bias && rank < ranking.size(); ++rank)
       c.simd.add(d_bias.row(0), b.d_bias.row(rank), d_bias.cols, d_bias.row(0));

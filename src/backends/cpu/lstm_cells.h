@@ -20,7 +20,8 @@ struct CellGradient {
   const float *gates, *c, *d_output;
   const float* earlier_c;  // null for zeros
   float* dc;               // updated
-  float* d_gates;          // before their activations
+  float* d_gates[2];       // before their activations: for the next product, and to keep
+  float* d_bias;           // they are added to it
   float* output;           // computed again; may be null
 };
 

@@ -32,6 +32,18 @@ void pack(Context& c, const Tensor& weight, const Tensor& packed) {
   if (packed.data != weight.data) run(DeriveOp{}, {weight, packed}, c);
 }
 
+void multiply_by_panels(const VectorKernels& simd, const Tensor& result, const Tensor& left,
+                        const Tensor& packed, bool accumulate) {
+  const int64_t step = 4 * simd.panel_width, panel = step * left.cols;
+  // A panel at a time, so that it is in L1 for every tile of rows but the first.
+  const int64_t piece = result.rows <= 2 ? result.cols : simd.panel_width;
+  const auto* panels = static_cast<const char*>(packed.data);
+  for (int64_t col = 0; col < result.cols; col += piece, panels += panel) {
+    simd.multiply({left.data, left.stride, 1, panels, step, panel, result.row(0) + col, result.stride,
+                   result.rows, std::min(piece, result.cols - col), left.cols, accumulate});
+  }
+}
+
 Ranking::Ranking(const LstmOp& op, const Tensor& offsets, const Tensor& rows, const Tensor& order)
     : offsets_(offsets), rows_(rows), order_(order.row<int32_t>(0)), reverse_(op.reverse) {
   std::iota(order_, order_ + size(), 0);
@@ -61,19 +73,10 @@ void Cohort::go_to(int64_t step) {
 }
 
 void Cohort::multiply(const Tensor& result, const Tensor& left, const Tensor& weight, bool accumulate) const {
-  if (!alone_) {
-    return cpu::multiply(c_, result.row_range(first_, live_), {left.row_range(first_, live_)},
-                         {weight, weight.layout == Layout::packed}, {DType::f32, accumulate});
-  }
-  const VectorKernels& simd = c_.simd;
-  const int64_t step = 4 * simd.panel_width, panel = step * left.cols;
-  // A panel at a time, so that it is in L1 for every tile of rows but the first.
-  const int64_t piece = live_ <= 2 ? result.cols : simd.panel_width;
-  const auto* panels = static_cast<const char*>(weight.data);
-  for (int64_t col = 0; col < result.cols; col += piece, panels += panel) {
-    simd.multiply({left.row(first_), left.stride, 1, panels, step, panel, result.row(first_) + col,
-                   result.stride, live_, std::min(piece, result.cols - col), left.cols, accumulate});
-  }
+  const Tensor own_result = result.row_range(first_, live_), own_left = left.row_range(first_, live_);
+  if (alone_) return multiply_by_panels(c_.simd, own_result, own_left, weight, accumulate);
+  cpu::multiply(c_, own_result, {own_left}, {weight, weight.layout == Layout::packed},
+                {DType::f32, accumulate});
 }
 
 }  // namespace lathe::cpu

@@ -31,6 +31,10 @@ class Buffers {
 
 void pack(Context& c, const Tensor& weight, const Tensor& packed);
 
+// On the calling thread: result = left * a weight or its transpose, whichever it is packed for in f32.
+void multiply_by_panels(const VectorKernels& simd, const Tensor& result, const Tensor& left,
+                        const Tensor& packed, bool accumulate);
+
 // `from` may be null, for zeros.
 inline void copy_row(const float* from, int64_t count, float* to) {
   from ? std::copy_n(from, count, to) : std::fill_n(to, count, 0.0f);
@@ -81,8 +85,7 @@ class Cohort {
     alone_ ? some(0, live_, 0) : c_.for_ranges(live_, kRanksPerTask, some);
   }
 
-  // result = left * weight or its transpose, whichever it is packed for in f32. Both have a row for each
-  // rank.
+  // As multiply_by_panels(). `result` and `left` have a row for each rank.
   void multiply(const Tensor& result, const Tensor& left, const Tensor& weight,
                 bool accumulate = false) const;
 

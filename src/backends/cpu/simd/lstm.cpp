@@ -44,10 +44,13 @@ void backward(const CellGradient& gradient) {
         const Vec i = at(s.gates), f = at(s.gates + n), g = at(s.gates + 2 * n), o = at(s.gates + 3 * n);
         const Vec squashed = tanh(at(s.c)), d_squashed = at(s.d_output) * o;
         const Vec dc = at(s.dc) + d_squashed * (1 - squashed * squashed);
-        at.put(s.d_gates, dc * i * g * (1 - i));
-        at.put(s.d_gates + n, s.earlier_c ? dc * f * at(s.earlier_c) * (1 - f) : Vec{});
-        at.put(s.d_gates + 2 * n, dc * i * (1 - g * g));
-        at.put(s.d_gates + 3 * n, d_squashed * squashed * (1 - o));
+        const Vec d_gates[] = {dc * i * g * (1 - i), s.earlier_c ? dc * f * at(s.earlier_c) * (1 - f) : Vec{},
+                               dc * i * (1 - g * g), d_squashed * squashed * (1 - o)};
+#pragma GCC unroll 4
+        for (int gate = 0; gate < 4; ++gate) {
+          at.put(s.d_bias + gate * n, at(s.d_bias + gate * n) + d_gates[gate]);
+          for (float* to : s.d_gates) at.put(to + gate * n, d_gates[gate]);
+        }
         at.put(s.dc, dc * f);
         if (s.output) at.put(s.output, o * squashed);
       });
