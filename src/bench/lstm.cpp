@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "bench/statistics.h"
 #include "core/error.h"
 #include "core/progress.h"
 #include "core/random.h"
@@ -62,17 +63,16 @@ double median_milliseconds(Backend& backend, int64_t steps, const Step& step) {
     backend.synchronize();
     if (i >= 0) times.push_back(1e3 * clock.seconds());
   }
-  std::sort(times.begin(), times.end());
-  return (times[steps / 2] + times[(steps - 1) / 2]) / 2;
+  return quantile(times, 0.5);
 }
 
 }  // namespace
 
 // The weights are plain, as PyTorch hands them over, so the times include packing them.
-Figures bench_lstm(Machine& machine, const BenchOptions& options, int64_t hidden) {
+Figures bench_lstm(Machine& machine, const BenchOptions& options) {
   Backend& backend = *machine.backend;
   if (size_of(machine.arithmetic) == 1) fail_input("an LSTM has no FP8 products. Use --dtype f32 or bf16.");
-  const int64_t tokens = options.batch * options.sequence_length, gates = 4 * hidden;
+  const int64_t hidden = options.hidden, tokens = options.batch * options.sequence_length, gates = 4 * hidden;
   if (tokens > INT32_MAX) fail_input("an LSTM takes under 2^31 tokens at once. Lower --batch or --seq.");
   const DType type = backend.activation_type(machine.arithmetic);
   const float bound = 1 / std::sqrt(static_cast<float>(hidden));

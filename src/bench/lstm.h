@@ -4,7 +4,7 @@
 
 namespace lathe {
 
-// One layer whose input is as wide as its `hidden` units: forward alone, and with every gradient.
-Figures bench_lstm(Machine& machine, const BenchOptions& options, int64_t hidden);
+// One layer whose input is as wide as its state: forward alone, and with every gradient.
+Figures bench_lstm(Machine& machine, const BenchOptions& options);
 
 }  // namespace lathe

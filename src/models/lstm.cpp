@@ -23,7 +23,7 @@ Json lstm_config(const Shape& s) {
           {"hidden_size", s.hidden},
           {"num_layers", s.layers},
           {"bias", true},
-          {"dropout", 0.0},
+          {"dropout", s.dropout},
           {"proj_size", 0}};
 }
 

@@ -1,0 +1,150 @@
+"""Time torch.nn.LSTM, lathe.torch.LSTM and `lathe bench lstm` in turn in f32, and print a table.
+
+With --compile, time an exported and then compiled model against eager PyTorch instead.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from compare import ENOUGH_OF_THE_LIMIT, print_table
+
+# (batch, steps, width), and the least speed ratios forward and with backward.
+TARGETS = {
+    "cpu": {(32, 128, 64): (1.5, 1.5), (64, 256, 512): (1.5, 1.5)},
+    "cuda": {(32, 128, 64): (1.5, 3.0), (64, 256, 512): (1.0, 1.0), (32, 256, 1024): (1.0, 1.0)},
+}
+PASSES = {"forward_ms": 1, "forward_backward_ms": 3}  # and their arithmetic, in forward passes
+TURN_MS = 50  # long enough to reach the steady state of a loop, and short beside a machine's changes of pace
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - start)
+
+
+def in_turn(works: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
+    """Each work's times in milliseconds, from at least three turns after one of warm-up."""
+
+    def turn(work: Callable[[], object]) -> list[float]:
+        times = [timed(work)]
+        while sum(times) < TURN_MS:
+            times.append(timed(work))
+        return times
+
+    for work in works:
+        turn(work)
+    times: list[list[float]] = [[] for _ in works]
+    turns, end = 0, time.perf_counter() + seconds
+    while turns < 3 or time.perf_counter() < end:
+        turns += 1
+        for work, own in zip(works, times, strict=True):
+            own += turn(work)
+    return times
+
+
+def medians(works: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+    return [statistics.median(own) for own in in_turn(works, seconds)]
+
+
+def compare_layers(
+    args: argparse.Namespace, kinds: list[Any], shape: tuple[int, int, int]
+) -> list[list[str]]:
+    batch, steps, width = shape
+    layers = [kind(width, width, batch_first=True, device=args.device) for kind in kinds]
+    x = torch.randn(shape, device=args.device, requires_grad=True)
+    upstream, square = torch.randn_like(x), torch.randn(2048, 2048, device=args.device)
+
+    def training(layer: Any) -> Callable[[], object]:
+        return lambda: layer(x)[0].backward(upstream)
+
+    with torch.no_grad():
+        forward = medians([lambda: layers[0](x), lambda: layers[1](x)], args.seconds)
+    both = medians([training(layer) for layer in layers], args.seconds)
+    repeats = min(max(int(1e3 * args.seconds / both[0]), 3), 50)
+    flags = (
+        f"--batch {batch} --seq {steps} --hidden {width} --steps {repeats} --dtype f32 --device {args.device}"
+    )
+    flags += f" --threads {torch.get_num_threads()}"
+    line = [str(args.lathe), "bench", "lstm", *flags.split()]
+    command = json.loads(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout)
+    best_rate = 2 * 2048**3 / min(in_turn([lambda: square @ square.T], 1)[0])
+
+    rows = []
+    for key, (theirs, ours), target in zip(PASSES, (forward, both), TARGETS[args.device][shape], strict=True):
+        share = PASSES[key] * 16 * width**2 * batch * steps / ours / best_rate
+        met = theirs / ours >= target or (args.device == "cpu" and share >= ENOUGH_OF_THE_LIMIT)
+        times = [f"{ms:,.2f}" for ms in (theirs, ours, command[key])]
+        of_limit = f"{share:.0%} of {best_rate / 1e6:,.0f} GFLOP/s"
+        rows.append([str(shape), key, *times, f"{theirs / ours:.2f}", of_limit, "met" if met else "MISSED"])
+    return rows
+
+
+def compare_compiled(args: argparse.Namespace, kinds: list[Any]) -> list[list[str]]:
+    """Batch 32 and width 64, with a layer before the LSTM and one after it."""
+
+    def model_of(kind: Any) -> Any:
+        class Model(torch.nn.Sequential):  # type: ignore[misc]
+            def forward(self, x: Any) -> Any:
+                return self[2](self[1](self[0](x).relu())[0])
+
+        lstm = kind(64, 64, batch_first=True)
+        return Model(torch.nn.Linear(64, 64), lstm, torch.nn.Linear(64, 10)).to(args.device)
+
+    models = [model_of(kind) for kind in kinds]
+    example = torch.randn(32, 128, 64, device=args.device)
+    exported = torch.export.export(models[1], (example,), dynamic_shapes=({1: torch.export.Dim("steps")},))
+    models.append(torch.compile(exported.module(), dynamic=True, fullgraph=True))
+
+    def row_at(length: int) -> list[str]:
+        x = torch.randn(32, length, 64, device=args.device)
+        times = medians([lambda: models[0](x), lambda: models[1](x), lambda: models[2](x)], args.seconds)
+        return [str(length), *(f"{ms:,.3f}" for ms in times), "met" if times[2] <= times[0] else "MISSED"]
+
+    with torch.no_grad():
+        return [row_at(length) for length in (1, 77, 4096)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lathe", type=Path, default=Path("build/lathe"), help="the program")
+    parser.add_argument("--device", choices=list(TARGETS), default="cpu")
+    parser.add_argument("--seconds", type=float, default=5, help="to spend on each comparison")
+    parser.add_argument("--compile", action="store_true")
+    args = parser.parse_args()
+    # A package that was built beside the program comes before an installed one.
+    sys.path.insert(0, str(args.lathe.parent / "python"))
+    from lathe.torch import LSTM
+
+    kinds = [torch.nn.LSTM, LSTM]
+    if args.compile:
+        heading = ["Length", "Eager nn.LSTM, ms", "Eager lathe.torch", "Exported and compiled", "Target"]
+        rows = compare_compiled(args, kinds)
+    else:
+        heading = [
+            "Shape",
+            "Pass",
+            "nn.LSTM",
+            "lathe.torch",
+            "lathe bench",
+            "Ratio",
+            "Product rate",
+            "Target",
+        ]
+        rows = [row for shape in TARGETS[args.device] for row in compare_layers(args, kinds, shape)]
+    print_table(heading, rows)
+    sys.exit(any(row[-1] != "met" for row in rows))
+
+
+if __name__ == "__main__":
+    main()
