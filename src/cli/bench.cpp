@@ -23,7 +23,7 @@ const std::vector<std::pair<std::string, Workload>> kWorkloads = {
     {"generate", {bench_generate, "--quantize"}},
     {"prefill", {bench_prefill, "--quantize"}},
     {"extend", {bench_extend, "--cache --new"}},
-    {"lstm", {[](Machine& m, const BenchOptions& o) { return bench_lstm(m, o, o.hidden); }, "--hidden"}},
+    {"lstm", {bench_lstm, "--hidden"}},
     {"machine", {bench_machine}},
 };
 
@@ -78,13 +78,15 @@ int bench(Invocation& call) {
   flags.choice("--quantize", o.quantize,
                std::vector<std::pair<std::string, DType>>{{"int8", DType::int8}, {"int4", DType::int4}},
                "Hold the matrices in this type, for generate and prefill");
-  flags.add("--steps", o.steps, kPositive, "Timed steps, after warm-up");
+  flags.add("--steps", o.steps, kPositive, "Timed steps, after warm-up; lstm takes 50 unless this is given");
   add_memory_flags(flags, o.max_tokens, o.recompute);
   if (!call.parse()) return kDone;
   for (const char* flag : {"--lengths", "--hidden", "--cache", "--new", "--quantize"})
     flags.only_if(workload.own_flags.find(flag) != std::string_view::npos, {flag}, "on this workload");
   flags.only_if(workload.run != bench_extend, {"--shape", "--seq", "--max-tokens", "--recompute"},
                 "on this workload");
+  flags.only_if(workload.run != bench_lstm, {"--shape", "--max-tokens", "--recompute"}, "on this workload");
+  if (workload.run == bench_lstm && !flags.given("--steps")) o.steps = 50;
   o.seed = call.seed;
 
   if (workload.run == bench_extend) {

@@ -142,11 +142,7 @@ ActivationOp activation_of(const Shape& s) {
 }
 
 Json config_of(const Shape& shape) {
-  if (shape.arch == "lstm") {
-    Json config = lstm_config(shape);
-    config["dropout"] = shape.dropout;
-    return config;
-  }
+  if (shape.arch == "lstm") return lstm_config(shape);
   const Shape s = completed(shape);
   const bool gated = s.activation->gated;
   if (s.norm == NormKind::layer && s.positions == Positions::learned && !gated && *s.biases &&

@@ -47,8 +47,13 @@ TrainPlan plan_training(const Graph& graph, const Machine& machine, const TrainO
     plan.memory = plan_memory(programs, backend);
     return plan;
   };
-  const int64_t wanted =
-      options.max_tokens > 0 ? options.max_tokens : std::max(backend.full_speed_tokens(), longest);
+  // A recurrence multiplies one row of each sequence at a time, so it needs many of them to run at full
+  // speed.
+  const bool recurs =
+      std::any_of(graph.nodes.begin(), graph.nodes.end(), [](const Node& node) { return node.is<LstmOp>(); });
+  const int64_t wanted = options.max_tokens > 0
+                             ? options.max_tokens
+                             : std::max(backend.full_speed_tokens(), (recurs ? 64 : 1) * longest);
   const int64_t most = std::min(wanted, ceil_div(options.batch, size) * longest);
   const int64_t least = options.max_tokens > 0 ? most : longest;
 
