@@ -8,13 +8,13 @@ import json
 import math
 import random
 import re
-import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from launching import mpirun, needs_mpi
 from program import DEVICE, command_line, lathe, refusal, rows_of, write_rows
 from sampling_models import (
     BOS,
@@ -35,6 +35,14 @@ HELLO = [{"role": "user", "content": "Hello"}]
 ACROSS_BATCHINGS = 1e-4
 # The client marks /v1/completions as such.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_products():
+    """Their sums, unlike oneDNN's, do not depend on the batch."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LATHE_PRODUCTS", "own")
+        yield
 
 
 def near(values):
@@ -518,16 +526,15 @@ def test_64_clients_get_correct_answers_in_flat_memory(model, adapters, seconds)
 
 
 def on_four_ranks(stdin="", status=0, **flags):
-    if not shutil.which("mpirun") or DEVICE != "cpu":
-        pytest.skip("needs mpirun, and a device that four ranks can share")
-    launcher = "mpirun --allow-run-as-root --oversubscribe --bind-to none -np 4"
-    launcher += " --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo"
-    line = launcher.split() + command_line("generate", **flags)
+    if DEVICE != "cpu":
+        pytest.skip("needs a device that four ranks can share")
+    line = mpirun(4) + command_line("generate", **flags)
     done = subprocess.run(line, input=stdin, capture_output=True, encoding="utf-8", timeout=120)
     assert done.returncode == status, done.stderr
     return done
 
 
+@needs_mpi
 def test_four_ranks_print_what_one_prints_from_a_quarter_of_the_cache_each(model):
     lines = "".join(json.dumps({"prompt": f"question {i} " * (1 + i % 5)}) + "\n" for i in range(40))
     flags = {
@@ -545,6 +552,7 @@ def test_four_ranks_print_what_one_prints_from_a_quarter_of_the_cache_each(model
     assert [4 * int(share) for share in shares] == [int(whole)] * 4
 
 
+@needs_mpi
 def test_ranks_without_prompts_wait_and_a_bad_row_is_named_once(model):
     flags = {"model": model, "prompt": "Hello", "n": 2, "max_new_tokens": 20}
     assert on_four_ranks(**flags).stdout == lathe("generate", **flags).stdout

@@ -302,10 +302,10 @@ TEST(Team, PrintsInOrderThoughReadingAndOneRankOutlastTheOthersPatience) {
   std::string printed;
   on_ranks(4, [&](const std::shared_ptr<Ranks>& ranks) {
     ranks->barrier();
-    ranks->set_patience(0.4);
+    ranks->set_patience(0.8);
     const DealtPrompts prompts = deal_prompts(*ranks, [] {
-      std::this_thread::sleep_for(500ms);
-      return std::vector<std::vector<TokenId>>{{'a', 1}, {'b', 50}, {'c', 2}};  // a letter, and how often
+      std::this_thread::sleep_for(900ms);
+      return std::vector<std::vector<TokenId>>{{'a', 1}, {'b', 90}, {'c', 2}};  // a letter, and how often
     });
     EXPECT_EQ(prompts.mine.size(), ranks->rank() < 3);
     OrderedOutput output(*ranks, [&](std::string_view text) { printed += text; });
@@ -319,7 +319,7 @@ TEST(Team, PrintsInOrderThoughReadingAndOneRankOutlastTheOthersPatience) {
     };
     output.run(step, [] {});
   });
-  EXPECT_EQ(printed, "a" + std::string(50, 'b') + "cc");
+  EXPECT_EQ(printed, "a" + std::string(90, 'b') + "cc");
 }
 
 TEST(TextStream, HoldsBackOnlyWhatIsUndecided) {

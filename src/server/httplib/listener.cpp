@@ -74,6 +74,45 @@ void put(HttpAnswer answer, httplib::Response& response) {
   });
 }
 
+// httplib's pool keeps its threads, and each goes on filling its stack and its own store of freed memory.
+class ThreadPerCall final : public httplib::TaskQueue {
+  // void or bool, by httplib's version.
+  using Accepted = decltype(std::declval<httplib::TaskQueue&>().enqueue(std::function<void()>()));
+
+ public:
+  explicit ThreadPerCall(int most) : most_(most) {}
+
+  // While this waits, new connections stay in the system's backlog.
+  Accepted enqueue(std::function<void()> call) override {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return live_ < most_; });
+    try {
+      std::thread([this, call] {
+        call();
+        const std::lock_guard ending(mutex_);
+        --live_;
+        changed_.notify_all();
+      }).detach();
+      ++live_;
+    } catch (const std::system_error&) {
+      lock.unlock();
+      call();  // the system has no more threads to give
+    }
+    return static_cast<Accepted>(true);
+  }
+
+  void shutdown() override {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return live_ == 0; });
+  }
+
+ private:
+  const int most_;
+  int live_ = 0;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+};
+
 class HttplibListener final : public Listener {
  public:
   HttplibListener() {
@@ -112,7 +151,7 @@ class HttplibListener final : public Listener {
 
   void start(int threads, Handler handler) override {
     handler_ = std::move(handler);
-    server_.new_task_queue = [threads] { return new httplib::ThreadPool(threads); };
+    server_.new_task_queue = [threads] { return new ThreadPerCall(threads); };
     server_.set_pre_routing_handler([this](const httplib::Request& request, httplib::Response& response) {
       // Else httplib would cut answers to a range, and spend longer on Brotli than the model on sampling.
       auto& wishes = const_cast<httplib::Request&>(request);
