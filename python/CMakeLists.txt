@@ -32,6 +32,7 @@ if(SKBUILD)
   # As they were built, so that they still find the libraries that they were linked to.
   install(PROGRAMS $<TARGET_FILE:lathe_python> DESTINATION lathe)
   install(PROGRAMS $<TARGET_FILE:lathe> DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  install(PROGRAMS $<TARGET_FILE:lathe_http> DESTINATION ${SKBUILD_DATA_DIR}/lib)
 else()
   file(GLOB entries CONFIGURE_DEPENDS lathe/*.py lathe/py.typed)
   file(MAKE_DIRECTORY ${package})
