@@ -35,7 +35,7 @@ RequestId Generator::submit(Request request) {
                       {},
                       shared->prompt,
                       KvCache::Sequence(decoder_.cache(), shared->adapter),
-                      TextStream(shared->sampling.stop)});
+                      SampleText(shared->sampling.stop)});
   return submitted_;
 }
 

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "generate/decoder.h"
+#include "generate/sample_text.h"
 #include "generate/sampler.h"
 #include "generate/sampling.h"
-#include "generate/text_stream.h"
 
 namespace lathe {
 
@@ -81,7 +81,7 @@ class Generator {
     Sample sample;
     std::vector<TokenId> tokens;  // the prompt and the sample
     KvCache::Sequence sequence;
-    TextStream text;
+    SampleText text;
     bool cancelled = false;
 
     int64_t unwritten() const { return std::ssize(tokens) - sequence.length(); }

@@ -322,9 +322,9 @@ TEST(Team, PrintsInOrderThoughReadingAndOneRankOutlastTheOthersPatience) {
   EXPECT_EQ(printed, "a" + std::string(90, 'b') + "cc");
 }
 
-TEST(TextStream, HoldsBackOnlyWhatIsUndecided) {
+TEST(SampleText, HoldsBackOnlyWhatIsUndecided) {
   const std::vector<std::string> stops{"\n", "END"};
-  TextStream emoji(stops), question(stops), half(stops);
+  SampleText emoji(stops), question(stops), half(stops);
   EXPECT_EQ(emoji.push("a\xF0\x9F"), "a");
   EXPECT_EQ(emoji.push("\x98\x80\xF0\x9F"), "😀");
   EXPECT_EQ(emoji.flush(), "\uFFFD");
@@ -334,11 +334,11 @@ TEST(TextStream, HoldsBackOnlyWhatIsUndecided) {
   EXPECT_EQ(half.flush(), "EN");
 }
 
-RC_GTEST_PROP(TextStream, ChunksAreValidAndJoinToTheSameTextHoweverSplit, ()) {
+RC_GTEST_PROP(SampleText, ChunksAreValidAndJoinToTheSameTextHoweverSplit, ()) {
   const std::vector<std::string> stops{"abab", "b😀"};
   const auto pieces = *rc::gen::container<std::vector<std::string>>(
       rc::gen::element<std::string>("a", "b", "ba", "c", "\xF0\x9F", "\x98\x80"));
-  TextStream streamed(stops), whole(stops);
+  SampleText streamed(stops), whole(stops);
   std::string bytes, joined;
   for (const std::string& piece : pieces) {
     const std::string chunk = streamed.push(piece);

@@ -10,10 +10,10 @@ namespace lathe {
 // Turns tokens' bytes into chunks of valid UTF-8 that end at the first stop string. It holds back only what
 // could still become a character or a stop string, so the chunks join to the same text however the bytes were
 // split.
-class TextStream {
+class SampleText {
  public:
   // `stops` must outlive this.
-  explicit TextStream(std::span<const std::string> stops) : stops_(stops) {}
+  explicit SampleText(std::span<const std::string> stops) : stops_(stops) {}
 
   std::string push(std::string_view bytes);
   // What was held back, for when no more bytes will come.

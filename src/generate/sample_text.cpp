@@ -1,4 +1,4 @@
-#include "generate/text_stream.h"
+#include "generate/sample_text.h"
 
 #include <algorithm>
 #include <utility>
@@ -7,7 +7,7 @@
 
 namespace lathe {
 
-std::string TextStream::push(std::string_view bytes) {
+std::string SampleText::push(std::string_view bytes) {
   if (stopped_by_) return {};
   held_ += bytes;
   // The stop that ends first wins, as it would if the bytes came one by one.
@@ -35,6 +35,6 @@ std::string TextStream::push(std::string_view bytes) {
   return chunk;
 }
 
-std::string TextStream::flush() { return repair_utf8(std::exchange(held_, {})); }
+std::string SampleText::flush() { return repair_utf8(std::exchange(held_, {})); }
 
 }  // namespace lathe
