@@ -15,6 +15,9 @@
 namespace lathe::cli {
 namespace {
 
+// CLI11's own way to hide a flag also drops its name from errors, so it is used only to print the help.
+constexpr const char* kUnlisted = "Unlisted";
+
 template <class T>
 T parse_number(const std::string& name, const std::string& text, Range range) {
   T value{};
@@ -48,11 +51,6 @@ size_t edit_distance(const std::string& a, const std::string& b) {
     }
   }
   return row.back();
-}
-
-// CLI11 gives no name to an option that the help leaves out.
-std::string name_of(const CLI::Option& option) {
-  return option.get_group().empty() ? "--" + option.get_single_name() : option.get_name();
 }
 
 // "1" and "1.0" agree.
@@ -119,7 +117,7 @@ struct Flags::State {
 
   [[noreturn]] void refuse_unknown(const std::string& place, const std::string& flag) {
     std::vector<std::string> known;
-    for (const CLI::Option* option : app.get_options()) known.push_back(name_of(*option));
+    for (const CLI::Option* option : app.get_options()) known.push_back(option->get_name());
     fail_input("{}unknown {} {}.{} See '{} --help'.", place, flag.starts_with("-") ? "flag" : "argument",
                flag, suggestion(flag, known), app.get_name());
   }
@@ -155,9 +153,10 @@ struct Flags::State {
   }
 
   static void apply_setting(CLI::Option& option, const YAML::Node& value, const std::string& place) {
-    if (!value.IsScalar() && !value.IsSequence()) fail_input("{}{} needs a value.", place, name_of(option));
+    if (!value.IsScalar() && !value.IsSequence()) fail_input("{}{} needs a value.", place, option.get_name());
     if (value.IsSequence() && option.get_multi_option_policy() != CLI::MultiOptionPolicy::TakeAll) {
-      fail_input("{}{} takes one value, not a list. Put it in quotes if it is text.", place, name_of(option));
+      fail_input("{}{} takes one value, not a list. Put it in quotes if it is text.", place,
+                 option.get_name());
     }
     try {
       option.add_result(value.IsScalar() ? std::vector{value.Scalar()}
@@ -178,7 +177,7 @@ Flags::Flags(const std::string& command, const std::string& summary, const std::
 
 Flags::~Flags() = default;
 
-void Flags::group(const std::string& title) { state_->group = title; }
+void Flags::group(const std::string& title) { state_->group = title.empty() ? kUnlisted : title; }
 void Flags::required() {
   state_->required.push_back(state_->last->description(state_->last->get_description() + " (required)"));
 }
@@ -192,7 +191,7 @@ std::vector<std::string> Flags::given_in(const std::string& group) const {
   std::vector<std::string> names;
   for (const CLI::Option* option : state_->app.get_options()) {
     if (option->get_group() == group && option->count() > 0)
-      names.push_back(state_->source_of(name_of(*option)));
+      names.push_back(state_->source_of(option->get_name()));
   }
   return names;
 }
@@ -344,6 +343,9 @@ bool Flags::parse(std::vector<std::string> arguments) {
   try {
     state_->parse(std::move(arguments));
   } catch (const CLI::CallForHelp&) {
+    for (CLI::Option* option : state_->app.get_options()) {
+      if (option->get_group() == kUnlisted) option->group("");
+    }
     fmt::print("{}", state_->app.help());
     return false;
   } catch (const CLI::ParseError& error) {

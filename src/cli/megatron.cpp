@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "cli/deepspeed.h"
 #include "cli/run_flags.h"
@@ -157,7 +158,7 @@ void MegatronLaunch::size_batches() {
   const int64_t length = options_.sources.sequence_length;
   if (theirs_.has("--micro-batch-size")) {
     const int64_t micro =
-        whole("--micro-batch-size", {1, static_cast<double>(static_cast<int64_t>(kSize.most) / length)});
+        whole("--micro-batch-size", {1, std::floor(kSize.most / static_cast<double>(length))});
     flags_.forward("--micro-batch-size", "--max-tokens", {std::to_string(micro * length)});
     flags_.fall_back("--batch", std::to_string(micro * accumulation_ * call_.machine().ranks->size()));
   } else if (accumulation_ > 1 && !flags_.given("--batch")) {

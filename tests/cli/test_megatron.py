@@ -306,5 +306,9 @@ def test_blends_splits_and_the_null_tokenizer(corpus, tmp_path):
     assert sum(column(out, "trained_tokens")) < sum(column(out, "tokens"))
 
 
+def test_a_flag_without_its_value_is_named():
+    assert "--train-iters" in refusal("pretrain", "--train-iters", device=None, dtype=None)
+
+
 def test_the_help_leaves_megatrons_flags_out():
     assert "--num-layers" not in lathe("pretrain", "--help").stdout
