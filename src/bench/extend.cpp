@@ -14,7 +14,7 @@ constexpr Heads kHeads{16, 16, 128};
 // The embedding and the head only lead into and out of the layer, so they are tiny.
 constexpr int64_t kVocabulary = 16;
 // The median of a few runs of a millisecond would be mostly noise.
-constexpr double kLeastSeconds = 0.3;
+constexpr double kLeastSeconds = 1;
 
 Model attention_layer(int64_t window) {
   Model model{.name = "one attention layer"};
