@@ -5,6 +5,11 @@ endif()
 
 file(GLOB host_sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER host_sources EXCLUDE REGEX "absent.cpp$")
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATH_SUFFIXES include)
+if(NOT NCCL_INCLUDE_DIR)
+  message(STATUS "Building without NCCL, so training takes one GPU only. Install it, or set NCCL_INCLUDE_DIR.")
+  list(TRANSFORM host_sources REPLACE "/communicator.cpp$" "/communicator_absent.cpp")
+endif()
 
 # The kernels compile as one unit, because nvcc spends more time on the headers than on most of them.
 file(GLOB kernel_sources CONFIGURE_DEPENDS *.cu)
@@ -22,6 +27,11 @@ add_library(lathe_cuda STATIC ${CMAKE_CURRENT_BINARY_DIR}/kernels.cu vendor/libr
 target_link_libraries(lathe_cuda PRIVATE lathe_cuda_host CUDA::cudart_static ${CMAKE_DL_LIBS})
 set_property(SOURCE vendor/library.cpp PROPERTY COMPILE_DEFINITIONS LATHE_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
 target_link_libraries(lathe_backends PRIVATE lathe_cuda)
+
+if(NCCL_INCLUDE_DIR)
+  target_include_directories(lathe_cuda_host SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
+  target_sources(lathe_cuda PRIVATE vendor/nccl.cpp)
+endif()
 
 if(CUDNN_INCLUDE_DIR AND CUDNN_FRONTEND_INCLUDE_DIR)
   target_sources(lathe_cuda PRIVATE vendor/cudnn.cpp vendor/cudnn_plan.cpp)

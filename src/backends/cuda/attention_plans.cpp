@@ -80,20 +80,24 @@ int64_t AttentionPlans::workspace(const AttentionBackwardOp& op, const Operands&
   return workspace_for(op.forward, t, c);
 }
 
-AttentionPlans::Entry& AttentionPlans::entry_for(const AttentionShape& shape) {
+AttentionPlans::Entry& AttentionPlans::entry_for(const AttentionShape& shape, const Device& device) {
   const auto known = std::find_if(entries_.begin(), entries_.end(),
                                   [&](const Entry& entry) { return entry.shape == shape; });
   if (known != entries_.end()) return *known;
-  return entries_.emplace_back(Entry{shape, std::async(std::launch::async, plan_with_cudnn, shape)});
+  const auto plan = [shape, device] {
+    check(cudaSetDevice(device.index), "choosing the GPU");
+    return plan_with_cudnn(shape);
+  };
+  return entries_.emplace_back(Entry{shape, std::async(std::launch::async, plan)});
 }
 
 void AttentionPlans::prepare(const Instruction& instruction, const Context& c) {
   const auto start = [&](const AttentionOp& op, const Operands& t) {
     if (t.qkv.rows == 0 || !suits_cudnn(op, t, c)) return;
     AttentionShape shape = shape_of(op, t, instruction.launch);
-    entry_for(shape);
+    entry_for(shape, c.device);
     shape.sequences = std::min(shape.sequences, kFewSequences);
-    entry_for(shape);
+    entry_for(shape, c.device);
   };
   const std::span<const Tensor> operands = instruction.operands;
   if (const auto* op = std::get_if<AttentionOp>(instruction.op))
@@ -118,7 +122,7 @@ bool AttentionPlans::run_plan(const AttentionOp& op, const Operands& t, Context&
   const bool aligned = has_aligned_rows(t.qkv) && has_aligned_rows(t.y) && has_aligned_rows(t.dy) &&
                        has_aligned_rows(t.d_qkv) && t.log_sum.stride == op.heads.query;
   if (!suits_cudnn(op, t, c) || !aligned) return false;
-  Entry& entry = entry_for(shape_of(op, t, c.launch));
+  Entry& entry = entry_for(shape_of(op, t, c.launch), c.device);
   if (entry.pending.valid()) finish_planning(entry);
   if (!entry.plan) return false;
   Carver carver(c.launch.workspace);

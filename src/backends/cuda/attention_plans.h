@@ -37,7 +37,7 @@ class AttentionPlans {
 
   bool suits_cudnn(const AttentionOp& op, const Operands& t, const Context& c) const;
   int64_t workspace_for(const AttentionOp& op, const Operands& t, const Context& c) const;
-  Entry& entry_for(const AttentionShape& shape);
+  Entry& entry_for(const AttentionShape& shape, const Device& device);
   void finish_planning(Entry& entry);
   bool run_plan(const AttentionOp& op, const Operands& t, Context& c);
 

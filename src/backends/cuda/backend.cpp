@@ -5,11 +5,15 @@
 #include <cstdlib>
 
 #include "backends/cuda/attention_plans.h"
+#include "backends/cuda/communicator.h"
 #include "backends/cuda/fusion.h"
 #include "backends/cuda/product.h"
 #include "backends/cuda/transfers.h"
+#include "core/blocks.h"
 #include "core/error.h"
+#include "core/launcher.h"
 #include "core/progress.h"
+#include "ops/fp8.h"
 
 namespace lathe::cuda {
 namespace {
@@ -18,8 +22,9 @@ namespace {
 constexpr int64_t kLibraryBytes = 768 << 20;
 // Our kernels' static shared arrays are smaller than this.
 constexpr int64_t kStaticSharedBytes = 2 << 10;
+constexpr int kFirstWithFp8 = 89;
 
-int attribute(cudaDeviceAttr name, int device = 0) {
+int attribute(cudaDeviceAttr name, int device) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, name, device), "describing the GPU");
   return value;
@@ -31,8 +36,8 @@ cudaDeviceProp properties_of(int device) {
   return properties;
 }
 
-Device device_of(const cudaDeviceProp& gpu) {
-  return {gpu.major * 10 + gpu.minor, gpu.multiProcessorCount,
+Device device_of(int index, const cudaDeviceProp& gpu) {
+  return {index, gpu.major * 10 + gpu.minor, gpu.multiProcessorCount,
           static_cast<int64_t>(gpu.sharedMemPerBlockOptin) - kStaticSharedBytes,
           static_cast<int64_t>(gpu.totalGlobalMem)};
 }
@@ -47,10 +52,11 @@ int driver_version() {
   return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
 }
 
-void require_gpu() {
+// At least one.
+int count_gpus() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaSuccess && count > 0) return;
+  if (status == cudaSuccess && count > 0) return count;
   const int driver = driver_version();
   if (driver == 0)
     fail_input("there is no NVIDIA driver (libcuda.so.1). Install one for CUDA {}.", CUDART_VERSION / 1000);
@@ -84,7 +90,7 @@ struct FastPaths {
   }
 };
 
-std::shared_ptr<CUstream_st> make_stream() {
+Stream make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   return {stream, cudaStreamDestroy};
@@ -92,8 +98,9 @@ std::shared_ptr<CUstream_st> make_stream() {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(const cudaDeviceProp& gpu, bool deterministic) : title_(title_of(gpu)) {
-    context_ = {.device = device_of(gpu),
+  CudaBackend(int index, const cudaDeviceProp& gpu, bool deterministic)
+      : title_(title_of(gpu)), uuid_(gpu.uuid), clock_hertz_(attribute(cudaDevAttrClockRate, index) * 1e3) {
+    context_ = {.device = device_of(index, gpu),
                 .deterministic = deterministic,
                 .stream = stream_.get(),
                 .scratch = scratch_.get(),
@@ -111,11 +118,29 @@ class CudaBackend final : public Backend {
   std::string description() const override { return fmt::format("cuda ({})", title_); }
 
   DType default_arithmetic() const override { return DType::bf16; }
-  DType activation_type(DType arithmetic) const override { return arithmetic; }
+  DType activation_type(DType arithmetic) const override {
+    if (!is_fp8(arithmetic)) return arithmetic;
+    if (context_.device.architecture < kFirstWithFp8) {
+      fail_input(
+          "--dtype fp8 needs a GPU of capability 8.9 (Ada or Hopper) or later, and this one is older ({}). "
+          "Use --dtype bf16.",
+          title_);
+    }
+    if (compiled_architecture() < kFirstWithFp8) {
+      fail_input(
+          "--dtype fp8: this build's kernels are for GPUs without FP8. Configure it with "
+          "-DCMAKE_CUDA_ARCHITECTURES={}.",
+          context_.device.architecture);
+    }
+    return outside_fp8(arithmetic);
+  }
+
   // cuBLASLt wants both factors in one type.
-  Form weight_form(WeightUse, DType, DType arithmetic) const override { return {arithmetic}; }
+  Form weight_form(WeightUse, DType stored, DType arithmetic) const override {
+    return {is_quantized(stored) ? stored : arithmetic};
+  }
   int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const override {
-    return rows * cols * size_of(form.dtype);
+    return form == kFp8Weight ? fp8_weight_bytes(rows, cols) : plain_bytes(rows, cols, form.dtype);
   }
 
   // About a row of 128 x 128 tiles for each processor, so that a narrow model's products still come in
@@ -133,7 +158,7 @@ class CudaBackend final : public Backend {
                           : architecture == 100 ? 8192
                                                 : 0;
     const double per_clock = arithmetic != DType::f32 ? tensor : architecture == 80 ? 128 : 256;
-    return per_clock * context_.device.processors * clock_hertz_;
+    return (is_fp8(arithmetic) ? 2 : 1) * per_clock * context_.device.processors * clock_hertz_;
   }
 
   int64_t available_memory() const override {
@@ -150,7 +175,10 @@ class CudaBackend final : public Backend {
 
   bool is_host() const override { return false; }
   void upload(void* to, const void* from, int64_t bytes) override { transfers_.upload(to, from, bytes); }
-  void download(void* to, const void* from, int64_t bytes) override { transfers_.download(to, from, bytes); }
+  void download(void* to, const void* from, int64_t bytes) override {
+    transfers_.download(to, from, bytes);
+    lost_ranks_->throw_if_so();
+  }
 
   void copy(void* to, const void* from, int64_t bytes) override {
     if (bytes > 0)
@@ -161,7 +189,10 @@ class CudaBackend final : public Backend {
     if (bytes > 0) check(cudaMemsetAsync(memory, 0, bytes, stream_.get()), "zeroing memory");
   }
 
-  void synchronize() override { check(cudaStreamSynchronize(stream_.get()), "running kernels"); }
+  void synchronize() override {
+    check(cudaStreamSynchronize(stream_.get()), "running kernels");
+    lost_ranks_->throw_if_so();
+  }
 
   int64_t workspace_bytes(const Op& op, std::span<const Tensor> operands, const Limits&) const override {
     return std::visit(
@@ -205,6 +236,10 @@ class CudaBackend final : public Backend {
     };
   }
 
+  std::unique_ptr<Communicator> connect(Ranks& ranks) override {
+    return connect_gpus(ranks, {context_.device.index, uuid_, stream_, lost_ranks_});
+  }
+
   void mark_time() override {
     check(cudaEventRecord(marks_.emplace_back(make_event(cudaEventDefault)).get(), stream_.get()),
           "marking the time");
@@ -227,13 +262,15 @@ class CudaBackend final : public Backend {
 
  private:
   std::string title_;
-  double clock_hertz_ = attribute(cudaDevAttrClockRate) * 1e3;  // asked once, as the driver is slow to answer
+  cudaUUID_t uuid_;
+  double clock_hertz_;  // asked once, as the driver is slow to answer
   FastPaths fast_;
-  std::shared_ptr<CUstream_st> stream_ = make_stream();
+  Stream stream_ = make_stream();
   std::shared_ptr<Products> products_ = open_products();
   Memory scratch_ = allocate_on_device(Context::kScratchBytes);
   Transfers transfers_{stream_.get()};
   AttentionPlans attention_plans_{fast_.cudnn};
+  std::shared_ptr<LostRanks> lost_ranks_ = std::make_shared<LostRanks>();
   Context context_;
   std::vector<Event> marks_;
   Event last_mark_ = make_event(cudaEventDefault);
@@ -242,7 +279,7 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
-Device describe_device(int device) { return device_of(properties_of(device)); }
+Device describe_device(int device) { return device_of(device, properties_of(device)); }
 
 bool is_built() { return true; }
 
@@ -261,18 +298,20 @@ std::vector<std::string> list_devices() {
 }
 
 std::unique_ptr<Backend> open(bool deterministic) {
-  require_gpu();
-  const cudaDeviceProp gpu = properties_of(0);
+  // A launcher may show each rank only its own GPU. Ranks that do share one may sample, and connect() refuses
+  // them.
+  const int index = local_rank() % count_gpus();
+  const cudaDeviceProp gpu = properties_of(index);
   if (gpu.major < 8)
     fail_input("the GPU ({}) is too old. Lathe needs sm_80 (Ampere) or later.", title_of(gpu));
-  if (const cudaError_t status = cudaSetDevice(0); status != cudaSuccess)
+  if (const cudaError_t status = cudaSetDevice(index); status != cudaSuccess)
     fail_input("the GPU cannot be used ({}). Check nvidia-smi.", cudaGetErrorString(status));
   if (compiled_architecture() == 0) {
     fail_input(
         "this build has no kernels for the GPU ({}). Configure it with -DCMAKE_CUDA_ARCHITECTURES={}{}.",
         title_of(gpu), gpu.major, gpu.minor);
   }
-  return std::make_unique<CudaBackend>(gpu, deterministic);
+  return std::make_unique<CudaBackend>(index, gpu, deterministic);
 }
 
 }  // namespace lathe::cuda

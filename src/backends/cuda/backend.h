@@ -15,7 +15,7 @@ bool may_have_gpu();
 // Empty if there is no driver.
 std::vector<std::string> list_devices();
 
-// Opens the first visible GPU, or throws an InputError that says what is missing.
+// Opens the visible GPU that local_rank() names, or throws an InputError that says what is missing.
 std::unique_ptr<Backend> open(bool deterministic);
 
 }  // namespace lathe::cuda

@@ -1,5 +1,6 @@
 #include "backends/cuda/context.h"
 
+#include "backends/cuda/communicator.h"
 #include "core/error.h"
 #include "core/progress.h"
 
@@ -12,6 +13,10 @@ void check(cudaError_t status, std::string_view doing) {
 void require_at_most(int64_t value, int64_t limit, std::string_view what) {
   if (value > limit)
     fail_input("the CUDA backend takes at most {} {}, not {}. Use --device cpu.", limit, what, value);
+}
+
+void LostRanks::throw_if_so() const {
+  if (happened) fail("{}", message);
 }
 
 Backend::Memory allocate_on_device(int64_t bytes) {

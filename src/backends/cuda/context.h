@@ -20,7 +20,10 @@ void require_at_most(int64_t value, int64_t limit, std::string_view what);
 // Not zeroed. It may outlive the backend.
 Backend::Memory allocate_on_device(int64_t bytes);
 
+using Stream = std::shared_ptr<CUstream_st>;
+
 struct Device {
+  int index = 0;             // among the visible ones. Each thread has to choose it for itself
   int architecture = 0;      // 90 for sm_90
   int processors = 0;        // streaming multiprocessors
   int64_t shared_bytes = 0;  // the most that one block can ask for, less room for static arrays

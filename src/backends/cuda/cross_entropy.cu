@@ -1,5 +1,6 @@
 #include <cfloat>
 
+#include "backends/cuda/blocks.h"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/product.h"
@@ -43,8 +44,10 @@ __global__ void __launch_bounds__(kMostThreads)
 // Logits stay in f32: rounded to bf16, a logit near 20 would move its probability by up to 6%.
 struct LogitChunk {
   Tensor logits, d_logits;
+  void* room;
 
-  LogitChunk(const Args<LinearCrossEntropyOp>& t, const Device& device, Carver& carver) {
+  LogitChunk(const Args<LinearCrossEntropyOp>& t, const Device& device, Carver& carver)
+      : room(carver.take(room_for_blocks(t.weight, t.x.dtype, device))) {
     const int64_t vocabulary = t.weight.rows, stride = round_up(vocabulary, 64);
     // Each chunk reads and writes all of d_weight, which takes thousands of rows to hide behind the product.
     const int64_t affordable = device.memory_bytes / 24 / (stride * (4 + size_of(t.x.dtype)));
@@ -73,13 +76,16 @@ void run(const LinearCrossEntropyOp&, const Args<LinearCrossEntropyOp>& t, Conte
     const int64_t rows = std::min(chunk.logits.rows, t.x.rows - first);
     const Tensor x = t.x.row_range(first, rows), logits = chunk.logits.row_range(0, rows);
     const Tensor d_logits = t.dx ? chunk.d_logits.row_range(0, rows) : Tensor{};
-    multiply({Flow::forward, x, t.weight, logits}, c);
+    multiply({Flow::forward, x, t.weight, logits, Write::replace, chunk.room}, c);
     const Grid grid{.x = rows, .threads = threads_for_row(vocabulary), .shared_bytes = 4 * kept};
     with_type(x.dtype, [&]<class T>(T) {
       launch(c, cross_entropy_kernel<T>, grid, logits, vocabulary, kept, t.targets.row_range(first, rows),
              t.scale, t.losses.row_range(first, rows), d_logits);
     });
-    if (t.dx) multiply({Flow::to_input, d_logits, t.backward_weight, t.dx.row_range(first, rows)}, c);
+    if (t.dx)
+      multiply({Flow::to_input, d_logits, t.backward_weight, t.dx.row_range(first, rows), Write::replace,
+                chunk.room},
+               c);
     if (t.d_weight) multiply({Flow::to_weight, d_logits, x, t.d_weight, Write::add}, c);
   }
 }

@@ -1,5 +1,8 @@
+#include "backends/cuda/blocks.h"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/launch.cuh"
+#include "core/blocks.h"
+#include "ops/fp8.h"
 
 namespace lathe::cuda {
 namespace {
@@ -21,8 +24,12 @@ void copy_matrix(const Tensor& from, const Tensor& to, Context& c) {
   });
 }
 
-// cuBLASLt reads plain weights both ways round, so no layout here is packed.
-void run(const DeriveOp&, const Args<DeriveOp>& t, Context& c) { copy_matrix(t.weight, t.copy, c); }
+// cuBLASLt reads plain weights both ways round, so only FP8 has a layout of its own.
+void run(const DeriveOp&, const Args<DeriveOp>& t, Context& c) {
+  if (is_fp8(t.copy.dtype)) return run(Fp8CastOp{}, {t.weight, fp8_parts(t.copy)}, c);
+  if (is_quantized(t.copy.dtype)) return encode_blocks(t.weight, t.copy, c);
+  copy_matrix(t.weight, t.copy, c);
+}
 
 int compiled_architecture() {
   void (*const kernel)(Packs, View<float>, View<float>) = copy_kernel<float, float>;

@@ -1,5 +1,7 @@
+#include "backends/cuda/blocks.h"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/launch.cuh"
+#include "core/blocks.h"
 
 namespace lathe::cuda {
 namespace {
@@ -59,6 +61,7 @@ __global__ void scatter_rows_kernel(Packs packs, View<int32_t> rows, int count, 
 }  // namespace
 
 void run(const EmbeddingOp&, const Args<EmbeddingOp>& t, Context& c) {
+  if (is_quantized(t.table.dtype)) return decode_blocks(t.table, t.ids, 0, 0, t.y, c);
   const Packs packs(t.y.rows, t.y.cols);
   with_type(t.table.dtype, [&]<class Stored>(Stored) {
     with_type(t.y.dtype, [&]<class T>(T) {

@@ -28,15 +28,20 @@ void run(const ActivationBackwardOp& op, const Args<ActivationBackwardOp>& t, Co
 void run(const LinearOp& op, const Args<LinearOp>& t, Context& c);
 void run(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, Context& c);
 void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, Context& c);
+void run(const Fp8CastOp& op, const Args<Fp8CastOp>& t, Context& c);
+void run(const CastingOp<NormOp>& op, const Args<CastingOp<NormOp>>& t, Context& c);
+void run(const CastingOp<NormBackwardOp>& op, const Args<CastingOp<NormBackwardOp>>& t, Context& c);
+void run(const CastingOp<RopeOp>& op, const Args<CastingOp<RopeOp>>& t, Context& c);
+void run(const CastingOp<ActivationOp>& op, const Args<CastingOp<ActivationOp>>& t, Context& c);
+void run(const CastingOp<ActivationBackwardOp>& op, const Args<CastingOp<ActivationBackwardOp>>& t,
+         Context& c);
+void run(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, Context& c);
+void run(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t, Context& c);
 void run(const SampleOp& op, const Args<SampleOp>& t, Context& c);
 void run(const SumOp& op, const Args<SumOp>& t, Context& c);
 void run(const AdamWOp& op, const Args<AdamWOp>& t, Context& c);
 void run(const DeriveOp& op, const Args<DeriveOp>& t, Context& c);
 inline void run(const ShardOp&, const Args<ShardOp>&, Context&) { throw Error("shard ops have no kernel"); }
-template <class Kind>
-void run(const Kind&, const Args<Kind>&, Context&) {
-  throw Error(std::string(Kind::kName) + " has no CUDA kernel");
-}
 
 // Workspace in bytes. Most ops need none.
 template <class Kind>
@@ -52,6 +57,11 @@ int64_t workspace(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t, const
 int64_t workspace(const LinearOp& op, const Args<LinearOp>& t, const Context& c);
 int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, const Context& c);
 int64_t workspace(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, const Context& c);
+int64_t workspace(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, const Context& c);
+int64_t workspace(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t, const Context& c);
+int64_t workspace(const CastingOp<NormOp>& op, const Args<CastingOp<NormOp>>& t, const Context& c);
+int64_t workspace(const CastingOp<NormBackwardOp>& op, const Args<CastingOp<NormBackwardOp>>& t,
+                  const Context& c);
 
 // The second half of CachedAttentionOp, for when the new keys and values are in the cache already.
 void attend_over_cache(const AttentionOp& op, const Args<CachedAttentionOp>& t, Context& c);

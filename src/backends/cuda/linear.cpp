@@ -1,12 +1,44 @@
+#include "backends/cuda/blocks.h"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/lora.h"
 #include "backends/cuda/product.h"
 #include "backends/cuda/vector_product.h"
+#include "core/blocks.h"
+#include "ops/fp8.h"
 
 namespace lathe::cuda {
+namespace {
 
-int64_t workspace(const LinearOp& op, const Args<LinearOp>& t, const Context&) {
-  return std::max(lora_workspace(op.lora, t), t.bias.size() * size_of(t.y.dtype));
+// Sets y to `product` plus the bias and LoRA's update.
+void multiply_into_output(const Lora& lora, const Args<LinearOp>& t, Product product, Context& c) {
+  // cuBLASLt's own bias has the output's type, and only its kernels for plain, aligned cases are sure to have
+  // one.
+  const bool plain = t.y.dtype == t.x.dtype && has_aligned_rows(product.a) && has_aligned_rows(product.b) &&
+                     has_aligned_rows(t.y) && t.y.cols % 8 == 0 && !is_quantized(product.b.dtype);
+  if (!lora.slices.empty() || (t.bias && !plain)) {
+    begin_output(lora, t, c);
+    product.write = Write::add;
+  } else if (t.bias) {
+    product.bias = Tensor::dense(c.launch.workspace, 1, t.bias.cols, t.y.dtype);
+    copy_matrix(t.bias, product.bias, c);
+  }
+  multiply(product, c);
+}
+
+// Does all of backward but its two large products, and says how dx's is to be written.
+Write begin_backward(const Lora& lora, const Args<LinearBackwardOp>& t, Context& c) {
+  // First, while the end of dy is still in the L2 cache.
+  if (t.d_bias)
+    add_row_sum(t.dy, Tensor::dense(c.launch.workspace, row_sum_parts(t.dy.rows), t.dy.cols), t.d_bias, c);
+  lora_backward(lora, t, c);
+  return lora.slices.empty() ? Write::replace : Write::add;
+}
+
+}  // namespace
+
+int64_t workspace(const LinearOp& op, const Args<LinearOp>& t, const Context& c) {
+  return std::max({lora_workspace(op.lora, t), t.bias.size() * size_of(t.y.dtype),
+                   room_for_blocks(t.weight, t.x.dtype, c.device)});
 }
 
 void run(const LinearOp& op, const Args<LinearOp>& t, Context& c) {
@@ -17,35 +49,56 @@ void run(const LinearOp& op, const Args<LinearOp>& t, Context& c) {
     begin_output(op.lora, t, c);
     return multiply(VectorProduct{.x = t.x, .weight = t.weight, .y = t.y, .residual = t.y}, c);
   }
-  Product product{Flow::forward, t.x, t.weight, t.y};
-  // cuBLASLt's own bias has the output's type, and only its kernels for plain, aligned cases are sure to have
-  // one.
-  const bool plain = t.y.dtype == t.x.dtype && has_aligned_rows(t.x) && has_aligned_rows(t.weight) &&
-                     has_aligned_rows(t.y) && t.y.cols % 8 == 0;
-  if (adapted || (t.bias && !plain)) {
-    begin_output(op.lora, t, c);
-    product.write = Write::add;
-  } else if (t.bias) {
-    product.bias = Tensor::dense(c.launch.workspace, 1, t.bias.cols, t.y.dtype);
-    copy_matrix(t.bias, product.bias, c);
-  }
-  multiply(product, c);
+  multiply_into_output(
+      op.lora, t, {.flow = Flow::forward, .a = t.x, .b = t.weight, .out = t.y, .room = c.launch.workspace},
+      c);
 }
 
-int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, const Context&) {
-  return std::max(lora_workspace(op.forward.lora, t), row_sum_parts(t.dy.rows) * t.d_bias.size() * 4);
+int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, const Context& c) {
+  return std::max({lora_workspace(op.forward.lora, t), row_sum_parts(t.dy.rows) * t.d_bias.size() * 4,
+                   room_for_blocks(t.weight, t.dy.dtype, c.device)});
 }
 
 void run(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, Context& c) {
   if (t.dy.rows == 0) return;
-  const Lora& lora = op.forward.lora;
-  // First, while the end of dy is still in the L2 cache.
-  if (t.d_bias)
-    add_row_sum(t.dy, Tensor::dense(c.launch.workspace, row_sum_parts(t.dy.rows), t.dy.cols), t.d_bias, c);
-  lora_backward(lora, t, c);
-  if (t.dx)
-    multiply({Flow::to_input, t.dy, t.weight, t.dx, lora.slices.empty() ? Write::replace : Write::add}, c);
+  const Write write = begin_backward(op.forward.lora, t, c);
+  if (t.dx) multiply({Flow::to_input, t.dy, t.weight, t.dx, write, c.launch.workspace}, c);
   if (t.d_weight) multiply({Flow::to_weight, t.dy, t.x, t.d_weight, Write::add}, c);
+}
+
+int64_t workspace(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, const Context& c) {
+  return workspace(op.linear, t.linear, c);
+}
+
+void run(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, Context& c) {
+  if (t.x.cast.rows == 0) return;
+  Args<LinearOp> plain = t.linear;
+  plain.x.dtype = op.linear.arithmetic;  // even if it is absent, x tells the type of activations
+  const Fp8<Tensor> weight = fp8_parts(plain.weight);
+  multiply_into_output(op.linear.lora, plain,
+                       fp8_product(Flow::forward, t.x.cast, t.x.scale, weight.cast, weight.scale, plain.y),
+                       c);
+}
+
+int64_t workspace(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t, const Context& c) {
+  return workspace(op.linear, t.linear, c);
+}
+
+void run(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t, Context& c) {
+  const int64_t rows = t.dy.cast.rows;
+  if (rows == 0) return;
+  const Write write = begin_backward(op.linear.forward.lora, t.linear, c);
+  if (t.linear.dx) {
+    const Fp8<Tensor> weight = fp8_parts(t.linear.weight);
+    multiply(fp8_product(Flow::to_input, t.dy.cast, t.dy.scale, weight.transposed, weight.scale, t.linear.dx,
+                         write),
+             c);
+  }
+  if (t.linear.d_weight) {
+    multiply(fp8_product(Flow::to_weight, filled_transpose(t.dy, rows), t.dy.scale,
+                         filled_transpose(t.x, rows), t.x.scale, t.linear.d_weight, Write::add),
+             c);
+  }
 }
 
 }  // namespace lathe::cuda

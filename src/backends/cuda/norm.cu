@@ -1,5 +1,6 @@
 // A block takes a row at a time. Each thread keeps its first pack in registers, which covers rows of up to
 // 8,192 columns in one pass over memory; the rest of a wider row is read again.
+#include "backends/cuda/fp8.cuh"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/norm.cuh"
 
@@ -20,10 +21,11 @@ struct Segments {
   }
 };
 
+// Before a cast to FP8 it is given `peak` and `moments`, and maybe no `ys`.
 template <class T, bool kWide>
 __global__ void __launch_bounds__(kMostThreads)
     norm_kernel(NormOp op, Segments segments, View<T> xs, View<T> residuals, View<float> gain,
-                View<float> bias, View<T> sums, View<T> ys) {
+                View<float> bias, View<T> sums, View<T> ys, uint32_t* peak, RowMoments* moments) {
   take_turn();
   const int cols = segments.cols, first = thread_index() * kPack;
   const T *x = segments.in(xs, blockIdx.x), *residual = segments.in(residuals, blockIdx.x);
@@ -43,16 +45,42 @@ __global__ void __launch_bounds__(kMostThreads)
   });
   const T* source = residual ? sum : x;
   const auto values = [&](int col) { return col == first ? held : load(source + col, cols - col); };
-  normalise_row<kWide>(op, cols, values, gain.data, bias.data, segments.in(ys, blockIdx.x));
+  T* y = segments.in(ys, blockIdx.x);
+  float own_peak = 0;
+  const RowMoments found = normalise_row<kWide>(op, cols, values, gain.data, bias.data,
+                                                [&](int col, int count, const Floats& result) {
+                                                  if (y) store(y + col, count, result);
+                                                  if (peak) own_peak = peak_with(own_peak, result);
+                                                });
+  if (!peak) return;
+  if (thread_index() == 0) moments[blockIdx.x] = found;
+  note_peak(own_peak, peak);
 }
 
+// A source for fp8.cuh.
+struct Normalised {
+  static constexpr int kMostParts = 1;
+
+  View<Bf16> x;
+  View<float> gain, bias;
+  const RowMoments* moments;
+
+  __device__ void get(int64_t row, int col, Floats (&y)[1]) const {
+    y[0] = moments[row].normalised(load_aligned(x.at(row, col)).widened(),
+                                   load_aligned(gain.at(0, col)).widened(),
+                                   bias ? load_aligned(bias.at(0, col)).widened() : Floats{});
+  }
+};
+
 // Block b leaves its share of the gain's and the bias's gradients in row b of their partials.
-template <class T, bool kWide>
+template <class T, bool kWide, bool kPeak>
 __global__ void __launch_bounds__(kMostThreads)
     norm_backward_kernel(NormOp op, Segments segments, View<T> xs, View<float> gain, View<T> dys,
-                         View<T> d_sums, View<T> dxs, View<float> gain_partials, View<float> bias_partials) {
+                         View<T> d_sums, View<T> dxs, View<float> gain_partials, View<float> bias_partials,
+                         uint32_t* peak) {
   const int cols = segments.cols, first = thread_index() * kPack;
   Floats held_d_gain, held_d_bias;
+  float own_peak = 0;
   const auto accumulate = [&](View<float> partials, Floats& held, int col, bool fresh, const Floats& terms) {
     if (!partials) return;
     Floats sum = col == first ? held : fresh ? Floats{} : load(partials.at(blockIdx.x, col), cols - col);
@@ -99,12 +127,14 @@ __global__ void __launch_bounds__(kMostThreads)
         terms[i] = upstream[i] * normalised;
       }
       store(segments.in(dxs, segment) + col, count, dx);
+      if (kPeak) own_peak = peak_with(own_peak, dx);
       accumulate(gain_partials, held_d_gain, col, segment == blockIdx.x, terms);
       accumulate(bias_partials, held_d_bias, col, segment == blockIdx.x, upstream);
     });
   }
   if (gain_partials) store(gain_partials.at(blockIdx.x, first), cols - first, held_d_gain);
   if (bias_partials) store(bias_partials.at(blockIdx.x, first), cols - first, held_d_bias);
+  if (kPeak) note_peak(own_peak, peak);
 }
 
 // Only such rows pay the registers that going round again costs.
@@ -123,23 +153,44 @@ struct NormPartials {
   }
 };
 
-Tensor query_columns(const Heads& heads, const Tensor& qkv) { return qkv.col_range(0, heads.query_width()); }
-Tensor key_columns(const Heads& heads, const Tensor& qkv) {
-  return qkv.col_range(heads.key_column(0), heads.key_value_width());
-}
-Tensor value_columns(const Heads& heads, const Tensor& qkv) {
-  return qkv.col_range(heads.value_column(0), heads.key_value_width());
-}
-
-}  // namespace
-
-void run(const NormOp& op, const Args<NormOp>& t, Context& c) {
+void launch_norm(const NormOp& op, const Args<NormOp>& t, uint32_t* peak, RowMoments* moments, Context& c) {
   const Segments segments(t.x, t.gain.cols);
   const Grid grid{.x = segments.count, .threads = threads_for_row(segments.cols), .awaits = true};
   with_type(t.x.dtype, [&]<class T>(T) {
     launch(c, is_wide(t.gain) ? norm_kernel<T, true> : norm_kernel<T, false>, grid, op, segments, t.x,
-           t.residual, t.gain, t.bias, t.sum, t.y);
+           t.residual, t.gain, t.bias, t.sum, t.y, peak, moments);
   });
+}
+
+template <class T, bool kPeak>
+void launch_norm_backward(const NormBackwardOp& op, const Args<NormBackwardOp>& t, uint32_t* peak,
+                          Context& c) {
+  if (t.x.rows == 0) return;
+  Carver carver(c.launch.workspace);
+  const NormPartials partials(t, c.device, carver);
+  const Grid grid{.x = partials.blocks, .threads = threads_for_row(t.gain.cols)};
+  launch(c, is_wide(t.gain) ? norm_backward_kernel<T, true, kPeak> : norm_backward_kernel<T, false, kPeak>,
+         grid, op.forward, Segments(t.x, t.gain.cols), t.x, t.gain, t.dy, t.d_sum, t.dx, partials.gain,
+         partials.bias, peak);
+  if (t.d_gain) sum_partials(partials.gain, t.d_gain, Write::add, c);
+  if (t.d_bias) sum_partials(partials.bias, t.d_bias, Write::add, c);
+}
+
+}  // namespace
+
+void run(const NormOp& op, const Args<NormOp>& t, Context& c) { launch_norm(op, t, nullptr, nullptr, c); }
+
+int64_t workspace(const CastingOp<NormOp>&, const Args<CastingOp<NormOp>>& t, const Context&) {
+  return t.producer.x.rows * static_cast<int64_t>(sizeof(RowMoments));
+}
+
+void run(const CastingOp<NormOp>& op, const Args<CastingOp<NormOp>>& t, Context& c) {
+  Args<NormOp> p = t.producer;
+  const Caster caster(p.y, t.y, c);
+  auto* moments = static_cast<RowMoments*>(c.launch.workspace);
+  if (!op.keeps_result) p.y = {};
+  launch_norm(op.producer, p, caster.peak(), moments, c);
+  p.y ? caster.cast_stored(p.y) : caster.cast(Normalised{p.sum ? p.sum : p.x, p.gain, p.bias, moments});
 }
 
 int64_t workspace(const NormBackwardOp&, const Args<NormBackwardOp>& t, const Context& c) {
@@ -149,52 +200,19 @@ int64_t workspace(const NormBackwardOp&, const Args<NormBackwardOp>& t, const Co
 }
 
 void run(const NormBackwardOp& op, const Args<NormBackwardOp>& t, Context& c) {
-  if (t.x.rows == 0) return;
-  Carver carver(c.launch.workspace);
-  const NormPartials partials(t, c.device, carver);
-  const Grid grid{.x = partials.blocks, .threads = threads_for_row(t.gain.cols)};
-  with_type(t.x.dtype, [&]<class T>(T) {
-    launch(c, is_wide(t.gain) ? norm_backward_kernel<T, true> : norm_backward_kernel<T, false>, grid,
-           op.forward, Segments(t.x, t.gain.cols), t.x, t.gain, t.dy, t.d_sum, t.dx, partials.gain,
-           partials.bias);
-  });
-  if (t.d_gain) sum_partials(partials.gain, t.d_gain, Write::add, c);
-  if (t.d_bias) sum_partials(partials.bias, t.d_bias, Write::add, c);
+  with_type(t.x.dtype, [&]<class T>(T) { launch_norm_backward<T, false>(op, t, nullptr, c); });
 }
 
-void run(const HeadNormOp& op, const Args<HeadNormOp>& t, Context& c) {
-  const auto part = [&](auto columns, const Tensor& gain) {
-    run(NormOp{NormKind::rms, op.epsilon},
-        {.x = columns(op.heads, t.qkv), .gain = gain, .y = columns(op.heads, t.y)}, c);
-  };
-  part(query_columns, t.query_gain);
-  part(key_columns, t.key_gain);
-  copy_matrix(value_columns(op.heads, t.qkv), value_columns(op.heads, t.y), c);
+int64_t workspace(const CastingOp<NormBackwardOp>& op, const Args<CastingOp<NormBackwardOp>>& t,
+                  const Context& c) {
+  return workspace(op.producer, t.producer, c);
 }
 
-// The queries have at least as many heads as the keys, which use the same workspace after them.
-int64_t workspace(const HeadNormBackwardOp& op, const Args<HeadNormBackwardOp>& t, const Context& c) {
-  return workspace(NormBackwardOp{},
-                   {.x = query_columns(op.forward.heads, t.qkv),
-                    .gain = t.query_gain,
-                    .d_gain = t.d_query_gain ? t.d_query_gain : t.d_key_gain},
-                   c);
-}
-
-void run(const HeadNormBackwardOp& op, const Args<HeadNormBackwardOp>& t, Context& c) {
-  const Heads& heads = op.forward.heads;
-  const auto part = [&](auto columns, const Tensor& gain, const Tensor& d_gain) {
-    run(NormBackwardOp{{NormKind::rms, op.forward.epsilon}},
-        {.x = columns(heads, t.qkv),
-         .gain = gain,
-         .dy = columns(heads, t.dy),
-         .dx = columns(heads, t.d_qkv),
-         .d_gain = d_gain},
-        c);
-  };
-  part(query_columns, t.query_gain, t.d_query_gain);
-  part(key_columns, t.key_gain, t.d_key_gain);
-  copy_matrix(value_columns(heads, t.dy), value_columns(heads, t.d_qkv), c);
+// dx is always stored, because the residual stream goes on in bf16.
+void run(const CastingOp<NormBackwardOp>& op, const Args<CastingOp<NormBackwardOp>>& t, Context& c) {
+  const Caster caster(t.producer.dx, t.y, c);
+  launch_norm_backward<Bf16, true>(op.producer, t.producer, caster.peak(), c);
+  caster.cast_stored(t.producer.dx);
 }
 
 }  // namespace lathe::cuda

@@ -22,10 +22,20 @@ __device__ inline float inverse_deviation(const NormOp& op, float squares, int c
   return 1 / sqrtf(squares / static_cast<float>(cols) + op.epsilon);
 }
 
-// The whole block normalises one row into `y`. `bias` may be null.
-template <bool kWide, class T, class Values>
-__device__ void normalise_row(const NormOp& op, int cols, Values values, const float* gain, const float* bias,
-                              T* y) {
+struct RowMoments {
+  float mean, inverse_deviation;
+
+  __device__ Floats normalised(Floats x, const Floats& gains, const Floats& biases) const {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) x[i] = (x[i] - mean) * inverse_deviation * gains[i] + biases[i];
+    return x;
+  }
+};
+
+// The whole block normalises one row, and calls take(col, elements left, pack). `bias` may be null.
+template <bool kWide, class Values, class Take>
+__device__ RowMoments normalise_row(const NormOp& op, int cols, Values values, const float* gain,
+                                    const float* bias, Take take) {
   const float mean = row_mean<kWide>(op, cols, values);
   float squares = 0;
   each_own_pack<kWide>(cols, [&](int col, int count) {
@@ -33,14 +43,12 @@ __device__ void normalise_row(const NormOp& op, int cols, Values values, const f
 #pragma unroll
     for (int i = 0; i < kPack; ++i) squares += i < count ? (x[i] - mean) * (x[i] - mean) : 0;
   });
-  const float factor = inverse_deviation(op, block_reduce(squares), cols);
+  const RowMoments moments{mean, inverse_deviation(op, block_reduce(squares), cols)};
   each_own_pack<kWide>(cols, [&](int col, int count) {
     const Floats gains = load(gain + col, count), biases = bias ? load(bias + col, count) : Floats{};
-    Floats x = values(col);
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) x[i] = (x[i] - mean) * factor * gains[i] + biases[i];
-    store(y + col, count, x);
+    take(col, count, moments.normalised(values(col), gains, biases));
   });
+  return moments;
 }
 
 }  // namespace lathe::cuda

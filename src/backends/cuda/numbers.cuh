@@ -127,6 +127,14 @@ __device__ Pack<T> load_pack(const T* from, int64_t count) {
   return pack;
 }
 
+// In place of a count, where the eight are known to be there and aligned.
+struct WholePack {};
+
+template <class T>
+__device__ Pack<T> load_pack(const T* from, WholePack) {
+  return load_aligned(from);
+}
+
 template <class T>
 __device__ Floats load(const T* from, int64_t count) {
   return load_pack(from, count).widened();
@@ -162,6 +170,9 @@ struct Output {
     }
   }
 
+  __device__ float get(int64_t row, int64_t col) const {
+    return wide_view ? *wide_view.at(row, col) : widen(*narrow_view.at(row, col));
+  }
   __device__ void set(int64_t row, int64_t col, float value) const {
     if (wide_view) {
       *wide_view.at(row, col) = value;

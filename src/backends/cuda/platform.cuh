@@ -53,11 +53,34 @@ __device__ inline float widen_f16(uint16_t bits) {
   return value;
 }
 
+// Two codes of E4M3, or else of E5M2, the first in the low byte. Older GPUs are refused before they get here.
+__device__ inline uint32_t narrow_to_fp8(bool e4m3, float first, float second) {
+  uint16_t codes = 0;
+#if __CUDA_ARCH__ >= 890
+  if (e4m3) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
+  }
+#else
+  __trap();
+#endif
+  return codes;
+}
+
 // For memory that is read once, and that no running kernel writes.
 __device__ inline uint4 load_streaming(const uint4* from) {
   uint4 words;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(__cvta_generic_to_global(from)));
+  return words;
+}
+
+__device__ inline uint2 load_streaming(const uint2* from) {
+  uint2 words;
+  asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
                : "l"(__cvta_generic_to_global(from)));
   return words;
 }

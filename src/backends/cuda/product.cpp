@@ -7,7 +7,10 @@
 #include <map>
 #include <optional>
 
+#include "backends/cuda/blocks.h"
+#include "core/blocks.h"
 #include "core/error.h"
+#include "ops/fp8.h"
 
 namespace lathe::cuda {
 namespace {
@@ -18,6 +21,7 @@ void check_blas(cublasStatus_t status, std::string_view doing) {
 }
 
 cudaDataType_t blas_type(DType type) {
+  if (is_fp8(type)) return type == DType::e4m3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
   return type == DType::bf16 ? CUDA_R_16BF : type == DType::f16 ? CUDA_R_16F : CUDA_R_32F;
 }
 
@@ -41,8 +45,15 @@ struct Description {
                  "describing a matrix");
     };
     check_blas(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
-    set(CUBLASLT_MATMUL_DESC_TRANSA, p.flow == Flow::forward ? CUBLAS_OP_T : CUBLAS_OP_N);
-    set(CUBLASLT_MATMUL_DESC_TRANSB, p.flow == Flow::to_weight ? CUBLAS_OP_T : CUBLAS_OP_N);
+    const bool fp8 = is_fp8(p.a.dtype);
+    set(CUBLASLT_MATMUL_DESC_TRANSA, fp8 || p.flow == Flow::forward ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, !fp8 && p.flow == Flow::to_weight ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (fp8) {
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p.b_scale.data);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, p.a_scale.data);
+      // It keeps fewer bits of a sum, which the long sums of gradients cannot spare.
+      set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(p.flow == Flow::forward));
+    }
     if (p.bias) {
       set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
       set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias.data);
@@ -57,8 +68,15 @@ struct Description {
 // to each doubling. It is always chosen for the bucket's own size, so the order of the batches cannot change
 // it.
 Product at_bucket_size(Product p) {
-  const auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(p.a.rows)) / 8);
-  p.a.rows = round_up(p.a.rows, std::max<int64_t>(step, 8));
+  const auto bucket = [](int64_t tokens, int64_t least_step) {
+    return round_up(tokens, std::max(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(tokens)) / 8),
+                                     least_step));
+  };
+  if (is_fp8(p.a.dtype) && p.flow == Flow::to_weight) {
+    p.a.cols = p.b.cols = std::min({bucket(p.a.cols, kFp8Multiple), p.a.stride, p.b.stride});
+    return p;
+  }
+  p.a.rows = bucket(p.a.rows, 8);
   (p.flow == Flow::to_weight ? p.b : p.out).rows = p.a.rows;
   return p;
 }
@@ -143,7 +161,10 @@ class Products {
   std::map<Key, std::optional<cublasLtMatmulAlgo_t>> algorithms_;
 };
 
-void multiply(const Product& product, Context& c) { c.products->multiply(product, c); }
+void multiply(const Product& product, Context& c) {
+  if (is_quantized(product.b.dtype)) return multiply_by_blocks(product, c);
+  c.products->multiply(product, c);
+}
 
 std::shared_ptr<Products> open_products() { return std::make_shared<Products>(); }
 

@@ -1,3 +1,4 @@
+#include "backends/cuda/fp8.cuh"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/launch.cuh"
 
@@ -48,6 +49,32 @@ __global__ void rope_kernel(Packs packs, uint32_t heads, float direction, View<T
   store(y.at(row, col + half), p.count, b);
 }
 
+// A source for fp8.cuh.
+struct Rotated {
+  static constexpr int kMostParts = 1;
+
+  int half, first_value;
+  float direction;
+  View<Bf16> x;
+  View<float> table;
+
+  __device__ void get(int64_t row, int col, Floats (&y)[1]) const {
+    const bool turned = col < first_value, is_first = col / half % 2 == 0;
+    const Pack<Bf16> own = load_aligned(x.at(row, col)),
+                     partner = load_aligned(x.at(row, !turned    ? col
+                                                      : is_first ? col + half
+                                                                 : col - half));
+    const Floats cosine = load_aligned(table.at(row, col % half)).widened(),
+                 sine = load_aligned(table.at(row, half + col % half)).widened();
+    const Floats other = partner.widened();
+    y[0] = own.widened();
+#pragma unroll
+    for (int i = 0; i < kPack; ++i)
+      y[0][i] =
+          turned ? y[0][i] * cosine[i] + other[i] * sine[i] * (is_first ? -direction : direction) : y[0][i];
+  }
+};
+
 }  // namespace
 
 void run(const RopeTableOp& op, const Args<RopeTableOp>& t, Context& c) {
@@ -66,6 +93,19 @@ void run(const RopeOp& op, const Args<RopeOp>& t, Context& c) {
     launch(c, rope_kernel<T>, packs.grid().awaiting(), packs, heads, op.inverse ? -1.0f : 1.0f, t.qkv,
            t.table, t.y);
   });
+}
+
+void run(const CastingOp<RopeOp>& op, const Args<CastingOp<RopeOp>>& t, Context& c) {
+  const Heads& heads = op.producer.heads;
+  const Args<RopeOp>& p = t.producer;
+  // A source cannot be stored in place, since another thread still needs the partner.
+  if (op.keeps_result || heads.width % (2 * kPack) != 0) {
+    run(op.producer, p, c);
+    return run(Fp8CastOp{}, {p.y, t.y}, c);
+  }
+  const Rotated source{static_cast<int>(heads.width / 2), static_cast<int>(heads.value_column(0)),
+                       op.producer.inverse ? -1.0f : 1.0f, p.qkv, p.table};
+  Caster(p.y, t.y, c).produce(source, p.y, false);
 }
 
 }  // namespace lathe::cuda

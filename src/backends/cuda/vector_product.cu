@@ -1,6 +1,7 @@
 #include "backends/cuda/vector_product.h"
 
 #include "backends/cuda/activation.cuh"
+#include "backends/cuda/blocks.cuh"
 #include "backends/cuda/cache.cuh"
 #include "backends/cuda/norm.cuh"
 
@@ -16,6 +17,7 @@ constexpr int kBlocksPerProcessor = 2;
 template <class T>
 struct VectorJob {
   View<T> x, weight;
+  BlockMatrix blocks;  // the weight, if it is int8 or int4
   View<float> bias;
   Output<T> y;
   int rows, depth, outputs;
@@ -35,6 +37,7 @@ struct VectorJob {
   explicit VectorJob(const VectorProduct& p)
       : x(p.x),
         weight(p.weight),
+        blocks(p.weight),
         bias(p.bias),
         y(p.y),
         rows(static_cast<int>(p.x.rows)),
@@ -56,6 +59,24 @@ struct VectorJob {
         pairs((outputs + 1) / 2) {}
 
   __device__ int first_of(int pair) const { return pair / gap * 2 * gap + pair % gap; }
+  __device__ int output_of(int pair, int which) const {
+    return min(first_of(pair) + which * gap, outputs - 1);
+  }
+
+  // Adds the products of one pack of a pair's two weight rows, at column `col` of the staged input.
+  __device__ void add_terms(const T* staged, int col, const Floats& first, const Floats& second,
+                            float (&sums)[kMostRows][2]) const {
+#pragma unroll
+    for (int row = 0; row < kMostRows; ++row) {
+      if (row >= rows) break;
+      const Floats values = load_aligned(staged + row * depth + col).widened();
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) {
+        sums[row][0] += first[i] * values[i];
+        sums[row][1] += second[i] * values[i];
+      }
+    }
+  }
 };
 
 // 128 bytes of two weight rows for each lane. With 8 to 16 warps on a processor, 32 to 64 KiB are on their
@@ -68,10 +89,10 @@ struct WeightBatch {
   Pack<T> packs[kPacks][2];
 
   __device__ void fetch(const VectorJob<T>& job, int pair, int start) {
-    const int first = job.first_of(pair), col = start + lane_index() * kPack;
+    const int col = start + lane_index() * kPack;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      const T* from = job.weight.at(min(first + which * job.gap, job.outputs - 1), col);
+      const T* from = job.weight.at(job.output_of(pair, which), col);
 #pragma unroll
       for (int k = 0; k < kPacks; ++k) {
         if (col + k * kStep >= job.depth) continue;
@@ -87,17 +108,41 @@ struct WeightBatch {
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) {
       const int col = start + lane_index() * kPack + k * kStep;
-      if (col >= job.depth) continue;
-      const Floats first = packs[k][0].widened(), second = packs[k][1].widened();
+      if (col < job.depth) job.add_terms(x, col, packs[k][0].widened(), packs[k][1].widened(), sums);
+    }
+  }
+};
+
+// The same for int8 and int4, with 64 bytes for each lane, as their scales need registers too.
+template <class T, DType kType>
+struct BlockBatch {
+  static constexpr int kHalves = kType == DType::int8 ? 2 : 4, kSpan = kHalves * kWarp * kHalfWidth;
+
+  HalfBlock<kType> halves[kHalves][2];
+
+  __device__ static int half_at(int start, int k) { return start / kHalfWidth + k * kWarp + lane_index(); }
+
+  __device__ void fetch(const VectorJob<T>& job, int pair, int start) {
 #pragma unroll
-      for (int row = 0; row < kMostRows; ++row) {
-        if (row >= job.rows) break;
-        const Floats values = load_aligned(x + row * job.depth + col).widened();
+    for (int which = 0; which < 2; ++which) {
+      const int output = job.output_of(pair, which);
 #pragma unroll
-        for (int i = 0; i < kPack; ++i) {
-          sums[row][0] += first[i] * values[i];
-          sums[row][1] += second[i] * values[i];
-        }
+      for (int k = 0; k < kHalves; ++k) {
+        if (half_at(start, k) * kHalfWidth < job.depth)
+          halves[k][which].fetch(job.blocks, output, half_at(start, k));
+      }
+    }
+  }
+
+  __device__ void accumulate(const VectorJob<T>& job, const T* x, int start,
+                             float (&sums)[kMostRows][2]) const {
+#pragma unroll
+    for (int k = 0; k < kHalves; ++k) {
+      if (half_at(start, k) * kHalfWidth >= job.depth) continue;
+#pragma unroll
+      for (int pack = 0; pack < 2; ++pack) {
+        job.add_terms(x, HalfBlock<kType>::column(half_at(start, k), pack), halves[k][0].values(pack),
+                      halves[k][1].values(pack), sums);
       }
     }
   }
@@ -118,7 +163,7 @@ __device__ void stage_input(const VectorJob<T>& job, T* staged) {
     T* x = staged + row * job.depth;
     normalise_row<true>(
         job.norm, job.depth, [&](int col) { return load_aligned(x + col).widened(); }, job.norm_gain.data,
-        job.norm_bias.data, x);
+        job.norm_bias.data, [&](int col, int count, const Floats& y) { store(x + col, count, y); });
   }
   __syncthreads();
 }
@@ -126,7 +171,7 @@ __device__ void stage_input(const VectorJob<T>& job, T* staged) {
 // Rounds wherever the separate ops would have stored, so that folding them in changes little.
 template <class T>
 __device__ void finish_pair(const VectorJob<T>& job, int row, int pair, T* slot, float (&values)[2]) {
-  const int first = job.first_of(pair), cols[2] = {first, min(first + job.gap, job.outputs - 1)};
+  const int first = job.first_of(pair), cols[2] = {first, job.output_of(pair, 1)};
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
     if (job.bias) values[which] += *job.bias.at(0, cols[which]);
@@ -153,13 +198,13 @@ __device__ void finish_pair(const VectorJob<T>& job, int row, int pair, T* slot,
   }
 }
 
-template <class T>
+template <class T, class Batch>
 __global__ void __launch_bounds__(kProductWarps* kWarp, kBlocksPerProcessor + 1)
     vector_product_kernel(const __grid_constant__ VectorJob<T> job) {
   // Weights and indices are not written during a step, so they are fetched while earlier kernels still run.
   const int step = static_cast<int>(gridDim.x) * kProductWarps, row = lane_index();
   int pair = static_cast<int>(blockIdx.x) * kProductWarps + warp_index();
-  WeightBatch<T> batch;
+  Batch batch;
   if (pair < job.pairs) batch.fetch(job, pair, 0);
   if (job.norm_gain && blockIdx.x == 0)
     each_own_pack(job.depth, [&](int col, int) { prefetch_to_l2(job.norm_gain.at(0, col)); });
@@ -195,6 +240,7 @@ __global__ void __launch_bounds__(kProductWarps* kWarp, kBlocksPerProcessor + 1)
 }  // namespace
 
 bool suits_vector_product(const Tensor& x, const Tensor& weight, const Device& device) {
+  if (is_quantized(weight.dtype) && x.dtype == DType::f32) return false;
   return x.rows <= kMostRows && x.cols % kPack == 0 && has_aligned_rows(x) && has_aligned_rows(weight) &&
          x.size() * size_of(x.dtype) <= device.shared_bytes / kBlocksPerProcessor;
 }
@@ -208,7 +254,13 @@ void multiply(const VectorProduct& product, Context& c) {
                     .threads = kProductWarps * kWarp,
                     .shared_bytes = product.x.size() * size_of(product.x.dtype),
                     .awaits = true};
-    launch(c, vector_product_kernel<T>, grid, job);
+    if (!is_quantized(product.weight.dtype))
+      return launch(c, vector_product_kernel<T, WeightBatch<T>>, grid, job);
+    if constexpr (sizeof(T) == 2) {
+      with_blocks(product.weight.dtype, [&]<class Type>(Type) {
+        launch(c, vector_product_kernel<T, BlockBatch<T, Type::value>>, grid, job);
+      });
+    }
   });
 }
 

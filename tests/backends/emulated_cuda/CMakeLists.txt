@@ -13,8 +13,14 @@ set_property(SOURCE ${kernels} PROPERTY COMPILE_OPTIONS -O1 -Wno-unknown-pragmas
                                         -fsanitize-undefined-trap-on-error)
 
 add_executable(emulated_cuda_tests EXCLUDE_FROM_ALL host_test.cpp)
+if(NCCL_INCLUDE_DIR)
+  target_sources(lathe_emulated_cuda PRIVATE nccl.cpp)
+  target_sources(emulated_cuda_tests PRIVATE ranks_test.cpp)
+endif()
 target_link_libraries(emulated_cuda_tests PRIVATE lathe_emulated_cuda lathe_backend_suite)
 target_compile_options(emulated_cuda_tests PRIVATE -O0)
 set_target_properties(emulated_cuda_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_dependencies(tests emulated_cuda_tests)
 add_test(NAME emulated_cuda COMMAND emulated_cuda_tests --gtest_brief=1 --gtest_filter=*cuda*:Cuda*)
+# mold would take parts of lathe_cuda too, and then find their symbols defined twice.
+target_link_options(emulated_cuda_tests PRIVATE -fuse-ld=bfd)

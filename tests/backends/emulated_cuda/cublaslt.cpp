@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backends/emulated_cuda/threads.h"
-#include "core/dtype.h"
+#include "core/fp8.h"
 
 namespace {
 
@@ -22,8 +22,10 @@ struct Layout {
   std::vector<float> read(const void* data) const {
     std::vector<float> values(rows * cols);
     for (int64_t j = 0; j < cols; ++j) {
-      lathe::convert(&values[j * rows], DType::f32,
-                     static_cast<const char*>(data) + j * leading * size_of(dtype), dtype, rows);
+      const uint8_t* column = static_cast<const uint8_t*>(data) + j * leading * size_of(dtype);
+      if (!is_fp8(dtype)) lathe::convert(&values[j * rows], DType::f32, column, dtype, rows);
+      for (int64_t i = 0; i < rows && is_fp8(dtype); ++i)
+        values[i + j * rows] = fp8_to_float(dtype, column[i]);
     }
     return values;
   }
@@ -33,6 +35,8 @@ struct Operation {
   int32_t transpose_a = CUBLAS_OP_N, transpose_b = CUBLAS_OP_N;
   uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
   const void* bias = nullptr;
+  const float *a_scale = nullptr, *b_scale = nullptr;
+  int8_t fast_accumulation = 0;
 };
 
 // An algorithm may rely on all that the preference promised, so it is a copy of it.
@@ -81,8 +85,16 @@ struct Problem {
         (op.epilogue == CUBLASLT_EPILOGUE_BIAS) != (op.bias != nullptr)) {
       return CUBLAS_STATUS_INVALID_VALUE;
     }
-    const bool has_types = a.dtype == b.dtype && (d.dtype == a.dtype || d.dtype == DType::f32);
-    return has_types ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+    const bool has_types = a.dtype == b.dtype && (d.dtype == a.dtype || d.dtype == DType::f32) && !op.a_scale;
+    return (is_fp8(a.dtype) ? suits_fp8() : has_types) ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+  }
+
+  bool suits_fp8() const {
+    const bool has_types = is_fp8(b.dtype) && (a.dtype == DType::e4m3 || b.dtype == DType::e4m3) &&
+                           (d.dtype == DType::bf16 || (d.dtype == DType::f32 && !op.bias));
+    const int64_t lengths = depth() | a.leading | b.leading | (d.rows | d.leading) * size_of(d.dtype);
+    return has_types && op.transpose_a == CUBLAS_OP_T && op.transpose_b == CUBLAS_OP_N && lengths % 16 == 0 &&
+           op.a_scale && op.b_scale && lathe::emulation::gpus.architecture >= 89;
   }
 
   void solve(float alpha, const void* a_data, const void* b_data, float beta, const void* c_data,
@@ -91,6 +103,7 @@ struct Problem {
     const std::vector<float> bias =
         op.bias ? Layout{d.dtype, d.rows, 1, d.rows}.read(op.bias) : std::vector<float>(d.rows);
     const bool turn_a = op.transpose_a == CUBLAS_OP_T, turn_b = op.transpose_b == CUBLAS_OP_T;
+    if (op.a_scale) alpha *= *op.a_scale * *op.b_scale;
     std::vector<float> column(d.rows);
     for (int64_t j = 0; j < d.cols; ++j) {
       for (int64_t i = 0; i < d.rows; ++i) {
@@ -128,6 +141,9 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
     case CUBLASLT_MATMUL_DESC_TRANSB: return assign(op.transpose_b, value, size);
     case CUBLASLT_MATMUL_DESC_EPILOGUE: return assign(op.epilogue, value, size);
     case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return assign(op.bias, value, size);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER: return assign(op.a_scale, value, size);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER: return assign(op.b_scale, value, size);
+    case CUBLASLT_MATMUL_DESC_FAST_ACCUM: return assign(op.fast_accumulation, value, size);
     default: return CUBLAS_STATUS_NOT_SUPPORTED;
   }
 }
@@ -136,7 +152,11 @@ cublasStatus_t cublasLtMatrixLayoutInit_internal(cublasLtMatrixLayout_t layout, 
                                                  cudaDataType type, uint64_t rows, uint64_t cols,
                                                  int64_t leading) {
   if (rows == 0 || cols == 0 || leading < static_cast<int64_t>(rows)) return CUBLAS_STATUS_INVALID_VALUE;
-  const DType dtype = type == CUDA_R_16BF ? DType::bf16 : type == CUDA_R_16F ? DType::f16 : DType::f32;
+  const DType dtype = type == CUDA_R_16BF      ? DType::bf16
+                      : type == CUDA_R_16F     ? DType::f16
+                      : type == CUDA_R_8F_E4M3 ? DType::e4m3
+                      : type == CUDA_R_8F_E5M2 ? DType::e5m2
+                                               : DType::f32;
   return create(layout, size, Layout{dtype, static_cast<int64_t>(rows), static_cast<int64_t>(cols), leading});
 }
 

@@ -1,4 +1,6 @@
-// The calls of the CUDA runtime that the backend makes. All streams share one queue.
+// The calls of the CUDA runtime that the backend makes. Streams share one queue, except those with a
+// priority.
+#include <atomic>
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
@@ -12,8 +14,26 @@
 
 using Clock = std::chrono::steady_clock;
 
-struct CUstream_st {};
-struct CUevent_st {
+namespace lathe::emulation {
+
+struct Queue {
+  std::deque<std::function<void()>> work;
+  std::atomic<int64_t> done = 0;
+
+  int64_t end() const { return done + std::ssize(work); }
+  void run_until(int64_t place) {
+    for (; done < place; ++done, work.pop_front()) work.front()();
+  }
+};
+
+const std::shared_ptr<Queue> common_queue = std::make_shared<Queue>();
+
+}  // namespace lathe::emulation
+
+struct CUstream_st {
+  std::shared_ptr<lathe::emulation::Queue> queue = lathe::emulation::common_queue;
+};
+struct CUevent_st : CUstream_st {
   int64_t place = 0;  // it has happened once this much work is done
   std::shared_ptr<Clock::time_point> time = std::make_shared<Clock::time_point>();
 };
@@ -27,23 +47,21 @@ namespace {
 
 // An H100's instructions, with few processors and the shared memory of the smallest GPUs.
 constexpr int kProcessors = 8;
-constexpr size_t kSharedBytes = 99 << 10, kMemoryBytes = size_t{8} << 30;
+constexpr size_t kSharedBytes = 99 << 10;
 // Static shared arrays count against a kernel's limit; this many bytes of them are assumed.
 constexpr size_t kStaticBytes = 2 << 10;
 
-std::deque<std::function<void()>> queue;
-int64_t work_done = 0;
 std::unique_ptr<CUgraph_st> capture;
 std::map<const void*, size_t> shared_limits;
 
-cudaError_t wait_for(int64_t place) {
+Queue& queue_of(cudaStream_t stream) { return stream ? *stream->queue : *common_queue; }
+
+cudaError_t wait_for(Queue& queue, int64_t place) {
   if (capture) return cudaErrorStreamCaptureUnsupported;
-  counters.waits += work_done < place;
-  for (; work_done < place; ++work_done, queue.pop_front()) queue.front()();
+  counters.waits += queue.done < place;
+  queue.run_until(place);
   return cudaSuccess;
 }
-
-int64_t end_of_queue() { return work_done + std::ssize(queue); }
 
 template <class T>
 cudaError_t give(T* to, std::type_identity_t<T> value) {
@@ -59,9 +77,9 @@ cudaError_t destroy(T* object) {
 
 }  // namespace
 
-void enqueue(std::function<void()> work) {
+void enqueue(std::function<void()> work, cudaStream_t stream) {
   if (capture) return capture->work.push_back(std::move(work));
-  queue.push_back(std::move(work));
+  queue_of(stream).work.push_back(std::move(work));
 }
 
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> body) {
@@ -87,23 +105,27 @@ using namespace lathe::emulation;
 const char* cudaGetErrorString(cudaError_t) { return "the emulated GPU refused"; }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaDriverGetVersion(int* version) { return give(version, CUDART_VERSION); }
-cudaError_t cudaGetDeviceCount(int* count) { return give(count, 1); }
-cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+cudaError_t cudaGetDeviceCount(int* count) { return give(count, gpus.count); }
+cudaError_t cudaSetDevice(int device) {
+  return device < gpus.count ? give(&gpus.current, device) : cudaErrorInvalidDevice;
+}
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int) {
   return name == cudaDevAttrClockRate ? give(value, 1'000'000) : cudaErrorInvalidValue;
 }
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   *properties = {.name = "emulated GPU"};
-  properties->major = 9;
+  properties->uuid.bytes[0] = static_cast<char>(device);
+  properties->major = gpus.architecture / 10;
+  properties->minor = gpus.architecture % 10;
   properties->multiProcessorCount = kProcessors;
   properties->sharedMemPerBlockOptin = kSharedBytes;
-  return give(&properties->totalGlobalMem, kMemoryBytes);
+  return give(&properties->totalGlobalMem, gpus.memory_bytes);
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
-  return give(&attributes->ptxVersion, 90);
+  return give(&attributes->ptxVersion, gpus.architecture);
 }
 
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute name, int value) {
@@ -112,15 +134,15 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute name, int
   return give(&shared_limits[kernel], value);
 }
 
-cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { return give(free, *total = kMemoryBytes); }
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { return give(free, *total = gpus.memory_bytes); }
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
   ++counters.allocations;
-  return bytes > kMemoryBytes ? cudaErrorMemoryAllocation : give(memory, allocate_guarded(bytes, 256));
+  return bytes > Gpus{}.memory_bytes ? cudaErrorMemoryAllocation : give(memory, allocate_guarded(bytes, 256));
 }
 
 cudaError_t cudaFree(void* memory) {
-  const cudaError_t status = wait_for(end_of_queue());
+  const cudaError_t status = cudaStreamSynchronize(nullptr);
   free_guarded(memory);
   return status;
 }
@@ -149,19 +171,34 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
   return give(stream, new CUstream_st);
 }
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return destroy(stream); }
-cudaError_t cudaStreamSynchronize(cudaStream_t) { return wait_for(end_of_queue()); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return wait_for(queue_of(stream), queue_of(stream).end());
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
+  return give(stream, new CUstream_st{std::make_shared<Queue>()});
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  enqueue([queue = event->queue, place = event->place] { queue->run_until(place); }, stream);
+  return cudaSuccess;
+}
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return give(event, new CUevent_st); }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return destroy(event); }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for(event->place); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for(*event->queue, event->place); }
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return event->queue->done < event->place ? cudaErrorNotReady : cudaSuccess;
+}
 
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) {
-  enqueue([time = event->time] { *time = Clock::now(); });
-  return give(&event->place, end_of_queue());
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  enqueue([time = event->time] { *time = Clock::now(); }, stream);
+  event->queue = stream ? stream->queue : common_queue;
+  return give(&event->place, event->queue->end());
 }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
-  if (start->place > work_done || end->place > work_done) return cudaErrorNotReady;
+  if (cudaEventQuery(start) != cudaSuccess || cudaEventQuery(end) != cudaSuccess) return cudaErrorNotReady;
   return give(milliseconds, std::chrono::duration<float, std::milli>(*end->time - *start->time).count());
 }
 

@@ -26,7 +26,7 @@ void free_guarded(void* memory);
 // Checks the launch as the runtime would, and puts it on the stream.
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> body);
 // Work runs only when the host waits for it, so a missing wait shows.
-void enqueue(std::function<void()> work);
+void enqueue(std::function<void()> work, cudaStream_t stream = nullptr);
 
 // With `must_await`, every thread has to call note_await().
 void run_grid(dim3 grid, dim3 block, size_t shared_bytes, bool must_await, const std::function<void()>& body);
@@ -49,5 +49,17 @@ struct Counters {
 };
 inline Counters counters;
 inline bool cudnn_declines = false;
+
+// The machine, which tests may change.
+struct Gpus {
+  int count = 1, current = 0;
+  int architecture = 90;
+  size_t memory_bytes = size_t{8} << 30;
+};
+inline Gpus gpus;
+
+// Whether the other ranks take part in what NCCL starts from now on.
+inline bool peers_answer = true;
+constexpr char kNcclIdByte = 42;
 
 }  // namespace lathe::emulation

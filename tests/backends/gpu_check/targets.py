@@ -31,11 +31,14 @@ def flags_for(workload, shape):
     )
 
 
+def runner_for(shape, dtype=None):
+    settings = {"lathe": PROGRAM, "shared": SHARED, "device": DEVICE, "dtype": dtype}
+    return Runner(argparse.Namespace(shape="llama-tiny" if DRY_RUN else shape, **settings))
+
+
 def speeds(workload, shape, also_eager=False):
     """Tokens a second of Lathe and of PyTorch at its fastest, which is None without SHARED."""
-    settings = {"lathe": PROGRAM, "shared": SHARED, "device": DEVICE, "dtype": None}
-    shape = "llama-tiny" if DRY_RUN else shape
-    runner = Runner(argparse.Namespace(shape=shape, **settings))
+    runner = runner_for(shape)
     flags, torch_flags = flags_for(workload, shape)
     ours = runner.lathe_bench(workload, flags)
     print(f"{workload} {shape}, Lathe: {ours}")
@@ -57,6 +60,25 @@ def speed_row(workload, shape, least_speed=0, least_ratio=0.0):
         result = "no ratio without SHARED"
     peer = f"{theirs:,.0f} ({ours / theirs:.2f}x)" if theirs else "-"
     return [f"{workload} {shape}", f"{ours:,.0f} tokens/s", peer, " and ".join(target), result]
+
+
+def gain_row(workload, shape, least_ratio, dtype="bf16", quantize=None):
+    """Against Lathe's own bf16. The two take turns, and the best of each counts."""
+    flags = flags_for(workload, shape)[0]
+    sides = [(dtype, f"{flags} --quantize {quantize}" if quantize else flags), ("bf16", flags)]
+    rounds = [
+        [runner_for(shape, kind).lathe_bench(workload, words)["tokens_per_s"] for kind, words in sides]
+        for _ in range(2)
+    ]
+    print(f"{workload} {shape}, {quantize or dtype} and bf16: {rounds}")
+    ours, plain = map(max, zip(*rounds, strict=True))
+    return [
+        f"{workload} {shape}, {quantize or dtype}",
+        f"{ours:,.0f} tokens/s ({ours / plain:.2f}x bf16)",
+        "-",
+        f"{least_ratio}x bf16",
+        verdict(ours >= least_ratio * plain),
+    ]
 
 
 def seconds_to_first_step():
@@ -99,6 +121,14 @@ PARTS = {
         lambda: speed_row("generate", "llama-7b", 180),
     ],
     "start": [start_row],
+    "quantized": [
+        lambda: gain_row("generate", "llama-7b", 1, quantize="int8"),
+        lambda: gain_row("generate", "llama-7b", 1, quantize="int4"),
+    ],
+    "fp8": [
+        lambda: gain_row("pretrain", "llama-1b", 1.25, "fp8"),
+        lambda: gain_row("finetune", "llama-7b", 1.25, "fp8"),
+    ],
 }
 
 
@@ -119,6 +149,7 @@ def main():
     if verdict(False) in results:
         sys.exit(1)
     if not DRY_RUN and any(result != verdict(True) for result in results):
+        print("Set SHARED, so that PyTorch is timed too.")
         sys.exit(NOT_CHECKED)
 
 

@@ -8,7 +8,7 @@
 
 #include "backends/emulated_cuda/instructions.h"
 #include "backends/emulated_cuda/threads.h"
-#include "core/dtype.h"
+#include "core/fp8.h"
 
 #undef __device__
 #undef __global__
@@ -34,6 +34,14 @@ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline float __expf(float x) { return std::exp2(x * 1.44269504f); }
 inline float __fdividef(float a, float b) { return a * (1 / b); }
 inline void atomicAdd(float* to, float value) { *to += value; }
+inline void atomicMax(uint32_t* to, uint32_t value) { *to = std::max(*to, value); }
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t choices) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (choices >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
 
 inline void __syncthreads() { emulation::meet_block(); }
 inline void __syncwarp() { emulation::ballot(false); }
@@ -62,8 +70,13 @@ inline uint32_t narrow_to_f16(float first, float second) {
   return float_to_f16(first) | uint32_t{float_to_f16(second)} << 16;
 }
 inline float widen_f16(uint16_t bits) { return f16_to_float(bits); }
+inline uint32_t narrow_to_fp8(bool e4m3, float first, float second) {
+  const DType format = e4m3 ? DType::e4m3 : DType::e5m2;
+  return float_to_fp8(format, first) | uint32_t{float_to_fp8(format, second)} << 8;
+}
 
 inline uint4 load_streaming(const uint4* from) { return *from; }
+inline uint2 load_streaming(const uint2* from) { return *from; }
 inline void prefetch_to_l2(const void*) {}
 inline void copy_async(void* to, const void* from) { emulation::start_copy(to, from); }
 inline void await_copies() { emulation::finish_copies(); }

@@ -1,0 +1,194 @@
+#include "backends/cuda/communicator.h"
+
+#include <nccl.h>
+
+#include <array>
+#include <condition_variable>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "backends/cuda/transfers.h"
+#include "core/error.h"
+#include "core/progress.h"
+
+namespace lathe::cuda {
+namespace {
+
+// The host may run this many collectives ahead of the GPU.
+constexpr int64_t kSlots = 256;
+constexpr std::chrono::milliseconds kWatchPeriod{50};
+
+// Gives the first rank's id, once it is clear that everyone has a GPU of their own.
+ncclUniqueId introduce(Ranks& ranks, const cudaUUID_t& gpu) {
+  ncclUniqueId id{};
+  if (const ncclResult_t status = ranks.rank() == 0 ? ncclGetUniqueId(&id) : ncclSuccess;
+      status != ncclSuccess)
+    fail("NCCL could not start: {}. NCCL_DEBUG=WARN shows why.", ncclGetErrorString(status));
+  const std::vector<std::string> all =
+      ranks.all_gather(std::string(gpu.bytes, sizeof gpu) + std::string(id.internal, sizeof id));
+  std::map<std::string, int> owners;
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    if (all[rank].size() != sizeof gpu + sizeof id) fail("rank {} is not on a GPU", rank);
+    const int owner = owners.try_emplace(all[rank].substr(0, sizeof gpu), rank).first->second;
+    if (owner == rank) continue;
+    fail_input(
+        "ranks {} and {} have the same GPU. Start at most one rank for each GPU, and check "
+        "CUDA_VISIBLE_DEVICES.",
+        owner, rank);
+  }
+  std::memcpy(&id, &all[0][sizeof gpu], sizeof id);
+  return id;
+}
+
+// Its blocks go ahead of those of a product, so that the other ranks are not kept waiting.
+Stream make_urgent_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, -1), "creating a stream");
+  return {stream, cudaStreamDestroy};
+}
+
+// NCCL itself waits for ever. So its calls are made not to block, and a thread watches its kernels.
+class NcclCommunicator final : public Communicator {
+ public:
+  NcclCommunicator(Ranks& ranks, Member self)
+      : self_(std::move(self)), rank_(ranks.rank()), patience_(ranks.patience()) {
+    const ncclUniqueId id = introduce(ranks, self_.uuid);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    settle(ncclCommInitRankConfig(&nccl_, ranks.size(), id, rank_, &config));
+    self_.lost->throw_if_so();
+    watcher_ = std::thread([this] { watch(); });
+  }
+  NcclCommunicator(const NcclCommunicator&) = delete;
+  NcclCommunicator& operator=(const NcclCommunicator&) = delete;
+
+  ~NcclCommunicator() override {
+    const bool failing = std::uncaught_exceptions() > 0;
+    if (!failing) cudaStreamSynchronize(stream_.get());
+    std::unique_lock lock(mutex_);
+    closing_ = true;
+    lock.unlock();
+    closed_.notify_one();
+    watcher_.join();
+    if (nccl_ && !failing) settle(ncclCommFinalize(nccl_));
+    if (nccl_) (failing ? ncclCommAbort : ncclCommDestroy)(nccl_);
+  }
+
+  Ticket all_gather(void* all, int64_t bytes) override {
+    return start([&] {
+      return ncclAllGather(static_cast<std::byte*>(all) + rank_ * bytes, all, bytes, ncclUint8, nccl_,
+                           stream_.get());
+    });
+  }
+
+  Ticket reduce_scatter(float* all, int64_t count) override {
+    return start([&] {
+      return ncclReduceScatter(all, all + rank_ * count, count, ncclFloat32, ncclSum, nccl_, stream_.get());
+    });
+  }
+
+  Ticket all_reduce(float* values, int64_t count) override {
+    return start(
+        [&] { return ncclAllReduce(values, values, count, ncclFloat32, ncclSum, nccl_, stream_.get()); });
+  }
+
+  void wait(Ticket ticket) override {
+    self_.lost->throw_if_so();
+    // A slot is used again only once its collective has ended.
+    if (ticket > started_ - kSlots) order(self_.stream, slot_of(ticket).ended);
+  }
+
+ private:
+  struct Slot {
+    Event ready = make_event(cudaEventDisableTiming), ended = make_event(cudaEventDisableTiming);
+  };
+
+  const Slot& slot_of(Ticket ticket) const { return slots_[ticket % kSlots]; }
+
+  static void mark(const Stream& stream, const Event& event) {
+    check(cudaEventRecord(event.get(), stream.get()), "ordering a collective");
+  }
+  static void order(const Stream& stream, const Event& after) {
+    check(cudaStreamWaitEvent(stream.get(), after.get(), 0), "ordering a collective");
+  }
+
+  template <class Collective>
+  Ticket start(Collective collective) {
+    const Slot& slot = slot_of(started_ + 1);
+    check(cudaEventSynchronize(slot.ended.get()), "waiting for a collective");
+    const std::lock_guard lock(mutex_);
+    self_.lost->throw_if_so();
+    ended_ = std::max(ended_, started_ + 1 - kSlots);
+    mark(self_.stream, slot.ready);
+    order(stream_, slot.ready);
+    settle(collective());
+    self_.lost->throw_if_so();
+    mark(stream_, slot.ended);
+    return ++started_;
+  }
+
+  ncclResult_t state() const {
+    ncclResult_t state = ncclSuccess;
+    const ncclResult_t asking = ncclCommGetAsyncError(nccl_, &state);
+    return asking == ncclSuccess ? state : asking;
+  }
+
+  // Waits for the host's part of a call.
+  void settle(ncclResult_t status) {
+    for (const Stopwatch clock; status == ncclInProgress && clock.seconds() < patience_; status = state())
+      std::this_thread::yield();
+    if (status != ncclSuccess) give_up(status);
+  }
+
+  void give_up(ncclResult_t status) {
+    self_.lost->message =
+        status == ncclInProgress
+            ? fmt::format(
+                  "the GPU of rank {} waited {} s for the others, so a rank has died or stalled. If it is "
+                  "only slow, raise --rank-timeout.",
+                  rank_, patience_)
+            : fmt::format("NCCL failed on rank {}: {}. NCCL_DEBUG=WARN shows why.", rank_,
+                          ncclGetErrorString(status));
+    self_.lost->happened = true;
+    if (nccl_) ncclCommAbort(std::exchange(nccl_, nullptr));
+  }
+
+  // The clock runs only while one collective has its input and does not end.
+  void watch() {
+    cudaSetDevice(self_.device);
+    const auto happened = [](const Event& event) { return cudaEventQuery(event.get()) == cudaSuccess; };
+    std::unique_lock lock(mutex_);
+    Stopwatch clock;
+    for (Ticket seen = 0; !closed_.wait_for(lock, kWatchPeriod, [&] { return closing_ || !nccl_; });
+         seen = ended_) {
+      while (ended_ < started_ && happened(slot_of(ended_ + 1).ended)) ++ended_;
+      if (ended_ != seen || ended_ == started_ || !happened(slot_of(ended_ + 1).ready)) clock = {};
+      const ncclResult_t status = clock.seconds() > patience_ ? ncclInProgress : state();
+      if (status != ncclSuccess) give_up(status);
+    }
+  }
+
+  const Member self_;
+  const int rank_;
+  const double patience_;
+  const Stream stream_ = make_urgent_stream();
+  const std::array<Slot, kSlots> slots_;
+
+  std::mutex mutex_;  // for what follows, and for every call of NCCL
+  ncclComm_t nccl_ = nullptr;
+  Ticket started_ = 0, ended_ = 0;
+  bool closing_ = false;
+  std::condition_variable closed_;
+  std::thread watcher_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> connect_gpus(Ranks& ranks, Member self) {
+  return std::make_unique<NcclCommunicator>(ranks, std::move(self));
+}
+
+}  // namespace lathe::cuda

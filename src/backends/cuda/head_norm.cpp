@@ -1,0 +1,52 @@
+// Norms of the columns that hold queries and keys, a head at a time.
+#include "backends/cuda/kernels.h"
+
+namespace lathe::cuda {
+namespace {
+
+Tensor query_columns(const Heads& heads, const Tensor& qkv) { return qkv.col_range(0, heads.query_width()); }
+Tensor key_columns(const Heads& heads, const Tensor& qkv) {
+  return qkv.col_range(heads.key_column(0), heads.key_value_width());
+}
+Tensor value_columns(const Heads& heads, const Tensor& qkv) {
+  return qkv.col_range(heads.value_column(0), heads.key_value_width());
+}
+
+}  // namespace
+
+void run(const HeadNormOp& op, const Args<HeadNormOp>& t, Context& c) {
+  const auto part = [&](auto columns, const Tensor& gain) {
+    run(NormOp{NormKind::rms, op.epsilon},
+        {.x = columns(op.heads, t.qkv), .gain = gain, .y = columns(op.heads, t.y)}, c);
+  };
+  part(query_columns, t.query_gain);
+  part(key_columns, t.key_gain);
+  copy_matrix(value_columns(op.heads, t.qkv), value_columns(op.heads, t.y), c);
+}
+
+// The queries have at least as many heads as the keys, which use the same workspace after them.
+int64_t workspace(const HeadNormBackwardOp& op, const Args<HeadNormBackwardOp>& t, const Context& c) {
+  return workspace(NormBackwardOp{},
+                   {.x = query_columns(op.forward.heads, t.qkv),
+                    .gain = t.query_gain,
+                    .d_gain = t.d_query_gain ? t.d_query_gain : t.d_key_gain},
+                   c);
+}
+
+void run(const HeadNormBackwardOp& op, const Args<HeadNormBackwardOp>& t, Context& c) {
+  const Heads& heads = op.forward.heads;
+  const auto part = [&](auto columns, const Tensor& gain, const Tensor& d_gain) {
+    run(NormBackwardOp{{NormKind::rms, op.forward.epsilon}},
+        {.x = columns(heads, t.qkv),
+         .gain = gain,
+         .dy = columns(heads, t.dy),
+         .dx = columns(heads, t.d_qkv),
+         .d_gain = d_gain},
+        c);
+  };
+  part(query_columns, t.query_gain, t.d_query_gain);
+  part(key_columns, t.key_gain, t.d_key_gain);
+  copy_matrix(value_columns(heads, t.dy), value_columns(heads, t.d_qkv), c);
+}
+
+}  // namespace lathe::cuda
