@@ -32,12 +32,14 @@ class Fp8Pass {
       if (node.is<LinearOp>()) convert_forward(node);
       if (node.is<LinearBackwardOp>()) convert_backward(node);
     }
+    if (casts_.empty() && left_out_.empty())
+      note_once("This model runs in bf16, because FP8 is for the linear layers of blocks and it has none.");
     insert_casts();
     for (const auto& [reason, layers] : left_out_) {
       note_once(fmt::format("{} in bf16, because {}.",
-                            layers.size() == 1 ? *layers.begin() + " stays"
-                                               : fmt::format("{} and {} more linear layers stay",
-                                                             *layers.begin(), layers.size() - 1),
+                            layers.size() == 1
+                                ? *layers.begin() + " stays"
+                                : fmt::format("{} and {} more stay", *layers.begin(), layers.size() - 1),
                             reason));
     }
   }

@@ -14,6 +14,12 @@ set_target_properties(backends_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJE
 add_dependencies(tests backends_tests)
 add_test(NAME backends COMMAND backends_tests --gtest_brief=1)
 
+add_executable(fp8_probe EXCLUDE_FROM_ALL fp8_probe/main.cpp)
+target_compile_options(fp8_probe PRIVATE -O0)
+target_link_libraries(fp8_probe PRIVATE lathe_backends)
+set_target_properties(fp8_probe PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+add_dependencies(tests fp8_probe)
+
 if(LATHE_CUDA AND NOT LATHE_SANITIZE)
   add_subdirectory(emulated_cuda)
 endif()
