@@ -7,6 +7,7 @@
 #include "backends/conformance.h"
 #include "backends/cuda/backend.h"
 #include "backends/emulated_cuda/threads.h"
+#include "backends/reference/backend.h"
 #include "backends/small_decoder.h"
 #include "core/error.h"
 
@@ -21,6 +22,7 @@ class CudaHost : public testing::Test {
   ~CudaHost() override {
     unsetenv("LATHE_CUDA_DISABLE");
     emulation::cudnn_declines = false;
+    emulation::gpus = {};
   }
 
   static SmallDecoder rotary(Backend& backend, Purpose purpose) {
@@ -53,6 +55,53 @@ TEST_F(CudaHost, ADecodingStepIsOneGraphOfFewKernels) {
   EXPECT_EQ(counters.overlapped_kernels, counters.kernels - 1);
   EXPECT_EQ(counters.replays, 3);
   EXPECT_EQ(counters.allocations + counters.waits, 0);
+}
+
+TEST_F(CudaHost, QuantizedStepsAreFusedAlikeAndFollowTheReference) {
+  const std::unique_ptr<Backend> reference = reference::open();
+  for (const DType type : {DType::int8, DType::int4}) {
+    SmallDecoder model(*backend_, DType::bf16, DecoderStyle::rotary, Purpose::decode, 64, type);
+    SmallDecoder expected(*reference, DType::bf16, DecoderStyle::rotary, Purpose::decode, 64, type);
+    // Through memory, through the tensor cores alone, and as vector products.
+    for (const std::vector<int32_t>& counts : {std::vector{30, 4}, std::vector(9, 1), {1, 1, 1}, {1}}) {
+      counters = {};
+      model.extend(counts);
+      expected.extend(counts);
+      expect_close(model.output(), expected.output(), 8 * 0x1p-8);
+    }
+    EXPECT_EQ(counters.kernels, 6 * SmallDecoder::kBlocks + 5);
+  }
+}
+
+TEST_F(CudaHost, DecodingAWeightInSlabsChangesNothing) {
+  const auto gradients = [](size_t memory_bytes) {
+    emulation::gpus.memory_bytes = memory_bytes;
+    const std::unique_ptr<Backend> backend = cuda::open(false);
+    SmallDecoder model(*backend, DType::bf16, DecoderStyle::adapted, Purpose::train, 160, DType::int4);
+    counters = {};
+    model.train({35});
+    return std::pair{model.gradients(), counters.kernels};
+  };
+  const auto whole = gradients(size_t{8} << 30), in_slabs = gradients(1 << 20);
+  EXPECT_TRUE(in_slabs.first == whole.first);
+  EXPECT_GT(in_slabs.second, whole.second);
+}
+
+TEST_F(CudaHost, Fp8AtNewLengthsNeitherAllocatesNorWaitsNorPlans) {
+  SmallDecoder model(*backend_, DType::e4m3, DecoderStyle::rotary, Purpose::train, 64);
+  model.train({20, 10});
+  counters = {};
+  model.train({5, 4, 20});
+  EXPECT_EQ(counters.allocations + counters.waits + counters.plans + counters.heuristics, 0);
+}
+
+TEST_F(CudaHost, Fp8IsRefusedBelowCapability89) {
+  emulation::gpus.architecture = 89;
+  EXPECT_EQ(cuda::open(false)->activation_type(DType::e4m3), DType::bf16);
+  emulation::gpus.architecture = 86;
+  EXPECT_THAT([] { cuda::open(false)->activation_type(DType::e4m3); },
+              testing::ThrowsMessage<InputError>(
+                  testing::AllOf(HasSubstr("8.9"), HasSubstr("sm_86"), HasSubstr("--dtype bf16"))));
 }
 
 TEST_F(CudaHost, FastPathsCanBeLeftOut) {
