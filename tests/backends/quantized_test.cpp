@@ -36,12 +36,6 @@ Operand exact_activation(int64_t rows, int64_t cols) {
   return x;
 }
 
-std::vector<Subject> quantizing_subjects() {
-  std::vector<Subject> all = subjects();
-  std::erase_if(all, [](const Subject& subject) { return !subject.name.starts_with("cpu"); });
-  return all;
-}
-
 class Quantized : public Conformance {
  protected:
   Form form(WeightUse use, DType type, bool plain = false) const {
@@ -151,7 +145,7 @@ TEST_P(Quantized, LinearCrossEntropy) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, Quantized, testing::ValuesIn(quantizing_subjects()),
+INSTANTIATE_TEST_SUITE_P(, Quantized, testing::ValuesIn(subjects()),
                          [](const auto& info) { return info.param.name; });
 
 // Products of activations that rounding does change, on each of the CPU's instruction sets.

@@ -5,24 +5,25 @@
 #include "core/random.h"
 #include "graph/adapt.h"
 #include "graph/builder.h"
+#include "graph/quantize.h"
 
 namespace lathe {
 namespace {
 
-constexpr int64_t kWidth = 72, kVocabulary = 51, kTokens = 320;
+constexpr int64_t kVocabulary = 51, kTokens = 320;
 
-Graph build(DecoderStyle style) {
+Graph build(DecoderStyle style, int64_t width, std::optional<DType> quantized) {
   const bool learned = style == DecoderStyle::learned, adapted = style == DecoderStyle::adapted;
   const Heads heads = learned ? Heads{2, 2, 24} : Heads{2, 1, 64};
   const NormStyle norm_style{learned ? NormKind::layer : NormKind::rms};
   const LinearStyle linear_style{.bias = learned};
   Graph graph;
   const Scope root{graph, "model"};
-  const int32_t tokens = table(root / "tokens", kVocabulary, kWidth, 1);
+  const int32_t tokens = table(root / "tokens", kVocabulary, width, 1);
   Value x = embedding(root, tokens, Input::ids), angles;
   if (learned) {
     x = add(root, x,
-            embedding(root, table(root / "places", SmallDecoder::kLongest, kWidth, 1), Input::positions));
+            embedding(root, table(root / "places", SmallDecoder::kLongest, width, 1), Input::positions));
   } else {
     RopeTableOp op;
     for (int64_t j = 0; j < heads.width; j += 2) op.frequencies.push_back(std::pow(0.9, j));
@@ -37,17 +38,19 @@ Graph build(DecoderStyle style) {
     if (adapted) qkv = head_norm(s / "q_norm", s / "k_norm", qkv, heads, 1e-6f);
     if (!learned) qkv = rope(s, qkv, angles, heads);
     x = add(s, x,
-            linear(s / "o", attention(s, qkv, {heads, 0.125f, adapted ? 40 : 0}, 0), kWidth, linear_style));
-    const Value wide = linear(s / "up", norm(s / "second_norm", x, norm_style), 80, linear_style);
+            linear(s / "o", attention(s, qkv, {heads, 0.125f, adapted ? 40 : 0}, 0), width, linear_style));
+    const Value wide =
+        linear(s / "up", norm(s / "second_norm", x, norm_style), round_up(width, 16), linear_style);
     const ActivationOp function{learned ? Activation::gelu_tanh : Activation::silu, !learned};
-    x = add(s, x, linear(s / "down", activation(s, wide, function), kWidth, linear_style));
+    x = add(s, x, linear(s / "down", activation(s, wide, function), width, linear_style));
   }
   logits(root, norm(root / "norm", x, norm_style), tokens);
   if (adapted) {
     add_lora(graph, {.rank = 4, .dropout = 0.1f, .scale_of = [](const std::string&) { return 0.5f; }});
-  } else {
+  } else if (!quantized) {
     train_everything(graph);
   }
+  if (quantized) quantize(graph, *quantized);
   return graph;
 }
 
@@ -61,10 +64,12 @@ void fill(const Parameter& parameter, void* to) {
 
 }  // namespace
 
-SmallDecoder::SmallDecoder(Backend& backend, DType arithmetic, DecoderStyle style, Purpose purpose) {
+SmallDecoder::SmallDecoder(Backend& backend, DType arithmetic, DecoderStyle style, Purpose purpose,
+                           int64_t width, std::optional<DType> quantized) {
   constexpr int64_t kPages = kSequences * kLongest / kPageTokens;
-  Program program = compile(
-      build(style), {purpose, arithmetic, {kTokens, kSequences, kTokens, kPages}, {kLongest}}, backend);
+  Program program =
+      compile(build(style, width, quantized),
+              {purpose, arithmetic, {kTokens, kSequences, kTokens, kPages}, {kLongest}}, backend);
   store_.emplace(backend, program.graph.parameters, fill);
   cache_.emplace(backend, program, kPages);
   sequences_.assign(kSequences, KvCache::Sequence(*cache_));

@@ -20,7 +20,9 @@ class SmallDecoder {
  public:
   static constexpr int64_t kBlocks = 2, kSequences = 12, kLongest = 192;
 
-  SmallDecoder(Backend& backend, DType arithmetic, DecoderStyle style, Purpose purpose);
+  // With `quantized`, it is frozen apart from LoRA.
+  SmallDecoder(Backend& backend, DType arithmetic, DecoderStyle style, Purpose purpose, int64_t width = 72,
+               std::optional<DType> quantized = {});
 
   // Adds the gradients of sequences of these lengths.
   void train(const std::vector<int32_t>& lengths);
