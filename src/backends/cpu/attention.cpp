@@ -1,5 +1,5 @@
 #include <cmath>
-#include <tuple>
+#include <utility>
 
 #include "backends/cpu/attention_tiles.h"
 #include "backends/cpu/kernels.h"
@@ -50,8 +50,9 @@ void attend(Context& c, int thread, const AttentionOp& op, const Args<AttentionO
   std::fill_n(sums, rows, 0.0f);
 
   for (int64_t key = first_tile(op, span); key < span.end_key(); key += kTileKeys) {
-    KeyTile tile, next;
-    std::tie(tile, next) = tile_at(key, spare);
+    const std::pair<KeyTile, KeyTile> tiles = tile_at(key, spare);
+    const KeyTile& tile = tiles.first;
+    KeyTile next = tiles.second;
     each_band(op, span, key, [&](const Band& band) {
       const Tensor scores = all_scores.row_range(0, band.rows).col_range(0, round_up(band.keys, simd.lanes));
       multiply_here(simd, scores, {queries.row_range(band.first, band.rows)}, tile.keys, false,
@@ -65,7 +66,7 @@ void attend(Context& c, int thread, const AttentionOp& op, const Args<AttentionO
       }
       multiply_here(simd, outputs.row_range(band.first, band.rows), {scores},
                     tile.values.row_range(0, band.keys), true, upcoming(next.values));
-      next = {};
+      next = {};  // the first band has fetched it
     });
   }
   for (int64_t row = 0; row < rows; ++row) {

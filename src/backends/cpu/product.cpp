@@ -18,8 +18,8 @@ constexpr int64_t kWidenRows = 48;
 // For oneDNN, a depth that varies from step to step is cut into these.
 constexpr int64_t kLibraryDepth = 128;
 constexpr int64_t kMostLibraryDepth = 4096;
-// Up to here a product waits for memory, and its tiles prefetch their own panels.
-constexpr int64_t kFewRows = 3;
+// Up to here a product waits for memory, and fetching the next panels would only compete with these.
+constexpr int64_t kFewRows = 6;
 
 // Cuts [0, total) into equal pieces of at most `largest`, each a multiple of `unit`.
 int64_t even_piece(int64_t total, int64_t largest, int64_t unit) {

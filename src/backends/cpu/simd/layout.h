@@ -59,6 +59,11 @@ LATHE_INLINE void transpose_square(RowAt row_at, int64_t rows, int64_t cols, flo
 }
 
 void transpose(const void* from, int64_t from_row, int64_t rows, int64_t cols, void* to, int64_t to_row) {
+  if (rows == 1) {  // a decoded token's key; masked stores are slow on some CPUs
+    for (int64_t j = 0; j < cols; ++j)
+      store(static_cast<float*>(to) + j * to_row, load<uint32_t>(static_cast<const float*>(from) + j));
+    return;
+  }
   for (int64_t i = 0; i < rows; i += kLanes) {
     const float* band = static_cast<const float*>(from) + i * from_row;
     each_vector(cols, [=](auto at) {

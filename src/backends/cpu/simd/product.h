@@ -82,7 +82,7 @@ template <PanelFormat kFormat, int kRows, int kVectors, bool kPartial = false>
   }
 
   const int64_t steps = steps_of<kFormat>(p), stretch = p.upcoming.first ? kStretchSteps : steps;
-  const int64_t stretch_rows = stretch * kRows <= steps ? 1 : kRows;  // of c
+  const int64_t stretch_rows = stretch * kRows <= steps ? 1 : kTileRows;  // of c, to prefetch
   for (int64_t done = 0, row = 0; done < steps; done += stretch) {
     for (const int64_t end = least(row + stretch_rows, kRows); row < end; ++row) {
       for (int j = 0; j < kVectors * kLanes; j += 16) __builtin_prefetch(c + row * c_row + j, 1);
@@ -127,14 +127,20 @@ void multiply_rows(const Product& p, const float* a, float* c, Fetch fetch) {
     return static_cast<const char*>(p.b) + column / kPanelWidth * p.b_panel +
            column % kPanelWidth / kLanes * kVectorBytes<kFormat>;
   };
+  // Each tile fetches from one upcoming panel. With a stride of 0 there is only one.
+  const auto next_fetch = [&] {
+    const Fetch own = fetch;
+    fetch = p.upcoming.stride > 0 ? Fetch{own.from + p.upcoming.stride, own.lines} : Fetch{};
+    return own;
+  };
   // With few rows, a narrow panel has too few sums in flight to keep up with memory.
   constexpr int kWide = kRows <= 2 && kPanelVectors < 4 ? 8 / kRows : 0;
   if constexpr (kWide > 0) {
     for (; column + kWide * kLanes <= p.n; column += kWide * kLanes)
-      multiply_tile<kFormat, kRows, kWide>(p, a, b(), c + column, {});
+      multiply_tile<kFormat, kRows, kWide>(p, a, b(), c + column, next_fetch());
   }
-  for (; column + kPanelWidth <= p.n; column += kPanelWidth, fetch.from += p.upcoming.stride)
-    multiply_tile<kFormat, kRows, kPanelVectors>(p, a, b(), c + column, fetch);
+  for (; column + kPanelWidth <= p.n; column += kPanelWidth)
+    multiply_tile<kFormat, kRows, kPanelVectors>(p, a, b(), c + column, next_fetch());
   for (; column + 2 * kLanes <= p.n; column += 2 * kLanes, fetch = {})
     multiply_tile<kFormat, kRows, 2>(p, a, b(), c + column, fetch);
   for (; column < p.n; column += kLanes, fetch = {})
