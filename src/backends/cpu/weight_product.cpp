@@ -5,12 +5,12 @@
 namespace lathe::cpu {
 namespace {
 
-// A task's rows of the input stay in L2 up to a width of 4,096. A multiple of every tile's height.
-constexpr int64_t kTaskRows = 192;
+// A band of the input's rows stays in L2 up to a width of 4,096.
+constexpr int64_t kBandRows = 192;
+// Of every tile's height.
 constexpr int64_t kTileMultiple = 12;
-// A task should pass over about this many bytes of weights, counted again for each six rows. That takes tens
-// of microseconds, and a shorter task spends much of its time waiting for its first weights.
-constexpr int64_t kTaskBytes = 512 << 10;
+// Panels that a thread takes at a time. With one row, a panel can take less than a microsecond.
+constexpr int64_t kPanelsTaken = 4;
 // Rows of a weight that are widened at a time. A multiple of every panel's width.
 constexpr int64_t kSlabRows = 512;
 
@@ -23,24 +23,22 @@ void multiply_integers(Context& c, const Tensor& y, const Tensor& x, const Tenso
     weight.kernels.round_inputs(matrix.dtype, x.row(row), weight.blocks, inputs + row * weight.blocks);
   });
 
-  const int64_t bands = ceil_div(x.rows, kTaskRows),
+  const int64_t bands = ceil_div(x.rows, kBandRows),
                 band_rows = round_up(ceil_div(x.rows, bands), kTileMultiple);
-  const int64_t band_bytes = weight.panels * weight.panel_bytes * ceil_div(std::min(x.rows, band_rows), 6);
-  const int64_t parts = std::min(weight.panels, round_up(ceil_div(band_bytes, kTaskBytes), c.thread_count()));
-  c.for_each(ceil_div(x.rows, band_rows) * parts, [&](int64_t task, int thread) {
-    const int64_t row = task / parts * band_rows, rows = std::min(band_rows, x.rows - row),
-                  part = task % parts;
-    const int64_t first = weight.panels * part / parts, end = weight.panels * (part + 1) / parts;
-    for (int64_t panel = first; panel < end; ++panel) {
-      const int64_t col = panel * weight.panel_width;
-      weight.kernels.multiply({matrix.dtype, inputs + row * weight.blocks, weight.panel(panel, thread),
-                               weight.blocks, y.row(row) + col, y.stride, rows,
-                               std::min(weight.panel_width, y.cols - col)});
-    }
-    const int64_t col = first * weight.panel_width;
-    if (options.finish)
-      options.finish({row, rows, col, std::min(end * weight.panel_width, y.cols) - col}, thread);
-  });
+  const auto multiply_panel = [&](int64_t row, int64_t panel, int thread) {
+    const int64_t col = panel * weight.panel_width;
+    const Block block{row, std::min(band_rows, y.rows - row), col,
+                      std::min(weight.panel_width, y.cols - col)};
+    weight.kernels.multiply({matrix.dtype, inputs + row * weight.blocks, weight.panel(panel, thread),
+                             weight.blocks, y.row(row) + col, y.stride, block.rows, block.cols});
+    if (options.finish) options.finish(block, thread);
+  };
+  // A thread's panels follow one another in memory, which the kernel's prefetching counts on.
+  c.for_shares(ceil_div(x.rows, band_rows) * weight.panels, kPanelsTaken,
+               [&](int64_t begin, int64_t end, int thread) {
+                 for (int64_t i = begin; i < end; ++i)
+                   multiply_panel(i / weight.panels * band_rows, i % weight.panels, thread);
+               });
 }
 
 // Room for some rows of a weight in f32, transposed.

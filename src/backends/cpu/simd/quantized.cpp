@@ -68,7 +68,7 @@ void multiply_tile(const QuantizedProduct& p, int64_t row, Prefetch prefetch) {
   const auto* block = static_cast<const PanelBlock<kType>*>(p.panel);
   Vec sums[kRows][kVectors] = {};
   for (const auto* end = block + blocks; block < end; ++block, ++x, prefetch.next += prefetch.step) {
-    for (int64_t i = 0; i < prefetch.step; i += 64) __builtin_prefetch(prefetch.next + i);
+    for (int64_t i = 0; i < prefetch.step; i += 64) prefetch_to_l2(prefetch.next + i);
     ByteSum dots[kRows][kVectors];
     LATHE_UNROLL for (int r = 0; r < kRows; ++r) {
       LATHE_UNROLL for (ByteSum& dot : dots[r]) dot.start(x[r * blocks].correction);
