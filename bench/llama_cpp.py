@@ -69,11 +69,13 @@ class Comparison:
     def speed_row(self, kind: str, workload: str) -> list[str]:
         ours, theirs = Rounds([]), Rounds([])
         for number in range(1, self.args.rounds + 1):
-            ours.figures.append({"speed": self.our_speed(kind, workload)})
-            theirs.figures.append({"speed": self.their_speed(kind, workload)})
-            note(
-                f"{workload} in {kind} {number}/{self.args.rounds}: {ours.figures[-1]}, llama.cpp {theirs.figures[-1]}"
-            )
+            for name, rounds, measure in (
+                ("Lathe", ours, self.our_speed),
+                ("llama.cpp", theirs, self.their_speed),
+            ):
+                speed = measure(kind, workload)
+                rounds.figures.append({"speed": speed})
+                note(f"{workload} in {kind} {number}/{self.args.rounds}, {name}: {speed:.1f} tokens/s")
         ratio = ours.median("speed") / theirs.median("speed")
         target = f"1x: {verdict(ratio >= 1)}" if workload == "generate" else "-"
         name = f"{workload}, {kind} / {THEIR_TYPES[kind]}"

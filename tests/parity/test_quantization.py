@@ -1,4 +1,4 @@
-"""int8 and int4 against the gguf package's blocks, and against transformers on the weights that those hold."""
+"""int8 and int4 against the gguf package's blocks, and against transformers on the weights they hold."""
 
 import subprocess
 
@@ -51,8 +51,8 @@ def test_gguf_reads_our_blocks_as_we_do(kind, matrix, exponent):
     blocks, values = encode(matrix, kind)
     np.testing.assert_array_equal(quants.dequantize(blocks, GGUF_TYPES[kind]), values)
 
-    # No block is worse than gguf's by the measure that the int4 scale is fitted to. The fit rounds the measure's
-    # weights by up to a 16th, and the values to 2^-11 of the largest; f16 then rounds the scale.
+    # No block is worse than gguf's by the measure that the int4 scale is fitted to. The fit rounds the
+    # measure's weights by up to a 16th, and the values to 2^-11 of the largest; f16 then rounds the scale.
     original = matrix.reshape(-1, BLOCK).astype("d")
     largest = np.abs(original).max(1)
     weights = 1 + 4 * np.square(original / np.maximum(largest, 1e-300)[:, None])
@@ -107,7 +107,7 @@ def test_reference_backend(tiny, name, kind):
 @pytest.mark.parametrize("kind", GGUF_TYPES)
 @pytest.mark.parametrize("name", MODELS)
 def test_the_cpu_also_rounds_inputs(tiny, name, kind):
-    """Now and then an input lies so near a tie that the two round it apart, which the rest of its row feels."""
+    """Now and then an input lies so near a tie that the two round it apart, and its row differs."""
     model, rows = load_quantized(tiny(name), kind, rounded_inputs=True), random_rows([3] * 20)
     flags = {"model": tiny(name), "quantize": kind, "device": "cpu"}
     samples = run_on_ids("generate", rows, max_new_tokens=2, ignore_eos=True, json=True, **flags)
