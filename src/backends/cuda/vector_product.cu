@@ -1,152 +1,15 @@
 #include "backends/cuda/vector_product.h"
 
 #include "backends/cuda/activation.cuh"
-#include "backends/cuda/blocks.cuh"
-#include "backends/cuda/cache.cuh"
 #include "backends/cuda/norm.cuh"
+#include "backends/cuda/vector_job.cuh"
 
 namespace lathe::cuda {
 namespace {
 
-// With more rows the multiplying would take longer than the reading, and cuBLASLt's tensor cores do better.
-constexpr int kMostRows = 4;
 constexpr int kProductWarps = 8;
 // Two blocks of a product share a processor with one of the next, which is already fetching its weights.
 constexpr int kBlocksPerProcessor = 2;
-
-template <class T>
-struct VectorJob {
-  View<T> x, weight;
-  BlockMatrix blocks;  // the weight, if it is int8 or int4
-  View<float> bias;
-  Output<T> y;
-  int rows, depth, outputs;
-
-  NormOp norm;
-  View<float> norm_gain, norm_bias;
-  View<T> residual;
-  bool activated;
-  ActivationOp activation;
-  View<float> rope_table;
-  Cache<T> cache;
-  int first_key, first_value;  // columns
-
-  // A warp computes two outputs, `gap` apart, so that it holds both of a rotated or gated pair.
-  int gap, pairs;
-
-  explicit VectorJob(const VectorProduct& p)
-      : x(p.x),
-        weight(p.weight),
-        blocks(p.weight),
-        bias(p.bias),
-        y(p.y),
-        rows(static_cast<int>(p.x.rows)),
-        depth(static_cast<int>(p.x.cols)),
-        outputs(static_cast<int>(p.weight.rows)),
-        norm(p.norm),
-        norm_gain(p.norm_gain),
-        norm_bias(p.norm_bias),
-        residual(p.residual),
-        activated(p.activation.has_value()),
-        activation(p.activation.value_or(ActivationOp{})),
-        rope_table(p.rope_table),
-        cache(p.heads, p.cached),
-        first_key(static_cast<int>(p.heads.key_column(0))),
-        first_value(static_cast<int>(p.heads.value_column(0))),
-        gap(activation.gated ? outputs / 2
-            : p.rope_table   ? static_cast<int>(p.heads.width) / 2
-                             : 1),
-        pairs((outputs + 1) / 2) {}
-
-  __device__ int first_of(int pair) const { return pair / gap * 2 * gap + pair % gap; }
-  __device__ int output_of(int pair, int which) const {
-    return min(first_of(pair) + which * gap, outputs - 1);
-  }
-
-  // Adds the products of one pack of a pair's two weight rows, at column `col` of the staged input.
-  __device__ void add_terms(const T* staged, int col, const Floats& first, const Floats& second,
-                            float (&sums)[kMostRows][2]) const {
-#pragma unroll
-    for (int row = 0; row < kMostRows; ++row) {
-      if (row >= rows) break;
-      const Floats values = load_aligned(staged + row * depth + col).widened();
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) {
-        sums[row][0] += first[i] * values[i];
-        sums[row][1] += second[i] * values[i];
-      }
-    }
-  }
-};
-
-// 128 bytes of two weight rows for each lane. With 8 to 16 warps on a processor, 32 to 64 KiB are on their
-// way, where its share of an H100's bandwidth times the latency is about 16 KiB.
-template <class T>
-struct WeightBatch {
-  static constexpr int kPacks = 4 / Pack<T>::kVectors;
-  static constexpr int kStep = kWarp * kPack, kSpan = kPacks * kStep;
-
-  Pack<T> packs[kPacks][2];
-
-  __device__ void fetch(const VectorJob<T>& job, int pair, int start) {
-    const int col = start + lane_index() * kPack;
-#pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      const T* from = job.weight.at(job.output_of(pair, which), col);
-#pragma unroll
-      for (int k = 0; k < kPacks; ++k) {
-        if (col + k * kStep >= job.depth) continue;
-#pragma unroll
-        for (int i = 0; i < Pack<T>::kVectors; ++i)
-          packs[k][which].set_vector(i, load_streaming(reinterpret_cast<const uint4*>(from + k * kStep) + i));
-      }
-    }
-  }
-
-  __device__ void accumulate(const VectorJob<T>& job, const T* x, int start,
-                             float (&sums)[kMostRows][2]) const {
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-      const int col = start + lane_index() * kPack + k * kStep;
-      if (col < job.depth) job.add_terms(x, col, packs[k][0].widened(), packs[k][1].widened(), sums);
-    }
-  }
-};
-
-// The same for int8 and int4, with 64 bytes for each lane, as their scales need registers too.
-template <class T, DType kType>
-struct BlockBatch {
-  static constexpr int kHalves = kType == DType::int8 ? 2 : 4, kSpan = kHalves * kWarp * kHalfWidth;
-
-  HalfBlock<kType> halves[kHalves][2];
-
-  __device__ static int half_at(int start, int k) { return start / kHalfWidth + k * kWarp + lane_index(); }
-
-  __device__ void fetch(const VectorJob<T>& job, int pair, int start) {
-#pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      const int output = job.output_of(pair, which);
-#pragma unroll
-      for (int k = 0; k < kHalves; ++k) {
-        if (half_at(start, k) * kHalfWidth < job.depth)
-          halves[k][which].fetch(job.blocks, output, half_at(start, k));
-      }
-    }
-  }
-
-  __device__ void accumulate(const VectorJob<T>& job, const T* x, int start,
-                             float (&sums)[kMostRows][2]) const {
-#pragma unroll
-    for (int k = 0; k < kHalves; ++k) {
-      if (half_at(start, k) * kHalfWidth >= job.depth) continue;
-#pragma unroll
-      for (int pack = 0; pack < 2; ++pack) {
-        job.add_terms(x, HalfBlock<kType>::column(half_at(start, k), pack), halves[k][0].values(pack),
-                      halves[k][1].values(pack), sums);
-      }
-    }
-  }
-};
 
 // Every block keeps its own copy of x, normalised if need be.
 template <class T>

@@ -32,7 +32,7 @@ def flags_for(workload, shape):
 
 
 def runner_for(shape, dtype=None):
-    settings = {"lathe": PROGRAM, "shared": SHARED, "device": DEVICE, "dtype": dtype}
+    settings = {"lathe": PROGRAM, "shared": SHARED, "device": DEVICE, "dtype": dtype, "steps": None}
     return Runner(argparse.Namespace(shape="llama-tiny" if DRY_RUN else shape, **settings))
 
 
