@@ -52,6 +52,7 @@ int bench(Invocation& call);
 int chat(Invocation& call);
 int corpus(Invocation& call);
 int explain(Invocation& call);
+int export_weights(Invocation& call);
 int finetune(Invocation& call);
 int generate(Invocation& call);
 int info(Invocation& call);

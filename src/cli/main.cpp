@@ -33,6 +33,8 @@ constexpr Command kCommands[] = {
      "lathe tokenize --tokenizer openai-community/gpt2 --input book.txt"},
     {"corpus", corpus, "Build, check, show and merge tokenised corpora in Megatron's format",
      "lathe corpus build --input web.jsonl --tokenizer openai-community/gpt2 --out web"},
+    {"export", export_weights, "Merge an adapter into its model, or write a model as one file",
+     "lathe export --adapter adapter --format hf --out merged"},
     {"explain", explain, "Show a compiled program and its memory plan",
      "lathe explain --shape llama-7b --for train"},
     {"bench", bench, "Time a workload on random weights",

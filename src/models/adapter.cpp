@@ -10,6 +10,7 @@
 #include "core/json.h"
 #include "graph/adapt.h"
 #include "graph/quantize.h"
+#include "models/saving.h"
 
 namespace lathe {
 namespace {

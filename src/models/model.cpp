@@ -4,6 +4,8 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "models/program_file.h"
+#include "models/saving.h"
 
 namespace lathe {
 namespace {
@@ -43,10 +45,13 @@ Model Model::from_config(const Json& config, const std::string& origin, DType st
 }
 
 Model Model::load(const std::string& name, ModelFiles needed) {
+  if (is_program_file(name)) return read_program_file(name);
   // The config is checked before gigabytes of weights are fetched for it.
   const Path folder = resolve_model(name, ModelFiles::config);
   if (!fs::is_directory(folder))
-    fail_input("{}: is a file. Name the folder that holds config.json and the weights.", name);
+    fail_input(
+        "{}: is a file. Name the folder that holds config.json and the weights, or an exported program.",
+        name);
   if (!fs::exists(folder / "config.json")) {
     fail_input("{}: holds no config.json. {}", name,
                fs::exists(folder / "adapter_config.json") ? "It is an adapter: pass it as --adapter."
@@ -78,6 +83,7 @@ Model Model::load(const std::string& name, ModelFiles needed) {
 }
 
 void Model::load_weights() {
+  if (is_program_file(pinned_name)) return;
   const Path folder = resolve_model(pinned_name, ModelFiles::weights);
   tensors = rename_for(architecture, read_model_weights(folder).tensors);
   match_tensors(graph().parameters, tensors, folder.string(),
@@ -127,13 +133,7 @@ ParameterStore Model::make_store(Backend& backend, ThreadPool& threads, uint64_t
 
 void Model::save(const ParameterStore& store, const Path& folder) const {
   save_trained(store, folder / "model.safetensors");
-  if (text.tokenizer) text.tokenizer->save(folder);
-  Json generation = *generation_config, settings = *config;
-  if (!stop_tokens.empty()) generation["eos_token_id"] = stop_tokens;
-  generation.erase("_from_model_config");  // it would let config.json's single EOS win
-  write_json(folder / "generation_config.json", generation);
-  settings["dtype"] = settings["torch_dtype"] = "float32";
-  write_json(folder / "config.json", settings);
+  save_beside_weights(*this, DType::f32, folder);
 }
 
 TextFormat load_text_format(const std::string& name) {

@@ -12,11 +12,6 @@
 namespace lathe {
 namespace {
 
-std::vector<int64_t> stored_shape(const Parameter& parameter, const Piece& piece) {
-  if (parameter.role == Parameter::Role::vector) return {piece.cols};
-  return piece.transposed ? std::vector{piece.cols, piece.rows} : std::vector{piece.rows, piece.cols};
-}
-
 std::string some_of(const std::vector<std::string>& names) {
   return names.size() == 1 ? names[0] : fmt::format("{} and {} more", names[0], names.size() - 1);
 }
@@ -63,6 +58,11 @@ void draw_initial(const Parameter& parameter, uint64_t seed, ThreadPool& threads
 }
 
 }  // namespace
+
+std::vector<int64_t> stored_shape(const Parameter& parameter, const Piece& piece) {
+  if (parameter.role == Parameter::Role::vector) return {piece.cols};
+  return piece.transposed ? std::vector{piece.cols, piece.rows} : std::vector{piece.rows, piece.cols};
+}
 
 NamedTensors rename_for(const Architecture& architecture, NamedTensors tensors) {
   const std::string head = "lm_head.weight", &prefix = architecture.optional_prefix;
@@ -152,29 +152,6 @@ std::string fingerprint(const NamedTensors& tensors) {
     for (int64_t i = 0; i < count; ++i) hash = random_bits(hash, sample[i]);
   }
   return fmt::format("{:016x}", hash);
-}
-
-void save_trained(const ParameterStore& store, const Path& file,
-                  const std::map<std::string, std::string>& metadata) {
-  std::vector<TensorToWrite> tensors;
-  for (int32_t index = 0; index < std::ssize(store.parameters()); ++index) {
-    const Parameter& parameter = store.parameters()[index];
-    if (!parameter.trained) continue;
-    for (const Piece& piece : parameter.pieces) {
-      tensors.push_back({piece.name, DType::f32, stored_shape(parameter, piece),
-                         [&store, &parameter, &piece, index](void* bytes) {
-                           const std::vector<float> values = store.read(index);
-                           for (int64_t i = 0; i < piece.rows; ++i) {
-                             for (int64_t j = 0; j < piece.cols; ++j) {
-                               static_cast<float*>(
-                                   bytes)[piece.transposed ? j * piece.rows + i : i * piece.cols + j] =
-                                   values[(piece.row + i) * parameter.cols + piece.col + j];
-                             }
-                           }
-                         }});
-    }
-  }
-  write_safetensors(file, tensors, metadata);
 }
 
 }  // namespace lathe

@@ -15,6 +15,8 @@ namespace lathe {
 // By the names of the graph's pieces.
 using NamedTensors = std::map<std::string, StoredTensor>;
 
+std::vector<int64_t> stored_shape(const Parameter& parameter, const Piece& piece);
+
 // A model's tensors under the graph's names, without those that carry nothing.
 NamedTensors rename_for(const Architecture& architecture, NamedTensors tensors);
 
@@ -28,9 +30,5 @@ ParameterSource make_source(NamedTensors tensors, uint64_t seed, ThreadPool& thr
 
 // Tells one model's weights from another's by a sample of each tensor. Saving them in bf16 keeps it.
 std::string fingerprint(const NamedTensors& tensors);
-
-// Writes the trained parameters, in f32.
-void save_trained(const ParameterStore& store, const Path& file,
-                  const std::map<std::string, std::string>& metadata = {});
 
 }  // namespace lathe

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/folders.h"
+#include "models/saving.h"
 #include "train/loop.h"
 
 namespace lathe {
@@ -47,24 +48,7 @@ TrainPlan plan_for(const Start& start, const Model& model, const Machine& machin
 void check_output(const RunOptions& options, bool adapter) {
   if (options.dry_run) return;
   if (options.out.empty()) fail_input("name a folder for the result with --out.");
-  std::error_code ignored;
-  if (fs::exists(options.out, ignored) && !fs::is_directory(options.out))
-    fail_input("{}: is a file. --out names a folder.", options.out.string());
-  const auto refuse_any = [&](const std::vector<Path>& names, const char* other_remedy) {
-    for (const Path& name : names) {
-      if (fs::exists(options.out / name, ignored))
-        fail_input("{}: already holds {}. Choose another --out{}.", options.out.string(), name.string(),
-                   other_remedy);
-    }
-  };
-  // Weights of another kind would stay beside the new ones, and loaders would mix the two.
-  refuse_any({adapter ? "model.safetensors" : "adapter_model.safetensors", "model.safetensors.index.json"},
-             "");
-  if (options.overwrite || has_checkpoint(options.out)) return;
-  refuse_any(adapter ? std::vector<Path>{"adapter_model.safetensors", "adapter_config.json"}
-                     : std::vector<Path>{"model.safetensors", "config.json", "generation_config.json"},
-             ", or pass --overwrite");
-  if (!adapter) refuse_any(Tokenizer::file_names(), ", or pass --overwrite");
+  check_result_folder(options.out, adapter, options.overwrite || has_checkpoint(options.out));
 }
 
 RunResult train(Machine& machine, const Model& model, const TrainingData& data, const RunOptions& options,

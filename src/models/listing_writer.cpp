@@ -1,0 +1,128 @@
+#include <map>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "models/listing.h"
+
+namespace lathe {
+namespace {
+
+// Of a tensor such as "model.norm.weight".
+std::string module_name(const Piece& piece) { return piece.name.substr(0, piece.name.rfind('.')); }
+
+Json heads_entry(const Heads& heads) {
+  return {{"query", heads.query}, {"key_value", heads.key_value}, {"width", heads.width}};
+}
+
+const char* activation_name(Activation function) {
+  switch (function) {
+    case Activation::silu: return "silu";
+    case Activation::gelu_tanh: return "gelu_new";
+    case Activation::gelu: return "gelu";
+    case Activation::relu: break;
+  }
+  return "relu";
+}
+
+// One entry() for each op that a model can hold.
+class ListingWriter {
+ public:
+  explicit ListingWriter(const Graph& graph) : g_(graph) {}
+
+  Json run() {
+    Json listing = Json::array();
+    // The last two nodes pick the scored rows and multiply them by the head.
+    const std::span<const Node> body = std::span(g_.nodes).first(g_.nodes.size() - 2);
+    for (const Node& node : body) {
+      Json line{{"op", name_of(node.op)}, {"scope", node.name}};
+      if (node.block >= 0) line["block"] = node.block;
+      line.update(
+          std::visit([&]<class Kind>(const Kind& op) { return this->entry(op, node.get<Kind>()); }, node.op));
+      node.each_operand([&](Value value, char access) {
+        if (access == 'w') numbers_[value.id] = listing.size();
+      });
+      listing.push_back(std::move(line));
+    }
+    listing.push_back({{"op", "logits"},
+                       {"scope", g_.nodes.back().name},
+                       {"x", number(g_.nodes[body.size()].get<EmbeddingOp>().table)},
+                       {"table", table_entry(g_.nodes.back().get<LinearOp>().weight)}});
+    return listing;
+  }
+
+ private:
+  template <class Kind>
+  using Values = OperandsOf<Kind, Value>;
+
+  size_t number(Value value) const { return numbers_.at(value.id); }
+  const Parameter& parameter(Value value) const { return g_.parameters[g_[value].index]; }
+  std::string module(Value value) const { return module_name(parameter(value).pieces.front()); }
+  Json table_entry(Value value) const {
+    return {{"module", module(value)}, {"rows", parameter(value).rows}, {"width", parameter(value).cols}};
+  }
+
+  template <class Kind>
+  Json entry(const Kind&, const Values<Kind>&) const {
+    fail("a program file cannot hold the op {}", Kind::kName);
+  }
+  Json entry(const EmbeddingOp&, const Values<EmbeddingOp>& t) const {
+    return {{"of", static_cast<Input>(g_[t.ids].index) == Input::ids ? "ids" : "positions"},
+            {"table", table_entry(t.table)}};
+  }
+  Json entry(const AddOp&, const Values<AddOp>& t) const { return {{"a", number(t.a)}, {"b", number(t.b)}}; }
+  Json entry(const DropoutOp& op, const Values<DropoutOp>& t) const {
+    return {{"x", number(t.x)}, {"rate", op.dropout.rate}};
+  }
+  Json entry(const NormOp& op, const Values<NormOp>& t) const {
+    return {
+        {"x", number(t.x)}, {"kind", op.kind == NormKind::rms ? "rms" : "layer"}, {"epsilon", op.epsilon}};
+  }
+  Json entry(const HeadNormOp& op, const Values<HeadNormOp>& t) const {
+    return {{"x", number(t.qkv)},
+            {"key_module", module(t.key_gain)},
+            {"heads", heads_entry(op.heads)},
+            {"epsilon", op.epsilon}};
+  }
+  Json entry(const RopeTableOp& op, const Values<RopeTableOp>&) const {
+    return {{"frequencies", op.frequencies}, {"scale", op.scale}};
+  }
+  Json entry(const RopeOp& op, const Values<RopeOp>& t) const {
+    return {{"x", number(t.qkv)}, {"angles", number(t.table)}, {"heads", heads_entry(op.heads)}};
+  }
+  Json entry(const AttentionOp& op, const Values<AttentionOp>& t) const {
+    return {{"x", number(t.qkv)},
+            {"heads", heads_entry(op.heads)},
+            {"scale", op.scale},
+            {"window", op.window},
+            {"dropout", op.dropout.rate}};
+  }
+  Json entry(const ActivationOp& op, const Values<ActivationOp>& t) const {
+    return {{"x", number(t.x)}, {"function", activation_name(op.function)}, {"gated", op.gated}};
+  }
+  Json entry(const LinearOp&, const Values<LinearOp>& t) const {
+    const std::vector<Piece>& pieces = parameter(t.weight).pieces;
+    Json slices = Json::array();
+    for (const Piece& piece : pieces)
+      slices.push_back({{"module", module_name(piece)}, {"width", piece.rows}});
+    return {{"x", number(t.x)},
+            {"slices", slices},
+            {"bias", static_cast<bool>(t.bias)},
+            {"transposed", pieces.front().transposed}};
+  }
+  Json entry(const LstmOp&, const Values<LstmOp>& t) const {
+    return {{"x", number(t.x)},
+            {"module", module(t.weight_hh)},
+            {"hidden", parameter(t.weight_hh).rows / 4},
+            {"projection", t.weight_hr ? parameter(t.weight_hr).rows : 0},
+            {"bias", static_cast<bool>(t.bias_ih)}};
+  }
+
+  const Graph& g_;
+  std::map<int32_t, size_t> numbers_;  // of the instruction that gives each value
+};
+
+}  // namespace
+
+Json listing_of(const Architecture& architecture) { return ListingWriter(architecture.graph).run(); }
+
+}  // namespace lathe

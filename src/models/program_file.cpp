@@ -1,0 +1,103 @@
+#include "models/program_file.h"
+
+#include <cstring>
+#include <fstream>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "core/temporary_folder.h"
+#include "models/listing.h"
+#include "models/saving.h"
+
+namespace lathe {
+namespace {
+
+constexpr const char* kProgramKey = "lathe_program";
+constexpr int64_t kProgramVersion = 1;
+
+std::string tensor_of_file(const Path& name) { return "files/" + name.string(); }
+
+// A file is a tensor of whole words. Gives each one's length in bytes.
+Json add_tokenizer_files(const Tokenizer& tokenizer, std::vector<TensorToWrite>& tensors) {
+  const TemporaryFolder folder;
+  tokenizer.save(folder.path());
+  Json lengths = Json::object();
+  for (const Path& name : Tokenizer::file_names()) {
+    if (!std::filesystem::exists(folder / name)) continue;
+    std::string bytes = read_file(folder / name);
+    lengths[name.string()] = bytes.size();
+    bytes.resize(round_up(std::ssize(bytes), 4));
+    tensors.push_back({tensor_of_file(name), DType::i32, {std::ssize(bytes) / 4}, [bytes](void* to) {
+                         std::memcpy(to, bytes.data(), bytes.size());
+                       }});
+  }
+  return lengths;
+}
+
+// Only the names that a tokenizer's files can have are taken, so the program chooses no path.
+void take_tokenizer(Model& model, const Config& lengths) {
+  std::optional<TemporaryFolder> folder;
+  for (const Path& name : Tokenizer::file_names()) {
+    const auto entry = model.tensors.extract(tensor_of_file(name));
+    if (!entry && !lengths.has(name)) continue;
+    if (!entry ||
+        round_up(std::min<int64_t>(lengths.index(name, 0), INT32_MAX), 4) != std::ssize(entry.mapped().bytes))
+      lengths.refuse(name, "the tensor of that file has another length. Export the model again.");
+    if (!folder) folder.emplace();
+    folder->write(name, entry.mapped().bytes.substr(0, lengths.index(name, 0)));
+  }
+  if (!folder) return;
+  try {
+    model.set_text(Tokenizer::load(folder->path()), ChatTemplate::load(folder->path()));
+  } catch (const InputError& error) {
+    fail_input("{}: its tokenizer is damaged. Export the model again. {}", model.name, error.what());
+  }
+}
+
+}  // namespace
+
+bool is_program_file(const Path& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored)) return false;
+  std::string start(128, '\0');
+  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  return start.find(fmt::format("\"{}\"", kProgramKey)) != std::string::npos;
+}
+
+void write_program_file(const Model& model, std::vector<TensorToWrite> weights, const Path& path) {
+  const Json program{
+      {"version", kProgramVersion},
+      {"context_length", model.architecture.context_length},
+      {"config", saved_config(model, weights.front().dtype)},
+      {"generation_config", saved_generation_config(model)},
+      {"files", model.text.tokenizer ? add_tokenizer_files(*model.text.tokenizer, weights) : Json::object()},
+      {"instructions", listing_of(model.architecture)}};
+  write_safetensors(path, weights, {{kProgramKey, to_line(program)}});
+}
+
+Model read_program_file(const Path& path) {
+  TensorFiles file = read_safetensors(path);
+  const Json program = parse_json(file.metadata[kProgramKey], path.string() + ": " + kProgramKey);
+  if (!program.is_object()) fail_input("{}: holds no program. Export the model again.", path.string());
+  const Config c(program, path.string());
+  if (c.count("version") > kProgramVersion)
+    c.refuse("version", "a newer Lathe wrote this program. Upgrade Lathe.");
+  const auto object_at = [&](const char* key) {
+    c.section(key);  // refuses anything but an object
+    return std::make_shared<const Json>(c.has(key) ? program[key] : Json::object());
+  };
+  const std::string name = std::filesystem::canonical(path).string();
+  Model model{.name = name,
+              .pinned_name = name,
+              .config = object_at("config"),
+              .generation_config = object_at("generation_config"),
+              .architecture = read_listing(program.value("instructions", Json()), c.count("context_length"),
+                                           path.string()),
+              .tensors = std::move(file.tensors),
+              .stop_tokens = c.section("generation_config").ids("eos_token_id")};
+  take_tokenizer(model, c.section("files"));
+  match_tensors(model.graph().parameters, model.tensors, path.string(), "Export the model again.");
+  return model;
+}
+
+}  // namespace lathe
