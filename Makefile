@@ -11,7 +11,7 @@ PYTHON = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lathe/venv/bin/python
 LATHE = $(BUILD)/lathe
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all configure demo test sanitize parity parity-long bench gpu-check lint format clean help
+.PHONY: all configure demo test sanitize parity-programs parity parity-long bench gpu-check lint format clean help
 
 all: configure ## Build build/lathe
 	cmake --build $(BUILD) --target lathe
@@ -36,17 +36,19 @@ sanitize: ## Run the conformance suite under ASan and UBSan
 	cmake --build $(BUILD)/sanitize --target backends_tests
 	ctest --test-dir $(BUILD)/sanitize --output-on-failure --no-tests=error --tests-regex '^backends$$'
 
-parity: configure ## Compare with transformers and PEFT, and test the command line and the Python package [SHARED=DIR]
+parity-programs: configure
 	scripts/install-python test
-	cmake -S . -B $(BUILD)  # which finds nanobind, now that it is installed
-	cmake --build $(BUILD) --target lathe lathe_python blocks_probe text_probe
+	grep -q lathe_python $(BUILD)/build.ninja || cmake -S . -B $(BUILD)  # to find nanobind, now installed
+	cmake --build $(BUILD) --target lathe lathe_python blocks_probe fp8_probe text_probe
+
+parity: parity-programs ## Compare with transformers and PEFT, and test the command line and the Python package [SHARED=DIR]
 	$(if $(SHARED),,@echo "Without SHARED=DIR, the tests that read its tokenizers and texts are skipped.")
 	env -u SHARED $(if $(SHARED),SHARED="$(abspath $(SHARED))") LATHE_BUILD="$(abspath $(BUILD))" \
 	  "$(PYTHON)" -m pytest $(PYTEST_FLAGS)
 
-parity-long: all ## Tune a real model on GSM8K with Lathe and with PEFT (SHARED=DIR)
+parity-long: ## Run the checks that take minutes, and tune a real model with Lathe and with PEFT (SHARED=DIR)
 	$(if $(SHARED),,$(error Name the folder that holds data/gsm8k-train.jsonl: make parity-long SHARED=DIR))
-	scripts/install-python test
+	$(MAKE) parity PYTEST_FLAGS="-m long -s $(PYTEST_FLAGS)"
 	"$(PYTHON)" tests/parity/gsm8k_lora.py --lathe $(LATHE) --data "$(SHARED)/data/gsm8k-train.jsonl" \
 	  --work $(BUILD)/parity-long
 

@@ -22,7 +22,9 @@ MOST_FILES = 24
 UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
 # Formatted code starts a declaration in the first column, and its name comes before the first of these marks.
 DECLARED_NAME = re.compile(
-    r"^(?!TEST|template|namespace)(?=\w)[^\n]*?(\w+)(?:\(|\[|\{| \{| =| : |;)", re.MULTILINE
+    r"^(?!TEST|RC_GTEST|INSTANTIATE|template|namespace|using \w+::)"
+    r"(?=\w)[^\n]*?(\w+)(?:\(|\[|\{| \{| =| : |;)",
+    re.MULTILINE,
 )
 
 
@@ -40,7 +42,8 @@ def private_names(file: Path) -> set[str]:
 def compiler_flags(command: str) -> list[str]:
     words = shlex.split(command)
     flags = words[1 : words.index("-o")]
-    return [flag for flag in flags if not flag.startswith(("-W", "-O"))]
+    # These change nothing that is checked, and would keep files apart.
+    return [flag for flag in flags if not re.match(r"-W|-O|-fPI[CE]$|-D\w+_EXPORTS$", flag)]
 
 
 def plan_batches(build: Path, paths: list[Path]) -> list[Batch]:
