@@ -107,7 +107,7 @@ void add_run_flags(Flags& flags, RunOptions& run, const std::string& default_rat
             "Steps between validations (default: at the start and the end)");
   flags.add_negated("--no-shuffle", t.shuffle, "Take examples in the file's order");
   flags.add("--log-every", run.log_every, {}, "Steps between lines of the log (default: by the clock)");
-  flags.add("--tensorboard-dir", run.tensorboard, "Folder for TensorBoard events (default: OUT/tensorboard)");
+  flags.add("--tensorboard-dir", run.tensorboard, "Folder for TensorBoard events (default: OUT)");
   add_checkpoint_flags(flags, run);
   add_rate_flags(flags, t, default_rate);
   add_optimizer_flags(flags, t);
@@ -139,6 +139,10 @@ int report_run(Invocation& call, const RunOptions& run, const RunResult& result)
   const auto also = [](const char* name, std::optional<double> loss) {
     return loss ? fmt::format(", {} loss {:.4f}", name, *loss) : "";
   };
+  if (!run.dry_run && result.steps == 0) {
+    print("Stopped after 0 steps. The same command again starts the run.\n");
+    return status;
+  }
   print(run.dry_run ? result.report
                     : fmt::format("{} {} step{}: loss {:.4f}{}{}. Saved to {}\n",
                                   result.stopped_early ? "Stopped after" : "Trained", result.steps,

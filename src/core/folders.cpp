@@ -30,6 +30,11 @@ void remove_unfinished_files(const Path& folder) {
   }
 }
 
+bool is_same_folder(const Path& a, const Path& b) {
+  std::error_code ignored;
+  return std::filesystem::equivalent(a, b, ignored);
+}
+
 void sync_folder(const Path& folder) {
   const int descriptor = open_folder(folder);
   if (descriptor < 0) return;

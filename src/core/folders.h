@@ -10,6 +10,9 @@ constexpr std::string_view kUnfinishedEnding = ".partial";
 // Removes what killed processes left of their AtomicFiles. Nobody may be writing to the folder.
 void remove_unfinished_files(const Path& folder);
 
+// False if either does not exist.
+bool is_same_folder(const Path& a, const Path& b);
+
 // Makes the folder's list of names survive a power cut.
 void sync_folder(const Path& folder);
 

@@ -1,5 +1,7 @@
 #include "train/checkpoint.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <charconv>
 #include <set>
@@ -41,18 +43,27 @@ std::set<int64_t, std::greater<>> steps_in(const Path& out) {
   return steps;
 }
 
-// The manifest goes first, so that what a kill leaves behind is not taken for a checkpoint.
+// The manifest goes first, so that what a kill leaves behind is not taken for a checkpoint. Other tools
+// use such folders too, so only our own files go.
 void remove_step(const Path& out, int64_t step) {
   std::error_code ignored;
-  fs::remove(folder_of(out, step) / kManifest, ignored);
-  fs::remove_all(folder_of(out, step), ignored);
+  const Path folder = folder_of(out, step);
+  fs::remove(folder / kManifest, ignored);
+  fs::remove(folder / kEndMark, ignored);
+  remove_unfinished_files(folder);
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    if (::fnmatch("shard-[0-9]*-of-[0-9]*.safetensors", entry.path().filename().c_str(), 0) == 0)
+      fs::remove(entry.path(), ignored);
+  }
+  fs::remove(folder, ignored);
 }
 
 void prune(const Path& out, int64_t newest, int64_t keep) {
   for (const int64_t step : steps_in(out)) {
     const bool kept =
         step == newest || (step < newest && keep > 0 && is_there(folder_of(out, step) / kManifest));
-    kept ? void(--keep) : remove_step(out, step);
+    keep -= kept;
+    if (!kept) remove_step(out, step);
   }
 }
 
@@ -107,7 +118,7 @@ bool leads_folder(const Path& folder, const Ranks& ranks) {
 }
 
 // Runs `write`, and throws on every rank if it failed on any.
-void write_together(const Path& folder, Ranks& ranks, const std::function<void()>& write) {
+void write_together(const Path& out, int64_t step, Ranks& ranks, const std::function<void()>& write) {
   std::string fault;
   try {
     write();
@@ -116,8 +127,7 @@ void write_together(const Path& folder, Ranks& ranks, const std::function<void()
   }
   fault = first_said(ranks.all_gather(fault));
   if (fault.empty()) return;
-  std::error_code ignored;
-  if (!is_there(folder / kManifest)) fs::remove_all(folder, ignored);
+  if (!is_there(folder_of(out, step) / kManifest)) remove_step(out, step);
   fail(
       "the checkpoint was not saved: {}\nEarlier checkpoints are whole. Mend that, and run the same command "
       "again.",
@@ -164,13 +174,13 @@ void save_checkpoint(const Path& out, Checkpoint checkpoint, const ParameterStor
   checkpoint.optimizer = optimizer.state();
   checkpoint.parameters = saved_parameters(store);
   std::string checksum;
-  write_together(folder, ranks, [&] {
+  write_together(out, checkpoint.state.step, ranks, [&] {
     make_folder(folder);
     checksum = write_shard(checkpoint, store, optimizer, ranks);
   });
   checkpoint.checksums = ranks.all_gather(checksum);
   const bool leads = leads_folder(folder, ranks);
-  write_together(folder, ranks, [&] {
+  write_together(out, checkpoint.state.step, ranks, [&] {
     if (!leads) return;
     // The new folder's own name has to survive a power cut before older ones go.
     sync_folder(folder.parent_path());

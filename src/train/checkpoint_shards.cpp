@@ -197,7 +197,6 @@ void load_shards(const Checkpoint& checkpoint, ParameterStore& store, Optimizer*
                              std::ssize(values));
     }
   }
-  if (optimizer) optimizer->restore(checkpoint.optimizer);
 }
 
 }  // namespace lathe

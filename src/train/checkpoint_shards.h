@@ -23,7 +23,7 @@ std::string fault_in_shard(const Checkpoint& checkpoint, int64_t shard);
 // Throws InputError unless the checkpoint holds exactly the trained ones of `parameters`.
 void require_same_parameters(const Checkpoint& checkpoint, const std::vector<Parameter>& parameters);
 
-// Every rank calls it. Without an optimizer, only the weights are read.
+// Every rank calls it. It reads the weights, and with an optimizer its moments.
 void load_shards(const Checkpoint& checkpoint, ParameterStore& store, Optimizer* optimizer, Ranks& ranks);
 
 }  // namespace lathe

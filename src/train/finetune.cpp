@@ -34,14 +34,13 @@ std::string counts_of(const std::vector<Example>& examples) {
                      format_count(tokens), format_count(trained), format_count(longest));
 }
 
-std::string identity_of(const std::vector<Example>& examples) {
+uint64_t hash_of_trained_names(const Graph& graph) {
   uint64_t hash = 0;
-  for (const Example& example : examples) {
-    for (size_t i = 0; i < example.ids.size(); ++i)
-      hash = scramble(hash +
-                      (uint64_t{i} << 33 | static_cast<uint64_t>(example.ids[i]) << 1 | example.trained[i]));
+  for (const Parameter& parameter : graph.parameters) {
+    for (const Piece& piece : parameter.pieces)
+      hash = parameter.trained ? random_bits(hash, hash_text(piece.name)) : hash;
   }
-  return std::to_string(hash);
+  return hash;
 }
 
 // Moves a seeded choice of the examples out.
@@ -162,7 +161,7 @@ RunResult finetune(Machine& machine, FinetuneOptions options) {
                   {{"--lora-rank", std::to_string(options.lora.rank)},
                    {"--lora-alpha", fmt::format("{}", options.lora.alpha)},
                    {"--lora-dropout", fmt::format("{}", options.lora.dropout)},
-                   {"[the list of --lora-targets]", std::to_string(model.parameter_count(true))}});
+                   {"[the list of --lora-targets]", std::to_string(hash_of_trained_names(model.graph()))}});
   }
   return train(
       machine, model, data, options.run, summary,

@@ -27,6 +27,9 @@ RunResult TrainingLoop::run(const Start& start, const std::function<void(const P
   state_.loss = NAN;
   if (start.checkpoint) {
     load_shards(*start.checkpoint, p_.store, start.takes_moments ? &trainer_.optimizer() : nullptr, ranks_);
+    if (start.takes_moments)
+      trainer_.optimizer().restore(start.checkpoint->optimizer,
+                                   start.checkpoint->plan.dtype == choices_.dtype);
     state_ = start.checkpoint->state;
     note(fmt::format("resuming after step {} from {}", state_.step, start.checkpoint->folder.string()));
     if (start.is_own) saved_step_ = state_.step;
@@ -40,7 +43,8 @@ RunResult TrainingLoop::run(const Start& start, const std::function<void(const P
   // A run that keeps checkpoints ends with one, so that the same command again has nothing left to lose.
   const bool finished = advance();
   if (!finished || ((saved_step_ || p_.options.checkpoints.every > 0) && state_.diverging == 0)) checkpoint();
-  p_.store.on_first_rank([&] { save(p_.store); });
+  // Unfinished weights must not replace those that resuming needs, nor untrained ones anything.
+  if (finished || (state_.step > 0 && !p_.replaces_base)) p_.store.on_first_rank([&] { save(p_.store); });
   if (finished && state_.diverging > 0) {
     fail(
         "the last step was not finite. The weights from before it are saved, but may have diverged: check "

@@ -19,6 +19,7 @@ class TrainingLoop {
     const Schedule& schedule;
     const RunOptions& options;
     const Settings& settings;
+    bool replaces_base;  // --out is the folder of the model that the run starts from
   };
 
   TrainingLoop(const Parts& parts, TrainPlan plan);

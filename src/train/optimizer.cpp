@@ -25,9 +25,8 @@ Optimizer::Optimizer(Machine& machine, ParameterStore& store, const TrainOptions
       SumOp{true}, std::array{gradients, Tensor::dense(square_sum_.get(), 1, 1)}, {}));
 }
 
-void Optimizer::restore(const OptimizerState& state) {
-  // A scale of 1 is what a run in another type leaves.
-  if (is_dynamic_ && (state.loss_scale > 1 || state.overflows > 0)) state_ = state;
+void Optimizer::restore(const OptimizerState& state, bool same_arithmetic) {
+  if (is_dynamic_ && same_arithmetic) state_ = state;
   state_.updates = state.updates;
 }
 

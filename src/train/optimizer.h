@@ -34,8 +34,8 @@ class Optimizer {
   Tensor mean() const { return Tensor::dense(mean_.get(), 1, store_.trained().cols); }
   Tensor variance() const { return Tensor::dense(variance_.get(), 1, store_.trained().cols); }
   const OptimizerState& state() const { return state_; }
-  // The loss scale is taken over only by a run that adapts it.
-  void restore(const OptimizerState& state);
+  // The loss scale is taken over only by a run that adapts it, from one in the same arithmetic.
+  void restore(const OptimizerState& state, bool same_arithmetic);
 
  private:
   void sum_squares(const Tensor& total);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/folders.h"
 #include "core/json.h"
 #include "core/progress.h"
 #include "core/random.h"
@@ -80,12 +81,16 @@ Settings settings_of(const Model& model, const TrainingData& data, const Schedul
   return settings;
 }
 
-void require_agreement(Settings settings, const RunOptions& options, const Machine& machine) {
+void require_agreement(Settings settings, const TrainingData& data, const RunOptions& options,
+                       const Machine& machine) {
   Ranks& ranks = *machine.ranks;
+  if (ranks.size() == 1) return;
   const TrainOptions& train = options.train;
-  // These decide what travels between the ranks, and when.
+  // A resumed run may change these, but its ranks may not differ in them.
   settings.insert(settings.end(),
-                  {{"--device", machine.backend->name()},
+                  {{"[the validation data]", identity_of(data.validation)},
+                   {"[the test data]", identity_of(data.test)},
+                   {"--device", machine.backend->name()},
                    {"--dtype", std::string(name_of(machine.arithmetic))},
                    {"--zero", std::to_string(train.zero.value_or(-1))},
                    {"--max-tokens", std::to_string(train.max_tokens)},
@@ -113,12 +118,11 @@ Start choose_start(const RunOptions& options, const Settings& settings, const Gr
   Start start{find_checkpoint(options.out, ranks), true, true};
   if (start.checkpoint && options.overwrite) {
     // A job that is queued again with the same command must not lose its run.
-    const bool goes_on =
-        wishes.allow_changes || changes_between(start.checkpoint->settings, settings).all.empty();
-    if (!goes_on || start.checkpoint->ends_run) start.checkpoint.reset();
+    const bool is_same = changes_between(start.checkpoint->settings, settings).all.empty();
+    if (is_same ? start.checkpoint->ends_run : !wishes.allow_changes) start.checkpoint.reset();
   }
   if (!start.checkpoint) {
-    if (wishes.load.empty()) return {};
+    if (wishes.load.empty() || ranks.any(is_same_folder(wishes.load, options.out))) return {};
     start = {find_checkpoint(wishes.load, ranks), !wishes.fresh_optimizer && !wishes.weights_only};
     if (!start.checkpoint)
       fail_input(

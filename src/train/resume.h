@@ -13,7 +13,8 @@ Settings settings_of(const Model& model, const TrainingData& data, const Schedul
                      const TrainOptions& options);
 
 // Throws InputError if the ranks were given different settings.
-void require_agreement(Settings settings, const RunOptions& options, const Machine& machine);
+void require_agreement(Settings settings, const TrainingData& data, const RunOptions& options,
+                       const Machine& machine);
 
 struct Start {
   std::optional<Checkpoint> checkpoint;  // with the state to go on from

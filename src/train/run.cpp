@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/folders.h"
+#include "core/random.h"
 #include "models/saving.h"
 #include "train/loop.h"
 
@@ -45,6 +46,16 @@ TrainPlan plan_for(const Start& start, const Model& model, const Machine& machin
 
 }  // namespace
 
+std::string identity_of(const std::vector<Example>& examples) {
+  uint64_t hash = 0;
+  for (const Example& example : examples) {
+    for (size_t i = 0; i < example.ids.size(); ++i)
+      hash = scramble(hash +
+                      (uint64_t{i} << 33 | static_cast<uint64_t>(example.ids[i]) << 1 | example.trained[i]));
+  }
+  return std::to_string(hash);
+}
+
 void check_output(const RunOptions& options, bool adapter) {
   if (options.dry_run) return;
   if (options.out.empty()) fail_input("name a folder for the result with --out.");
@@ -60,7 +71,7 @@ RunResult train(Machine& machine, const Model& model, const TrainingData& data, 
     fail_input("--val-every needs something to validate on. Add --val-data or --val-split.");
   Settings settings = settings_of(model, data, schedule, options.train);
   settings.insert(settings.end(), method.begin(), method.end());
-  require_agreement(settings, options, machine);
+  require_agreement(settings, data, options, machine);
 
   std::optional<FolderLock> lock;
   const auto take_lock = [&] {
@@ -88,7 +99,8 @@ RunResult train(Machine& machine, const Model& model, const TrainingData& data, 
   ParameterStore store(*machine.backend, model.graph().parameters,
                        make_source(model.tensors, options.train.seed, machine.threads), &ranks,
                        plan.program.options.sharding.stage);
-  TrainingLoop loop({machine, store, data, schedule, options, settings}, std::move(plan));
+  const bool replaces_base = ranks.any(is_same_folder(model.name, options.out));
+  TrainingLoop loop({machine, store, data, schedule, options, settings, replaces_base}, std::move(plan));
   try {
     return loop.run(start, save);
   } catch (const std::exception& error) {

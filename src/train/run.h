@@ -30,7 +30,7 @@ struct RunOptions {
   int64_t stop_after = 0;   // stop at the next step that is a multiple of this
   double stop_minutes = 0;  // or after this long
   int64_t log_every = 0;    // steps between lines of the log; default: by the clock
-  Path tensorboard;         // default: OUT/tensorboard
+  Path tensorboard;         // default: OUT
   // Asked between micro-batches. If it says yes on any rank, the run saves what it has and ends.
   std::function<bool()> should_stop;
 };
@@ -53,6 +53,9 @@ struct RunResult {
   double loss = 0;  // of the last step
   std::optional<double> validation_loss, test_loss;
 };
+
+// A hash of their tokens, and of which are trained.
+std::string identity_of(const std::vector<Example>& examples);
 
 // By name, which is a flag where there is one.
 using Settings = std::vector<std::pair<std::string, std::string>>;

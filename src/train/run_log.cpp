@@ -108,8 +108,8 @@ struct RunLog::State {
 
 RunLog::RunLog(const Path& out, const Path& tensorboard_folder, LogPosition keep) {
   const bool resumes = keep.step > 0 || keep.validated;
-  const EventFileName name = replace_event_files(
-      out, tensorboard_folder.empty() ? out / "tensorboard" : tensorboard_folder, resumes);
+  const EventFileName name =
+      replace_event_files(out, tensorboard_folder.empty() ? out : tensorboard_folder, resumes);
   state_ = std::make_unique<State>(out, name);
   if (resumes) state_->keep_rows(keep, static_cast<double>(name.start));
   state_->events.flush();

@@ -18,7 +18,7 @@ struct LogPosition {
 // rebuilt from the first when a run resumes. Only one rank makes one.
 class RunLog {
  public:
-  // Creates both folders. An empty `tensorboard_folder` means OUT/tensorboard.
+  // Creates both folders. An empty `tensorboard_folder` means OUT.
   RunLog(const Path& out, const Path& tensorboard_folder, LogPosition keep);
   ~RunLog();
 

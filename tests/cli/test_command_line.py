@@ -11,7 +11,8 @@ import time
 import pytest
 from program import DEVICE, PROGRAM, command_line, lathe, metrics_of, refusal, rows_of, write_rows
 
-COMMANDS = ["finetune", "pretrain", "generate", "chat", "score", "tokenize", "explain", "bench", "info"]
+COMMANDS = ["finetune", "pretrain", "generate", "chat", "serve", "score", "tokenize", "corpus"]
+COMMANDS += ["export", "explain", "bench", "info"]
 SHAPE = {"layers": 1, "hidden": 64, "heads": 2, "seq": 31, "batch": 4}
 
 

@@ -69,10 +69,10 @@ def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
         "out": tmp_path / "out",
     }
     lathe("pretrain", status=75, stop_after=4, **flags)
-    watcher = EventAccumulator(str(flags["out"] / "tensorboard")).Reload()
+    watcher = EventAccumulator(str(flags["out"])).Reload()
     assert len(watcher.Scalars("loss")) == 4
     lathe("pretrain", **flags)
-    for board in (watcher.Reload(), EventAccumulator(str(flags["out"] / "tensorboard")).Reload()):
+    for board in (watcher.Reload(), EventAccumulator(str(flags["out"])).Reload()):
         for key, steps in (("loss", [1, 2, 3, 4, 5, 6]), ("val_loss", [0, 2, 4, 6])):
             assert [event.step for event in board.Scalars(key)] == steps
             assert [event.value for event in board.Scalars(key)] == pytest.approx(

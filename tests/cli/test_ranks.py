@@ -141,7 +141,9 @@ def test_sigterm_saves_on_all_ranks(target, text, tmp_path):
     steps = len(metrics_of(out))
     assert (out / f"checkpoints/step-{steps:08}/checkpoint.json").exists()
     assert target == "launcher" or f"Stopped after {steps} step" in output
-    assert target != "validation" or not metrics_of(out, "val_loss")
+    if target == "validation":
+        assert not metrics_of(out, "val_loss")
+        assert not (out / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL], ids=["hangs", "dies"])

@@ -168,3 +168,60 @@ def test_explain_gives_costs_for_8_to_1024_ranks():
     for stage, passes in enumerate([2, 2, 2, 3]):
         assert costs[8, stage]["traffic"] == pytest.approx(passes * f32 * 7 / 8, rel=0.03)
     assert "1,024" in lathe("explain", shape="gpt-1.5b").stdout
+
+
+def test_only_our_own_files_are_ever_removed(text, tmp_path):
+    theirs = tmp_path / "checkpoints/step-00001000/other_tool.pth"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("weights")
+    flags = {"data": text, "out": tmp_path, "steps": 4, "save_every": 1, "keep": 1, **SHAPE}
+    lathe("pretrain", **flags)
+    lathe("pretrain", overwrite=True, resume_from=tmp_path, **flags)
+    assert theirs.exists()
+    assert (tmp_path / "checkpoints/step-00000004/checkpoint.json").exists()
+
+
+def test_a_finished_run_can_be_lengthened(text, tmp_path):
+    flags = {
+        "data": text,
+        "out": tmp_path,
+        "save_every": 2,
+        "overwrite": True,
+        "allow_changes": True,
+        **SHAPE,
+    }
+    lathe("pretrain", steps=4, **flags)
+    assert "resuming after step 4" in lathe("pretrain", steps=6, **flags).stderr
+    assert [row["step"] for row in metrics_of(tmp_path)] == [1, 2, 3, 4, 5, 6]
+
+
+def test_training_in_place_resumes(text, tmp_path):
+    model = tmp_path / "model"
+    lathe("pretrain", data=text, out=model, steps=2, **SHAPE)
+    flags = {"model": model, "data": text, "seq": 31, "steps": 6}
+    lathe("pretrain", out=tmp_path / "unbroken", **flags)
+    for status in (75, 0):
+        lathe("pretrain", out=model, overwrite=True, stop_after=3, status=status, **flags)
+    assert result_in(model) == result_in(tmp_path / "unbroken")
+
+
+def test_other_lora_targets_of_the_same_size_are_another_run(text, tmp_path):
+    lathe("pretrain", data=text, out=tmp_path / "base", steps=1, **SHAPE | {"arch": "llama"})
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}])
+    flags = {"model": tmp_path / "base", "data": rows, "out": tmp_path / "out", "steps": 4}
+    lathe("finetune", lora_targets="q_proj,k_proj", stop_after=2, status=75, **flags)
+    assert "--lora-targets" in refusal("finetune", lora_targets="q_proj,v_proj", **flags)
+
+
+def test_the_loss_scale_resumes(text, tmp_path):
+    flags = {
+        "data": text,
+        "steps": 6,
+        "dtype": "fp16",
+        "initial_loss_scale": 1,
+        "loss_scale_window": 4,
+        **SHAPE,
+    }
+    for status in (75, 0):
+        lathe("pretrain", out=tmp_path, stop_after=3, status=status, **flags)
+    assert [row["loss_scale"] for row in metrics_of(tmp_path)] == [1, 1, 1, 1, 2, 2]
