@@ -6,7 +6,7 @@
 
 namespace lathe::api {
 
-Engine::Turn::Turn(Engine& engine, const Poll& poll) : engine_(engine) {
+Engine::Turn::Turn(Engine& engine, const Poll& poll) : engine_(engine), device_(*engine.machine.backend) {
   if (engine.holder_.load() == std::this_thread::get_id())
     fail("a model was called from inside one of its own calls. Let that call end first.");
   do {

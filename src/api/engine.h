@@ -6,6 +6,7 @@
 #include <optional>
 #include <thread>
 
+#include "backends/backends.h"
 #include "generate/generator.h"
 #include "generate/scorer.h"
 #include "lathe/model.h"
@@ -25,6 +26,7 @@ class Engine {
 
    private:
     Engine& engine_;
+    const DeviceScope device_;
   };
 
   // `load` gives the model once it has checked that the weights fit the machine.

@@ -33,4 +33,12 @@ std::unique_ptr<Backend> open_backend(const std::string& device, ThreadPool& thr
   }
 }
 
+DeviceScope::DeviceScope(const Backend& backend) {
+  if (backend.name() == "cuda") gpu_before_ = cuda::switch_gpu();
+}
+
+DeviceScope::~DeviceScope() {
+  if (gpu_before_) cuda::switch_gpu(gpu_before_);
+}
+
 }  // namespace lathe

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,5 +20,18 @@ std::vector<std::string> list_gpus();
 // gives the same bits every time, as the CPU always does.
 std::unique_ptr<Backend> open_backend(const std::string& device, ThreadPool& threads,
                                       bool deterministic = false);
+
+// A GPU is current for one thread only, and other libraries change it. While this lives, the calling thread
+// may use `backend`.
+class DeviceScope {
+ public:
+  explicit DeviceScope(const Backend& backend);
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+ private:
+  std::optional<int> gpu_before_;
+};
 
 }  // namespace lathe

@@ -39,11 +39,12 @@ RequestId Generator::submit(Request request) {
   return submitted_;
 }
 
-void Generator::cancel(RequestId id) {
-  std::erase_if(waiting_, [id](const Job& job) { return job.id == id; });
+void Generator::cancel(RequestId first, RequestId last) {
+  const auto is_meant = [&](const Job& job) { return job.id >= first && job.id <= last; };
+  std::erase_if(waiting_, is_meant);
   // Running jobs keep their places for now, because a step may be going through them.
   for (Job& job : running_) {
-    if (job.id != id) continue;
+    if (!is_meant(job)) continue;
     job.cancelled = true;
     job.sequence.truncate(0);
   }

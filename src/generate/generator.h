@@ -56,11 +56,13 @@ class Generator {
  public:
   Generator(Machine& machine, const Model& model, ParameterStore& store, DecodePlan plan);
 
-  // Throws InputError if the prompt is empty or leaves no room to answer.
+  // Throws InputError if the prompt is empty or longer than the plan allows.
   RequestId submit(Request request);
   // Frees the request's pages at once, and it is not called back again. A callback may call this, and the
   // request may have finished.
-  void cancel(RequestId id);
+  void cancel(RequestId id) { cancel(id, id); }
+  // Those submitted from `first` to `last`, in one pass.
+  void cancel(RequestId first, RequestId last);
   // False if there was nothing to do.
   bool step();
   void run() {

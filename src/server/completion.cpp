@@ -12,6 +12,30 @@ constexpr int64_t kMostSamples = 128, kMostChoices = 1024, kMostAlternatives = 2
 constexpr size_t kMostStops = 32, kLongestStop = 256;
 // Parsing an object takes time in the square of its keys, since their order is kept for templates.
 constexpr int64_t kMostKeys = 20000;
+// An answer that is not streamed is held whole, at up to 600 bytes for each token or alternative.
+constexpr int64_t kMostHeldEntries = 1 << 20;
+
+// At least as many as the keys of the JSON that tools and their calls may carry as text.
+int64_t colons_in_embedded_json(const Json& value, bool is_embedded = false) {
+  int64_t colons = 0;
+  if (value.is_string() && is_embedded) {
+    const auto& text = value.get_ref<const std::string&>();
+    for (size_t i = 0; i < text.size(); ++i)
+      colons += text[i] == ':' || (text[i] == 'u' && text.compare(i, 4, "u003") == 0);
+  } else if (value.is_structured()) {
+    for (const auto& item : value.items()) {
+      const std::string& key = item.key();
+      colons += colons_in_embedded_json(
+          item.value(), is_embedded || key.starts_with("tool") || key.starts_with("function"));
+    }
+  }
+  return colons;
+}
+
+void check_keys(int64_t keys) {
+  if (keys > kMostKeys)
+    fail_input("the body has more than {} keys. Send fewer messages or tools.", kMostKeys);
+}
 
 Json parse_body(const std::string& body) {
   int64_t keys = 0;
@@ -21,9 +45,9 @@ Json parse_body(const std::string& body) {
     in_string ^= body[i] == '"';
     i += body[i] == '\\';
   }
-  if (keys > kMostKeys)
-    fail_input("the body has more than {} keys. Send fewer messages or tools.", kMostKeys);
+  check_keys(keys);
   Json json = parse_json(body, "the body");
+  check_keys(keys + colons_in_embedded_json(json));
   if (!json.is_object()) fail_input("the body is of type {}. Send a JSON object.", json.type_name());
   return json;
 }
@@ -174,17 +198,29 @@ Completion read_completion(const std::string& body, bool chat, const Catalog& ca
 
   if (std::ssize(prompts) * request.samples > kMostChoices)
     p.refuse("n", fmt::format("n times the number of prompts may be {} at most.", kMostChoices));
+  int64_t entries = 0;
   const char* source = chat ? "messages" : "prompt";
   for (const std::vector<TokenId>& prompt : prompts) {
     if (prompt.empty()) p.refuse(source, "this is empty. Give the model at least one token to continue.");
-    if (std::ssize(prompt) > catalog.context) {
+    if (std::ssize(prompt) >= catalog.context) {
       p.refuse(source,
-               fmt::format("this takes {} tokens, and the context holds {}. Shorten it.", prompt.size(),
-                           catalog.context),
+               fmt::format("this takes {} tokens, and the context holds {} with the answer. Shorten it.",
+                           prompt.size(), catalog.context),
                "context_length_exceeded");
     }
-    completion.requests.emplace_back(request).prompt = prompt;
+    Request& added = completion.requests.emplace_back(request);
+    added.prompt = prompt;
+    added.sampling.max_new_tokens =
+        std::min(added.sampling.max_new_tokens, catalog.context - std::ssize(prompt));
+    entries += added.samples * added.sampling.max_new_tokens * (1 + added.sampling.alternatives);
     ++request.index;
+  }
+  if (!completion.stream && entries > kMostHeldEntries) {
+    p.refuse(
+        "max_tokens",
+        fmt::format(
+            "this answer could hold {} tokens and alternatives, and {} is the most. Lower it, or stream.",
+            entries, kMostHeldEntries));
   }
   return completion;
 }

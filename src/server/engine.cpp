@@ -97,9 +97,7 @@ void Engine::publish(Order& order) {
 
 void Engine::end(Order& order, std::optional<ApiError> failure) {
   if (std::exchange(order.ended, true)) return;
-  if (order.unfinished > 0) {
-    for (const RequestId id : order.ids) generator_.cancel(id);
-  }
+  if (order.unfinished > 0 && !order.ids.empty()) generator_.cancel(order.ids.front(), order.ids.back());
   order.failure = std::move(failure);
   order.changed.notify_one();
 }

@@ -325,6 +325,8 @@ BAD_REQUESTS = [
     (TEXT, {"prompt": [VOCABULARY]}, 400, "ids"),
     (TEXT, {"prompt": [1, -1]}, 400, "ids"),
     (TEXT, {"prompt": "c" * 8192, "stream": True}, 400, "context"),
+    (TEXT, {"prompt": "a", "n": 128, "max_tokens": 500, "logprobs": 20}, 400, "or stream"),
+    (CHAT, {"messages": HELLO, "tools": json.dumps(dict.fromkeys(range(20001)))}, 400, "20000 keys"),
     (TEXT, {"prompt": ["a"] * 9, "n": 128}, 400, "1024"),
     (TEXT, {"prompt": "a", "echo": True, "logprobs": 0}, 400, "echo"),
     *[

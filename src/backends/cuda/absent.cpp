@@ -11,6 +11,8 @@ bool may_have_gpu() { return false; }
 
 std::vector<std::string> list_devices() { return {}; }
 
+int switch_gpu(std::optional<int>) noexcept { return 0; }
+
 std::unique_ptr<Backend> open(bool) {
   fail_input("this build has no CUDA backend. Install the CUDA toolkit and build again.");
 }

@@ -297,6 +297,15 @@ std::vector<std::string> list_devices() {
   return titles;
 }
 
+// A failure shows in the calls that follow.
+int switch_gpu(std::optional<int> index) noexcept {
+  int before = 0, count = 0;
+  cudaGetDevice(&before);
+  cudaGetDeviceCount(&count);
+  cudaSetDevice(index.value_or(local_rank() % std::max(count, 1)));
+  return before;
+}
+
 std::unique_ptr<Backend> open(bool deterministic) {
   // A launcher may show each rank only its own GPU. Ranks that do share one may sample, and connect() refuses
   // them.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,9 @@ bool is_built();
 bool may_have_gpu();
 // Empty if there is no driver.
 std::vector<std::string> list_devices();
+
+// Makes a GPU the calling thread's current one, by default the one that open() takes. Returns the one before.
+int switch_gpu(std::optional<int> index = {}) noexcept;
 
 // Opens the visible GPU that local_rank() names, or throws an InputError that says what is missing.
 std::unique_ptr<Backend> open(bool deterministic);

@@ -119,11 +119,13 @@ class NcclCommunicator final : public Communicator {
   Ticket start(Collective collective) {
     const Slot& slot = slot_of(started_ + 1);
     check(cudaEventSynchronize(slot.ended.get()), "waiting for a collective");
+    // These may block behind a stalled collective, which the watcher needs the lock to end.
+    mark(self_.stream, slot.ready);
+    order(stream_, slot.ready);
     const std::lock_guard lock(mutex_);
     self_.lost->throw_if_so();
     ended_ = std::max(ended_, started_ + 1 - kSlots);
-    mark(self_.stream, slot.ready);
-    order(stream_, slot.ready);
+
     settle(collective());
     self_.lost->throw_if_so();
     mark(stream_, slot.ended);

@@ -54,6 +54,8 @@ def main():
             gap = max(abs(a - b) for a, b in zip(losses, alone, strict=True))
             print(f"ZeRO-{stage} on {devices} ranks: the largest gap to one rank's loss is {gap:.1e}")
             passed &= gap <= MOST_GAP
+        # Only 16-bit types reach cuDNN, whose plans have to be made on each rank's own GPU.
+        pretrain_on(devices, folder / "bf16", dtype="bf16")
         if DEVICE == "cuda":
             crowded = pretrain_on(devices + 1, folder / "crowded", status=2)
             print(f"One rank too many: {crowded.stderr[-1000:]}")
