@@ -106,11 +106,7 @@ const char* cudaGetErrorString(cudaError_t) { return "the emulated GPU refused";
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaDriverGetVersion(int* version) { return give(version, CUDART_VERSION); }
 cudaError_t cudaGetDeviceCount(int* count) { return give(count, gpus.count); }
-cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
-  return cudaSuccess;
-}
-
+cudaError_t cudaGetDevice(int* device) { return give(device, gpus.current); }
 cudaError_t cudaSetDevice(int device) {
   return device < gpus.count ? give(&gpus.current, device) : cudaErrorInvalidDevice;
 }
