@@ -22,6 +22,7 @@ TARGETS = {
     "cuda": {(32, 128, 64): (1.5, 3.0), (64, 256, 512): (1.0, 1.0), (32, 256, 1024): (1.0, 1.0)},
 }
 PASSES = {"forward_ms": 1, "forward_backward_ms": 3}  # and their arithmetic, in forward passes
+ROUND_SECONDS = 0.6
 TURN_MS = 50  # long enough to reach the steady state of a loop, and short beside a machine's changes of pace
 
 
@@ -33,60 +34,60 @@ def timed(work: Callable[[], object]) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-def in_turn(works: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
-    """Each work's times in milliseconds, from at least three turns after one of warm-up."""
-
-    def turn(work: Callable[[], object]) -> list[float]:
-        times = [timed(work)]
-        while sum(times) < TURN_MS:
-            times.append(timed(work))
-        return times
-
-    for work in works:
-        turn(work)
-    times: list[list[float]] = [[] for _ in works]
-    turns, end = 0, time.perf_counter() + seconds
-    while turns < 3 or time.perf_counter() < end:
-        turns += 1
-        for work, own in zip(works, times, strict=True):
-            own += turn(work)
-    return times
-
-
 def medians(works: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-    return [statistics.median(own) for own in in_turn(works, seconds)]
+    """Each work's time in milliseconds. They take turns for so many seconds."""
+    times: list[list[float]] = [[] for _ in works]
+    end = time.perf_counter() + seconds
+    while not times[0] or time.perf_counter() < end:
+        for work, own in zip(works, times, strict=True):
+            turn = [timed(work)]
+            while sum(turn) < TURN_MS:
+                turn.append(timed(work))
+            own += turn
+    return [statistics.median(own) for own in times]
+
+
+def run_command(args: argparse.Namespace, shape: tuple[int, int, int], repeats: int) -> dict[str, float]:
+    flags = "--batch {} --seq {} --hidden {} --dtype f32".format(*shape)
+    flags += f" --steps {repeats} --device {args.device} --threads {torch.get_num_threads()}"
+    line = [str(args.lathe), "bench", "lstm", *flags.split()]
+    figures: dict[str, float] = json.loads(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout)
+    return figures
 
 
 def compare_layers(
     args: argparse.Namespace, kinds: list[Any], shape: tuple[int, int, int]
 ) -> list[list[str]]:
     batch, steps, width = shape
-    layers = [kind(width, width, batch_first=True, device=args.device) for kind in kinds]
+    theirs, ours = (kind(width, width, batch_first=True, device=args.device) for kind in kinds)
     x = torch.randn(shape, device=args.device, requires_grad=True)
     upstream, square = torch.randn_like(x), torch.randn(2048, 2048, device=args.device)
+    training = [lambda: theirs(x)[0].backward(upstream), lambda: ours(x)[0].backward(upstream)]
+    repeats = min(int(500 / medians(training, 0)[0]) + 1, 50)
 
-    def training(layer: Any) -> Callable[[], object]:
-        return lambda: layer(x)[0].backward(upstream)
-
-    with torch.no_grad():
-        forward = medians([lambda: layers[0](x), lambda: layers[1](x)], args.seconds)
-    both = medians([training(layer) for layer in layers], args.seconds)
-    repeats = min(max(int(1e3 * args.seconds / both[0]), 3), 50)
-    flags = (
-        f"--batch {batch} --seq {steps} --hidden {width} --steps {repeats} --dtype f32 --device {args.device}"
-    )
-    flags += f" --threads {torch.get_num_threads()}"
-    line = [str(args.lathe), "bench", "lstm", *flags.split()]
-    command = json.loads(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout)
-    best_rate = 2 * 2048**3 / min(in_turn([lambda: square @ square.T], 1)[0])
+    rounds: dict[str, list[list[float]]] = {key: [] for key in PASSES}  # nn.LSTM's time, and then ours
+    best_rate = 0.0
+    for _ in range(args.rounds):
+        with torch.no_grad():
+            forward = medians([lambda: theirs(x), lambda: ours(x)], ROUND_SECONDS)
+        command = run_command(args, shape, repeats)
+        for key, times in zip(PASSES, (forward, medians(training, ROUND_SECONDS)), strict=True):
+            rounds[key].append([*times, command[key]])
+        best_rate = max(best_rate, *(2 * 2048**3 / timed(lambda: square @ square.T) for _ in range(4)))
 
     rows = []
-    for key, (theirs, ours), target in zip(PASSES, (forward, both), TARGETS[args.device][shape], strict=True):
-        share = PASSES[key] * 16 * width**2 * batch * steps / ours / best_rate
-        met = theirs / ours >= target or (args.device == "cpu" and share >= ENOUGH_OF_THE_LIMIT)
-        times = [f"{ms:,.2f}" for ms in (theirs, ours, command[key])]
-        of_limit = f"{share:.0%} of {best_rate / 1e6:,.0f} GFLOP/s"
-        rows.append([str(shape), key, *times, f"{theirs / ours:.2f}", of_limit, "met" if met else "MISSED"])
+    for key, target in zip(PASSES, TARGETS[args.device][shape], strict=True):
+        peer, *own = (statistics.median(times) for times in zip(*rounds[key], strict=True))
+        for name, ms in zip(("lathe.torch", "lathe bench"), own, strict=True):
+            share = PASSES[key] * 16 * width**2 * batch * steps / ms / best_rate
+            met = peer / ms >= target or (args.device == "cpu" and share >= ENOUGH_OF_THE_LIMIT)
+            figures = [
+                f"{ms:,.2f}",
+                f"{peer:,.2f}",
+                f"{peer / ms:.2f}",
+                f"{share:.0%} of {best_rate / 1e6:,.0f}",
+            ]
+            rows.append([str(shape), key, name, *figures, "met" if met else "MISSED"])
     return rows
 
 
@@ -108,7 +109,9 @@ def compare_compiled(args: argparse.Namespace, kinds: list[Any]) -> list[list[st
 
     def row_at(length: int) -> list[str]:
         x = torch.randn(32, length, 64, device=args.device)
-        times = medians([lambda: models[0](x), lambda: models[1](x), lambda: models[2](x)], args.seconds)
+        works = [lambda: models[0](x), lambda: models[1](x), lambda: models[2](x)]
+        medians(works, 0)
+        times = medians(works, args.rounds * ROUND_SECONDS)
         return [str(length), *(f"{ms:,.3f}" for ms in times), "met" if times[2] <= times[0] else "MISSED"]
 
     with torch.no_grad():
@@ -119,7 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lathe", type=Path, default=Path("build/lathe"), help="the program")
     parser.add_argument("--device", choices=list(TARGETS), default="cpu")
-    parser.add_argument("--seconds", type=float, default=5, help="to spend on each comparison")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
     # A package that was built beside the program comes before an installed one.
@@ -131,16 +134,7 @@ def main() -> None:
         heading = ["Length", "Eager nn.LSTM, ms", "Eager lathe.torch", "Exported and compiled", "Target"]
         rows = compare_compiled(args, kinds)
     else:
-        heading = [
-            "Shape",
-            "Pass",
-            "nn.LSTM",
-            "lathe.torch",
-            "lathe bench",
-            "Ratio",
-            "Product rate",
-            "Target",
-        ]
+        heading = ["Shape", "Pass", "Program", "Lathe", "nn.LSTM", "Ratio", "GFLOP/s", "Target"]
         rows = [row for shape in TARGETS[args.device] for row in compare_layers(args, kinds, shape)]
     print_table(heading, rows)
     sys.exit(any(row[-1] != "met" for row in rows))

@@ -5,6 +5,7 @@ layer and direction. Only then is it known whether a backward pass will follow, 
 """
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ library.define(
     "Tensor? d_cn, bool[] wanted) -> Tensor[]",
     tags=[torch.Tag.pt2_compliant_tag],
 )
+_LAYER = torch.ops.lathe.lstm_layer.default
 
 
 def _packed_order(batch_sizes: Tensor, tokens: int, sequences: int) -> tuple[Tensor, Tensor]:
@@ -46,6 +48,25 @@ def _packed_order(batch_sizes: Tensor, tokens: int, sequences: int) -> tuple[Ten
     running = sequence < batch_sizes
     offsets = torch.nn.functional.pad(running.sum(1).cumsum(0), (1, 0))
     return offsets, (batch_sizes.cumsum(0) - batch_sizes + sequence)[running]
+
+
+def _regular_order(
+    steps: int, sequences: int, batch_first: bool, device: Any
+) -> tuple[Tensor, Tensor | None]:
+    """The same for sequences of one length. With `batch_first` the rows are in order already."""
+    if steps == 0:
+        raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
+    tokens = steps * sequences
+    offsets = torch.arange(0, tokens + 1, steps, dtype=torch.int32, device=device)
+    if batch_first:
+        return offsets, None
+    return offsets, torch.arange(tokens, dtype=torch.int32, device=device).view(
+        steps, sequences
+    ).T.contiguous()
+
+
+# Not for a GPU, where another stream or a captured graph could outlive an entry.
+_remembered_order = functools.lru_cache(8)(_regular_order)
 
 
 def _launch(arguments: tuple[Any, ...], others: dict[str, Tensor | None]) -> None:
@@ -60,11 +81,8 @@ def _launch(arguments: tuple[Any, ...], others: dict[str, Tensor | None]) -> Non
         tensors["offsets"], tensors["rows"] = (indices.to(device, torch.int32) for indices in order)
     else:
         steps = x.shape[1 if batch_first else 0]
-        if steps == 0:
-            raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
-        tensors["offsets"] = torch.arange(0, tokens + 1, steps, dtype=torch.int32, device=device)
-        if not batch_first:
-            tensors["rows"] = torch.arange(tokens, dtype=torch.int32, device=device).view(steps, sequences).T
+        order_of = _regular_order if x.is_cuda else _remembered_order
+        tensors["offsets"], tensors["rows"] = order_of(steps, tokens // max(steps, 1), batch_first, device)
 
     dense = {name: tensor.contiguous() for name, tensor in tensors.items() if tensor is not None}
     for name, tensor in dense.items():
@@ -140,14 +158,14 @@ def _differentiate(ctx: Any, dy: Tensor | None, d_hn: Tensor | None, d_cn: Tenso
     *tensors, y, gates, cells = ctx.saved_tensors
     arguments = (*tensors, ctx.batch_first, ctx.reverse)
     if not ctx.was_saved:
-        *_, gates, cells = torch.ops.lathe.lstm_layer.default(*arguments, True)
+        *_, gates, cells = _LAYER(*arguments, True)
     wanted = ctx.needs_input_grad[: len(INPUTS)]
     dy = torch.zeros_like(y) if dy is None else dy
     found = iter(
         torch.ops.lathe.lstm_layer_backward.default(*arguments, y, gates, cells, dy, d_hn, d_cn, wanted)
     )
     gradients = [
-        next(found).to(like.dtype) if want else None for like, want in zip(tensors, wanted, strict=False)
+        _cast(next(found), like.dtype) if want else None for like, want in zip(tensors, wanted, strict=False)
     ]
     return *gradients, None, None, None, None
 
@@ -156,7 +174,12 @@ def _refuse_second_derivative(*_: Any) -> None:
     raise RuntimeError("lathe.torch.LSTM has no second derivative. Use torch.nn.LSTM without cuDNN.")
 
 
-def _lstm(
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Faster than `to` when there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def lstm(
     input: Tensor,
     batch_sizes: Tensor | None,
     h0: Tensor,
@@ -169,7 +192,7 @@ def _lstm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype = input.dtype if input.is_cuda else torch.float32
     directions, each = 2 if bidirectional else 1, len(weights) // h0.shape[0]
-    x, hn, cn = input.to(dtype), [], []
+    x, hn, cn = _cast(input, dtype), [], []
     for first in range(0, h0.shape[0], directions):
         if first > 0 and dropout > 0:
             x = torch.dropout(x, dropout, True)
@@ -177,22 +200,24 @@ def _lstm(
         for index in range(first, first + directions):
             weight_ih, weight_hh, *rest = weights[index * each : (index + 1) * each]
             tensors = (
-                *(x, h0[index].float(), c0[index].float(), weight_ih.to(dtype), weight_hh.to(dtype)),
-                *((rest[0].float(), rest[1].float()) if bias else (None, None)),
-                rest[-1].to(dtype) if len(rest) % 2 else None,
+                x,
+                *(_cast(h0[index], torch.float32), _cast(c0[index], torch.float32)),
+                *(_cast(weight_ih, dtype), _cast(weight_hh, dtype)),
+                *((_cast(rest[0], torch.float32), _cast(rest[1], torch.float32)) if bias else (None, None)),
+                _cast(rest[-1], dtype) if len(rest) % 2 else None,
             )
             save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-            y, h, c, _, _ = torch.ops.lathe.lstm_layer.default(
-                *tensors, batch_sizes, batch_first, index > first, save
-            )
+            with contextlib.nullcontext() if save else torch._C._AutoDispatchBelowAutograd():
+                y, h, c, _, _ = _LAYER(*tensors, batch_sizes, batch_first, index > first, save)
             halves.append(y)
             hn.append(h)
             cn.append(c)
         x = torch.cat(halves, -1) if bidirectional else halves[0]
-    return x.to(input.dtype), torch.stack(hn).to(input.dtype), torch.stack(cn).to(input.dtype)
+    h, c = (torch.stack(states) if len(states) > 1 else states[0].unsqueeze(0) for states in (hn, cn))
+    return _cast(x, input.dtype), _cast(h, input.dtype), _cast(c, input.dtype)
 
 
-library.impl("lstm", _lstm, "CompositeImplicitAutograd")
+library.impl("lstm", lstm, "CompositeImplicitAutograd")
 for key in ("CPU", "CUDA"):
     library.impl("lstm_layer", _layer, key)
     library.impl("lstm_layer_backward", _layer_backward, key)

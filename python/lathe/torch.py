@@ -104,10 +104,12 @@ class LSTM(torch.nn.RNNBase):
         self, data: Tensor, hx: tuple[Tensor, Tensor] | None, batch_sizes: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         if hx is None:
-            hx = (
-                data.new_zeros(self.get_expected_hidden_size(data, batch_sizes)),
-                data.new_zeros(self.get_expected_cell_size(data, batch_sizes)),
+            h, c = (
+                self.get_expected_hidden_size(data, batch_sizes),
+                self.get_expected_cell_size(data, batch_sizes),
             )
+            like = {"dtype": data.dtype, "device": data.device}
+            hx = torch.zeros(h, **like), torch.zeros(c, **like)
         self.check_forward_args(data, hx, batch_sizes)
         return hx
 
@@ -118,7 +120,9 @@ class LSTM(torch.nn.RNNBase):
             data = data.to(torch.get_autocast_dtype(data.device.type))
         weights = [getattr(self, name) for name in self._flat_weights_names]
         dropout = self.dropout if self.training else 0.0
-        output, h, c = torch.ops.lathe.lstm.default(
+        # Only a compiler gains from the trip through the dispatcher.
+        run = torch.ops.lathe.lstm.default if torch.compiler.is_compiling() else _lstm_ops.lstm
+        output, h, c = run(
             data, batch_sizes, hx[0], hx[1], weights, self.bias, dropout, self.bidirectional, self.batch_first
         )
         return output, (h, c)

@@ -266,3 +266,12 @@ def test_a_compiled_layer_trains(backend):
     for length in (5, 77):
         input = random(length, 3, 4)
         assert_agree(results(ours, input), results(theirs, input))
+
+
+def test_a_compiled_layer_takes_packed_input():
+    ours, theirs = twins(4, 8)
+    ours.compile(backend="aot_eager")
+    input = pack_sequence([random(n, 4) for n in LENGTHS], enforce_sorted=False)
+    with torch.no_grad():
+        (output, states), (expected, expected_states) = ours(input), theirs(input)
+    assert_agree([output.data, *states], [expected.data, *expected_states])

@@ -98,6 +98,8 @@ void run(const LstmOp& op, const Args<LstmOp>& t, Context& c) {
       cohort.multiply(b.products, b.h, b.weight_hh, by_step);
       cohort.each([&](int64_t rank) {
         const int64_t row = ranking.row(rank, step);
+        cohort.fetch_ahead(rank, step, step + 1, {&t.y, &t.cells, by_step ? &t.gates : &b.inputs});
+        if (by_step) cohort.fetch_ahead(rank, step + 1, step + 2, {&t.x});
         cell.forward({hidden, b.products.row(rank), b.bias.row(0), by_step ? nullptr : b.inputs.row(row),
                       t.gates ? t.gates.row(row) : b.products.row(rank), b.c.row(rank), b.output.row(rank)});
         if (!t.weight_hr) finish_step(rank, step);

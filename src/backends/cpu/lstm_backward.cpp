@@ -79,6 +79,8 @@ void run_steps(Cohort& cohort, const Ranking& ranking, const Args<LstmBackwardOp
       cohort.multiply(b.d_output, b.dh, b.weight_hr);
     }
     cohort.each([&](int64_t rank) {
+      cohort.fetch_ahead(rank, step, step - 1, {&t.gates, &t.dy, &b.d_gates, &b.earlier_h});
+      cohort.fetch_ahead(rank, step - 1, step - 2, {&t.cells, &t.y});
       if (!t.weight_hr) add_dy(rank);
       const int64_t row = ranking.row(rank, step),
                     before = step > 0 ? ranking.row(rank, step - 1) : ranking.sequence(rank);

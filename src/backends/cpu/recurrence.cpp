@@ -72,6 +72,22 @@ void Cohort::go_to(int64_t step) {
   while (live_ > 0 && ranking_.length(first_ + live_ - 1) <= step) --live_;
 }
 
+void Cohort::fetch_ahead(int64_t rank, int64_t step, int64_t next_step,
+                         std::initializer_list<const Tensor*> tensors) const {
+  if (!alone_) return;
+  int64_t ahead = rank + 2;  // two cells take about as long as a trip to memory
+  if (ahead >= first_ + live_) {
+    ahead = std::min(ahead - live_, rank);
+    step = next_step;
+  }
+  if (step < 0 || step >= ranking_.length(ahead)) return;
+  const int64_t row = ranking_.row(ahead, step);
+  for (const Tensor* tensor : tensors) {
+    for (int64_t col = 0; *tensor && col < tensor->cols; col += 16)
+      __builtin_prefetch(tensor->row(row) + col);
+  }
+}
+
 void Cohort::multiply(const Tensor& result, const Tensor& left, const Tensor& weight, bool accumulate) const {
   const Tensor own_result = result.row_range(first_, live_), own_left = left.row_range(first_, live_);
   if (alone_) return multiply_by_panels(c_.simd, own_result, own_left, weight, accumulate);

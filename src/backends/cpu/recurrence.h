@@ -85,6 +85,12 @@ class Cohort {
     alone_ ? some(0, live_, 0) : c_.for_ranges(live_, kRanksPerTask, some);
   }
 
+  // Fetches the rows that each() will come to soon after `rank`, in this step or else in `next_step`. Each
+  // sequence is a stream of its own, and there are more of them than the CPU follows. Fetching a whole step
+  // ahead fails, as sequences of one length lie on the same cache sets.
+  void fetch_ahead(int64_t rank, int64_t step, int64_t next_step,
+                   std::initializer_list<const Tensor*> tensors) const;
+
   // As multiply_by_panels(). `result` and `left` have a row for each rank.
   void multiply(const Tensor& result, const Tensor& left, const Tensor& weight,
                 bool accumulate = false) const;
