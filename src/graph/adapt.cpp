@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "core/error.h"
+
 namespace lathe {
 namespace {
 
@@ -23,6 +25,11 @@ std::vector<std::string> adaptable_modules(const Graph& graph) {
 }
 
 void add_lora(Graph& graph, const LoraPlan& plan) {
+  if (adaptable_modules(graph).empty()) {
+    fail_input(
+        "LoRA adapts the linear layers of a model's blocks, and this model has none. Fine-tune it with "
+        "--method full.");
+  }
   for (Node& node : graph.nodes) {
     Lora lora{.rank = plan.rank};
     Parameter a{.role = Parameter::Role::low_rank, .trained = plan.trained};

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from program import DEVICE, lathe, metrics_of, refusal
+from program import DEVICE, lathe, metrics_of, refusal, write_rows
 from safetensors.torch import load_file, save_file
 from scoring import assert_close, lathe_log_probs, random_rows, run_on_ids
 
@@ -102,6 +102,22 @@ def test_flags_of_transformers_are_refused(tmp_path):
     assert "--heads" in refusal(
         "pretrain", data=tmp_path / "text.txt", out=tmp_path / "out", arch="lstm", heads=2
     )
+
+
+def test_lora_is_refused(tmp_path):
+    saved_model(tmp_path)
+    out = pretrain(tmp_path, model=tmp_path, seq=8, batch=1, steps=1)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}])
+    assert "--method full" in refusal("finetune", model=out, data=rows, out=tmp_path / "adapter")
+
+
+def test_every_length_runs_the_same_few_kernels(tmp_path):
+    saved_model(tmp_path)
+    for length in (1, 77, 4096):
+        lathe_log_probs([[1] * (length + 1)], model=tmp_path, trace=tmp_path / "trace.json")
+        events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+        kernels = [event["name"] for event in events if event.get("args", {}).get("scope")]
+        assert kernels == ["embedding", "lstm", "lstm", "embedding", "linear_cross_entropy", "sum"]
 
 
 @pytest.mark.long
