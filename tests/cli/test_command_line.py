@@ -60,7 +60,7 @@ def test_no_command_is_bad_usage():
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_has_help_with_an_example(command):
-    assert f"Example:\n  lathe {command} " in lathe(command, help=True).stdout
+    assert f"Example:\n  lathe {command} " in bare(command, "--help").stdout
 
 
 def test_info():

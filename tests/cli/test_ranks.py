@@ -107,7 +107,7 @@ def test_megatrons_launch_works_the_first_time(mode, times, tmp_path):
 
 
 def test_bad_input_is_reported_once(tmp_path):
-    assert pretrain(3, tmp_path / "absent.txt", tmp_path, status=2).stderr.count("absent.txt") == 1
+    assert pretrain(3, tmp_path / "absent.txt", tmp_path, status=2).stderr.count("No such file") == 1
 
 
 def test_ranks_with_different_commands_are_refused(text, tmp_path):
