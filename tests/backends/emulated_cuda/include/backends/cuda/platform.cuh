@@ -54,7 +54,7 @@ inline float __shfl_xor_sync(unsigned, float value, int flip) {
 template <class... Parameters>
 cudaError_t start_kernel(const cudaLaunchConfig_t& config, void (*kernel)(Parameters...),
                          Parameters... arguments) {
-  static_assert((sizeof(Parameters) + ...) <= 4096);
+  static_assert((sizeof(Parameters) + ...) <= 4096);  // NOLINT(bugprone-sizeof-expression)
   return emulation::launch(config, reinterpret_cast<const void*>(kernel), [=] { kernel(arguments...); });
 }
 
