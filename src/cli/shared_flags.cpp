@@ -8,7 +8,7 @@ void add_model_flags(Flags& flags, ModelChoice& choice) {
 }
 
 void add_base_flags(Flags& flags, ModelChoice& choice) {
-  flags.add("--model", choice.model, "A folder or a hub name (default: the adapter's base)");
+  flags.add("--model", choice.model, "A folder, a hub name or a program (default: the adapter's base)");
   flags.choice("--quantize", choice.quantize, {{"int8", DType::int8}, {"int4", DType::int4}},
                "Hold the model's matrices as blocks of integers");
   flags.add("--any-base", choice.any_base, "Accept an adapter that was trained on other weights");

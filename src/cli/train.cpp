@@ -32,7 +32,7 @@ void add_source_flags(Flags& flags, PretrainingSources& sources) {
 int finetune(Invocation& call) {
   FinetuneOptions o;
   Flags& flags = call.flags;
-  flags.add("--model", o.model, "A folder or a hub name");
+  flags.add("--model", o.model, "A folder, a hub name or a program");
   flags.required();
   flags.group("Data");
   flags.add("--data", o.data, "JSONL or JSON of chats, ShareGPT, Alpaca, prompt/completion or text rows");
