@@ -29,12 +29,12 @@ demo: all ## Pretrain a small model, tune it and sample from it
 
 test: configure ## Run the C++ tests
 	cmake --build $(BUILD) --target lathe tests
-	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	ctest --test-dir $(BUILD) --parallel 2 --output-on-failure --no-tests=error
 
 sanitize: ## Run the conformance suite under ASan and UBSan
 	$(MAKE) configure BUILD=$(BUILD)/sanitize CMAKE_FLAGS="-DLATHE_SANITIZE=ON -DLATHE_CUDA=OFF"
 	cmake --build $(BUILD)/sanitize --target backends_tests
-	ctest --test-dir $(BUILD)/sanitize --output-on-failure --no-tests=error --tests-regex '^backends$$'
+	ctest --test-dir $(BUILD)/sanitize --parallel 2 --output-on-failure --no-tests=error --tests-regex '^backends_'
 
 parity-programs: configure
 	scripts/install-python test

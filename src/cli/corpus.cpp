@@ -202,7 +202,8 @@ int corpus(Invocation& call) {
     fail_input("'lathe corpus' is followed by one of {}.{} See 'lathe corpus --help'.",
                fmt::join(names, ", "), suggestion(name, names));
   }
-  print(usage + "\n'lathe corpus ACTION --help' lists an action's flags.\n");
+  print(fmt::format("{}\n'lathe corpus ACTION --help' lists an action's flags.\n\nExample:\n  {}\n", usage,
+                    kActions[0].example));
   return kDone;
 }
 

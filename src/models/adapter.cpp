@@ -42,7 +42,7 @@ std::vector<std::string> targets_of(const Graph& graph, const LoraOptions& optio
   return all ? module_kinds(graph) : options.targets;
 }
 
-struct AdapterFiles {
+struct AdapterFiles {  // NOLINT(bugprone-exception-escape): Json's own constructor does not throw
   Path folder;
   Json json;
 

@@ -12,7 +12,11 @@ target_compile_options(backends_tests PRIVATE -O0)
 target_link_libraries(backends_tests PRIVATE lathe_backend_suite)
 set_target_properties(backends_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_dependencies(tests backends_tests)
-add_test(NAME backends COMMAND backends_tests --gtest_brief=1)
+# In halves, because the reference backend keeps only one core busy.
+foreach(half 0 1)
+  add_test(NAME backends_${half} COMMAND backends_tests --gtest_brief=1)
+  set_tests_properties(backends_${half} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${half}")
+endforeach()
 
 add_executable(fp8_probe EXCLUDE_FROM_ALL fp8_probe/main.cpp)
 target_compile_options(fp8_probe PRIVATE -O0)

@@ -40,6 +40,7 @@ class Pretraining : public testing::Test {
 
   static std::vector<TokenId> starts_of(const std::vector<Example>& examples) {
     std::vector<TokenId> starts;
+    starts.reserve(examples.size());
     for (const Example& example : examples) starts.push_back(example.ids[0]);
     return starts;
   }
