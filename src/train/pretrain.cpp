@@ -43,9 +43,14 @@ Model fresh_model(const PretrainOptions& options) {
   TextFormat text = named_text(options);
   const std::optional<int64_t> seen = text.tokenizer ? std::nullopt : corpus_vocabulary(options.sources);
   if (!text.tokenizer && !seen) text = load_text_format("bytes");
-  // What a corpus seems to need is an estimate, which gives way to a size that was chosen.
-  const bool is_chosen = !options.preset.empty() || (options.shape && options.shape->vocabulary > 0);
-  Json config = new_config(options, text.tokenizer ? text.tokenizer->size() : is_chosen ? 1 : *seen);
+  // What a corpus seems to need is an estimate, rounded up. It gives way to a size that was given, and to a
+  // preset's unless that is plainly too small.
+  const auto is_settled = [&] {
+    if (options.preset.empty()) return options.shape && options.shape->vocabulary > 0;
+    const Json preset = config_of(options.preset);
+    return round_up(Config(preset, options.preset).count("vocab_size", 1), kVocabularyMultiple) >= *seen;
+  };
+  Json config = new_config(options, text.tokenizer ? text.tokenizer->size() : is_settled() ? 1 : *seen);
   const auto id_or_null = [](std::optional<TokenId> id) { return id ? Json(*id) : Json(); };
   if (text.tokenizer || !config.contains("eos_token_id")) {
     config["bos_token_id"] = id_or_null(text.tokenizer ? text.tokenizer->bos() : std::nullopt);

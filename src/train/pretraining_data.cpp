@@ -16,7 +16,6 @@ namespace {
 // Tokens read from a list's corpora at the start: milliseconds, and few enough seeks for a network disk.
 constexpr int64_t kSurveyedTokens = 1 << 24;
 constexpr int64_t kCorpusValidationSequences = 256;
-constexpr int64_t kVocabularyMultiple = 128;
 
 struct Member {
   TokenRun tokens;

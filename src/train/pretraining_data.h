@@ -22,9 +22,11 @@ struct PretrainingSources {
   bool mask_after_end = false;       // nothing is predicted from an end-of-document token
 };
 
+constexpr int64_t kVocabularyMultiple = 128;
+
 // A vocabulary for a new model that has no tokenizer; empty unless every source is a corpus. Small corpora
 // are read whole, and give their largest id plus one. Large ones are sampled, and that is rounded up to a
-// multiple of 128.
+// multiple of kVocabularyMultiple.
 std::optional<int64_t> corpus_vocabulary(const PretrainingSources& sources);
 
 struct PretrainingData {

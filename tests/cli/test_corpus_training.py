@@ -1,10 +1,12 @@
 """Pretraining on corpora, and what a run shows to TensorBoard."""
 
+import json
 import shutil
 import xml.etree.ElementTree
 
 import pytest
 from launching import mpirun, needs_mpi, run
+from megatron_launch import write_corpus
 from program import command_line, lathe, metrics_of, write_rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -28,6 +30,12 @@ def test_a_corpus_trains_as_the_rows_it_was_built_from(tmp_path):
         lathe("pretrain", data=data, val_split=0.1, out=tmp_path / out, **RUN)
     for key in ("loss", "val_loss"):
         assert losses_of(tmp_path / "of-corpus", key) == losses_of(tmp_path / "of-rows", key) != []
+
+
+def test_a_preset_grows_to_the_ids_of_a_corpus(tmp_path):
+    corpus = write_corpus(tmp_path / "corpus", ids=[0, 1999])
+    lathe("pretrain", data=corpus, shape="llama-tiny", seq=8, batch=1, steps=1, out=tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text())["vocab_size"] == 2000
 
 
 @needs_mpi
