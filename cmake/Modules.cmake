@@ -22,4 +22,15 @@ function(lathe_tests name)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1")
 endfunction()
 
+# lathe_probe(NAME FOLDER LIBRARY) builds tests/FOLDER/main.cpp as a program for the parity tests to run.
+function(lathe_probe name folder library)
+  if(NOT LATHE_TESTS)
+    return()
+  endif()
+  add_executable(${name} EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/tests/${folder}/main.cpp)
+  target_link_libraries(${name} PRIVATE ${library})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  add_dependencies(tests ${name})
+endfunction()
+
 add_custom_target(tests)

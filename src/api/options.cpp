@@ -86,7 +86,7 @@ FinetuneOptions finetune_options(const std::string& model, const Training& train
   o.run.overwrite = run.overwrite;
 
   TrainOptions& t = o.run.train;
-  t.learning_rate = in_range("lr", training.lr, 0, kHuge).value_or(o.method == Method::lora ? 2e-4 : 2e-5);
+  t.learning_rate = in_range("lr", training.lr, 0, kHuge).value_or(default_learning_rate(o.method));
   t.weight_decay = in_range("weight_decay", training.weight_decay, 0, kHuge);
   t.clip = in_range("clip", training.clip, 0, kHuge);
   t.seed = training.seed;
@@ -102,7 +102,7 @@ FinetuneOptions finetune_options(const std::string& model, const Training& train
 
 int64_t length_for(const lathe::Model& model, int64_t given, const std::string& name) {
   model.check_length(in_range(name, given, 0, kLargestSize), name);
-  return given > 0 ? given : std::min<int64_t>(model.architecture.position_limit(), 2048);
+  return given > 0 ? given : default_max_length(model);
 }
 
 }  // namespace lathe::api

@@ -117,8 +117,7 @@ void Trainer::save(const std::filesystem::path& folder, bool overwrite) const {
   Engine& engine = *state_->engine;
   const Engine::Turn turn(engine);
   make_folder(folder);
-  lora ? save_adapter(engine.model, state_->options.lora, engine.store, folder)
-       : engine.model.save(engine.store, folder);
+  save_result(state_->options, engine.model, engine.store, folder);
 }
 
 }  // namespace lathe::api

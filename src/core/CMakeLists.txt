@@ -3,9 +3,4 @@ target_include_directories(lathe_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${PRO
 set_source_files_properties(version.cpp PROPERTIES COMPILE_DEFINITIONS LATHE_VERSION="${PROJECT_VERSION}")
 lathe_tests(core lathe_core)
 
-if(LATHE_TESTS)
-  add_executable(blocks_probe EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/tests/core/probe/main.cpp)
-  target_link_libraries(blocks_probe PRIVATE lathe_core)
-  set_target_properties(blocks_probe PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-  add_dependencies(tests blocks_probe)
-endif()
+lathe_probe(blocks_probe core/probe lathe_core)

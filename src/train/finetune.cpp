@@ -100,10 +100,22 @@ std::vector<TokenId> untrained_tokens(const Model& model, const std::vector<Exam
 
 }  // namespace
 
+double default_learning_rate(Method method) { return method == Method::lora ? 2e-4 : 2e-5; }
+
+int64_t default_max_length(const Model& model) {
+  return std::min<int64_t>(model.architecture.position_limit(), 2048);
+}
+
+void save_result(const FinetuneOptions& options, const Model& model, const ParameterStore& store,
+                 const Path& folder) {
+  options.method == Method::lora ? save_adapter(model, options.lora, store, folder)
+                                 : model.save(store, folder);
+}
+
 RunResult finetune(Machine& machine, FinetuneOptions options) {
   const bool lora = options.method == Method::lora;
   TrainOptions& settings = options.run.train;
-  settings.learning_rate = settings.learning_rate.value_or(lora ? 2e-4 : 2e-5);
+  settings.learning_rate = settings.learning_rate.value_or(default_learning_rate(options.method));
   check_output(options.run, lora);
   if (options.validation_share > 0 && !options.validation_data.empty())
     fail_input("give --val-data or --val-split, not both.");
@@ -111,9 +123,7 @@ RunResult finetune(Machine& machine, FinetuneOptions options) {
   // The data is read before the weights are fetched, so that a fault in it shows at once.
   Model model = Model::load(options.model, ModelFiles::tokenizer);
   model.check_length(options.max_length, "--max-length");
-  const int64_t max_length = options.max_length > 0
-                                 ? options.max_length
-                                 : std::min<int64_t>(model.architecture.position_limit(), 2048);
+  const int64_t max_length = options.max_length > 0 ? options.max_length : default_max_length(model);
   TrainingData data;
   const auto load = [&](const Path& path) {
     Dataset dataset = load_dataset(path, options.keys, model.required_text(), max_length, machine.threads);
@@ -165,10 +175,7 @@ RunResult finetune(Machine& machine, FinetuneOptions options) {
   }
   return train(
       machine, model, data, options.run, summary,
-      [&](const ParameterStore& store) {
-        lora ? save_adapter(model, options.lora, store, options.run.out) : model.save(store, options.run.out);
-      },
-      method);
+      [&](const ParameterStore& store) { save_result(options, model, store, options.run.out); }, method);
 }
 
 }  // namespace lathe

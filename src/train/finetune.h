@@ -20,6 +20,13 @@ struct FinetuneOptions {
   RunOptions run;
 };
 
+double default_learning_rate(Method method);
+int64_t default_max_length(const Model& model);
+
+// An adapter or a whole model, by the method.
+void save_result(const FinetuneOptions& options, const Model& model, const ParameterStore& store,
+                 const Path& folder);
+
 RunResult finetune(Machine& machine, FinetuneOptions options);
 
 }  // namespace lathe

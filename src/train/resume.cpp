@@ -65,7 +65,7 @@ Settings settings_of(const Model& model, const TrainingData& data, const Schedul
   Settings settings{{"[the model's config]", hash_of(to_line(*model.config))},
                     {"[the model that it started from]", fingerprint(model.tensors)},
                     {"[the training data]", hash_of(fmt::format("{} {}", data.size, data.identity))},
-                    {"--batch", text(options.batch)},
+
                     {"--seed", text(options.seed)},
                     {"--no-shuffle", text(!options.shuffle)},
                     {"--weight-decay", text(options.weight_decay)},
@@ -73,11 +73,8 @@ Settings settings_of(const Model& model, const TrainingData& data, const Schedul
                     {"--beta2", text(options.beta2)},
                     {"--adam-eps", text(options.epsilon)},
                     {"--clip", text(options.clip)}};
-  for (const auto& setting : schedule.settings()) {
-    if (std::none_of(settings.begin(), settings.end(),
-                     [&](const auto& known) { return known.first == setting.first; }))
-      settings.push_back(setting);
-  }
+  const Settings of_schedule = schedule.settings();
+  settings.insert(settings.end(), of_schedule.begin(), of_schedule.end());
   return settings;
 }
 

@@ -18,11 +18,8 @@ foreach(half 0 1)
   set_tests_properties(backends_${half} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${half}")
 endforeach()
 
-add_executable(fp8_probe EXCLUDE_FROM_ALL fp8_probe/main.cpp)
+lathe_probe(fp8_probe backends/fp8_probe lathe_backends)
 target_compile_options(fp8_probe PRIVATE -O0)
-target_link_libraries(fp8_probe PRIVATE lathe_backends)
-set_target_properties(fp8_probe PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-add_dependencies(tests fp8_probe)
 
 if(LATHE_CUDA AND NOT LATHE_SANITIZE)
   add_subdirectory(emulated_cuda)
