@@ -1,6 +1,7 @@
 #include "formats/repository_files.h"
 
 #include <algorithm>
+#include <fstream>
 
 #include "core/error.h"
 
@@ -24,6 +25,15 @@ void refuse_lfs_pointer(const Path& path, std::string_view bytes) {
 bool is_present(const Path& path) {
   std::error_code ignored;
   return std::filesystem::exists(path, ignored);
+}
+
+std::string read_start(const Path& path, size_t count) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored)) return {};
+  std::string start(count, '\0');
+  std::ifstream file(path, std::ios::binary);
+  start.resize(file.read(start.data(), std::ssize(start)).gcount());
+  return start;
 }
 
 }  // namespace lathe

@@ -18,4 +18,7 @@ void refuse_lfs_pointer(const Path& path, std::string_view bytes);
 // False for a broken link and for a path that cannot be looked at.
 bool is_present(const Path& path);
 
+// Up to `count` bytes. Empty for anything but a regular file that can be read.
+std::string read_start(const Path& path, size_t count);
+
 }  // namespace lathe

@@ -1,35 +1,14 @@
 #pragma once
 
-#include <functional>
-#include <map>
-#include <memory>
-#include <optional>
-#include <string>
-#include <vector>
-
-#include "core/dtype.h"
-#include "core/files.h"
+#include "formats/stored_tensor.h"
 
 namespace lathe {
-
-struct StoredTensor {
-  std::optional<DType> dtype;  // empty for a type that is legal in the file but unknown to Lathe
-  std::string dtype_name;      // as the file spells it
-  std::vector<int64_t> shape;
-  std::string_view bytes;  // inside `file`; not necessarily aligned
-  std::shared_ptr<const MappedFile> file;
-  Path path;
-};
-
-struct TensorFiles {
-  std::map<std::string, StoredTensor> tensors;
-  std::map<std::string, std::string> metadata;
-};
 
 // Maps one file, after checking every size and offset.
 TensorFiles read_safetensors(const Path& path);
 
-// Maps model.safetensors, or the shards that model.safetensors.index.json lists.
+// Maps model.safetensors or the shards that its index lists, or failing those, pytorch_model.bin or its
+// shards.
 TensorFiles read_model_weights(const Path& folder);
 
 // The shard files that an index lists, sorted. None of them leaves the index's folder.

@@ -21,8 +21,8 @@ struct Model {
   TextFormat text;       // its tokenizer is null if the model came without one
   std::vector<TokenId> stop_tokens;
 
-  // `name` is a folder, a hub name or a program file. With less than ModelFiles::weights, the rest may be
-  // left empty.
+  // `name` is a folder, a hub name, a .pth or a program file. With less than ModelFiles::weights, the rest
+  // may be left empty.
   static Model load(const std::string& name, ModelFiles needed = ModelFiles::weights);
   // With random weights, stored as `stored` while they are frozen.
   static Model from_config(const Json& config, const std::string& origin, DType stored = DType::f32);

@@ -16,24 +16,25 @@ std::string some_of(const std::vector<std::string>& names) {
   return names.size() == 1 ? names[0] : fmt::format("{} and {} more", names[0], names.size() - 1);
 }
 
-// Copies rows [begin, end) of a piece from its stored tensor into `whole`, the parameter.
-void read_rows(const Piece& piece, const StoredTensor& tensor, const Tensor& whole, int64_t begin,
-               int64_t end) {
-  const int64_t element = size_of(*tensor.dtype);
-  const auto stored = [&](int64_t index) { return tensor.bytes.data() + index * element; };
-  const Tensor to = whole.row_range(piece.row, piece.rows).col_range(piece.col, piece.cols);
-  if (!piece.transposed) {
-    for (int64_t row = begin; row < end; ++row)
-      convert(to.address(row, 0), to.dtype, stored(row * piece.cols), *tensor.dtype, piece.cols);
-    return;
-  }
+// Copies rows [begin, end) of `to` from a tensor of its shape.
+void read_rows(const StoredTensor& tensor, const Tensor& to, int64_t begin, int64_t end) {
+  const int64_t per_row = tensor.row_count() / to.rows;  // a vector is one row here, and many there
+  const int64_t row_bytes = to.cols * size_of(*tensor.dtype);
+  std::string buffer;
+  const std::string_view stored = tensor.rows(begin * per_row, (end - begin) * per_row, buffer);
+  for (int64_t row = begin; row < end; ++row)
+    convert(to.address(row, 0), to.dtype, &stored[(row - begin) * row_bytes], *tensor.dtype, to.cols);
+}
+
+// The same from `stored`, which is [to.cols, to.rows].
+void read_turned(std::string_view stored, DType type, const Tensor& to, int64_t begin, int64_t end) {
   constexpr int64_t kSide = 32;  // a square at a time, so that both sides move whole cache lines
   float square[kSide][kSide], turned[kSide];
   for (int64_t row = begin; row < end; row += kSide) {
-    for (int64_t col = 0; col < piece.cols; col += kSide) {
-      const int64_t rows = std::min(kSide, end - row), cols = std::min(kSide, piece.cols - col);
+    for (int64_t col = 0; col < to.cols; col += kSide) {
+      const int64_t rows = std::min(kSide, end - row), cols = std::min(kSide, to.cols - col);
       for (int64_t j = 0; j < cols; ++j)
-        convert(square[j], DType::f32, stored((col + j) * piece.rows + row), *tensor.dtype, rows);
+        convert(square[j], DType::f32, &stored[((col + j) * to.rows + row) * size_of(type)], type, rows);
       for (int64_t i = 0; i < rows; ++i) {
         for (int64_t j = 0; j < cols; ++j) turned[j] = square[j][i];
         convert(to.address(row + i, col), to.dtype, turned, DType::f32, cols);
@@ -79,13 +80,12 @@ NamedTensors rename_for(const Architecture& architecture, NamedTensors tensors) 
     const StoredTensor copy = std::move(renamed.extract(head).mapped());
     const StoredTensor& table =
         renamed.try_emplace(architecture.graph.parameters[architecture.embedding].name(), copy).first->second;
-    if (table.bytes != copy.bytes) {
+    if (!hold_the_same(table, copy)) {
       fail_input(
           "{}: {} differs from the embedding, but config.json ties them. Set \"tie_word_embeddings\" to "
           "false.",
           copy.path.string(), head);
     }
-    copy.file->release(copy.bytes);
   }
   return renamed;
 }
@@ -134,10 +134,14 @@ ParameterSource make_source(NamedTensors tensors, uint64_t seed, ThreadPool& thr
     if (!tensors->contains(parameter.name())) return draw_initial(parameter, seed, threads, whole);
     for (const Piece& piece : parameter.pieces) {
       const StoredTensor& tensor = tensors->at(piece.name);
+      const Tensor part = whole.row_range(piece.row, piece.rows).col_range(piece.col, piece.cols);
+      std::string buffer;
+      const std::string_view turned = tensor.rows(0, piece.transposed ? tensor.row_count() : 0, buffer);
       threads.for_ranges(piece.rows, 128, [&](int64_t begin, int64_t end, int) {
-        read_rows(piece, tensor, whole, begin, end);
+        piece.transposed ? read_turned(turned, *tensor.dtype, part, begin, end)
+                         : read_rows(tensor, part, begin, end);
       });
-      tensor.file->release(tensor.bytes);
+      tensor.release();
     }
   };
 }
@@ -147,8 +151,9 @@ std::string fingerprint(const NamedTensors& tensors) {
   uint64_t hash = 0;
   for (const auto& [name, tensor] : tensors) {
     uint16_t sample[kSample];
-    const int64_t count = std::min<int64_t>(kSample, std::ssize(tensor.bytes) / size_of(*tensor.dtype));
-    convert(sample, DType::bf16, tensor.bytes.data(), *tensor.dtype, count);
+    const int64_t count = std::min(kSample, tensor.size());
+    tensor.read(0, count, sample, DType::bf16);
+    tensor.release();
     for (int64_t i = 0; i < count; ++i) hash = random_bits(hash, sample[i]);
   }
   return fmt::format("{:016x}", hash);

@@ -1,0 +1,52 @@
+#include "formats/stored_tensor.h"
+
+#include <algorithm>
+
+#include "core/tensor.h"
+
+namespace lathe {
+
+int64_t StoredTensor::size() const {
+  int64_t count = 1;
+  for (const int64_t extent : shape) count *= extent;
+  return count;
+}
+
+int64_t StoredTensor::row_bytes() const {
+  return recipe ? recipe->row_bytes : std::ssize(bytes) / std::max<int64_t>(row_count(), 1);
+}
+
+std::string_view StoredTensor::rows(int64_t first, int64_t count, std::string& buffer) const {
+  if (!recipe) return bytes.substr(first * row_bytes(), count * row_bytes());
+  buffer.resize(count * row_bytes());
+  if (!buffer.empty()) recipe->make_rows(first, count, buffer.data());
+  return buffer;
+}
+
+void StoredTensor::read(int64_t first, int64_t count, void* to, DType to_type) const {
+  if (count == 0) return;
+  const int64_t width = size() / row_count(), row = first / width;
+  std::string buffer;
+  const std::string_view stored = rows(row, ceil_div(first + count, width) - row, buffer);
+  convert(to, to_type, stored.data() + first % width * size_of(dtype.value()), *dtype, count);
+}
+
+void StoredTensor::release() const {
+  if (recipe) return recipe->release();
+  if (!bytes.empty()) file->release(bytes);
+}
+
+bool hold_the_same(const StoredTensor& a, const StoredTensor& b) {
+  constexpr int64_t kRows = 256;
+  bool same = a.shape == b.shape && a.dtype_name == b.dtype_name;
+  std::string buffer_a, buffer_b;
+  for (int64_t row = 0; same && a.row_bytes() > 0 && row < a.row_count(); row += kRows) {
+    const int64_t count = std::min(kRows, a.row_count() - row);
+    same = a.rows(row, count, buffer_a) == b.rows(row, count, buffer_b);
+  }
+  a.release();
+  b.release();
+  return same;
+}
+
+}  // namespace lathe
