@@ -1,6 +1,8 @@
 #include "graph/adapt.h"
 
+#include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/error.h"
 
@@ -12,9 +14,9 @@ std::vector<Piece> adaptable_pieces(const Graph& graph, const Node& node) {
   return graph.parameters[graph[node.get<LinearOp>().weight].index].pieces;
 }
 
-std::string module_of(const Piece& piece) { return piece.name.substr(0, piece.name.rfind('.')); }
-
 }  // namespace
+
+std::string module_of(const Piece& piece) { return piece.name.substr(0, piece.name.rfind('.')); }
 
 std::vector<std::string> adaptable_modules(const Graph& graph) {
   std::vector<std::string> modules;
@@ -31,7 +33,7 @@ void add_lora(Graph& graph, const LoraPlan& plan) {
         "--method full.");
   }
   for (Node& node : graph.nodes) {
-    Lora lora{.rank = plan.rank};
+    Lora lora;
     Parameter a{.role = Parameter::Role::low_rank, .trained = plan.trained};
     Parameter b = a;
     for (const Piece& piece : adaptable_pieces(graph, node)) {
@@ -39,14 +41,15 @@ void add_lora(Graph& graph, const LoraPlan& plan) {
       if (!scale) continue;
       lora.slices.push_back({piece.row, piece.rows, b.cols, *scale});
       const std::string name = "base_model.model." + module_of(piece);
-      a.pieces.push_back({name + ".lora_A.weight", a.rows, plan.rank, 0, piece.cols});
-      b.pieces.push_back({name + ".lora_B.weight", 0, plan.rank, b.cols, piece.rows, true});
-      a.rows += plan.rank;
+      const int64_t rank = plan.rank_of ? plan.rank_of(module_of(piece)) : plan.rank;
+      a.pieces.push_back({name + ".lora_A.weight", 0, rank, 0, piece.cols});
+      b.pieces.push_back({name + ".lora_B.weight", 0, rank, b.cols, piece.rows, true});
+      lora.rank = b.rows = std::max(lora.rank, rank);
       a.cols = piece.cols;
-      b.rows = plan.rank;
       b.cols += piece.rows;
     }
     if (lora.slices.empty()) continue;
+    for (Piece& piece : a.pieces) piece.row = std::exchange(a.rows, a.rows + lora.rank);
     // B starts at zero, so the model starts unchanged.
     a.initial = {Initial::Kind::uniform, 1 / std::sqrt(static_cast<float>(a.cols))};
     lora.dropout = graph.new_dropout(plan.dropout);

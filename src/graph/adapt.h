@@ -16,7 +16,12 @@ struct LoraPlan {
   // The scale of a module such as "model.layers.0.self_attn.q_proj", or nothing to leave it alone.
   std::function<std::optional<float>(const std::string& module)> scale_of;
   bool trained = true;
+  // Optional, in place of `rank`. In a fused matrix, zeros fill the lower ranks up to the highest.
+  std::function<int64_t(const std::string& module)> rank_of;
 };
+
+// Of a tensor such as "model.norm.weight".
+std::string module_of(const Piece& piece);
 
 // The names of the linear modules inside blocks, in running order.
 std::vector<std::string> adaptable_modules(const Graph& graph);

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "core/error.h"
 #include "graph/passes.h"
 
@@ -8,29 +10,35 @@ namespace {
 class Differentiator {
  public:
   explicit Differentiator(Graph& graph)
-      : g_(graph), varies_(graph.values.size()), gradients_(graph.values.size()) {}
+      : g_(graph),
+        varies_(graph.values.size()),
+        waiting_(graph.nodes.size()),
+        gradients_(graph.values.size()) {}
 
   void run() {
-    std::vector<bool> on_path(g_.nodes.size());
     for (size_t i = 0; i < g_.nodes.size(); ++i) {
       g_.nodes[i].each_operand([&](Value value, char access) {
-        if (access != 'w') on_path[i] = on_path[i] || varies(value);
+        if (access != 'w') waiting_[i] = waiting_[i] || varies(value);
       });
       g_.nodes[i].each_operand([&](Value value, char access) {
-        if (access == 'w') varies_[value.id] = on_path[i];
+        if (access == 'w') varies_[value.id] = waiting_[i];
       });
     }
-    for (size_t i = g_.nodes.size(); i-- > 0;) {
-      if (!on_path[i]) continue;
-      node_ = &g_.nodes[i];
-      std::visit([&]<class Kind>(const Kind& op) { this->rule(op, node_->get<Kind>()); }, Op(node_->op));
-    }
+    for (size_t i = g_.nodes.size(); i-- > 0;) visit(i);
     std::move(backward_.begin(), backward_.end(), std::back_inserter(g_.nodes));
   }
 
  private:
   template <class Kind>
   using Values = OperandsOf<Kind, Value>;
+
+  void visit(size_t index) {
+    if (!waiting_[index]) return;
+    waiting_[index] = false;
+    Node* const outer = std::exchange(node_, &g_.nodes[index]);
+    std::visit([&]<class Kind>(const Kind& op) { this->rule(op, node_->get<Kind>()); }, Op(node_->op));
+    node_ = outer;
+  }
 
   // Whether the value depends on a trained parameter.
   bool varies(Value value) const { return value && (varies_[value.id] || g_.is_trained(value)); }
@@ -75,6 +83,8 @@ class Differentiator {
     t.scale = g_.input(Input::loss_scale);
     t.dx = g_.like(t.x);
     t.d_weight = g_.gradient_of(t.weight);
+    t.d_logit_scale = g_.gradient_of(t.logit_scale);
+    t.d_logit_bias = g_.gradient_of(t.logit_bias);
     *node_ = node_->with(op, t);
     contribute(t.x, t.dx);
   }
@@ -123,6 +133,31 @@ class Differentiator {
     flow_to(t.qkv, AttentionBackwardOp{op}, [&](Value dx) {
       return Values<AttentionBackwardOp>{t.qkv, t.offsets, t.row_keys, t.y, t.log_sum, d(t.y), dx};
     });
+  }
+
+  // The causal attention goes first, so that the queries' gradient can be added to in place.
+  void rule(const PrefixAttentionOp& op, const Values<PrefixAttentionOp>& t) {
+    contribute(t.attended, d(t.y));
+    size_t attention = node_ - g_.nodes.data();
+    while (!g_.nodes[attention].is<AttentionOp>()) --attention;
+    visit(attention);
+    const Value earlier = d(t.qkv), d_qkv = earlier ? g_.like(earlier) : Value{};
+    flow_to(t.prefix, PrefixAttentionBackwardOp{op}, [&](Value d_prefix) {
+      return Values<PrefixAttentionBackwardOp>{t.qkv,   t.prefix, t.gate,   d(t.y),
+                                               earlier, d_qkv,    d_prefix, g_.gradient_of(t.gate)};
+    });
+    gradients_[t.qkv.id] = d_qkv;
+  }
+
+  void rule(const RescaleOp&, const Values<RescaleOp>& t) {
+    flow_to(t.x, RescaleBackwardOp{}, [&](Value dx) {
+      return Values<RescaleBackwardOp>{
+          t.x, t.scale, t.bias, d(t.y), dx, g_.gradient_of(t.scale), g_.gradient_of(t.bias)};
+    });
+  }
+
+  void rule(const DeriveOp&, const Values<DeriveOp>& t) {
+    emit(AccumulateOp{}, {d(t.copy), g_.gradient_of(t.weight)});
   }
 
   void rule(const LstmOp& op, Values<LstmOp> t) {
@@ -175,6 +210,7 @@ class Differentiator {
 
   Graph& g_;
   std::vector<bool> varies_;
+  std::vector<bool> waiting_;  // the nodes on a path to a trained parameter, until they are visited
   std::vector<Value> gradients_;
   std::vector<Node> backward_;
   Node* node_ = nullptr;

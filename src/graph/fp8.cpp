@@ -87,7 +87,8 @@ class Fp8Pass {
     Fp8<Value>& parts = casts_[value.id];
     if (!parts.scale) parts.scale = fixed(1, 1, DType::f32);
     if (cast && !parts.cast)
-      parts.cast = g_.add(ValueInfo{.rows = info.rows, .cols = info.cols, .form = {format}});
+      parts.cast = g_.add(
+          ValueInfo{.rows = info.rows, .cols = info.cols, .fixed_rows = info.fixed_rows, .form = {format}});
     if (transposed && !parts.transposed)
       parts.transposed = fixed(info.cols, round_up(info.row_count(capacity_), kFp8Multiple), format);
     return {cast ? parts.cast : Value{}, transposed ? parts.transposed : Value{}, parts.scale};

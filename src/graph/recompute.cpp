@@ -35,7 +35,7 @@ class Recomputer {
     if (block_of(value) < 0 || block_of(value) != user_block) return true;
     const bool is_sum = producer->is<NormOp>() && producer->get<NormOp>().sum == value;
     if (level_ == Recompute::cheap)
-      return is_sum || !(producer->is<NormOp>() || producer->is<ActivationOp>());
+      return is_sum || !(producer->is<NormOp>() || producer->is<ActivationOp>() || producer->is<RescaleOp>());
     // The sum that opens a block is one tensor to keep; its two terms would be two.
     return is_sum && block_of(producer->get<NormOp>().residual) != user_block;
   }

@@ -63,12 +63,20 @@ void keep_history_in_cache(Graph& graph) {
 
 // The logits' product and the loss become one op, so the logits never exist in full.
 void end_in_losses(Graph& graph) {
+  RescaleOp::Operands<Value> rescale;
+  if (graph.nodes.back().is<RescaleOp>()) {
+    rescale = graph.nodes.back().get<RescaleOp>();
+    graph.nodes.pop_back();
+  }
   const Node head = graph.nodes.back();
   const auto t = head.get<LinearOp>();
   graph.output = graph.temporary_f32(1, Rows::scored);
-  graph.nodes.back() = head.with(
-      LinearCrossEntropyOp{},
-      {.x = t.x, .weight = t.weight, .targets = graph.input(Input::targets), .losses = graph.output});
+  graph.nodes.back() = head.with(LinearCrossEntropyOp{}, {.x = t.x,
+                                                          .weight = t.weight,
+                                                          .targets = graph.input(Input::targets),
+                                                          .losses = graph.output,
+                                                          .logit_scale = rescale.scale,
+                                                          .logit_bias = rescale.bias});
   const Value total =
       graph.add(ValueInfo{.storage = Storage::loss_sum, .rows = Rows::fixed, .cols = 1, .fixed_rows = 1});
   graph.nodes.push_back(head.with(SumOp{}, {graph.output, total}));

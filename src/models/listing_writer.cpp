@@ -2,13 +2,11 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "graph/adapt.h"
 #include "models/listing.h"
 
 namespace lathe {
 namespace {
-
-// Of a tensor such as "model.norm.weight".
-std::string module_name(const Piece& piece) { return piece.name.substr(0, piece.name.rfind('.')); }
 
 Json heads_entry(const Heads& heads) {
   return {{"query", heads.query}, {"key_value", heads.key_value}, {"width", heads.width}};
@@ -56,7 +54,7 @@ class ListingWriter {
 
   size_t number(Value value) const { return numbers_.at(value.id); }
   const Parameter& parameter(Value value) const { return g_.parameters[g_[value].index]; }
-  std::string module(Value value) const { return module_name(parameter(value).pieces.front()); }
+  std::string module(Value value) const { return module_of(parameter(value).pieces.front()); }
   Json table_entry(Value value) const {
     return {{"module", module(value)}, {"rows", parameter(value).rows}, {"width", parameter(value).cols}};
   }
@@ -102,8 +100,7 @@ class ListingWriter {
   Json entry(const LinearOp&, const Values<LinearOp>& t) const {
     const std::vector<Piece>& pieces = parameter(t.weight).pieces;
     Json slices = Json::array();
-    for (const Piece& piece : pieces)
-      slices.push_back({{"module", module_name(piece)}, {"width", piece.rows}});
+    for (const Piece& piece : pieces) slices.push_back({{"module", module_of(piece)}, {"width", piece.rows}});
     return {{"x", number(t.x)},
             {"slices", slices},
             {"bias", static_cast<bool>(t.bias)},

@@ -181,6 +181,43 @@ TEST_P(Conformance, CachedAttention) {
   }
 }
 
+TEST_P(Conformance, PrefixAttention) {
+  struct Shape {
+    Heads heads;
+    int64_t rows, length;
+    bool first_layer;
+  };
+  for (const Shape& s : {Shape{{3, 1, 64}, 35, 10, false},
+                         {{2, 2, 10}, 131, 3, false},
+                         {{4, 2, 70}, 1, 37, true},
+                         {{1, 1, 8}, 5, 1, false}}) {
+    const PrefixAttentionOp op{s.heads, 1 / std::sqrt(static_cast<float>(s.heads.width))};
+    const int64_t total = s.heads.total_width(), width = s.heads.query_width();
+    const Operand *qkv = activation(s.rows, total, 1.5f), *prefix = activation(s.length, total),
+                  *gate = floats(1, s.heads.query);
+    check(op, {qkv, prefix, gate, activation(s.rows, width), output(s.rows, width)},
+          sum_of(s.length + s.heads.width));
+    check(
+        PrefixAttentionBackwardOp{op},
+        {qkv, prefix, gate, activation(s.rows, width), s.first_layer ? nullptr : activation(s.rows, total),
+         s.first_layer ? nullptr : output(s.rows, total), output(s.length, total), floats(1, s.heads.query)},
+        sum_of(s.rows * s.heads.width));
+  }
+}
+
+TEST_P(Conformance, RescaleAndAccumulate) {
+  for (const int64_t width : {1, 17, 64, 333}) {
+    const int64_t rows = pick({1, 10, 70});
+    const Operand *x = activation(rows, width), *scale = floats(1, width), *bias = floats(1, width);
+    check(RescaleOp{}, {x, scale, bias, output(rows, width)}, kElementwise);
+    check(RescaleOp{}, {floats(rows, width), scale, bias, output(rows, width, Role::f32)}, kElementwise);
+    check(RescaleBackwardOp{},
+          {x, scale, bias, activation(rows, width), output(rows, width), floats(1, width), floats(1, width)},
+          sum_of(rows));
+    check(AccumulateOp{}, {x, floats(rows, width)}, kElementwise);
+  }
+}
+
 TEST_P(Conformance, Linear) {
   struct Shape {
     int64_t rows, in, out;
@@ -278,6 +315,7 @@ TEST_P(Conformance, LinearCrossEntropy) {
   struct Shape {
     int64_t rows, width, vocabulary;
     bool gradients, trained;
+    bool rescaled = false;
   };
   for (const Shape& s : {Shape{1, 16, 7, true, true},
                          {600, 9, 131, true, true},
@@ -285,6 +323,8 @@ TEST_P(Conformance, LinearCrossEntropy) {
                          {33, 24, 300, false, false},
                          {8200, 8, 10, true, true},
                          {2, 8, 60001, true, false},
+                         {520, 9, 37, true, false, true},
+                         {33, 24, 300, false, false, true},
                          {0, 8, 16, true, true}}) {
     const auto form = [&](WeightUse use) {
       return backend().weight_form(use, s.trained ? DType::f32 : DType::bf16, arithmetic());
@@ -293,12 +333,16 @@ TEST_P(Conformance, LinearCrossEntropy) {
     // The logits' gradient enters two products, which round it to the arithmetic; the reference does not.
     const double tolerance =
         sum_of(s.vocabulary + s.rows) + (s.gradients && arithmetic() != DType::f32 ? 2 * 0x1p-8 : 0);
+    const auto by_token = [&](bool wanted, float deviation) {
+      return s.rescaled && wanted ? floats(1, s.vocabulary, deviation) : nullptr;
+    };
     check(LinearCrossEntropyOp{arithmetic()},
           {activation(s.rows, s.width), w,
            s.gradients ? same_weight(w, form(WeightUse::backward_product)) : nullptr,
            random_indices(s.rows, s.vocabulary), s.gradients ? floats({0.25f}) : nullptr,
            output(s.rows, 1, Role::f32), s.gradients ? output(s.rows, s.width) : nullptr,
-           s.trained ? floats(s.vocabulary, s.width, 0.01f) : nullptr},
+           s.trained ? floats(s.vocabulary, s.width, 0.01f) : nullptr, by_token(true, 0.5f),
+           by_token(true, 1), by_token(s.gradients, 0.01f), by_token(s.gradients, 0.01f)},
           tolerance);
   }
 }

@@ -5,6 +5,7 @@
 #include "core/random.h"
 #include "graph/adapt.h"
 #include "graph/builder.h"
+#include "graph/llama_adapter.h"
 #include "graph/quantize.h"
 
 namespace lathe {
@@ -47,6 +48,8 @@ Graph build(DecoderStyle style, int64_t width, std::optional<DType> quantized) {
   logits(root, norm(root / "norm", x, norm_style), tokens);
   if (adapted) {
     add_lora(graph, {.rank = 4, .dropout = 0.1f, .scale_of = [](const std::string&) { return 0.5f; }});
+  } else if (style == DecoderStyle::prompted) {
+    add_llama_adapter(graph, {.length = 3, .first_layer = 1, .rescales = true});
   } else if (!quantized) {
     train_everything(graph);
   }

@@ -10,9 +10,10 @@ namespace lathe {
 
 // Between them they hold every run of ops that a backend might fuse.
 enum class DecoderStyle : uint8_t {
-  rotary,   // RMS norms, RoPE, grouped queries, a gated MLP
-  learned,  // layer norms, biases, a table of positions
-  adapted,  // as rotary, with head norms, a window and LoRA with dropout
+  rotary,    // RMS norms, RoPE, grouped queries, a gated MLP
+  learned,   // layer norms, biases, a table of positions
+  adapted,   // as rotary, with head norms, a window and LoRA with dropout
+  prompted,  // as rotary, with LLaMA-Adapter v2
 };
 
 // A model of two blocks with seeded weights, compiled and bound to a backend.

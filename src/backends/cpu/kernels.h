@@ -32,6 +32,11 @@ void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, Co
 void run(const Fp8CastOp& op, const Args<Fp8CastOp>& t, Context& c);
 void run(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, Context& c);
 void run(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t, Context& c);
+void run(const PrefixAttentionOp& op, const Args<PrefixAttentionOp>& t, Context& c);
+void run(const PrefixAttentionBackwardOp& op, const Args<PrefixAttentionBackwardOp>& t, Context& c);
+void run(const RescaleOp& op, const Args<RescaleOp>& t, Context& c);
+void run(const RescaleBackwardOp& op, const Args<RescaleBackwardOp>& t, Context& c);
+void run(const AccumulateOp& op, const Args<AccumulateOp>& t, Context& c);
 void run(const SampleOp& op, const Args<SampleOp>& t, Context& c);
 void run(const SumOp& op, const Args<SumOp>& t, Context& c);
 void run(const AdamWOp& op, const Args<AdamWOp>& t, Context& c);
@@ -59,6 +64,9 @@ int64_t workspace(const LinearOp& op, const Args<LinearOp>& t, const VectorKerne
 int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, const VectorKernels& simd);
 int64_t workspace(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t,
                   const VectorKernels& simd);
+int64_t workspace(const PrefixAttentionBackwardOp& op, const Args<PrefixAttentionBackwardOp>& t,
+                  const VectorKernels& simd);
+int64_t workspace(const RescaleBackwardOp& op, const Args<RescaleBackwardOp>& t, const VectorKernels& simd);
 int64_t workspace(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, const VectorKernels& simd);
 int64_t workspace(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t,
                   const VectorKernels& simd);

@@ -44,17 +44,23 @@ __global__ void __launch_bounds__(kMostThreads)
 // Logits stay in f32: rounded to bf16, a logit near 20 would move its probability by up to 6%.
 struct LogitChunk {
   Tensor logits, d_logits;
-  void* room;
+  Tensor product;  // before a RescaleOp. It is `logits` unless backward needs both
+  void *room, *rescale_room = nullptr;
 
-  LogitChunk(const Args<LinearCrossEntropyOp>& t, const Device& device, Carver& carver)
-      : room(carver.take(room_for_blocks(t.weight, t.x.dtype, device))) {
+  LogitChunk(const Args<LinearCrossEntropyOp>& t, const Context& c, Carver& carver)
+      : room(carver.take(room_for_blocks(t.weight, t.x.dtype, c.device))) {
     const int64_t vocabulary = t.weight.rows, stride = round_up(vocabulary, 64);
     // Each chunk reads and writes all of d_weight, which takes thousands of rows to hide behind the product.
-    const int64_t affordable = device.memory_bytes / 24 / (stride * (4 + size_of(t.x.dtype)));
+    const int64_t affordable =
+        c.device.memory_bytes / 24 / (stride * ((t.d_logit_scale ? 8 : 4) + size_of(t.x.dtype)));
     const int64_t rows = std::min(t.x.rows, std::clamp<int64_t>(affordable / 256 * 256, 256, 8192));
-    logits = carver.take(rows, stride);
+    product = logits = carver.take(rows, stride);
     if (t.dx) d_logits = carver.take(rows, stride, t.x.dtype);
-    logits.cols = d_logits.cols = vocabulary;
+    if (t.d_logit_scale) {
+      product = carver.take(rows, stride);
+      rescale_room = carver.take(workspace(RescaleBackwardOp{}, {.x = product}, c));
+    }
+    product.cols = logits.cols = d_logits.cols = vocabulary;
   }
 };
 
@@ -62,13 +68,13 @@ struct LogitChunk {
 
 int64_t workspace(const LinearCrossEntropyOp&, const Args<LinearCrossEntropyOp>& t, const Context& c) {
   Carver carver;
-  const LogitChunk chunk(t, c.device, carver);
+  const LogitChunk chunk(t, c, carver);
   return carver.used();
 }
 
 void run(const LinearCrossEntropyOp&, const Args<LinearCrossEntropyOp>& t, Context& c) {
   Carver carver(c.launch.workspace);
-  const LogitChunk chunk(t, c.device, carver);
+  const LogitChunk chunk(t, c, carver);
   const int64_t vocabulary = t.weight.rows;
   const int64_t kept =
       t.dx ? kPack * std::min(ceil_div(vocabulary, kPack), c.device.shared_bytes / 4 / kPack) : 0;
@@ -76,12 +82,19 @@ void run(const LinearCrossEntropyOp&, const Args<LinearCrossEntropyOp>& t, Conte
     const int64_t rows = std::min(chunk.logits.rows, t.x.rows - first);
     const Tensor x = t.x.row_range(first, rows), logits = chunk.logits.row_range(0, rows);
     const Tensor d_logits = t.dx ? chunk.d_logits.row_range(0, rows) : Tensor{};
-    multiply({Flow::forward, x, t.weight, logits, Write::replace, chunk.room}, c);
+    const Tensor product = chunk.product.row_range(0, rows);
+    multiply({Flow::forward, x, t.weight, product, Write::replace, chunk.room}, c);
+    if (t.logit_scale) run(RescaleOp{}, {product, t.logit_scale, t.logit_bias, logits}, c);
     const Grid grid{.x = rows, .threads = threads_for_row(vocabulary), .shared_bytes = 4 * kept};
     with_type(x.dtype, [&]<class T>(T) {
       launch(c, cross_entropy_kernel<T>, grid, logits, vocabulary, kept, t.targets.row_range(first, rows),
              t.scale, t.losses.row_range(first, rows), d_logits);
     });
+    if (t.d_logit_scale) {
+      rescale_backward(
+          {product, t.logit_scale, t.logit_bias, d_logits, d_logits, t.d_logit_scale, t.d_logit_bias},
+          chunk.rescale_room, c);
+    }
     if (t.dx)
       multiply({Flow::to_input, d_logits, t.backward_weight, t.dx.row_range(first, rows), Write::replace,
                 chunk.room},

@@ -18,6 +18,17 @@ __global__ void add_kernel(Packs packs, View<T> a, View<T> b, View<T> y) {
 }
 
 template <class T>
+__global__ void accumulate_kernel(Packs packs, View<T> x, View<float> total) {
+  const Packs::Place p = packs.mine();
+  if (p.count == 0) return;
+  const Floats terms = load(x.at(p.row, p.col), p.count);
+  Floats sum = load(total.at(p.row, p.col), p.count);
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) sum[i] += terms[i];
+  store(total.at(p.row, p.col), p.count, sum);
+}
+
+template <class T>
 __global__ void dropout_kernel(Packs packs, Dropout dropout, View<T> x, View<uint32_t> row_keys, View<T> y) {
   const Packs::Place p = packs.mine();
   if (p.count == 0) return;
@@ -34,6 +45,12 @@ void run(const AddOp&, const Args<AddOp>& t, Context& c) {
   const Packs packs(t.y.rows, t.y.cols);
   with_type(t.y.dtype,
             [&]<class T>(T) { launch(c, add_kernel<T>, packs.grid().awaiting(), packs, t.a, t.b, t.y); });
+}
+
+void run(const AccumulateOp&, const Args<AccumulateOp>& t, Context& c) {
+  const Packs packs(t.x.rows, t.x.cols);
+  with_type(t.x.dtype,
+            [&]<class T>(T) { launch(c, accumulate_kernel<T>, packs.grid(), packs, t.x, t.total); });
 }
 
 void run(const DropoutOp& op, const Args<DropoutOp>& t, Context& c) {

@@ -37,6 +37,11 @@ void run(const CastingOp<ActivationBackwardOp>& op, const Args<CastingOp<Activat
          Context& c);
 void run(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, Context& c);
 void run(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t, Context& c);
+void run(const PrefixAttentionOp& op, const Args<PrefixAttentionOp>& t, Context& c);
+void run(const PrefixAttentionBackwardOp& op, const Args<PrefixAttentionBackwardOp>& t, Context& c);
+void run(const RescaleOp& op, const Args<RescaleOp>& t, Context& c);
+void run(const RescaleBackwardOp& op, const Args<RescaleBackwardOp>& t, Context& c);
+void run(const AccumulateOp& op, const Args<AccumulateOp>& t, Context& c);
 void run(const SampleOp& op, const Args<SampleOp>& t, Context& c);
 void run(const SumOp& op, const Args<SumOp>& t, Context& c);
 void run(const AdamWOp& op, const Args<AdamWOp>& t, Context& c);
@@ -57,6 +62,9 @@ int64_t workspace(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t, const
 int64_t workspace(const LinearOp& op, const Args<LinearOp>& t, const Context& c);
 int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, const Context& c);
 int64_t workspace(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, const Context& c);
+int64_t workspace(const PrefixAttentionBackwardOp& op, const Args<PrefixAttentionBackwardOp>& t,
+                  const Context& c);
+int64_t workspace(const RescaleBackwardOp& op, const Args<RescaleBackwardOp>& t, const Context& c);
 int64_t workspace(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, const Context& c);
 int64_t workspace(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t, const Context& c);
 int64_t workspace(const CastingOp<NormOp>& op, const Args<CastingOp<NormOp>>& t, const Context& c);
@@ -65,6 +73,9 @@ int64_t workspace(const CastingOp<NormBackwardOp>& op, const Args<CastingOp<Norm
 
 // The second half of CachedAttentionOp, for when the new keys and values are in the cache already.
 void attend_over_cache(const AttentionOp& op, const Args<CachedAttentionOp>& t, Context& c);
+
+// RescaleBackwardOp with a workspace of the caller's. x may be f32 where dy is not.
+void rescale_backward(const Args<RescaleBackwardOp>& t, void* workspace, Context& c);
 
 // Copies between any two floating-point types. It does nothing if both are the same memory.
 void copy_matrix(const Tensor& from, const Tensor& to, Context& c);

@@ -7,7 +7,8 @@ namespace lathe::reference {
 
 void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t) {
   const Matrix x = Matrix(t.x).rounded(op.arithmetic), weight = Matrix(t.weight).rounded(op.arithmetic);
-  const Matrix logits = x * weight.transposed();
+  const Matrix product = x * weight.transposed();
+  const Matrix logits = t.logit_scale ? rescaled(product, t.logit_scale, t.logit_bias) : product;
   const double scale = t.dx ? *t.scale.row(0) : 0;
   Matrix losses(x.rows, 1), d_logits(logits.rows, logits.cols);
   for (int64_t i = 0; i < x.rows; ++i) {
@@ -21,8 +22,15 @@ void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t) {
     }
   }
   losses.store(t.losses);
-  if (t.dx) (d_logits * weight).store(t.dx);
-  if (t.d_weight) (d_logits.transposed() * x).add_to(t.d_weight);
+  if (!t.dx) return;
+  const Matrix d_product = t.logit_scale ? rescale_backward(product, d_logits,
+                                                            {.scale = t.logit_scale,
+                                                             .bias = t.logit_bias,
+                                                             .d_scale = t.d_logit_scale,
+                                                             .d_bias = t.d_logit_bias})
+                                         : d_logits;
+  (d_product * weight).store(t.dx);
+  if (t.d_weight) (d_product.transposed() * x).add_to(t.d_weight);
 }
 
 }  // namespace lathe::reference

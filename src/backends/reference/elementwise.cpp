@@ -10,6 +10,8 @@ void run(const AddOp&, const Args<AddOp>& t) {
   y.store(t.y);
 }
 
+void run(const AccumulateOp&, const Args<AccumulateOp>& t) { Matrix(t.x).add_to(t.total); }
+
 void run(const DropoutOp& op, const Args<DropoutOp>& t) {
   Matrix y(t.x);
   y.each([&](int64_t i, int64_t j) { y(i, j) *= dropout_at(op.dropout, t.row_keys, i, 0, j); });

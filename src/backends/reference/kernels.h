@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/reference/matrix.h"
 #include "lathe/error.h"
 #include "ops/fp8.h"
 #include "ops/operands.h"
@@ -31,11 +32,20 @@ void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t);
 void run(const Fp8CastOp& op, const Args<Fp8CastOp>& t);
 void run(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t);
 void run(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t);
+void run(const PrefixAttentionOp& op, const Args<PrefixAttentionOp>& t);
+void run(const PrefixAttentionBackwardOp& op, const Args<PrefixAttentionBackwardOp>& t);
+void run(const RescaleOp& op, const Args<RescaleOp>& t);
+void run(const RescaleBackwardOp& op, const Args<RescaleBackwardOp>& t);
+void run(const AccumulateOp& op, const Args<AccumulateOp>& t);
 void run(const SampleOp& op, const Args<SampleOp>& t);
 void run(const SumOp& op, const Args<SumOp>& t);
 void run(const AdamWOp& op, const Args<AdamWOp>& t);
 void run(const DeriveOp& op, const Args<DeriveOp>& t);
 inline void run(const ShardOp&, const Args<ShardOp>&) { throw Error("shard ops have no kernel"); }
+
+// The two halves of RescaleOp, for the loss to share. The second adds to t's gradients and returns dx.
+Matrix rescaled(Matrix x, const Tensor& scale, const Tensor& bias);
+Matrix rescale_backward(const Matrix& x, Matrix dy, const Args<RescaleBackwardOp>& t);
 
 template <class Kind>
 void run(const CastingOp<Kind>& op, const Args<CastingOp<Kind>>& t) {
