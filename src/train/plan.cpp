@@ -98,10 +98,11 @@ Arithmetic arithmetic_of(const Program& program) {
     // An FP8 op's operands start with those of the plain one.
     if ((node.is<LinearOp>() || node.is<Fp8LinearOp>()) && !node.backward) {
       const auto t = node.get<LinearOp>();
-      count({t.weight, t.lora_a, t.lora_b});
+      if (graph[t.y].rows != Rows::fixed) count({t.weight, t.lora_a, t.lora_b});  // a prompt is not tokens
     } else if (node.is<LinearBackwardOp>() || node.is<Fp8LinearBackwardOp>()) {
       const auto t = node.get<LinearBackwardOp>();
-      count({t.weight, t.lora_a, t.lora_b, t.d_weight, t.d_lora_a, t.d_lora_b});
+      if (!t.dx || graph[t.dx].rows != Rows::fixed)
+        count({t.weight, t.lora_a, t.lora_b, t.d_weight, t.d_lora_a, t.d_lora_b});
     } else if (node.is<LstmOp>() && !node.backward) {
       const auto t = node.get<LstmOp>();
       count({t.weight_ih, t.weight_hh, t.weight_hr});

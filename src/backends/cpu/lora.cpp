@@ -32,12 +32,6 @@ Tensor slice_input(Context& c, int thread, const Lora& lora, const Tensor& x, co
   return dropped;
 }
 
-// result = scale * a * b^T
-void dot_rows(Context& c, const Tensor& result, const Tensor& a, const Tensor& b, float scale) {
-  c.simd.dot_rows(a.row(0), a.stride, b.row(0), b.stride, result.row(0), result.stride, a.rows, b.rows,
-                  a.cols, scale);
-}
-
 // Calls f(slice index, the slice's part of `block`, the column of lora_b at which that part starts).
 template <class Function>
 void each_slice_in(const Lora& lora, const Block& block, Function f) {
@@ -60,8 +54,9 @@ void project_down(Context& c, const Lora& lora, const Args<LinearOp>& t) {
   c.for_ranges(t.x.rows, kBandRows, [&](int64_t begin, int64_t end, int thread) {
     const Block band{begin, end - begin, 0, t.x.cols};
     for (int64_t s = 0; s < std::ssize(lora.slices); ++s) {
-      dot_rows(c, low_part(t.low, lora, s, band), slice_input(c, thread, lora, t.x, t.row_keys, s, band),
-               t.lora_a.row_range(s * lora.rank, lora.rank), lora.slices[s].scale);
+      dot_rows_here(c.simd, low_part(t.low, lora, s, band),
+                    slice_input(c, thread, lora, t.x, t.row_keys, s, band),
+                    t.lora_a.row_range(s * lora.rank, lora.rank), lora.slices[s].scale);
     }
   });
 }
@@ -78,8 +73,8 @@ void project_gradient_down(Context& c, const Lora& lora, const Args<LinearBackwa
   c.for_ranges(t.dy.rows, kBandRows, [&](int64_t begin, int64_t end, int) {
     each_slice_in(lora, {begin, end - begin, 0, t.dy.cols},
                   [&](int64_t s, const Block& own, int64_t b_column) {
-                    dot_rows(c, low_part(d_low, lora, s, own), part(t.dy, own),
-                             t.lora_b.col_range(b_column, own.cols), lora.slices[s].scale);
+                    dot_rows_here(c.simd, low_part(d_low, lora, s, own), part(t.dy, own),
+                                  t.lora_b.col_range(b_column, own.cols), lora.slices[s].scale);
                   });
   });
 }

@@ -1,33 +1,19 @@
 #include <algorithm>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/row_sums.h"
 
 namespace lathe::cpu {
 namespace {
 
-constexpr int64_t kChunkRows = 32;
-
-int64_t partial_bytes(int64_t rows, const Tensor& first, const Tensor& second) {
-  return ceil_div(rows, kChunkRows) * (first.cols + second.cols) * 4;
-}
-
-// Calls body(row, d_first, d_second), which adds to two optional gradients. Each chunk of rows has sums of
-// its own, which are then added in order, so that threads neither collide nor change the result.
+// Calls body(row, d_first, d_second).
 template <class Body>
 void for_rows_with_sums(Context& c, int64_t rows, const Tensor& first, const Tensor& second,
                         const Body& body) {
-  const int64_t width = first.cols + second.cols;
-  c.for_ranges(rows, kChunkRows, [&](int64_t begin, int64_t end, int) {
-    float* sums = c.workspace + begin / kChunkRows * width;
-    std::fill_n(sums, width, 0.0f);
-    for (int64_t row = begin; row < end; ++row)
-      body(row, first ? sums : nullptr, second ? sums + first.cols : nullptr);
-  });
-  for (int64_t chunk = 0; chunk < ceil_div(rows, kChunkRows); ++chunk) {
-    const float* sums = c.workspace + chunk * width;
-    if (first) c.simd.add(first.row(0), sums, first.cols, first.row(0));
-    if (second) c.simd.add(second.row(0), sums + first.cols, second.cols, second.row(0));
-  }
+  for_chunks_with_sums(c, c.workspace, rows, first, second,
+                       [&](int64_t begin, int64_t end, float* d_first, float* d_second, int) {
+                         for (int64_t row = begin; row < end; ++row) body(row, d_first, d_second);
+                       });
 }
 
 void pass_values(const Heads& heads, const Tensor& from, const Tensor& to, int64_t row) {

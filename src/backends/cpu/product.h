@@ -50,4 +50,11 @@ inline void multiply_here(const VectorKernels& simd, const Tensor& result, const
                  accumulate, PanelFormat::f32, upcoming});
 }
 
+// result = scale * a * b^T, on the calling thread, for a few columns.
+inline void dot_rows_here(const VectorKernels& simd, const Tensor& result, const Tensor& a, const Tensor& b,
+                          float scale) {
+  simd.dot_rows(a.row(0), a.stride, b.row(0), b.stride, result.row(0), result.stride, a.rows, b.rows, a.cols,
+                scale);
+}
+
 }  // namespace lathe::cpu

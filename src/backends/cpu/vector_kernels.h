@@ -57,6 +57,11 @@ struct NormRow {
   const float* gain;
 };
 
+struct RescaleRow {
+  const float *scale, *bias;
+  int64_t width;
+};
+
 // Of `count` scores (a multiple of the lanes), only [first, end) are visible. The rest may hold anything.
 struct ScoreRow {
   float* scores;
@@ -102,6 +107,10 @@ struct VectorKernels {
   void (*activate)(Activation, const float* x, const float* up, int64_t count, float* y);
   void (*activate_backward)(Activation, const float* x, const float* up, const float* dy, int64_t count,
                             float* dx, float* d_up);
+  void (*rescale)(const RescaleRow&, const float* x, float* y);
+  // dx may lie over x or dy.
+  void (*rescale_backward)(const RescaleRow&, const float* x, const float* dy, float* dx, float* d_scale,
+                           float* d_bias);
 
   // bias, d_sum, d_gain and d_bias may be null.
   void (*norm)(const NormRow&, const float* x, const float* bias, float* y);

@@ -96,6 +96,22 @@ LATHE_INLINE void each_point(Activation function, const float* x, int64_t count,
   });
 }
 
+void rescale(const RescaleRow& row, const float* x, float* y) {
+  const RescaleRow r = row;
+  each_vector(r.width, [=](auto at) { at.put(y, at(r.scale) * (at(x) + at(r.bias))); });
+}
+
+void rescale_backward(const RescaleRow& row, const float* x, const float* dy, float* dx, float* d_scale,
+                      float* d_bias) {
+  const RescaleRow r = row;
+  each_vector(r.width, [=](auto at) {
+    const Vec upstream = at(dy), gradient = upstream * at(r.scale);
+    at.put(d_scale, fma(upstream, at(x) + at(r.bias), at(d_scale)));
+    at.put(d_bias, at(d_bias) + gradient);
+    at.put(dx, gradient);
+  });
+}
+
 void adamw(const AdamWStep& step, int64_t count, float* weights, float* gradients, float* mean,
            float* variance) {
   const AdamWStep s = step;
