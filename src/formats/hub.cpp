@@ -15,7 +15,6 @@ namespace {
 
 constexpr const char* kConfig = "config.json";
 constexpr const char* kAdapterConfig = "adapter_config.json";
-constexpr const char* kIndex = "model.safetensors.index.json";
 
 struct HubName {
   std::string repository;
@@ -80,12 +79,16 @@ std::string gather(ModelFiles needed, const Path& snapshot,
 
   const bool adapter_weights = adapter && get("adapter_model.safetensors");
   if (!model) return adapter_weights ? "" : "adapter_model.safetensors";
-  if (get("model.safetensors")) return "";
-  if (!get(kIndex)) return adapter_weights ? "" : "model.safetensors";
-  for (const std::string& shard : read_shard_names(snapshot / kIndex)) {
-    if (!get(shard)) return shard;
+  for (const std::string single : {"model.safetensors", "pytorch_model.bin"}) {
+    if (get(single)) return "";
+    const std::string index = single + ".index.json";
+    if (!get(index)) continue;
+    for (const std::string& shard : read_shard_names(snapshot / index)) {
+      if (!get(shard)) return shard;
+    }
+    return "";
   }
-  return "";
+  return adapter_weights ? "" : "model.safetensors or pytorch_model.bin";
 }
 
 class HubModel {
@@ -120,12 +123,8 @@ class HubModel {
       return true;
     });
     if (!lacking.empty()) {
-      fail_input(
-          "{}: has no {} on the hub. {}", name_.repository, lacking,
-          lacking.ends_with(".safetensors")
-              ? "Only safetensors weights are read: choose a repository or @revision that has them, or load "
-                "the model in transformers and call save_pretrained()."
-              : "Choose a repository in the transformers layout.");
+      fail_input("{}: has no {} on the hub. Choose a repository or @revision in the transformers layout.",
+                 name_.repository, lacking);
     }
     // Last, so that an update that breaks off leaves the earlier snapshot in use.
     for (const std::string& file : missing) cache_.remember_missing(commit, file);

@@ -10,6 +10,7 @@
 #include "core/progress.h"
 #include "core/tensor.h"
 #include "formats/repository_files.h"
+#include "formats/torch_file.h"
 
 namespace lathe {
 namespace {
@@ -167,7 +168,7 @@ std::vector<std::string> distinct_shards(const std::map<std::string, std::string
   return {shards.begin(), shards.end()};
 }
 
-TensorFiles read_shards(const Path& index) {
+TensorFiles read_shards(const Path& index, TensorFiles (*read_shard)(const Path&)) {
   const auto shard_of = read_weight_map(index);
   TensorFiles all;
   for (const std::string& shard : distinct_shards(shard_of)) {
@@ -176,7 +177,7 @@ TensorFiles read_shards(const Path& index) {
       fail_input("{}: is missing, though {} lists it. Download or copy this shard.", path.string(),
                  index.filename().string());
     }
-    TensorFiles part = read_safetensors(path);
+    TensorFiles part = read_shard(path);
     all.metadata.merge(part.metadata);
     // Where two shards hold one name, the index decides.
     for (auto& [name, tensor] : part.tensors) {
@@ -218,8 +219,8 @@ TensorFiles read_shards(const Path& index) {
   for (const std::string& name : names) {
     if (name.starts_with("pytorch_model")) {
       fail_input(
-          "{}: has its weights only in PyTorch's pickle format ({}). Load the model in transformers and "
-          "call save_pretrained(), which writes model.safetensors.",
+          "{}: has {}, but no pytorch_model.bin or pytorch_model.bin.index.json that can be opened. Copy the "
+          "index too, and the files behind any links.",
           place, name);
     }
   }
@@ -264,7 +265,10 @@ TensorFiles read_safetensors(const Path& path) {
 TensorFiles read_model_weights(const Path& folder) {
   if (const Path single = folder / "model.safetensors"; is_present(single)) return read_safetensors(single);
   if (const Path index = folder / "model.safetensors.index.json"; is_present(index))
-    return read_shards(index);
+    return read_shards(index, read_safetensors);
+  if (const Path single = folder / "pytorch_model.bin"; is_present(single)) return read_torch_file(single);
+  if (const Path index = folder / "pytorch_model.bin.index.json"; is_present(index))
+    return read_shards(index, read_torch_file);
   explain_missing_weights(folder);
 }
 

@@ -68,9 +68,9 @@ std::vector<TokenId> untrained_tokens(const Model& model, const std::vector<Exam
     }
   }
   const StoredTensor& head = model.tensors.at(model.graph().parameters[model.architecture.head].name());
-  const int64_t width = head.shape[1], element = size_of(head.dtype.value());
+  const int64_t width = head.shape[1];
   const auto read = [&](int64_t id, std::vector<float>& row) {
-    convert(row.data(), DType::f32, head.bytes.data() + id * width * element, *head.dtype, std::ssize(row));
+    head.read(id * width, std::ssize(row), row.data(), DType::f32);
   };
   // Rows that were never trained start alike or are pushed the same way, and end within a few percent of each
   // other. The first columns are enough to see it.

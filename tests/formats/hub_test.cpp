@@ -172,6 +172,11 @@ TEST_F(Hub, FetchesShardsAdaptersAndBareTokenizers) {
       {"model.safetensors.index.json", R"({"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}})"}};
   EXPECT_THAT(names_in(fetch()), UnorderedElementsAre("config.json", "model.safetensors.index.json",
                                                       "a.safetensors", "b.safetensors"));
+  files = {{"config.json", kConfig},
+           {"a.bin", "A"},
+           {"pytorch_model.bin.index.json", R"({"weight_map": {"x": "a.bin"}})"}};
+  EXPECT_THAT(names_in(resolve_model("owner/pickled", ModelFiles::weights)),
+              UnorderedElementsAre("config.json", "pytorch_model.bin.index.json", "a.bin"));
   files = {{"adapter_config.json", "{}"}, {"adapter_model.safetensors", "lora"}};
   EXPECT_THAT(names_in(resolve_model("owner/adapter", ModelFiles::weights)),
               UnorderedElementsAre("adapter_config.json", "adapter_model.safetensors"));
@@ -268,7 +273,8 @@ TEST_F(Hub, ExplainsRefusalsWithoutTheToken) {
   EXPECT_THAT(fetch, ThrowsMessage<InputError>(Not(HasSubstr("hf_secret"))));
   spoil_hub = [](MockReply&) {};
   files.erase("model.safetensors");
-  EXPECT_THAT(fetch, refuses_with("has no model.safetensors", "save_pretrained"));
+  files.erase("pytorch_model.bin");
+  EXPECT_THAT(fetch, refuses_with("has no model.safetensors or pytorch_model.bin", "transformers layout"));
 }
 
 TEST_F(Hub, RefusesNamesFromTheServerThatLeaveTheFolder) {

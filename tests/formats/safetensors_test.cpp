@@ -118,7 +118,7 @@ TEST(ModelWeights, ReadsShardsThroughLinksAndNamesABadOne) {
 TEST(ModelWeights, ExplainsAFolderWithoutThem) {
   const std::pair<const char*, const char*> cases[] = {
       {"config.json", "holds no weights"},
-      {"pytorch_model.bin", "save_pretrained"},
+      {"pytorch_model-00001-of-00002.bin", "Copy the index"},
       {"adapter_config.json", "--adapter"},
       {"model-00001-of-00002.safetensors", "Copy the index"}};
   for (const auto& [file, advice] : cases) {
