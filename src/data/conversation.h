@@ -14,6 +14,7 @@ struct Conversation {
   Json messages = Json::array();
   Json tools;                 // an array, or null
   std::vector<bool> trained;  // for each assistant message
+  std::string input;  // what the last user turn ends with, after a blank line; a prompt style places it
 
   void add(std::string_view role, const std::string& content, bool train = true);
   // Takes messages in OpenAI's or ShareGPT's spelling. `name` is where they came from, for errors.

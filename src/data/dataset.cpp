@@ -1,9 +1,11 @@
 #include "data/dataset.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
 #include "core/progress.h"
+#include "data/data_files.h"
 #include "data/layout.h"
 #include "data/plain_text.h"
 #include "data/records.h"
@@ -26,31 +28,30 @@ std::string list_lines(const std::vector<int64_t>& lines) {
 
 // Each piece opens with an untrained token, the BOS or else the token before it, so every other is trained
 // once.
-Dataset split_text(const RecordFile& file, const TextFormat& format, int64_t max_length,
-                   ThreadPool& threads) {
+void split_text(RecordFile& file, const TextFormat& format, int64_t max_length, ThreadPool& threads,
+                ExampleStore& examples) {
   const Tokenizer& tokenizer = *format.tokenizer;
-  std::vector<TokenId> ids = encode_long_text(tokenizer, file.text(), threads);
-  if (format.end_of_text && (ids.empty() || ids.back() != format.end_of_text))
-    ids.push_back(*format.end_of_text);
-  const bool adds_bos = !encode_opening(tokenizer, "").ids.empty();
-  const auto line_breaks = [&](TokenId id) {
-    const std::string bytes = tokenizer.token_bytes(id, false);
-    return std::count(bytes.begin(), bytes.end(), '\n');
-  };
-
-  Dataset dataset{.kind = "text"};
+  const std::vector<TokenId> bos = encode_opening(tokenizer, "").ids;
+  Example piece;
+  std::optional<TokenId> last;
   int64_t line = 1;
-  for (size_t next = 1; next < ids.size();) {
-    Example piece{.ids = {adds_bos ? ids.front() : ids[next - 1]}, .trained = {false}};
-    for (; next < ids.size() && std::ssize(piece.ids) < max_length; ++next) {
-      line += line_breaks(ids[next - 1]);
-      if (piece.line == 0) piece.line = line;
-      piece.ids.push_back(ids[next]);
-    }
-    piece.trained.resize(piece.ids.size(), true);
-    dataset.examples.push_back(std::move(piece));
+  const auto take = [&](TokenId id) {
+    const std::optional<TokenId> before = std::exchange(last, id);
+    if (!before) return;
+    const std::string bytes = tokenizer.token_bytes(*before, false);
+    line += std::count(bytes.begin(), bytes.end(), '\n');
+    if (piece.ids.empty()) piece = {{bos.empty() ? *before : bos[0]}, {false}, line};
+    piece.ids.push_back(id);
+    piece.trained.push_back(true);
+    if (std::ssize(piece.ids) == max_length) examples.add(std::exchange(piece, {}));
+  };
+  LongTextEncoder encoder(tokenizer, threads);
+  for (;; file.next_block()) {
+    for (const TokenId id : encoder.add(file.text(), file.is_last_block())) take(id);
+    if (file.is_last_block()) break;
   }
-  return dataset;
+  if (format.end_of_text && last != format.end_of_text) take(*format.end_of_text);
+  if (!piece.ids.empty()) examples.add(piece);
 }
 
 struct EncodedRow {
@@ -61,98 +62,138 @@ struct EncodedRow {
   TemplateGaps gaps;
 };
 
-void warn_of_gaps(const std::string& name, const std::vector<EncodedRow>& rows) {
-  if (std::any_of(rows.begin(), rows.end(), [](const EncodedRow& row) { return row.gaps.tool_calls; }))
-    warn(
-        fmt::format("{}: the chat template ignores tool calls, so they are trained as lines of JSON.", name));
-  if (std::any_of(rows.begin(), rows.end(), [](const EncodedRow& row) { return row.gaps.tools; })) {
-    warn(
-        fmt::format("{}: the chat template ignores \"tools\". Describe them in a system message if the model "
-                    "should see them.",
-                    name));
-  }
+EncodedRow encode_row(const Json& json, const RowShape& shape, const TextFormat& format, int64_t max_length) {
+  EncodedRow row;
+  const RowContent content = read_row(json, shape);
+  check_same_shape(json, shape);
+  Example& example = row.example = lay_out_example(content, format, row.gaps);
+  const auto* pair = std::get_if<Pair>(&content);
+  row.answer_is_blank = pair && trimmed(pair->completion).empty();
+  row.full_length = std::ssize(example.ids);
+  row.has_answer = trains_anything(example);
+  example.ids.resize(std::min(row.full_length, max_length));
+  example.trained.resize(example.ids.size());
+  return row;
 }
 
-// Keeps the rows that train something, and says what happened to the others.
-void sort_out(const std::string& name, std::vector<EncodedRow>& rows, int64_t max_length, Dataset& dataset) {
-  std::vector<int64_t> cut_short;
-  std::vector<int64_t> cut_away;
-  std::vector<int64_t> unanswered;
-  std::vector<int64_t> blank;
-  int64_t longest = 0;
-  for (EncodedRow& row : rows) {
+// Keeps a file's rows that train something, and says what happened to the others.
+class RowSorter {
+ public:
+  RowSorter(Dataset& dataset, int64_t max_length) : dataset_(dataset), max_length_(max_length) {}
+
+  void add(const EncodedRow& row) {
     const int64_t line = row.example.line;
-    if (row.has_answer) longest = std::max(longest, row.full_length);
+    ++rows_;
+    gaps_ = {gaps_.tools || row.gaps.tools, gaps_.tool_calls || row.gaps.tool_calls};
+    if (row.has_answer) longest_ = std::max(longest_, row.full_length);
     if (trains_anything(row.example)) {
-      if (row.full_length > max_length) cut_short.push_back(line);
-      if (row.answer_is_blank) blank.push_back(line);
-      dataset.examples.push_back(std::move(row.example));
+      if (row.full_length > max_length_) cut_short_.push_back(line);
+      if (row.answer_is_blank) blank_.push_back(line);
+      dataset_.examples.add(row.example);
     } else {
-      (row.has_answer ? cut_away : unanswered).push_back(line);
-      dataset.dropped_lines.push_back(line);
+      (row.has_answer ? cut_away_ : unanswered_).push_back(line);
+      dataset_.dropped_lines.push_back(line);
     }
   }
-  dataset.truncated = std::ssize(cut_short);
 
-  const std::string raise = fmt::format("Raise --max-length: the longest row has {} tokens.", longest);
-  if (dataset.examples.empty() && !cut_away.empty()) {
-    fail_input("{}: nothing is left to train on: no answer starts within {} tokens ({}). {}", name,
-               max_length, list_lines(cut_away), raise);
+  void finish(const std::string& name) {
+    dataset_.truncated += std::ssize(cut_short_);
+    warn_of_gaps(name);
+    const std::string raise = fmt::format("Raise --max-length: the longest row has {} tokens.", longest_);
+    const bool kept_none = std::ssize(cut_away_) + std::ssize(unanswered_) == rows_;
+    if (kept_none && !cut_away_.empty()) {
+      fail_input("{}: nothing is left to train on: no answer starts within {} tokens ({}). {}", name,
+                 max_length_, list_lines(cut_away_), raise);
+    }
+    if (kept_none) {
+      fail_input(
+          "{}: nothing to train on: no row has text or an assistant turn of weight 1 ({}). Add answers.",
+          name, list_lines(unanswered_));
+    }
+    const auto report = [&](const std::vector<int64_t>& lines, const char* verb, const std::string& reason,
+                            const std::string& remedy) {
+      if (lines.empty()) return;
+      warn(fmt::format("{}: {} {} of {} rows {} ({}).{}", name, verb, format_count(std::ssize(lines)),
+                       format_count(rows_), reason, list_lines(lines), remedy));
+    };
+    report(cut_short_, "truncated", fmt::format("to {} tokens", max_length_), " " + raise);
+    report(cut_away_, "dropped", fmt::format("whose answer starts after {} tokens", max_length_),
+           " " + raise);
+    report(unanswered_, "dropped", "with nothing to train on", "");
+    report(blank_, "kept", "whose answer is blank", " They teach the model to stop at once.");
   }
-  if (dataset.examples.empty()) {
-    fail_input("{}: nothing to train on: no row has text or an assistant turn of weight 1 ({}). Add answers.",
-               name, list_lines(unanswered));
+
+ private:
+  void warn_of_gaps(const std::string& name) const {
+    if (gaps_.tool_calls)
+      warn(fmt::format("{}: the chat template ignores tool calls, so they are trained as lines of JSON.",
+                       name));
+    if (gaps_.tools) {
+      warn(fmt::format(
+          "{}: the chat template ignores \"tools\". Describe them in a system message if the model "
+          "should see them.",
+          name));
+    }
   }
-  const auto report = [&](const std::vector<int64_t>& lines, const char* verb, const std::string& reason,
-                          const std::string& remedy) {
-    if (lines.empty()) return;
-    warn(fmt::format("{}: {} {} of {} rows {} ({}).{}", name, verb, format_count(std::ssize(lines)),
-                     format_count(std::ssize(rows)), reason, list_lines(lines), remedy));
-  };
-  report(cut_short, "truncated", fmt::format("to {} tokens", max_length), " " + raise);
-  report(cut_away, "dropped", fmt::format("whose answer starts after {} tokens", max_length), " " + raise);
-  report(unanswered, "dropped", "with nothing to train on", "");
-  report(blank, "kept", "whose answer is blank", " They teach the model to stop at once.");
-}
 
-}  // namespace
+  Dataset& dataset_;
+  int64_t max_length_, rows_ = 0, longest_ = 0;
+  TemplateGaps gaps_;
+  std::vector<int64_t> cut_short_, cut_away_, unanswered_, blank_;  // lines
+};
 
-Dataset load_dataset(const Path& path, const RowKeys& keys, const TextFormat& format, int64_t max_length,
-                     ThreadPool& threads) {
-  if (max_length < 2) fail_input("--max-length is {}, but an example needs at least 2 tokens.", max_length);
-  const bool names_pair = !keys.prompt.empty() || !keys.completion.empty();
-  if (names_pair && !keys.text.empty())
-    fail_input("--text-key does not go with --prompt-key or --completion-key. Use one or the other.");
-  if (!format.tokenizer)
-    fail_input("{}: reading examples needs a tokenizer, and the model has none.", path.string());
-  const RecordFile file(path, names_pair || !keys.text.empty());
+// Returns the kind of its examples.
+std::string add_file(const Path& path, const RowKeys& keys, const TextFormat& format, int64_t max_length,
+                     ThreadPool& threads, Dataset& dataset) {
+  // Small, because a block of short rows takes twenty times its size until they are stored.
+  constexpr size_t kBlockBytesPerThread = 128 << 10;
+  const bool names_keys = !keys.prompt.empty() || !keys.completion.empty() || !keys.text.empty();
+  RecordFile file(path, names_keys, kBlockBytesPerThread * threads.size());
+  const size_t earlier = dataset.examples.size();
+  dataset.files[earlier] = path.string();
   if (!file.holds_rows()) {
-    Dataset dataset = split_text(file, format, max_length, threads);
-    if (dataset.examples.empty()) fail_input("{}: is too short to train on. Add more text.", path.string());
-    return dataset;
+    split_text(file, format, max_length, threads, dataset.examples);
+    if (dataset.examples.size() == earlier)
+      fail_input("{}: is too short to train on. Add more text.", path.string());
+    return "text";
   }
 
   RowShape shape;
   file.visit(0, [&](const Json& row) { shape = find_example_shape(row, keys); });
-  std::vector<EncodedRow> rows(file.size());
-  file.visit_all(threads, [&](int64_t index, const Json& json) {
-    EncodedRow& row = rows[index];
-    Example& example = row.example;
-    const RowContent content = read_row(json, shape);
-    check_same_shape(json, shape);
-    example = lay_out_example(content, format, row.gaps);
-    const auto* pair = std::get_if<Pair>(&content);
-    row.answer_is_blank = pair && trimmed(pair->completion).empty();
-    example.line = file.line(index);
-    row.full_length = std::ssize(example.ids);
-    row.has_answer = trains_anything(example);
-    example.ids.resize(std::min(row.full_length, max_length));
-    example.ids.shrink_to_fit();
-    example.trained.resize(example.ids.size());
-  });
-  Dataset dataset{.kind = shape.kind};
-  warn_of_gaps(path.string(), rows);
-  sort_out(path.string(), rows, max_length, dataset);
+  RowSorter sorter(dataset, max_length);
+  for (;; file.next_block()) {
+    std::vector<EncodedRow> rows(file.size());
+    file.visit_all(threads, [&](int64_t index, const Json& json) {
+      rows[index] = encode_row(json, shape, format, max_length);
+      rows[index].example.line = file.line(index);
+    });
+    for (const EncodedRow& row : rows) sorter.add(row);
+    if (file.is_last_block()) break;
+  }
+  sorter.finish(path.string());
+  return shape.kind;
+}
+
+}  // namespace
+
+std::string Dataset::place_of(size_t example) const {
+  return fmt::format("{}:{}", std::prev(files.upper_bound(example))->second, examples.line(example));
+}
+
+Dataset load_dataset(const std::vector<Path>& paths, const RowKeys& keys, const TextFormat& format,
+                     int64_t max_length, ThreadPool& threads) {
+  if (max_length < 2) fail_input("--max-length is {}, but an example needs at least 2 tokens.", max_length);
+  if ((!keys.prompt.empty() || !keys.completion.empty()) && !keys.text.empty())
+    fail_input("--text-key does not go with --prompt-key or --completion-key. Use one or the other.");
+  if (paths.empty()) fail_input("name a file of examples with --data.");
+  if (!format.tokenizer)
+    fail_input("{}: reading examples needs a tokenizer, and the model has none.", paths[0].string());
+  Dataset dataset;
+  for (const Path& path : data_files(paths)) {
+    const std::string kind = add_file(path, keys, format, max_length, threads, dataset);
+    if (dataset.kind.find(kind) == std::string::npos)
+      dataset.kind += (dataset.kind.empty() ? "" : " and ") + kind;
+  }
   return dataset;
 }
 

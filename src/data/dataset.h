@@ -1,12 +1,13 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "core/files.h"
 #include "core/threads.h"
-#include "data/example.h"
+#include "data/example_store.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
@@ -27,15 +28,20 @@ struct TextFormat {
 };
 
 struct Dataset {
-  std::vector<Example> examples;
-  std::string kind;  // "messages", "sharegpt", "alpaca", "prompt/completion" or "text"
+  ExampleStore examples;
+  std::string
+      kind;  // "messages", "sharegpt", "alpaca", "prompt/completion" or "text"; several, if files differ
   int64_t truncated = 0;
-  std::vector<int64_t> dropped_lines;  // rows left with no trained token
+  std::vector<int64_t> dropped_lines;   // rows left with no trained token
+  std::map<size_t, std::string> files;  // by the index of their first example, as loaded
+
+  // "FILE:LINE"
+  std::string place_of(size_t example) const;
 };
 
-// Reads a file of examples and cuts each at `max_length`. Warns about what was cut or dropped, and refuses a
-// file that leaves nothing to train on.
-Dataset load_dataset(const Path& path, const RowKeys& keys, const TextFormat& format, int64_t max_length,
-                     ThreadPool& threads);
+// Reads files and folders of examples, a block at a time, and cuts each example at `max_length`. Warns about
+// what was cut or dropped, and refuses a file that leaves nothing to train on.
+Dataset load_dataset(const std::vector<Path>& paths, const RowKeys& keys, const TextFormat& format,
+                     int64_t max_length, ThreadPool& threads);
 
 }  // namespace lathe

@@ -4,33 +4,18 @@
 
 #include "core/error.h"
 #include "data/plain_text.h"
+#include "data/prompt_style.h"
 
 namespace lathe {
 namespace {
 
-// Word for word what models tuned on Stanford Alpaca have seen.
-std::string alpaca_prompt(const Pair& pair) {
-  if (pair.input.empty()) {
-    return fmt::format(
-        "Below is an instruction that describes a task. Write a response that appropriately completes the "
-        "request.\n\n### Instruction:\n{}\n\n### Response:",
-        pair.prompt);
-  }
-  return fmt::format(
-      "Below is an instruction that describes a task, paired with an input that provides further context. "
-      "Write "
-      "a response that appropriately completes the request.\n\n### Instruction:\n{}\n\n### Input:\n{}\n\n"
-      "### Response:",
-      pair.prompt, pair.input);
-}
-
 std::string plain_prompt(const Pair& pair) {
   return (pair.system.empty() ? "" : pair.system + "\n\n") +
-         (pair.alpaca ? alpaca_prompt(pair) : pair.request());
+         (pair.alpaca ? alpaca_prompt(pair.prompt, pair.input) : pair.request());
 }
 
 Conversation opening_turns(const Pair& pair) {
-  Conversation chat;
+  Conversation chat{.input = pair.input};
   if (!pair.system.empty()) chat.add("system", pair.system);
   chat.add("user", pair.request());
   return chat;
@@ -117,11 +102,21 @@ bool renders_calls(const ChatTemplate& chat_template, const Conversation& chat) 
   return chat_template.render(probed, chat.tools, false).find(kProbe) != std::string::npos;
 }
 
-// A template that knows nothing of tool calls would turn each into an empty answer.
-Json messages_for(const ChatTemplate& chat_template, const Conversation& chat, TemplateGaps& gaps) {
+// Gives the last user turn's instruction and input as fields of their own too.
+void part_request(Json& messages, const std::string& input) {
+  const auto request = std::find_if(messages.rbegin(), messages.rend(),
+                                    [](const Json& message) { return message["role"] == "user"; });
+  const auto content = (*request)["content"].get<std::string>();
+  (*request)["instruction"] = content.substr(0, content.size() - input.size() - 2);
+  (*request)["input"] = input;
+}
+
+Json messages_for(const TextFormat& format, const Conversation& chat, TemplateGaps& gaps) {
   Json messages = chat.messages;
+  if (!chat.input.empty() && has_prompt_style(format)) part_request(messages, chat.input);
+  // A template that knows nothing of tool calls would turn each into an empty answer.
   const auto has_calls = [](const Json& message) { return message.contains("tool_calls"); };
-  if (std::none_of(messages.begin(), messages.end(), has_calls) || renders_calls(chat_template, chat))
+  if (std::none_of(messages.begin(), messages.end(), has_calls) || renders_calls(*format.chat, chat))
     return messages;
   gaps.tool_calls = true;
   for (Json& message : messages) {
@@ -146,32 +141,38 @@ std::vector<TextSpan> trained_answers(const RenderedChat& rendered, const std::v
   return answers;
 }
 
-Example lay_out_chat(const Conversation& chat, const TextFormat& format, TemplateGaps& gaps) {
-  if (!format.chat) return lay_out_plain_chat(chat, format, false);
-  const Json messages = messages_for(*format.chat, chat, gaps);
-  const RenderedChat rendered = format.chat->render_for_training(messages, chat.tools);
-  if (!chat.tools.is_null() && format.chat->render(messages, Json(), false) == rendered.text)
-    gaps.tools = true;
+Example lay_out_rendered(const TextFormat& format, const std::string& text, size_t prompt_bytes,
+                         const std::vector<TextSpan>& answers) {
   Example example;
-  append_masked(example, format.tokenizer->encode(rendered.text, false), 0, 0,
-                trained_answers(rendered, chat.trained));
+  append_after_prompt(example, *format.tokenizer, text, prompt_bytes, answers,
+                      [&](std::string_view part) { return format.tokenizer->encode(part, false); });
   return example;
 }
 
-Example lay_out_pair(const Pair& pair, const TextFormat& format) {
-  Example example;
+Example lay_out_chat(const Conversation& chat, const TextFormat& format, TemplateGaps& gaps) {
+  if (!format.chat) return lay_out_plain_chat(chat, format, false);
+  const Json messages = messages_for(format, chat, gaps);
+  const RenderedChat rendered = format.chat->render_for_training(messages, chat.tools);
+  if (!chat.tools.is_null() && format.chat->render(messages, Json(), false) == rendered.text)
+    gaps.tools = true;
+  // A style may well end in a space, which would merge into the answer.
+  const bool keeps_prompt = !rendered.answers.empty() && has_prompt_style(format);
+  return lay_out_rendered(format, rendered.text, keeps_prompt ? rendered.answers[0].begin : 0,
+                          trained_answers(rendered, chat.trained));
+}
+
+Example lay_out_pair(const Pair& pair, const TextFormat& format, TemplateGaps& gaps) {
   if (!format.chat) {
+    Example example;
     append_exchange(example, format, plain_prompt(pair), pair.completion, true);
     return example;
   }
-  Conversation chat = opening_turns(pair);
-  const std::string prompt = format.chat->render(chat.messages, Json(), true);
-  chat.add("assistant", pair.completion);
-  const RenderedChat rendered = format.chat->render_for_training(chat.messages, Json());
-  const size_t prompt_bytes = rendered.text.starts_with(prompt) ? prompt.size() : 0;
-  append_after_prompt(example, *format.tokenizer, rendered.text, prompt_bytes, rendered.answers,
-                      [&](std::string_view text) { return format.tokenizer->encode(text, false); });
-  return example;
+  Json messages = messages_for(format, opening_turns(pair), gaps);
+  const std::string prompt = format.chat->render(messages, Json(), true);
+  messages.push_back({{"role", "assistant"}, {"content", pair.completion}});
+  const RenderedChat rendered = format.chat->render_for_training(messages, Json());
+  return lay_out_rendered(format, rendered.text, rendered.text.starts_with(prompt) ? prompt.size() : 0,
+                          rendered.answers);
 }
 
 }  // namespace
@@ -181,7 +182,7 @@ Example lay_out_example(const RowContent& content, const TextFormat& format, Tem
   if (const auto* chat = std::get_if<Conversation>(&content)) {
     example = lay_out_chat(*chat, format, gaps);
   } else if (const auto* pair = std::get_if<Pair>(&content)) {
-    example = lay_out_pair(*pair, format);
+    example = lay_out_pair(*pair, format, gaps);
   } else if (const auto& text = std::get<std::string>(content); !text.empty()) {
     append_exchange(example, format, "", text, true);
   }
@@ -201,7 +202,7 @@ std::vector<TokenId> lay_out_transcript(const Conversation& chat, const TextForm
                                         bool add_generation_prompt) {
   if (!format.chat) return lay_out_plain_chat(chat, format, add_generation_prompt).ids;
   TemplateGaps gaps;
-  const Json messages = messages_for(*format.chat, chat, gaps);
+  const Json messages = messages_for(format, chat, gaps);
   return format.tokenizer->encode(format.chat->render(messages, chat.tools, add_generation_prompt), false)
       .ids;
 }

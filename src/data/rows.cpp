@@ -151,6 +151,7 @@ RowContent read_row(const Json& row, const RowShape& shape) {
   } else {
     if (has_history) add_history(chat, *history);
     chat.add("user", pair.request());
+    if (!second_is_list) chat.input = pair.input;
   }
   if (second_is_list) {
     chat.add_all(*second, shape.second);

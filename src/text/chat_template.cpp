@@ -114,12 +114,14 @@ Rendering render_in_any_form(const RenderChat& render, const List& messages, boo
 class BoundTemplate {
  public:
   BoundTemplate(const std::string& source, const Json& variables, const std::string& file)
-      : template_(source, file) {
+      : source_(source), template_(source, file) {
     variables_.set("documents", nullptr);
     for (const auto& [name, value] : variables.items()) variables_.set(name, to_value(value));
     const Value* eos = variables_.find("eos_token");
     frame_ = AnswerFrame::probe(renderer(nullptr), eos != nullptr && eos->is_string() ? eos->string() : "");
   }
+
+  const std::string& source() const { return source_; }
 
   // Holds the clock still, so that its renderings can be compared.
   RenderChat renderer(const Json& tools) const {
@@ -144,10 +146,17 @@ class BoundTemplate {
   }
 
  private:
+  std::string source_;
   jinja::Template template_;
   jinja::DictBuilder variables_;
   AnswerFrame frame_;
 };
+
+Json tokens_of(const TokenizerConfig& config) {
+  Json variables = Json::object();
+  for (const auto& [role, token] : config.named_tokens) variables[role] = token.content;
+  return variables;
+}
 
 }  // namespace
 
@@ -162,8 +171,7 @@ struct ChatTemplate::State {
 
 std::optional<ChatTemplate> ChatTemplate::load(const Path& folder) {
   const TokenizerConfig config = TokenizerConfig::read(folder);
-  Json variables = Json::object();
-  for (const auto& [role, token] : config.named_tokens) variables[role] = token.content;
+  const Json variables = tokens_of(config);
   const bool in_files = std::filesystem::exists(folder / "chat_template.jinja");
   const auto named = [&](const std::string& name, const Path& file) -> std::optional<BoundTemplate> {
     if (in_files && std::filesystem::exists(file))
@@ -178,10 +186,17 @@ std::optional<ChatTemplate> ChatTemplate::load(const Path& folder) {
       State{std::move(*usual), named("tool_use", folder / "additional_chat_templates/tool_use.jinja")});
 }
 
+ChatTemplate ChatTemplate::with_tokens_of(const Path& folder, const std::string& source,
+                                          const std::string& file_name) {
+  return {source, tokens_of(TokenizerConfig::read(folder)), file_name};
+}
+
 ChatTemplate::ChatTemplate(State state) : state_(std::make_shared<State>(std::move(state))) {}
 
 ChatTemplate::ChatTemplate(const std::string& source, const Json& variables, const std::string& file_name)
     : ChatTemplate(State{BoundTemplate(source, variables, file_name)}) {}
+
+const std::string& ChatTemplate::source() const { return state_->usual.source(); }
 
 std::string ChatTemplate::render(const Json& messages, const Json& tools, bool add_generation_prompt) const {
   return render_in_any_form(state_->choose(tools).renderer(tools), prepare_messages(messages),

@@ -24,8 +24,15 @@ class ChatTemplate {
   // From chat_template.jinja or tokenizer_config.json. Empty if the folder has no template.
   static std::optional<ChatTemplate> load(const Path& folder);
 
+  // Another template, which may read the special tokens of the folder's tokenizer.
+  static ChatTemplate with_tokens_of(const Path& folder, const std::string& source,
+                                     const std::string& file_name);
+
   // `variables` is an object of what the template may read besides the chat, such as bos_token.
   ChatTemplate(const std::string& source, const Json& variables, const std::string& file_name);
+
+  // The Jinja for chats without tools.
+  const std::string& source() const;
 
   std::string render(const Json& messages, const Json& tools, bool add_generation_prompt) const;
   RenderedChat render_for_training(const Json& messages, const Json& tools) const;

@@ -15,7 +15,7 @@ Dataset load(const std::string& bytes, const TextFormat& format = base_format(),
              int64_t max_length = 1000, const char* name = "rows.jsonl") {
   const TempFolder folder;
   static ThreadPool threads(2);
-  return load_dataset(folder.write(name, bytes), keys, format, max_length, threads);
+  return load_dataset({folder.write(name, bytes)}, keys, format, max_length, threads);
 }
 
 std::string first(const std::string& bytes, const TextFormat& format = base_format(),

@@ -50,7 +50,7 @@ TEST(Prompts, ATrainingRowGivesTheStartOfItsExample) {
     for (const TextFormat& format : {base_format(), chat_format(kMarkerTemplate)}) {
       std::vector<TokenId> ids = read_prompts(path, "", format, PromptUse::generate, kVocabulary).at(0).ids;
       ids.insert(ids.end(), {format.tokenizer->find("o").value(), 1});
-      EXPECT_EQ(ids, load_dataset(path, {}, format, 1000, threads).examples.at(0).ids) << row;
+      EXPECT_EQ(ids, load_dataset({path}, {}, format, 1000, threads).examples.at(0).ids) << row;
     }
   }
 }
@@ -64,7 +64,7 @@ TEST(Prompts, AChatGivesTheStartOfItsExample) {
   const Path path = folder.write("row.json", Json{{"messages", answered}}.dump());
   ThreadPool threads(1);
   for (const TextFormat& format : {base_format(), chat_format(kHeaderTemplate)}) {
-    std::vector<TokenId> ids = load_dataset(path, {}, format, 1000, threads).examples.at(0).ids;
+    std::vector<TokenId> ids = load_dataset({path}, {}, format, 1000, threads).examples.at(0).ids;
     ids.resize(ids.size() - 2);  // the answer and its end
     EXPECT_EQ(encode_chat(messages, format), ids);
   }

@@ -1,0 +1,120 @@
+#include "data/data_files.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/progress.h"
+#include "formats/ascii.h"
+
+namespace lathe {
+namespace {
+
+namespace fs = std::filesystem;
+
+// What lies beside a published data set, and what Windows and Excel leave in folders.
+bool is_packaging(const Path& file) {
+  const std::string name = lower_case(file.filename().string());
+  return name.starts_with("~$") ||
+         is_one_of(name.substr(0, name.find('.')), {"readme", "license", "licence"}) ||
+         is_one_of(name, {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json",
+                          "desktop.ini", "thumbs.db"});
+}
+
+std::vector<Path> visible_files(const Path& folder) {
+  std::vector<Path> files;
+  std::error_code error, ignored;
+  fs::recursive_directory_iterator entry(folder, fs::directory_options::follow_directory_symlink, error);
+  for (; !error && entry != fs::end(entry); entry.increment(error)) {
+    const std::string name = entry->path().filename().string();
+    if (name.starts_with('.') || name == "__MACOSX") {
+      entry.disable_recursion_pending();
+    } else if (!entry->is_directory(ignored) && !is_packaging(name)) {
+      files.push_back(entry->path());
+    }
+  }
+  if (error)
+    fail_input("{}: cannot list its files: {}. Name them one by one.", folder.string(), error.message());
+  std::sort(files.begin(), files.end());
+  return files;
+}
+
+std::vector<Path> data_among(const std::vector<Path>& files) {
+  std::vector<Path> rows, texts;
+  for (const Path& file : files) {
+    if (const auto format = format_by_name(file)) (format == DataFormat::text ? texts : rows).push_back(file);
+  }
+  return rows.empty() ? texts : rows;
+}
+
+bool has_word(const Path& path, std::initializer_list<std::string_view> words) {
+  constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyz";
+  const std::string name = lower_case(path.string());
+  for (size_t begin = 0, end = 0; (begin = name.find_first_of(kLetters, end)) != name.npos;) {
+    end = name.find_first_not_of(kLetters, begin);
+    if (is_one_of(name.substr(begin, end - begin), words)) return true;
+  }
+  return false;
+}
+
+// Training on a set's test part would spoil its scores and give no sign of it.
+void refuse_mixed_splits(const Path& folder, const std::vector<Path>& files) {
+  Path training, held_out;
+  for (const Path& file : files) {
+    const Path name = file.lexically_relative(folder);
+    if (has_word(name, {"train", "training"})) {
+      training = name;
+    } else if (has_word(name, {"test", "valid", "validation", "val", "dev", "eval"})) {
+      held_out = name;
+    }
+  }
+  if (training.empty() || held_out.empty()) return;
+  fail_input("{}: holds both training data ({}) and held-out data ({}). Name the files that you mean.",
+             folder.string(), training.string(), held_out.string());
+}
+
+std::vector<Path> read_folder(const Path& folder) {
+  const std::vector<Path> all = visible_files(folder);
+  std::vector<Path> data = data_among(all);
+  if (data.empty()) {
+    fail_input(
+        "{}: is a folder with no JSON, JSONL, CSV, TSV or text file in it{}. Name a file in one of those "
+        "formats.",
+        folder.string(), all.empty() ? "" : fmt::format(" (found {})", all[0].filename().string()));
+  }
+  refuse_mixed_splits(folder, data);
+  if (data.size() < all.size()) {
+    const Path& other = *std::mismatch(data.begin(), data.end(), all.begin()).second;
+    warn(fmt::format("{}: left out {} of {} files, such as {}. Name them if they are data too.",
+                     folder.string(), all.size() - data.size(), all.size(),
+                     other.lexically_relative(folder).string()));
+  }
+  return data;
+}
+
+}  // namespace
+
+std::optional<DataFormat> format_by_name(const Path& path) {
+  const std::string extension = lower_case(path.extension().string());
+  if (is_one_of(extension, {".gz", ".gzip", ".zst", ".zstd"})) return format_by_name(path.stem());
+  if (is_one_of(extension, {".json", ".jsonl", ".ndjson"})) return DataFormat::json;
+  if (is_one_of(extension, {".txt", ".text", ".md"})) return DataFormat::text;
+  if (extension == ".csv") return DataFormat::csv;
+  if (extension == ".tsv") return DataFormat::tsv;
+  return {};
+}
+
+std::vector<Path> data_in_folder(const Path& folder) { return data_among(visible_files(folder)); }
+
+std::vector<Path> data_files(const std::vector<Path>& paths) {
+  std::vector<Path> files;
+  for (const Path& path : paths) {
+    std::error_code error;
+    const fs::file_status status = fs::status(path, error);
+    if (error) fail_input("{}: {}. Check the path.", path.string(), error.message());
+    const std::vector<Path> found = fs::is_directory(status) ? read_folder(path) : std::vector{path};
+    files.insert(files.end(), found.begin(), found.end());
+  }
+  return files;
+}
+
+}  // namespace lathe

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "core/files.h"
+
+// What the names of users' files and folders say.
+namespace lathe {
+
+enum class DataFormat : uint8_t { json, csv, tsv, text };
+
+// By the extension before that of any compression. Empty if it says nothing.
+std::optional<DataFormat> format_by_name(const Path& path);
+
+// The files of rows in a folder and below it, or else its text files, in the order of their paths.
+std::vector<Path> data_in_folder(const Path& folder);
+
+// Each folder gives way to its data, and a warning names what is left out. Refuses a path that is missing, so
+// that it does not come to light only after hours.
+std::vector<Path> data_files(const std::vector<Path>& paths);
+
+}  // namespace lathe

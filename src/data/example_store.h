@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <vector>
+
+#include "data/example.h"
+
+namespace lathe {
+
+// Examples end to end, in 4 bytes a token and 16 more for each. Growing never copies what is there.
+class ExampleStore {
+ public:
+  struct Cursor {
+    const ExampleStore* store;
+    size_t index;
+
+    Example operator*() const { return store->at(index); }
+    void operator++() { ++index; }
+    bool operator==(const Cursor&) const = default;
+  };
+
+  void add(const Example& example);
+
+  size_t size() const { return entries_.size(); }
+  bool empty() const { return entries_.empty(); }
+  Example at(size_t index) const;
+  Example operator[](size_t index) const { return at(index); }
+  int64_t line(size_t index) const { return entries_[index].line; }
+  Cursor begin() const { return {this, 0}; }
+  Cursor end() const { return {this, size()}; }
+
+  // Moves the examples out whose index is `chosen`. Both parts keep their order.
+  std::vector<Example> take(const std::function<bool(int64_t index)>& chosen);
+  std::vector<Example> take_all();
+
+ private:
+  struct Entry {
+    int64_t end = 0;  // in tokens_
+    int64_t line = 0;
+  };
+
+  std::deque<TokenId> tokens_;  // a trained token's id is complemented
+  std::deque<Entry> entries_;
+};
+
+// Extends a hash of examples' tokens, and of which are trained. Checkpoints hold it, so it cannot change.
+uint64_t add_to_hash(uint64_t hash, const Example& example);
+
+}  // namespace lathe
