@@ -77,8 +77,8 @@ FinetuneOptions finetune_options(const std::string& model, const Training& train
   o.lora.dropout = in_range("lora_dropout", training.lora_dropout, 0, 0.999999);
   o.lora.targets = training.lora_targets;
   if (training.max_length != 0) o.max_length = in_range("max_length", training.max_length, 2, kLargestSize);
-  o.data = run.data;
-  o.validation_data = run.val_data;
+  o.data = {run.data};
+  if (!run.val_data.empty()) o.validation_data = {run.val_data};
   o.keys.prompt = run.prompt_key;
   o.keys.completion = run.completion_key;
   o.keys.text = run.text_key;

@@ -12,6 +12,7 @@ void add_base_flags(Flags& flags, ModelChoice& choice) {
   flags.choice("--quantize", choice.quantize, {{"int8", DType::int8}, {"int4", DType::int4}},
                "Hold the model's matrices as blocks of integers");
   flags.add("--any-base", choice.any_base, "Accept an adapter that was trained on other weights");
+  add_prompt_style_flag(flags, choice.prompt_style);
 }
 
 void add_context_flag(Flags& flags, int64_t& context, const std::string& meaning) {

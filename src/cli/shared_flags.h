@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cli/data_flags.h"
 #include "cli/flags.h"
 #include "generate/sampling.h"
 #include "models/adapter.h"

@@ -35,13 +35,15 @@ int finetune(Invocation& call) {
   flags.add("--model", o.model, "A folder, a hub name or a program");
   flags.required();
   flags.group("Data");
-  flags.add("--data", o.data, "JSONL or JSON of chats, ShareGPT, Alpaca, prompt/completion or text rows");
+  add_paths_flag(flags, "--data", o.data,
+                 "Files or folders of chats, Alpaca, prompt/completion or text: JSONL, JSON or CSV");
   flags.required();
-  flags.add("--val-data", o.validation_data, "Examples to report a validation loss on");
+  add_paths_flag(flags, "--val-data", o.validation_data, "Examples to report a validation loss on");
   flags.add("--val-split", o.validation_share, kBelowOne, "Or hold out this share of --data");
   flags.add("--prompt-key", o.keys.prompt, "Where a row keeps its prompt, such as instances.0.input");
   flags.add("--completion-key", o.keys.completion, "Where it keeps its answer");
   flags.add("--text-key", o.keys.text, "Or where it keeps text to train on whole");
+  add_prompt_style_flag(flags, o.prompt_style);
   flags.add("--max-length", o.max_length, {2, kSize.most},
             "Cut examples here (default: 2048, or the model's positions if fewer)");
   add_method_flags(flags, o.method, o.lora);

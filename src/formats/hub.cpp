@@ -74,6 +74,7 @@ std::string gather(ModelFiles needed, const Path& snapshot,
     if (get("chat_template.jinja")) get("additional_chat_templates/tool_use.jinja");
     if (!one_file_tokenizer) get("added_tokens.json");
   }
+  if (adapter && !tokenizer) get("chat_template.jinja");  // its prompt style
   // An adapter may rely on its base's tokenizer, and weights are of use without one.
   if (needed == ModelFiles::tokenizer) return tokenizer || adapter ? "" : "tokenizer.json or tokenizer.model";
 

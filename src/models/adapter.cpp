@@ -11,6 +11,7 @@
 #include "graph/adapt.h"
 #include "graph/quantize.h"
 #include "models/saving.h"
+#include "models/styling.h"
 
 namespace lathe {
 namespace {
@@ -72,10 +73,11 @@ Model load_base(const ModelChoice& choice, const AdapterFiles* adapter) {
   if (choice.model.empty() && !adapter) fail_input("name a model with --model: a folder or a hub name.");
   Model model = Model::load(choice.model.empty() ? base_of(adapter->config()) : choice.model);
   if (choice.quantize) quantize(model.graph(), *choice.quantize);
+  apply_prompt_style(model, choice.prompt_style);
   return model;
 }
 
-void apply_adapter(Model& model, const AdapterFiles& adapter, bool any_base) {
+void apply_adapter(Model& model, const AdapterFiles& adapter, const ModelChoice& choice) {
   const Path& folder = adapter.folder;
   const Json& json = adapter.json;
   const Config config = adapter.config();
@@ -119,13 +121,14 @@ void apply_adapter(Model& model, const AdapterFiles& adapter, bool any_base) {
                 fmt::format("Check that the adapter was made for {}.", model.name));
 
   if (const auto base = file.metadata.find(kBaseKey);
-      !any_base && base != file.metadata.end() && base->second != fingerprint(model.tensors)) {
+      !choice.any_base && base != file.metadata.end() && base->second != fingerprint(model.tensors)) {
     fail_input(
         "{}: this adapter was trained on {}, and the weights of {} are not those. Use that model, or pass "
         "--any-base to go ahead.",
         folder.string(), config.text("base_model_name_or_path", "another model"), model.name);
   }
   model.tensors.merge(file.tensors);
+  if (choice.prompt_style.empty()) apply_prompt_style(model, saved_prompt_style(folder).value_or(""));
 }
 
 }  // namespace
@@ -148,6 +151,7 @@ void add_adapter(Model& model, const LoraOptions& options) {
 
 void save_adapter(const Model& model, const LoraOptions& options, const ParameterStore& store,
                   const Path& folder) {
+  save_prompt_style(model.text, folder);
   save_trained(store, folder / kWeightFile, {{kBaseKey, fingerprint(model.tensors)}});
   const std::vector<Parameter>& parameters = model.graph().parameters;
   const bool transposed = std::any_of(parameters.begin(), parameters.end(), [](const Parameter& p) {
@@ -173,7 +177,7 @@ Model load_with_adapter(const ModelChoice& choice) {
   if (choice.adapter.empty()) return load_base(choice, nullptr);
   const AdapterFiles adapter = find_adapter(choice.adapter);
   Model model = load_base(choice, &adapter);
-  apply_adapter(model, adapter, choice.any_base);
+  apply_adapter(model, adapter, choice);
   return model;
 }
 
@@ -185,7 +189,7 @@ AdaptedModel load_with_adapters(const ModelChoice& choice, const std::vector<std
   NamedTensors added;
   for (const AdapterFiles& adapter : files) {
     Model model = result.base;
-    apply_adapter(model, adapter, choice.any_base);
+    apply_adapter(model, adapter, choice);
     // Every adapter gives its tensors the same names.
     const std::string prefix = fmt::format("adapter{}.", result.adapted.size() + 1);
     for (Parameter& parameter : std::span(model.graph().parameters).subspan(parameters.size())) {
@@ -196,6 +200,8 @@ AdaptedModel load_with_adapters(const ModelChoice& choice, const std::vector<std
     }
     parameters = model.graph().parameters;
     result.adapted.push_back(std::move(model.graph()));
+    result.texts.push_back(model.text);
+    result.base.stop_tokens = model.stop_tokens;  // a style may add its end of turn
   }
   result.base.tensors.merge(added);
   for (Graph& graph : result.adapted) graph.parameters = parameters;

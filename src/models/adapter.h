@@ -27,6 +27,7 @@ struct ModelChoice {
   std::string adapter;            // may be empty
   bool any_base = false;          // accept an adapter that was trained on other weights
   std::optional<DType> quantize;  // int8 or int4
+  std::string prompt_style;       // default: the adapter's, or else the model's own
 };
 
 // The model, with its adapter frozen in place.
@@ -35,7 +36,8 @@ Model load_with_adapter(const ModelChoice& choice);
 // A model and several adapters over one list of parameters, so that one store holds the base weights once.
 struct AdaptedModel {
   Model base;
-  std::vector<Graph> adapted;  // by adapter
+  std::vector<Graph> adapted;     // by adapter
+  std::vector<TextFormat> texts;  // the same: each may have a prompt style
 };
 
 // Ignores `choice.adapter`. If the model is not named, it is the first adapter's base.

@@ -82,7 +82,9 @@ void export_model(const ExportOptions& options, ThreadPool& threads) {
   const Model adapted = load_with_adapter(options.source);
   const bool merges = !options.source.adapter.empty();
   // An adapter's parameters follow those of its base.
-  const Model base = merges ? Model::load(adapted.pinned_name) : adapted;
+  Model base = merges ? Model::load(adapted.pinned_name) : adapted;
+  base.text = adapted.text;  // with the adapter's prompt style
+  base.stop_tokens = adapted.stop_tokens;
   const std::vector<Parameter>& parameters = base.graph().parameters;
   const DType dtype = options.dtype.value_or(parameters[base.architecture.embedding].stored);
   if (merges && dtype != DType::f32 && !options.dtype)

@@ -180,15 +180,16 @@ Completion read_completion(const std::string& body, bool chat, const Catalog& ca
   Parameters p(json);
   if (catalog.served.size() > 1) p.require("model");
   Completion completion{chat, p.text("model").value_or(catalog.served.front().name)};
+  const int32_t adapter = catalog.adapter_named(completion.model);
+  const TextFormat& text = catalog.served[adapter].text;
   Request request{.samples = p.number<int64_t>("n", 1, kMostSamples).value_or(1),
                   .sampling = read_sampling(p, chat, seed),
-                  .starts_text = chat && catalog.model.text.chat,
-                  .adapter = catalog.adapter_named(completion.model)};
+                  .starts_text = chat && text.chat,
+                  .adapter = adapter};
   completion.log_probs = read_log_probs(p, chat, request.sampling);
   completion.token_ids = p.flag("return_token_ids");
   read_streaming(p, completion);
-  const auto prompts =
-      chat ? std::vector(1, read_chat(p, catalog.model.text)) : read_texts(p, catalog.model, completion);
+  const auto prompts = chat ? std::vector(1, read_chat(p, text)) : read_texts(p, catalog.model, completion);
   p.allow_only("logit_bias", Json::object());
   // These change no token.
   for (const char* name : {"user", "metadata", "store", "service_tier", "safety_identifier",

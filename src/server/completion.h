@@ -10,6 +10,7 @@ namespace lathe::server {
 struct ServedModel {
   std::string name;
   std::string source;  // a folder or a hub name, which requests may use too
+  TextFormat text;
 };
 
 // What requests choose from and are checked against.

@@ -87,8 +87,10 @@ void serve(Machine& machine, const ServerOptions& options,
   std::transform(served.begin(), served.end(), sources.begin(), std::mem_fn(&ServedModel::source));
   const AdaptedModel loaded = load_with_adapters(options.model, sources);
   const Model& model = loaded.base;
-  served.insert(served.begin(), {options.model.model.empty() ? model.name : options.model.model, model.name});
-  if (!model.required_text().chat)
+  for (size_t i = 0; i < served.size(); ++i) served[i].text = loaded.texts[i];
+  served.insert(served.begin(),
+                {options.model.model.empty() ? model.name : options.model.model, model.name, model.text});
+  if (!model.required_text().chat && !served.back().text.chat)
     warn("this model has no chat template, so it may not be tuned for conversation");
   const int64_t context = settle_context(options.context, model);
   DecodePlan plan = plan_serving(loaded, machine, options, context);

@@ -8,6 +8,7 @@
 #include "core/progress.h"
 #include "core/random.h"
 #include "graph/adapt.h"
+#include "models/styling.h"
 #include "text/utf8.h"
 
 namespace lathe {
@@ -23,7 +24,8 @@ std::string marked_text(const Example& example, const Tokenizer& tokenizer) {
   return repair_utf8(text);
 }
 
-std::string counts_of(const std::vector<Example>& examples) {
+template <class Examples>
+std::string counts_of(const Examples& examples) {
   int64_t tokens = 0, trained = 0, longest = 0;
   for (const Example& example : examples) {
     tokens += std::ssize(example.ids);
@@ -44,22 +46,18 @@ uint64_t hash_of_trained_names(const Graph& graph) {
 }
 
 // Moves a seeded choice of the examples out.
-std::vector<Example> hold_out(std::vector<Example>& examples, double share, uint64_t seed) {
+std::vector<Example> hold_out(ExampleStore& examples, double share, uint64_t seed) {
   const int64_t total = std::ssize(examples),
                 count = std::max<int64_t>(std::llround(share * static_cast<double>(total)), 1);
   if (count >= total)
     fail_input("--val-split {} leaves none of the {} examples to train on. Lower it.", share, total);
-  std::vector<Example> kept, held;
-  for (int64_t i = 0; i < total; ++i)
-    (shuffled(i, total, random_bits(seed, hash_text("validation"))) < count ? held : kept)
-        .push_back(std::move(examples[i]));
-  examples = std::move(kept);
-  return held;
+  const uint64_t key = random_bits(seed, hash_text("validation"));
+  return examples.take([&](int64_t index) { return shuffled(index, total, key) < count; });
 }
 
 // The special tokens that the examples train but that the model never learnt, because it cannot tell them
 // from several others. LoRA leaves the head frozen, so it cannot teach them.
-std::vector<TokenId> untrained_tokens(const Model& model, const std::vector<Example>& examples) {
+std::vector<TokenId> untrained_tokens(const Model& model, const ExampleStore& examples) {
   std::set<TokenId> special;
   for (const Example& example : examples) {
     for (size_t i = 0; i < example.ids.size(); ++i) {
@@ -123,19 +121,21 @@ RunResult finetune(Machine& machine, FinetuneOptions options) {
   // The data is read before the weights are fetched, so that a fault in it shows at once.
   Model model = Model::load(options.model, ModelFiles::tokenizer);
   model.check_length(options.max_length, "--max-length");
+  apply_prompt_style(model, options.prompt_style);
   const int64_t max_length = options.max_length > 0 ? options.max_length : default_max_length(model);
   TrainingData data;
-  const auto load = [&](const Path& path) {
-    Dataset dataset = load_dataset(path, options.keys, model.required_text(), max_length, machine.threads);
-    for (const Example& example : dataset.examples) {
-      model.check_ids(example.ids, fmt::format("{}:{}: this row", path.string(), example.line));
+  const auto load = [&](const std::vector<Path>& paths) {
+    Dataset dataset = load_dataset(paths, options.keys, model.required_text(), max_length, machine.threads);
+    for (size_t index = 0; index < dataset.examples.size(); ++index) {
+      const Example example = dataset.examples[index];
+      model.check_ids(example.ids, dataset.place_of(index) + ": this row");
       data.longest = std::max(data.longest, rows_needed(example));
     }
     return dataset;
   };
   Dataset dataset = load(options.data);
-  std::vector<Example>& examples = dataset.examples;
-  if (!options.validation_data.empty()) data.validation = load(options.validation_data).examples;
+  ExampleStore& examples = dataset.examples;
+  if (!options.validation_data.empty()) data.validation = load(options.validation_data).examples.take_all();
   if (options.validation_share > 0)
     data.validation = hold_out(examples, options.validation_share, settings.seed);
   data.size = std::ssize(examples);

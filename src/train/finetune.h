@@ -11,10 +11,11 @@ enum class Method : uint8_t { lora, full };
 
 struct FinetuneOptions {
   std::string model;
-  Path data, validation_data;
-  double validation_share = 0;  // of `data`, held out
+  std::vector<Path> data, validation_data;  // files and folders
+  double validation_share = 0;              // of `data`, held out
   RowKeys keys;
-  int64_t max_length = 0;  // default: 2,048, or the model's positions if they are fewer
+  std::string prompt_style;  // default: the model's own
+  int64_t max_length = 0;    // default: 2,048, or the model's positions if they are fewer
   Method method = Method::lora;
   LoraOptions lora;
   RunOptions run;

@@ -2,7 +2,6 @@
 
 #include "core/error.h"
 #include "core/folders.h"
-#include "core/random.h"
 #include "models/saving.h"
 #include "train/loop.h"
 
@@ -45,16 +44,6 @@ TrainPlan plan_for(const Start& start, const Model& model, const Machine& machin
 }
 
 }  // namespace
-
-std::string identity_of(const std::vector<Example>& examples) {
-  uint64_t hash = 0;
-  for (const Example& example : examples) {
-    for (size_t i = 0; i < example.ids.size(); ++i)
-      hash = scramble(hash +
-                      (uint64_t{i} << 33 | static_cast<uint64_t>(example.ids[i]) << 1 | example.trained[i]));
-  }
-  return std::to_string(hash);
-}
 
 void check_output(const RunOptions& options, bool adapter) {
   if (options.dry_run) return;

@@ -55,7 +55,12 @@ struct RunResult {
 };
 
 // A hash of their tokens, and of which are trained.
-std::string identity_of(const std::vector<Example>& examples);
+template <class Examples>
+std::string identity_of(const Examples& examples) {
+  uint64_t hash = 0;
+  for (const Example& example : examples) hash = add_to_hash(hash, example);
+  return std::to_string(hash);
+}
 
 // By name, which is a flag where there is one.
 using Settings = std::vector<std::pair<std::string, std::string>>;

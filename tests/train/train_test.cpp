@@ -105,9 +105,9 @@ class Runs : public testing::Test {
   Runs() {
     save_with_random_weights(tiny_model("llama"), machine, 1, folder / "base");
     options.model = folder / "base";
-    options.data = folder.write("rows.jsonl",
-                                "{\"prompt\": \"hi\", \"completion\": \"yo\"}\n{\"prompt\": \"count\", "
-                                "\"completion\": \"1 2 3 4\"}\n");
+    options.data = {folder.write("rows.jsonl",
+                                 "{\"prompt\": \"hi\", \"completion\": \"yo\"}\n{\"prompt\": \"count\", "
+                                 "\"completion\": \"1 2 3 4\"}\n")};
     options.run = {{.batch = 2, .steps = 3, .learning_rate = 0.02}, folder / "out"};
   }
 
