@@ -6,6 +6,7 @@
 #include <climits>
 #include <cmath>
 #include <fstream>
+#include <span>
 #include <utility>
 
 #include "core/cgroup.h"
@@ -20,7 +21,16 @@ constexpr double kSpinSeconds = 200e-6;
 
 constexpr int32_t kStop = -1;
 
+// What this thread has yet to fetch.
+thread_local std::span<const char> wanted;
+
 void relax() {
+  constexpr size_t kLine = 64, kAtOnce = 8 * kLine;
+  if (wanted.size() >= kAtOnce) {
+    for (size_t i = 0; i < kAtOnce; i += kLine) __builtin_prefetch(&wanted[i], 0, 2);
+    wanted = wanted.subspan(kAtOnce);
+    return;
+  }
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #endif
@@ -80,6 +90,10 @@ ThreadPool::~ThreadPool() {
   unclaimed_ = kStop;
   unclaimed_.notify_all();
   for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::fetch_while_waiting(const void* first, int64_t bytes) {
+  wanted = {static_cast<const char*>(first), static_cast<size_t>(bytes)};
 }
 
 void ThreadPool::run(int64_t count, const void* task, Invoke invoke) {

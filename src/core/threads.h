@@ -48,6 +48,9 @@ class ThreadPool {
              [&](int64_t i, int thread) { task(i * grain, std::min(count, (i + 1) * grain), thread); });
   }
 
+  // Has the calling thread fetch these bytes into its cache whenever it waits for the others, or for a loop.
+  static void fetch_while_waiting(const void* first, int64_t bytes);
+
  private:
   using Invoke = void (*)(const void* task, int64_t index, int thread);
 

@@ -58,8 +58,9 @@ class Backend {
 
   // The faster of f32 and bf16 on this device.
   virtual DType default_arithmetic() const = 0;
-  // The type of activations and of the KV cache. Throws InputError if the device has no such arithmetic.
+  // Throws InputError if the device has no such arithmetic.
   virtual DType activation_type(DType arithmetic) const = 0;
+  virtual DType cache_type(const Heads&, DType arithmetic) const { return activation_type(arithmetic); }
   // How kernels want a weight that is stored as `stored`. They also take its plain layout in the same type.
   virtual Form weight_form(WeightUse use, DType stored, DType arithmetic) const = 0;
   virtual int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const = 0;
