@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,17 @@ class Invocation {
   std::optional<Machine> machine_;
 };
 
+struct Command {
+  const char* name;
+  int (*run)(Invocation&);
+  const char* summary;
+  const char* example;
+  bool joins_ranks = false;  // under a launcher, the processes share one job
+  const char* actions = "";  // one of these words comes before its flags
+};
+
+std::span<const Command> commands();
+
 // Writes to stdout and flushes, so that results stream. Throws if that fails.
 void print(std::string_view text);
 
@@ -50,6 +62,7 @@ std::string for_stdout(std::string_view text);
 // Each returns the exit status.
 int bench(Invocation& call);
 int chat(Invocation& call);
+int completion(Invocation& call);
 int corpus(Invocation& call);
 int explain(Invocation& call);
 int export_weights(Invocation& call);

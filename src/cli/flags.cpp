@@ -1,14 +1,13 @@
 #include "cli/flags.h"
 
 #include <fmt/format.h>
-#include <yaml-cpp/yaml.h>
 #include <CLI/CLI.hpp>
 
-#include <charconv>
 #include <map>
-#include <numeric>
 #include <set>
 
+#include "cli/config_file.h"
+#include "cli/flag_list.h"
 #include "core/error.h"
 #include "core/progress.h"
 
@@ -17,41 +16,6 @@ namespace {
 
 // CLI11's own way to hide a flag also drops its name from errors, so it is used only to print the help.
 constexpr const char* kUnlisted = "Unlisted";
-
-template <class T>
-T parse_number(const std::string& name, const std::string& text, Range range) {
-  T value{};
-  const char* end = text.data() + text.size();
-  const std::from_chars_result parsed = std::from_chars(text.data(), end, value);
-  if (parsed.ec != std::errc{} || parsed.ptr != end)
-    fail_input("{} {}: expected a {}number.", name, text, std::is_integral_v<T> ? "whole " : "");
-  const auto number = static_cast<double>(value);
-  if (!(number >= range.least))
-    fail_input("{} {}: expected {}.", name, text,
-               range.least == kAboveZero.least ? "more than 0" : fmt::format("at least {}", range.least));
-  if (number > range.most)
-    fail_input("{} {}: expected {}.", name, text,
-               range.most == kBelowOne.most ? "less than 1" : fmt::format("at most {}", range.most));
-  return value;
-}
-
-template <class T>
-std::string shown(T value) {
-  return value == 0 ? "" : fmt::format("{}", value);
-}
-
-size_t edit_distance(const std::string& a, const std::string& b) {
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 0; j < b.size(); ++j) {
-      diagonal =
-          std::exchange(row[j + 1], std::min({row[j] + 1, row[j + 1] + 1, diagonal + (letter != b[j])}));
-    }
-  }
-  return row.back();
-}
 
 // "1" and "1.0" agree.
 bool agree(const std::string& a, const std::string& b) {
@@ -67,29 +31,6 @@ std::vector<std::string> last_occurrence(const CLI::results_t& results) {
 
 }  // namespace
 
-int64_t parse_whole(const std::string& name, const std::string& text, Range range) {
-  return parse_number<int64_t>(name, text, range);
-}
-
-double parse_real(const std::string& name, const std::string& text, Range range) {
-  return parse_number<double>(name, text, range);
-}
-
-std::string suggestion(const std::string& typed, const std::vector<std::string>& known) {
-  std::string best;
-  size_t least = std::max<size_t>(typed.size() / 3, 2) + 1;
-  for (const std::string& name : known) {
-    // "--batch-size" is nearer to "--batch" than its length suggests.
-    const bool contains =
-        std::min(typed.size(), name.size()) > 4 && (typed.starts_with(name) || name.starts_with(typed));
-    const size_t distance = std::min<size_t>(edit_distance(typed, name), contains ? 2 : SIZE_MAX);
-    if (distance >= least) continue;
-    least = distance;
-    best = name;
-  }
-  return best.empty() ? "" : fmt::format(" Did you mean {}?", best);
-}
-
 struct Flags::State {
   CLI::App app;
   std::string group = "Options";
@@ -97,6 +38,7 @@ struct Flags::State {
   CLI::Option* last = nullptr;
   std::vector<CLI::Option*> required;
   std::set<const CLI::Option*> from_config;
+  std::map<const CLI::Option*, std::vector<std::string>> choices;
   std::map<std::string, std::string> sources;  // of the flags that forward() has set
 
   State(const std::string& summary, const std::string& name) : app(summary, name) {}
@@ -130,41 +72,44 @@ struct Flags::State {
 
   // Flags win, so only settings that the command line left alone are taken.
   void apply_config() {
-    try {
-      const YAML::Node root = YAML::Load(read_file(config));
-      if (!root.IsMap() && !root.IsNull())
-        fail_input("{}: expected lines of the form 'flag: value'.", config);
-      for (const auto& entry : root) {
-        auto key = entry.first.as<std::string>();
-        std::replace(key.begin(), key.end(), '_', '-');
-        const std::string name = key.starts_with("-") ? key : (key.size() == 1 ? "-" : "--") + key;
-        const std::string place = fmt::format("{}:{}: ", config, entry.first.Mark().line + 1);
-        CLI::Option* option = app.get_option_no_throw(name);
-        if (!option) option = app.get_option_no_throw(key);
-        if (!option || name == "--config" || name == "--help") refuse_unknown(place, name);
-        if (from_config.contains(option)) fail_input("{}{} is set twice. Keep one.", place, key);
-        if (option->count() > 0) continue;
-        from_config.insert(option);
-        apply_setting(*option, entry.second, place);
-      }
-    } catch (const YAML::Exception& error) {
-      fail_input("{}:{}: not valid YAML: {}", config, error.mark.line + 1, error.msg);
+    for (const ConfigEntry& entry : read_config_file(config)) {
+      const std::string& key = entry.key;
+      const std::string name = key.starts_with("-") ? key : (key.size() == 1 ? "-" : "--") + key;
+      CLI::Option* option = app.get_option_no_throw(name);
+      if (!option) option = app.get_option_no_throw(key);
+      if (!option || name == "--config" || name == "--help") refuse_unknown(entry.place, name);
+      if (from_config.contains(option)) fail_input("{}{} is set twice. Keep one.", entry.place, key);
+      if (option->count() > 0) continue;
+      from_config.insert(option);
+      apply_entry(*option, entry);
     }
   }
 
-  static void apply_setting(CLI::Option& option, const YAML::Node& value, const std::string& place) {
-    if (!value.IsScalar() && !value.IsSequence()) fail_input("{}{} needs a value.", place, option.get_name());
-    if (value.IsSequence() && option.get_multi_option_policy() != CLI::MultiOptionPolicy::TakeAll) {
-      fail_input("{}{} takes one value, not a list. Put it in quotes if it is text.", place,
+  static void apply_entry(CLI::Option& option, const ConfigEntry& entry) {
+    if (!entry.words) fail_input("{}{} needs a value.", entry.place, option.get_name());
+    if (entry.is_list && option.get_multi_option_policy() != CLI::MultiOptionPolicy::TakeAll) {
+      fail_input("{}{} takes one value, not a list. Put it in quotes if it is text.", entry.place,
                  option.get_name());
     }
     try {
-      option.add_result(value.IsScalar() ? std::vector{value.Scalar()}
-                                         : value.as<std::vector<std::string>>());
-      option.run_callback();
+      option.add_result(*entry.words)->run_callback();
     } catch (const std::runtime_error& error) {
-      fail_input("{}{}", place, error.what());
+      fail_input("{}{}", entry.place, error.what());
     }
+  }
+
+  FlagList list() {
+    FlagList list;
+    for (const CLI::Option* option : app.get_options()) {
+      const FlagList::Entry entry{.help = option->get_description(),
+                                  .type = option->get_items_expected_max() > 0 ? option->get_type_name() : "",
+                                  .choices = choices[option]};
+      if (option->get_positional()) list.positional = entry;
+      if (option->get_group() == kUnlisted) continue;
+      for (const std::string& name : option->get_lnames()) list.named["--" + name] = entry;
+      for (const std::string& name : option->get_snames()) list.named["-" + name] = entry;
+    }
+    return list;
   }
 };
 
@@ -259,18 +204,6 @@ void Flags::add_negated(const std::string& name, bool& value, const std::string&
       name, [&value] { value = false; }, help));
 }
 
-void Flags::add(const std::string& name, std::string& value, const std::string& help) {
-  add_value(name, "TEXT", value, help, [&value](const std::string& text) { value = text; });
-}
-
-void Flags::add(const std::string& name, std::optional<std::string>& value, const std::string& help) {
-  add_value(name, "TEXT", "", help, [&value](const std::string& text) { value = text; });
-}
-
-void Flags::add(const std::string& name, Path& value, const std::string& help) {
-  add_value(name, "PATH", value.string(), help, [&value](const std::string& text) { value = text; });
-}
-
 void Flags::add(const std::string& name, std::vector<std::string>& values, const std::string& help) {
   add_value(name, "TEXT", "", help, [&values](const std::string& text) { values.push_back(text); });
   state_->last->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
@@ -295,33 +228,6 @@ void Flags::add_list(const std::string& name, const std::string& type, const std
       ->inject_separator();
 }
 
-void Flags::add(const std::string& name, uint64_t& value, const std::string& help) {
-  add_value(name, "N", "", help, [&value, name](const std::string& text) {
-    value = parse_number<uint64_t>(name, text, {0, 0x1p64});
-  });
-}
-
-void Flags::add(const std::string& name, int64_t& value, Range range, const std::string& help) {
-  add_value(name, "N", shown(value), help,
-            [=, &value](const std::string& text) { value = parse_number<int64_t>(name, text, range); });
-}
-
-void Flags::add(const std::string& name, double& value, Range range, const std::string& help) {
-  add_value(name, "X", shown(value), help,
-            [=, &value](const std::string& text) { value = parse_number<double>(name, text, range); });
-}
-
-void Flags::add(const std::string& name, std::optional<int64_t>& value, Range range,
-                const std::string& help) {
-  add_value(name, "N", "", help,
-            [=, &value](const std::string& text) { value = parse_number<int64_t>(name, text, range); });
-}
-
-void Flags::add(const std::string& name, std::optional<double>& value, Range range, const std::string& help) {
-  add_value(name, "X", "", help,
-            [=, &value](const std::string& text) { value = parse_number<double>(name, text, range); });
-}
-
 void Flags::add_choice(const std::string& name, const std::vector<std::string>& words,
                        const std::string& help, const std::string& bare, std::function<void(size_t)> set) {
   const std::string list = fmt::format("{}", fmt::join(words, "|"));
@@ -337,9 +243,11 @@ void Flags::add_choice(const std::string& name, const std::vector<std::string>& 
               set(found - words.begin());
             });
   if (!bare.empty()) state_->last->expected(0, 1);
+  state_->choices[state_->last] = words;
 }
 
 bool Flags::parse(std::vector<std::string> arguments) {
+  if (!arguments.empty() && arguments.back() == FlagList::kRequest) throw state_->list();
   try {
     state_->parse(std::move(arguments));
   } catch (const CLI::CallForHelp&) {

@@ -7,16 +7,10 @@
 #include <string>
 #include <vector>
 
+#include "cli/words.h"
 #include "core/files.h"
 
 namespace lathe::cli {
-
-struct Range {
-  double least = 0;
-  double most = 1e9;
-};
-
-constexpr Range kPositive{1}, kShare{0, 1}, kBelowOne{0, 0.999999}, kAboveZero{1e-30};
 
 // A command's flags, from the command line and from --config. The variables must outlive parse().
 // A variable's value when it is added is shown as the default, unless it is empty or zero.
@@ -88,12 +82,5 @@ class Flags {
 
   std::unique_ptr<State> state_;
 };
-
-// Errors name the flag.
-int64_t parse_whole(const std::string& name, const std::string& text, Range range);
-double parse_real(const std::string& name, const std::string& text, Range range);
-
-// " Did you mean X?" for the closest of `known`, or nothing if none is close.
-std::string suggestion(const std::string& typed, const std::vector<std::string>& known);
 
 }  // namespace lathe::cli

@@ -8,14 +8,6 @@
 namespace lathe::cli {
 namespace {
 
-struct Command {
-  const char* name;
-  int (*run)(Invocation&);
-  const char* summary;
-  const char* example;
-  bool joins_ranks = false;  // under a launcher, the processes share one job
-};
-
 constexpr Command kCommands[] = {
     {"finetune", finetune, "Train a LoRA adapter, or a whole model, on a file of examples",
      "lathe finetune --model HuggingFaceTB/SmolLM2-135M-Instruct --data examples.jsonl --out adapter", true},
@@ -32,7 +24,8 @@ constexpr Command kCommands[] = {
     {"tokenize", tokenize, "Print a text's token ids",
      "lathe tokenize --tokenizer openai-community/gpt2 --input book.txt"},
     {"corpus", corpus, "Build, check, show and merge tokenised corpora in Megatron's format",
-     "lathe corpus build --input web.jsonl --tokenizer openai-community/gpt2 --out web"},
+     "lathe corpus build --input web.jsonl --tokenizer openai-community/gpt2 --out web", false,
+     "build info show merge"},
     {"export", export_weights, "Merge an adapter into its model, or write a model as one file",
      "lathe export --adapter adapter --format hf --out merged"},
     {"explain", explain, "Show a compiled program and its memory plan",
@@ -40,12 +33,14 @@ constexpr Command kCommands[] = {
     {"bench", bench, "Time a workload on random weights",
      "lathe bench finetune --shape llama-135m --batch 16"},
     {"info", info, "Show the version, backends and devices", "lathe info --json"},
+    {"completion", completion, "Print a script that completes commands and flags in a shell",
+     "lathe completion bash > lathe.bash"},
 };
 
 std::string usage() {
   std::string text =
       "Lathe pretrains, fine-tunes and samples language models.\nUsage: lathe COMMAND [FLAGS]\n\nCommands:\n";
-  for (const Command& command : kCommands) text += fmt::format("  {:<10}{}\n", command.name, command.summary);
+  for (const Command& command : kCommands) text += fmt::format("  {:<12}{}\n", command.name, command.summary);
   return text + "\n'lathe COMMAND --help' lists a command's flags.";
 }
 
@@ -84,6 +79,9 @@ int report(const char* message, int status, Ranks* ranks) {
 }
 
 }  // namespace
+
+std::span<const Command> commands() { return kCommands; }
+
 }  // namespace lathe::cli
 
 int main(int argc, char** argv) {
