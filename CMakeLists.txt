@@ -20,3 +20,8 @@ endforeach()
 foreach(target lathe lathe_api lathe_bench lathe_models lathe_server lathe_train)
   target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
 endforeach()
+
+if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+  include(cmake/Install.cmake)
+  include(cmake/Package.cmake)
+endif()

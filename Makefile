@@ -4,6 +4,7 @@ BUILD ?= build
 CMAKE_FLAGS ?=
 # A folder with reference data (data/) and the PyTorch benchmark (peers/)
 SHARED ?=
+PREFIX ?= /usr/local
 PYTEST_FLAGS ?=
 BENCH_FLAGS ?=
 
@@ -11,6 +12,7 @@ PYTHON = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lathe/venv/bin/python
 LATHE = $(BUILD)/lathe
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
+.PHONY: install deb
 .PHONY: all configure demo test sanitize parity-programs parity parity-long bench gpu-check lint format clean help
 
 all: configure ## Build build/lathe
@@ -23,6 +25,15 @@ configure: $(BUILD)/build.ninja
 $(BUILD)/build.ninja: scripts/install-packages
 	scripts/install-packages build
 	cmake -S . -B $(BUILD) -G Ninja $(CMAKE_FLAGS)
+
+install: configure ## Install the program, the C++ library and the manual [PREFIX=DIR]
+	cmake --build $(BUILD) --target installed_files
+	cmake --install $(BUILD) --prefix "$(PREFIX)"
+
+deb: configure ## Pack the same as build/lathe_VERSION_ARCH.deb
+	scripts/install-packages deb
+	cmake --build $(BUILD) --target installed_files
+	cd $(BUILD) && cpack
 
 demo: all ## Pretrain a small model, tune it and sample from it
 	scripts/demo $(LATHE) $(BUILD)/demo
