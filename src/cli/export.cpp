@@ -11,15 +11,28 @@ int export_weights(Invocation& call) {
   flags.add("--model", o.source.model, "A folder, a hub name or a program (default: the adapter's base)");
   flags.add("--adapter", o.source.adapter, "A LoRA adapter to merge in");
   flags.add("--any-base", o.source.any_base, "Accept an adapter that was trained on other weights");
-  flags.choice("--format", o.format, {{"hf", ExportFormat::hf}, {"program", ExportFormat::program}},
-               "A folder for transformers, or one file that Lathe runs (default: hf)");
+  flags.choice(
+      "--format", o.format,
+      {{"hf", ExportFormat::hf}, {"gguf", ExportFormat::gguf}, {"program", ExportFormat::program}},
+      "A folder for transformers, a file for llama.cpp and Ollama, or a file for Lathe (default: hf)");
   flags.add("--out", o.out, "Where to write. The weights keep their type, unless --dtype is given");
   flags.required();
   flags.add("--overwrite", o.overwrite, "Replace a result that is already there");
+  flags.group("Quantization");
+  flags.choice("--quantize", o.source.quantize, {{"int8", DType::int8}, {"int4", DType::int4}},
+               "Round the matrices to blocks of integers: GGUF's Q8_0 or Q4_0");
+  flags.add("--calibration", o.calibration.text, "A text file, to round them by GPTQ");
+  flags.add("--calibration-tokens", o.calibration.tokens, {1, 1 << 24}, "The most tokens to take from it");
   if (!call.parse()) return kDone;
+  flags.only_if(!o.calibration.text.empty(), {"--calibration-tokens"}, "without --calibration");
   if (flags.given("--dtype")) o.dtype = call.machine().arithmetic;
-  export_model(o, call.machine().threads);
+  export_model(o, call.machine());
   print(fmt::format("Saved to {}\n", o.out.string()));
+  if (o.format == ExportFormat::gguf) {
+    print(fmt::format("For Ollama: ollama create NAME -f {}\n", modelfile_beside(o.out).string()));
+  } else if (o.source.quantize) {
+    print(fmt::format("Load it with --quantize {}\n", name_of(*o.source.quantize)));
+  }
   return kDone;
 }
 

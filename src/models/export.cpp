@@ -1,10 +1,13 @@
 #include "models/export.h"
 
+#include "backends/backends.h"
 #include "core/error.h"
 #include "core/fp8.h"
 #include "core/progress.h"
+#include "graph/quantize.h"
+#include "models/gguf_export.h"
 #include "models/program_file.h"
-#include "models/saving.h"
+#include "text/utf8.h"
 
 namespace lathe {
 namespace {
@@ -59,44 +62,82 @@ class MergedWeights {
   ThreadPool& threads_;
 };
 
-void check_destination(const ExportOptions& options) {
-  const std::string out = options.out.string();
+void check_result_file(const Path& file, bool overwrite) {
   std::error_code ignored;
-  const auto is_taken = [&](const Path& path) { return !options.overwrite && fs::exists(path, ignored); };
-  if (options.format == ExportFormat::program) {
-    if (fs::is_directory(options.out, ignored))
-      fail_input("{}: is a folder. A program is one file, so name a file.", out);
-    if (is_taken(options.out))
-      fail_input("{}: exists already. Choose another --out, or pass --overwrite.", out);
-  } else {
-    check_result_folder(options.out, /*adapter=*/false, options.overwrite);
+  if (fs::is_directory(file, ignored) || !file.has_filename())
+    fail_input("{}: is a folder. This format is one file, so name a file.", file.string());
+  if (!overwrite && fs::exists(file, ignored))
+    fail_input("{}: exists already. Choose another --out, or pass --overwrite.", file.string());
+}
+
+void check_options(const ExportOptions& options) {
+  if (options.dtype && is_fp8(*options.dtype))
+    fail_input("weights cannot be exported in fp8. Use --dtype f32, bf16 or fp16.");
+  if (!options.calibration.text.empty() && !options.source.quantize)
+    fail_input("--calibration needs --quantize int8 or int4.");
+  if (options.source.quantize && options.calibration.text.empty() && options.format != ExportFormat::gguf) {
+    fail_input(
+        "--quantize needs --format gguf or --calibration. For plain rounding in Lathe, export without it, "
+        "and "
+        "pass it to the command that loads the model.");
   }
+  if (options.format == ExportFormat::hf)
+    return check_result_folder(options.out, /*adapter=*/false, options.overwrite);
+  check_result_file(options.out, options.overwrite);
+  if (options.format == ExportFormat::gguf)
+    check_result_file(modelfile_beside(options.out), options.overwrite);
+}
+
+void write_gguf(const Model& model, const ExportOptions& options, DType dtype, ParameterReader read,
+                Backend& host) {
+  GgufFile file;
+  add_network(file, model, options.dtype, std::move(read), host);
+  file.add_text("general.name", repair_utf8(options.out.stem().string()));
+  file.add_file_type(options.source.quantize.value_or(dtype));
+  add_tokenizer(file, model);
+  const std::string modelfile = modelfile_for(model, options.out);
+  if (options.out.has_parent_path()) make_folder(options.out.parent_path());
+  file.write(options.out);
+  write_file(modelfile_beside(options.out), modelfile);
 }
 
 }  // namespace
 
-void export_model(const ExportOptions& options, ThreadPool& threads) {
-  if (options.dtype && is_fp8(*options.dtype))
-    fail_input("weights cannot be exported in fp8. Use --dtype f32, bf16 or fp16.");
-  check_destination(options);
-  const Model adapted = load_with_adapter(options.source);
-  const bool merges = !options.source.adapter.empty();
+Path modelfile_beside(const Path& gguf) {
+  return Path(gguf.extension() == ".gguf" ? Path(gguf).replace_extension() : gguf) += ".Modelfile";
+}
+
+void export_model(const ExportOptions& options, Machine& machine) {
+  check_options(options);
+  ModelChoice unquantized = options.source;
+  unquantized.quantize.reset();
+  const Model adapted = load_with_adapter(unquantized);
+  const bool merges = !options.source.adapter.empty(), calibrates = !options.calibration.text.empty();
   // An adapter's parameters follow those of its base.
   Model base = merges ? Model::load(adapted.pinned_name) : adapted;
   base.text = adapted.text;  // with the adapter's prompt style
   base.stop_tokens = adapted.stop_tokens;
+  if (options.source.quantize) quantize(base.graph(), *options.source.quantize);
   const std::vector<Parameter>& parameters = base.graph().parameters;
   const DType dtype = options.dtype.value_or(parameters[base.architecture.embedding].stored);
-  if (merges && dtype != DType::f32 && !options.dtype)
+  if (merges && dtype != DType::f32 && !options.dtype && !options.source.quantize)
     note(fmt::format("the merged weights are rounded to {}, like the base's. --dtype f32 keeps them exact.",
                      name_of(dtype)));
 
-  const MergedWeights weights(adapted, threads);
+  const std::unique_ptr<Backend> host = open_backend("cpu", machine.threads);
+  const MergedWeights weights(adapted, machine.threads);
+  ParameterReader source = [&](int32_t index) { return weights.read(index); };
+  if (calibrates) source = calibrated(std::move(source), base, dtype, options.calibration, machine, *host);
   Progress progress("export", std::ssize(parameters));
-  std::vector<TensorToWrite> tensors = tensors_to_write(parameters, false, options.dtype, [&](int32_t index) {
+  const ParameterReader read = [&](int32_t index) {
     progress.update(index + 1, parameters[index].name());
-    return weights.read(index);
-  });
+    return source(index);
+  };
+  if (options.format == ExportFormat::gguf) return write_gguf(base, options, dtype, read, *host);
+
+  // Tensors of one type are written in the order of the parameters, which calibration needs.
+  std::vector<TensorToWrite> tensors =
+      tensors_to_write(parameters, false, calibrates ? dtype : options.dtype, read);
   if (options.format == ExportFormat::program) {
     if (options.out.has_parent_path()) make_folder(options.out.parent_path());
     return write_program_file(base, std::move(tensors), options.out);

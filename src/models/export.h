@@ -3,20 +3,25 @@
 #include <optional>
 
 #include "models/adapter.h"
+#include "models/calibration.h"
 
 namespace lathe {
 
-enum class ExportFormat : uint8_t { hf, program };
+enum class ExportFormat : uint8_t { hf, gguf, program };
 
 struct ExportOptions {
   ModelChoice source;
   ExportFormat format = ExportFormat::hf;
   std::optional<DType> dtype;  // default: each tensor's own
+  CalibrationOptions calibration;
   Path out;
   bool overwrite = false;
 };
 
 // Writes the model with its adapter merged in, holding one matrix in memory at a time.
-void export_model(const ExportOptions& options, ThreadPool& threads);
+void export_model(const ExportOptions& options, Machine& machine);
+
+// Where export_model() puts the Ollama Modelfile of a GGUF file.
+Path modelfile_beside(const Path& gguf);
 
 }  // namespace lathe

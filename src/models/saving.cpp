@@ -44,15 +44,17 @@ void check_result_folder(const Path& folder, bool adapter, bool may_replace) {
   if (!adapter) refuse_any(Tokenizer::file_names(), ", or pass --overwrite");
 }
 
+std::vector<float>& LastParameter::values(int32_t parameter) {
+  if (std::exchange(parameter_, parameter) != parameter) {
+    values_ = std::vector<float>();  // or two would be held at once
+    values_ = read_(parameter);
+  }
+  return values_;
+}
+
 std::vector<TensorToWrite> tensors_to_write(std::span<const Parameter> parameters, bool trained_only,
-                                            std::optional<DType> dtype,
-                                            std::function<std::vector<float>(int32_t)> read) {
-  struct Reader {
-    std::function<std::vector<float>(int32_t)> read;
-    int32_t index = -1;
-    std::vector<float> values;
-  };
-  const auto reader = std::make_shared<Reader>(Reader{std::move(read)});
+                                            std::optional<DType> dtype, ParameterReader read) {
+  const auto last = std::make_shared<LastParameter>(std::move(read));
   std::vector<TensorToWrite> tensors;
   for (int32_t index = 0; index < std::ssize(parameters); ++index) {
     const Parameter& parameter = parameters[index];
@@ -60,11 +62,7 @@ std::vector<TensorToWrite> tensors_to_write(std::span<const Parameter> parameter
     const DType type = dtype.value_or(parameter.stored);
     for (const Piece& piece : parameter.pieces) {
       tensors.push_back({piece.name, type, stored_shape(parameter, piece), [=, &parameter, &piece](void* to) {
-                           if (std::exchange(reader->index, index) != index) {
-                             reader->values = std::vector<float>();  // or two would be held at once
-                             reader->values = reader->read(index);
-                           }
-                           write_piece(reader->values, parameter.cols, piece, type, to);
+                           write_piece(last->values(index), parameter.cols, piece, type, to);
                          }});
     }
   }

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/files.h"
+#include "core/tensor.h"
+
+// Writes GGUF, version 3: llama.cpp's file of settings and tensors.
+namespace lathe {
+
+struct GgufTensor {
+  std::string name;
+  DType dtype;                 // f32, f16, bf16, or int8 and int4 for Q8_0 and Q4_0
+  std::vector<int64_t> shape;  // [cols] or [rows, cols]
+  // Gives the values, in `dtype` and the plain layout. They must last until the next tensor's are asked for.
+  std::function<const void*()> values;
+};
+
+class GgufFile {
+ public:
+  void add_text(const std::string& key, const std::string& value);
+  void add_flag(const std::string& key, bool value);
+  void add_count(const std::string& key, int64_t value);
+  void add_real(const std::string& key, double value);
+  void add_list(const std::string& key, const std::vector<std::string>& values);
+  void add_list(const std::string& key, const std::vector<int32_t>& values);
+  void add_list(const std::string& key, const std::vector<float>& values);
+  // The kind of file that one with most matrices in `dtype` is.
+  void add_file_type(DType dtype);
+
+  void add_tensor(GgufTensor tensor) { tensors_.push_back(std::move(tensor)); }
+
+  // Asks for one tensor at a time, in the order of adding, and publishes the file atomically.
+  void write(const Path& path) const;
+
+ private:
+  void add(const std::string& key, uint32_t type, const std::string& bytes);
+
+  std::string settings_;
+  uint64_t setting_count_ = 0;
+  std::vector<GgufTensor> tensors_;
+};
+
+}  // namespace lathe

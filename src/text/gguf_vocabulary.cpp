@@ -1,0 +1,201 @@
+#include "text/gguf_vocabulary.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "core/progress.h"
+#include "core/temporary_folder.h"
+#include "text/sentencepiece_fields.h"
+#include "text/tokenizer_file.h"
+#include "text/tokenizer_parts.h"
+#include "text/word_patterns.h"
+
+namespace lathe {
+namespace {
+
+// Rules for cutting words are told apart by how they cut this, however a file spells them. NFC leaves it as
+// it is, and no other normalizer does.
+constexpr std::string_view kProbe =
+    "It's camelCase, HTMLParser's; I'LL pay $1234567.50 (x2, 42%)!\n\n/usr/bin  -v\t\r\n   a_b 7 "
+    "caf\u00e9 \ufb01\u00b2 \u65e5\u672c\u8a9e\u3002\u0939\u093f\u0902\u0926\u0940 \U0001f642?\n end  ";
+
+using Words = std::vector<std::string>;
+
+class WordRecorder : public Stage {
+ public:
+  explicit WordRecorder(Words& words) : words_(words) {}
+  void encode(const TextPiece& piece, Stages, Encoding&) const override { words_.emplace_back(piece.text); }
+
+ private:
+  Words& words_;
+};
+
+Words probe_with(StageList stages) {
+  Words words;
+  stages.push_back(std::make_shared<WordRecorder>(words));
+  Encoding unused;
+  run_stages(stages, {kProbe, 0, true}, unused);
+  return words;
+}
+
+struct WordRule {
+  const char* name;
+  std::vector<std::string_view> patterns;
+  bool ignores_merges = false;  // a word that is in the vocabulary is one token
+
+  Words probe() const {
+    StageList stages;
+    for (const std::string_view pattern : patterns)
+      stages.push_back(splitter(Pattern::regex(pattern), SplitBehavior::isolated));
+    return probe_with(std::move(stages));
+  }
+};
+
+class VocabularyReader {
+ public:
+  VocabularyReader(const Tokenizer& tokenizer, const std::string& model)
+      : tokenizer_(tokenizer), model_(model) {
+    tokenizer.save(folder_.path());
+    config_ = TokenizerConfig::read(folder_.path());
+    result_.tokens.resize(tokenizer.size());
+  }
+
+  GgufVocabulary read() {
+    const bool is_json = std::filesystem::exists(folder_ / "tokenizer.json");
+    const std::string file = read_file(folder_ / (is_json ? "tokenizer.json" : "tokenizer.model"));
+    parts_ = (is_json ? read_tokenizer_json : read_sentencepiece)(file, model_, config_);
+    for (TokenId id = 0; id < parts_.vocabulary->size(); ++id) {
+      const std::string spelling(parts_.vocabulary->token(id));
+      if (!spelling.empty()) result_.tokens[id] = {spelling, TokenKind::normal};
+    }
+    is_json ? read_merges(file) : read_pieces(file);
+    if (result_.word_rule.empty()) mark_bytes();
+    mark_added_tokens();
+    read_chat_templates();
+    return std::move(result_);
+  }
+
+ private:
+  [[noreturn]] void refuse(std::string_view what) const {
+    fail_input("{}: llama.cpp would tokenize differently, because this tokenizer {}. Use --format hf.",
+               model_, what);
+  }
+
+  void caution(std::string_view what) const {
+    warn(fmt::format("llama.cpp will tokenize some texts differently, because this tokenizer {}.", what));
+  }
+
+  void read_merges(const std::string& file) {
+    Vocabulary unused;
+    MergeList merges;
+    const Json settings = parse_tokenizer_file(file, model_, unused, merges);
+    StageList stages = parts_.normalizers;
+    stages.insert(stages.end(), parts_.pre_tokenizers.begin(), parts_.pre_tokenizers.end());
+    const Words words = probe_with(std::move(stages));
+    const bool ignores_merges =
+        config_.kind == TokenizerClass::generic && settings["model"].value("ignore_merges", false);
+    if (!parts_.decoder.byte_level) return score_by_merges(words, merges);
+    for (size_t rank = 0; rank < merges.size(); ++rank)
+      result_.merges.push_back(fmt::format("{} {}", merges[rank].left, merges[rank].right));
+    // With nothing to merge, it makes no difference where words end.
+    const bool any_rule = merges.size() == 0 && !ignores_merges && words == Words{std::string(kProbe)};
+    result_.word_rule = any_rule ? "gpt-2" : find_word_rule(words, ignores_merges);
+  }
+
+  const char* find_word_rule(const Words& words, bool ignores_merges) const {
+    const std::string llama3 = replace_all(kQwen2Words, R"(|\p{N}|)", R"(|\p{N}{1,3}|)");
+    const WordRule rules[] = {{"gpt-2", {kGpt2Words}},  {"smollm", {R"(\p{N})", kGpt2Words}},
+                              {"qwen2", {kQwen2Words}}, {"llama-bpe", {llama3}, true},
+                              {"smaug-bpe", {llama3}},  {"tekken", {kTekkenWords}, true}};
+    const char* nearest = nullptr;
+    for (const WordRule& rule : rules) {
+      if (rule.probe() != words) continue;
+      if (rule.ignores_merges == ignores_merges) return rule.name;
+      nearest = rule.name;
+    }
+    if (!nearest)
+      refuse("has a normalizer or pre_tokenizer unlike those of GPT-2, SmolLM, Qwen2, Llama 3 and Tekken");
+    caution(ignores_merges ? "sets ignore_merges" : "does not set ignore_merges");
+    return nearest;
+  }
+
+  // SentencePiece merges any two neighbours that spell a token, so a token's first merge stands for them all.
+  void score_by_merges(const Words& words, const MergeList& merges) {
+    const std::string marked = replace_all(kProbe, " ", kSpaceMark);
+    if (words != Words{marked} && words != Words{std::string(kSpaceMark) + marked})
+      refuse("has a normalizer or pre_tokenizer that is neither byte-level nor SentencePiece's");
+    for (GgufVocabulary::Token& token : result_.tokens) token.score = -static_cast<float>(merges.size());
+    for (size_t rank = merges.size(); rank-- > 0;) {
+      if (const auto id = parts_.vocabulary->find(merges[rank].joined))
+        result_.tokens[*id].score = -static_cast<float>(rank);
+    }
+  }
+
+  void read_pieces(const std::string& file) {
+    const SentencePieceFields fields = read_sentencepiece_fields(file);
+    if (!fields.is_bpe) refuse("is a SentencePiece model whose model_type is not BPE");
+    if (fields.normalizes) caution("normalizes characters or white space");
+    for (size_t id = 0; id < std::min(fields.pieces.size(), result_.tokens.size()); ++id) {
+      result_.tokens[id].kind = static_cast<TokenKind>(fields.pieces[id].type);
+      result_.tokens[id].score = fields.pieces[id].score;
+    }
+  }
+
+  void mark_bytes() {
+    for (int byte = 0; byte < 256; ++byte) {
+      const auto id = parts_.vocabulary->find(fallback_spelling(byte));
+      if (!id) refuse("has no byte_fallback");
+      result_.tokens[*id].kind = TokenKind::byte;
+    }
+  }
+
+  void mark_added_tokens() {
+    std::vector<AddedToken> added = parts_.added_tokens;
+    for (const auto* more : {&config_.added_tokens, &config_.extra_tokens})
+      added.insert(added.end(), more->begin(), more->end());
+    for (const auto& entry : config_.named_tokens) added.push_back(entry.second);
+    for (const AddedToken& token : added) {
+      if (const auto id = tokenizer_.find(token.content))
+        result_.tokens[*id] = {token.content,
+                               tokenizer_.is_special(*id) ? TokenKind::control : TokenKind::user_defined};
+    }
+    const auto picky = std::find_if(added.begin(), added.end(), [](const AddedToken& token) {
+      return token.lstrip || token.rstrip || token.single_word;
+    });
+    if (picky != added.end()) caution("sets lstrip, rstrip or single_word for " + picky->content);
+    if (config_.split_special_tokens) caution("sets split_special_tokens");
+
+    const auto id_of = [&](const char* role) {
+      const auto named = config_.named_tokens.find(role);
+      return named == config_.named_tokens.end() ? std::nullopt : tokenizer_.find(named->second.content);
+    };
+    result_.unknown = id_of("unk_token");
+    result_.padding = id_of("pad_token");
+  }
+
+  void read_chat_templates() {
+    if (!std::filesystem::exists(folder_ / "chat_template.jinja")) {
+      result_.chat_templates = config_.chat_templates;
+      return;
+    }
+    result_.chat_templates["default"] = read_file(folder_ / "chat_template.jinja");
+    if (const Path file = folder_ / "additional_chat_templates/tool_use.jinja"; std::filesystem::exists(file))
+      result_.chat_templates["tool_use"] = read_file(file);
+  }
+
+  const Tokenizer& tokenizer_;
+  const std::string& model_;
+  const TemporaryFolder folder_;
+  TokenizerConfig config_;
+  TokenizerParts parts_;
+  GgufVocabulary result_;
+};
+
+}  // namespace
+
+GgufVocabulary gguf_vocabulary_of(const Tokenizer& tokenizer, const std::string& model) {
+  return VocabularyReader(tokenizer, model).read();
+}
+
+}  // namespace lathe
