@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import includes
 import tidy
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -30,19 +31,7 @@ def python_tool(*words: str) -> bool:
 
 
 def includes_point_downward() -> bool:
-    listed = re.search(r"foreach\(folder ([^)]*)\)", (ROOT / "CMakeLists.txt").read_text())
-    order = listed[1].split() if listed else []
-    faults = []
-    for file in sources("src"):
-        name = file.relative_to(ROOT)
-        folder = name.parts[1]
-        if folder not in order:
-            faults.append(f"{name}: its folder is not listed in CMakeLists.txt")
-            continue
-        for number, line in enumerate(file.read_text().splitlines(), 1):
-            included = re.match(r'\s*#\s*include\s*["<]([^/">]+)/', line)
-            if included and included[1] in ["..", *order[order.index(folder) + 1 :]]:
-                faults.append(f"{name}:{number}: {folder} may not include from {included[1]}")
+    faults = includes.faults(ROOT)
     for fault in faults:
         print(fault)
     return not faults
