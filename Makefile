@@ -4,6 +4,8 @@ BUILD ?= build
 CMAKE_FLAGS ?=
 # A folder with reference data (data/) and the PyTorch benchmark (peers/)
 SHARED ?=
+# The folder of a native build of llama.cpp's programs
+LLAMA_CPP ?=
 PREFIX ?= /usr/local
 PYTEST_FLAGS ?=
 BENCH_FLAGS ?=
@@ -63,9 +65,10 @@ parity-long: ## Run the checks that take minutes, and tune a real model with Lat
 	"$(PYTHON)" tests/parity/gsm8k_lora.py --lathe $(LATHE) --data "$(SHARED)/data/gsm8k-train.jsonl" \
 	  --work $(BUILD)/parity-long
 
-bench: all ## Time Lathe and PyTorch in turn [SHARED=DIR] [BENCH_FLAGS=--help]
+bench: all ## Time Lathe and its rivals in turn, and draw the README's charts [SHARED=DIR] [LLAMA_CPP=DIR] [BENCH_FLAGS=--help]
 	scripts/install-python $(if $(SHARED),test)
-	"$(PYTHON)" bench/compare.py --lathe $(LATHE) $(if $(SHARED),--shared "$(SHARED)") $(BENCH_FLAGS)
+	"$(PYTHON)" bench/compare.py --lathe $(LATHE) --charts docs $(if $(SHARED),--shared "$(SHARED)") \
+	  $(if $(LLAMA_CPP),--llama-cpp "$(LLAMA_CPP)") $(BENCH_FLAGS)
 
 gpu-check: ## Check the CUDA backend on a machine with a GPU
 	scripts/gpu-check

@@ -1,7 +1,6 @@
-"""Compare int8 and int4 with llama.cpp's Q8_0 and Q4_0 on one model: speed, taking turns, and perplexity.
+"""Compare the perplexity of int8 and int4 with that of llama.cpp's Q8_0 and Q4_0, on one model.
 
-Build llama-bench, llama-perplexity and llama-quantize for this machine (GGML_NATIVE=ON; packaged builds may
-lack its vector instructions), and convert the model with llama.cpp's convert_hf_to_gguf.py.
+It needs llama-perplexity and llama-quantize, and the model as a GGUF file. `make bench` compares their speed.
 """
 
 import argparse
@@ -15,26 +14,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from compare import Rounds, note, print_table, verdict
+from runner import run
+from tables import print_table, verdict
 
 THEIR_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
-# The flags of `lathe bench` and of llama-bench. Only Lathe's time for generating includes the prompt.
-WORKLOADS = {
-    "generate": ("--batch 1", "-p 0 -n 128 -d 32"),
-    "prefill": ("--batch 1 --seq 512", "-p 512 -n 0"),
-}
 WINDOW = 512
 MOST_PERPLEXITY_RATIO = 1.01
 # Unquantized, the two differ only by rounding. More than this means that they scored different things.
 MOST_DISAGREEMENT = 0.005
-
-
-def run(*words: object) -> subprocess.CompletedProcess[str]:
-    line = [str(word) for word in words]
-    done = subprocess.run(line, capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode != 0:
-        sys.exit(f"{' '.join(line)} ended with status {done.returncode}:\n{done.stderr[-4000:]}")
-    return done
 
 
 class Comparison:
@@ -53,33 +40,6 @@ class Comparison:
         return run(
             self.args.llama_cpp / tool, "-m", self.files[kind], "-t", self.args.threads, "-ngl", 0, *words
         )
-
-    def our_speed(self, kind: str, workload: str) -> float:
-        flags = f"{WORKLOADS[workload][0]} --steps 2".split()
-        output = self.lathe(kind, "bench", workload, "--shape", self.args.model / "config.json", *flags)
-        return float(json.loads(output)["tokens_per_s"])
-
-    def their_speed(self, kind: str, workload: str) -> float:
-        """With or without flash attention, whichever is faster."""
-        flags = f"{WORKLOADS[workload][1]} -fa 0,1 -r 2 -o json".split()
-        return float(
-            max(one["avg_ts"] for one in json.loads(self.llama_cpp(kind, "llama-bench", *flags).stdout))
-        )
-
-    def speed_row(self, kind: str, workload: str) -> list[str]:
-        ours, theirs = Rounds([]), Rounds([])
-        for number in range(1, self.args.rounds + 1):
-            for name, rounds, measure in (
-                ("Lathe", ours, self.our_speed),
-                ("llama.cpp", theirs, self.their_speed),
-            ):
-                speed = measure(kind, workload)
-                rounds.figures.append({"speed": speed})
-                note(f"{workload} in {kind} {number}/{self.args.rounds}, {name}: {speed:.1f} tokens/s")
-        ratio = ours.median("speed") / theirs.median("speed")
-        target = f"1x: {verdict(ratio >= 1)}" if workload == "generate" else "-"
-        name = f"{workload}, {kind} / {THEIR_TYPES[kind]}"
-        return [name, ours.summary("speed"), theirs.summary("speed"), f"{ratio:.2f}x", target]
 
     def their_perplexity(self, kind: str | None, *words: object) -> float:
         flags = f"-c {WINDOW} -b {WINDOW} --chunks {self.args.windows}".split()
@@ -128,32 +88,25 @@ class Comparison:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lathe", type=Path, default=Path("build/lathe"), help="the program to time")
+    parser.add_argument("--lathe", type=Path, default=Path("build/lathe"), help="the program")
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of llama.cpp's programs")
     parser.add_argument("--model", type=Path, required=True, help="a Hugging Face folder")
     parser.add_argument("--gguf", type=Path, required=True, help="the same model, not quantized")
     parser.add_argument("--threads", type=int, required=True, help="for both programs")
-    parser.add_argument("--workloads", nargs="*", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3, help="turns for each program (default: 3)")
-    parser.add_argument("--text", type=Path, help="also compare the perplexity on this file")
+    parser.add_argument("--text", type=Path, required=True, help="the file to score")
     parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} tokens to score (default: 16)")
     args = parser.parse_args()
-    if min(args.threads, args.rounds, args.windows) < 1:
-        parser.error("--threads, --rounds and --windows must be at least 1")
-    tools = [args.llama_cpp / f"llama-{name}" for name in ("quantize", "bench", "perplexity")]
+    if min(args.threads, args.windows) < 1:
+        parser.error("--threads and --windows must be at least 1")
+    tools = [args.llama_cpp / f"llama-{name}" for name in ("quantize", "perplexity")]
     for path in (args.lathe, *tools, args.model / "config.json", args.gguf, args.text):
-        if path and not path.is_file():
+        if not path.is_file():
             parser.error(f"{path} does not exist")
     args.lathe, args.llama_cpp = args.lathe.resolve(), args.llama_cpp.resolve()
 
     with tempfile.TemporaryDirectory() as folder:
-        comparison = Comparison(args, Path(folder))
-        heading = ["Lathe", "llama.cpp", "Ratio", "Target"]
-        if rows := [comparison.speed_row(kind, name) for name in args.workloads for kind in THEIR_TYPES]:
-            print_table(["Tokens/s", *heading], rows)
-            print("\nFigures are medians over the rounds, ± half their range.", flush=True)
-        if args.text:
-            print_table(["Perplexity", *heading], comparison.perplexity_rows())
+        rows = Comparison(args, Path(folder)).perplexity_rows()
+    print_table(["Perplexity", "Lathe", "llama.cpp", "Ratio", "Target"], rows)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from compare import ENOUGH_OF_THE_LIMIT, print_table
+from tables import print_table
+from workloads import ENOUGH_OF_THE_LIMIT
 
 # (batch, steps, width), and the least speed ratios forward and with backward.
 TARGETS = {

@@ -13,8 +13,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from compare import GPT_124M_PRETRAIN_ON_GPU, WORKLOADS, Runner, verdict
 from program import DEVICE, PROGRAM, command_line
+from runner import Runner
+from tables import verdict
+from workloads import WORKLOADS
 
 DRY_RUN = DEVICE == "cpu"
 SHARED = Path(os.environ["SHARED"]) if "SHARED" in os.environ else None
@@ -24,16 +26,11 @@ def flags_for(workload, shape):
     """Those for both programs, and those for PyTorch alone."""
     if DRY_RUN:
         return "--batch 2 --steps 1", ""
-    return (
-        GPT_124M_PRETRAIN_ON_GPU
-        if (workload, shape) == ("pretrain", "gpt-124m")
-        else WORKLOADS[workload].cuda
-    )
+    return WORKLOADS[workload].flags(DEVICE, shape)
 
 
 def runner_for(shape, dtype=None):
-    settings = {"lathe": PROGRAM, "shared": SHARED, "device": DEVICE, "dtype": dtype, "steps": None}
-    return Runner(argparse.Namespace(shape="llama-tiny" if DRY_RUN else shape, **settings))
+    return Runner(PROGRAM, SHARED and SHARED / "peers", DEVICE, "llama-tiny" if DRY_RUN else shape, dtype)
 
 
 def speeds(workload, shape, also_eager=False):
@@ -45,7 +42,7 @@ def speeds(workload, shape, also_eager=False):
     theirs = []
     variants = {torch_flags, torch_flags.replace("--compile", "") if also_eager else torch_flags}
     for variant in sorted(variants, key=len) if runner.peers else []:
-        theirs.append(runner.torch_bench(runner.peers, workload, f"{flags} {variant}"))
+        theirs.append(runner.torch_bench(workload, f"{flags} {variant}"))
         print(f"{workload} {shape}, PyTorch {variant}: {theirs[-1]}")
     return ours["tokens_per_s"], max((figures["tokens_per_s"] for figures in theirs), default=None)
 

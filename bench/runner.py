@@ -1,0 +1,81 @@
+"""Runs `lathe` and the PyTorch script, and reads the figures that they print."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tables import note
+
+Figures = dict[str, float]
+
+AVX2 = {
+    "LATHE_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+
+
+def run(*words: object, environment: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    line = [str(word) for word in words]
+    done = subprocess.run(
+        line, capture_output=True, text=True, errors="replace", env=environment, check=False
+    )
+    if done.returncode != 0:
+        sys.exit(f"{' '.join(line)} ended with status {done.returncode}:\n{done.stderr[-4000:]}")
+    for warning in (text for text in done.stderr.splitlines() if text.startswith("warning:")):
+        note(warning)
+    return done
+
+
+@dataclass(frozen=True)
+class Runner:
+    program: Path
+    peers: Path | None  # holds peer.py and lengths.txt
+    device: str
+    shape: str
+    dtype: str | None = None
+    variables: dict[str, str] = field(default_factory=dict)
+
+    def held_to_avx2(self) -> "Runner":
+        return replace(self, dtype="f32", variables=AVX2)
+
+    def environment(self) -> dict[str, str]:
+        # Without its bytecode, as users have it, transformers would take far longer to import.
+        variables = os.environ | self.variables | {"PYTHONDONTWRITEBYTECODE": ""}
+        # The script takes a GPU whenever it sees one.
+        return variables | ({"CUDA_VISIBLE_DEVICES": ""} if self.device == "cpu" else {})
+
+    def typed(self) -> list[str]:
+        return ["--dtype", self.dtype] if self.dtype else []
+
+    def lathe_line(self, *words: object) -> list[str]:
+        return [str(word) for word in (self.program, *words, "--device", self.device, *self.typed())]
+
+    def peer_line(self, command: str, flags: str) -> list[str]:
+        assert self.peers
+        return [str(self.peers / "peer.py"), command, "--shape", self.shape, *flags.split(), *self.typed()]
+
+    def figures_of(self, line: list[str]) -> dict[str, Any]:
+        return dict(json.loads(run(*line, environment=self.environment()).stdout.splitlines()[-1]))
+
+    def lathe(self, *words: object) -> dict[str, Any]:
+        return self.figures_of(self.lathe_line(*words))
+
+    def lathe_bench(self, command: str, flags: str, lengths: Path | None = None) -> Figures:
+        if self.peers and command == "finetune":
+            lengths = lengths or self.peers / "lengths.txt"
+        words = [*flags.split(), *(["--lengths", str(lengths)] if lengths else [])]
+        return self.lathe("bench", command, "--shape", self.shape, *words)
+
+    def torch_bench(self, command: str, flags: str) -> Figures:
+        figures = self.figures_of([sys.executable, *self.peer_line(command, flags)])
+        if figures["device"] != self.device:
+            sys.exit(
+                f"PyTorch ran on {figures['device']}, not {self.device}. Install a build that supports it."
+            )
+        return figures
