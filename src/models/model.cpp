@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "models/llama_checkpoint.h"
 #include "models/program_file.h"
 #include "models/saving.h"
 
@@ -46,16 +47,19 @@ Model Model::from_config(const Json& config, const std::string& origin, DType st
 
 Model Model::load(const std::string& name, ModelFiles needed) {
   if (is_program_file(name)) return read_program_file(name);
+  if (const std::optional<Path> file = find_llama_checkpoint(name))
+    return read_llama_checkpoint(*file, needed);
   // The config is checked before gigabytes of weights are fetched for it.
   const Path folder = resolve_model(name, ModelFiles::config);
   if (!fs::is_directory(folder))
     fail_input(
-        "{}: is a file. Name the folder that holds config.json and the weights, or an exported program.",
+        "{}: is a file. Name the folder that holds config.json and the weights, a .pth or an exported "
+        "program.",
         name);
   if (!fs::exists(folder / "config.json")) {
     fail_input("{}: holds no config.json. {}", name,
                fs::exists(folder / "adapter_config.json") ? "It is an adapter: pass it as --adapter."
-                                                          : "Name a model's folder.");
+                                                          : "Name a model's folder, or its .pth file.");
   }
   const Json config = read_json_object(folder / "config.json");
   const Config settings(config, (folder / "config.json").string());
@@ -83,7 +87,7 @@ Model Model::load(const std::string& name, ModelFiles needed) {
 }
 
 void Model::load_weights() {
-  if (is_program_file(pinned_name)) return;
+  if (!tensors.empty()) return;  // a model in a file came whole
   const Path folder = resolve_model(pinned_name, ModelFiles::weights);
   tensors = rename_for(architecture, read_model_weights(folder).tensors);
   match_tensors(graph().parameters, tensors, folder.string(),
@@ -109,7 +113,7 @@ void Model::set_text(std::shared_ptr<const Tokenizer> tokenizer, std::optional<C
 const TextFormat& Model::required_text() const {
   if (!text.tokenizer)
     fail_input("{}: holds no tokenizer.json or tokenizer.model. Copy the model's tokenizer files there.",
-               name);
+               find_llama_checkpoint(name) ? Path(name).parent_path().string() : name);
   return text;
 }
 
