@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/progress.h"
 #include "formats/little_endian.h"
+#include "formats/packed_chunks.h"
 #include "formats/repository_files.h"
 
 namespace lathe {
@@ -47,6 +48,12 @@ Path part_of(const std::string& prefix, const char* extension) {
 
 }  // namespace
 
+std::optional<IdType> id_type_of(uint8_t code) {
+  const auto type = static_cast<IdType>(code);
+  if (type == IdType::u16 || (type >= IdType::u8 && type <= IdType::i64)) return type;
+  return {};
+}
+
 int64_t id_bytes(IdType type) {
   return with_id_type(type, [](auto id, const char*) { return int64_t{sizeof id}; });
 }
@@ -64,13 +71,31 @@ bool names_corpus(const Path& path) {
   if (has_corpus_extension(path)) return true;
   std::error_code ignored;
   if (is_present(path) && !std::filesystem::is_directory(path, ignored)) return false;
-  return is_present(path.string() + ".idx") || is_present(path.string() + ".bin");
+  return is_present(path.string() + ".idx") || is_present(path.string() + ".bin") ||
+         !find_packed_chunks(path).empty();
 }
 
-CorpusFile::CorpusFile(const Path& path)
-    : prefix_(corpus_prefix(path)), index_(part_of(prefix_, ".idx")), ids_(part_of(prefix_, ".bin")) {
-  refuse_lfs_pointer(prefix_ + ".idx", index_.bytes());
-  refuse_lfs_pointer(prefix_ + ".bin", ids_.bytes());
+CorpusFile::CorpusFile(const Path& path) {
+  const std::vector<Path> chunks = find_packed_chunks(path);
+  prefix_ = chunks.empty() ? corpus_prefix(path) : path.string();
+  chunks.empty() ? open_indexed() : open_chunks(chunks);
+}
+
+CorpusFile::CorpusFile(std::string name, const std::vector<Path>& chunks) : prefix_(std::move(name)) {
+  open_chunks(chunks);
+}
+
+void CorpusFile::open_chunks(const std::vector<Path>& files) {
+  chunks_ = std::make_shared<const PackedChunks>(files);
+  type_ = chunks_->type();
+  sequences_ = documents_ = chunks_->count();
+}
+
+void CorpusFile::open_indexed() {
+  index_ = std::make_unique<const MappedFile>(part_of(prefix_, ".idx"));
+  ids_ = std::make_unique<const MappedFile>(part_of(prefix_, ".bin"));
+  refuse_lfs_pointer(prefix_ + ".idx", index_->bytes());
+  refuse_lfs_pointer(prefix_ + ".bin", ids_->bytes());
   read_header();
   // From the end, where a .bin that was cut short shows.
   const int64_t stride = sequences_ <= kSmallIndex ? 1 : sequences_ / kPlacesChecked;
@@ -86,7 +111,7 @@ CorpusFile::CorpusFile(const Path& path)
 }
 
 void CorpusFile::read_header() {
-  const std::string_view index = index_.bytes();
+  const std::string_view index = index_->bytes();
   if (index.starts_with("TNTIDX")) {
     fail_input("{}.idx: is in Megatron's older lazy format. Build it again with 'lathe corpus build'.",
                prefix_);
@@ -97,10 +122,11 @@ void CorpusFile::read_header() {
     fail_input("{}.idx: is of version {}, and only {} is known. {}", prefix_, version, kCorpusVersion,
                kRemedy);
   const auto code = number_at<uint8_t>(&index[kTypeAt]);
-  type_ = static_cast<IdType>(code);
-  if (type_ != IdType::u16 && (type_ < IdType::u8 || type_ > IdType::i64))
+  const std::optional<IdType> type = id_type_of(code);
+  if (!type)
     fail_input("{}.idx: type code {} is not one of whole numbers, so these are not token ids.", prefix_,
                code);
+  type_ = *type;
 
   const auto sequences = number_at<uint64_t>(&index[kSequencesAt]);
   const auto bounds = number_at<uint64_t>(&index[kBoundsAt]);
@@ -116,9 +142,14 @@ void CorpusFile::read_header() {
   documents_ = static_cast<int64_t>(bounds) - 1;
 }
 
+int64_t CorpusFile::stored_tokens() const {
+  return chunks_ ? chunks_->tokens_of(sequences_ - 1).end : std::ssize(ids_->bytes()) / id_bytes(type_);
+}
+
 IndexRange CorpusFile::sequences_of(int64_t document) const {
+  if (chunks_) return {document, document + 1};
   const char* bound =
-      &index_.bytes()[kHeaderBytes + kBytesPerSequence * sequences_ + kBytesPerBound * document];
+      &index_->bytes()[kHeaderBytes + kBytesPerSequence * sequences_ + kBytesPerBound * document];
   const IndexRange range{number_at<int64_t>(bound), number_at<int64_t>(bound + kBytesPerBound)};
   if (range.begin < 0 || range.begin > range.end || range.end > sequences_) {
     fail_input("{}.idx: document {} runs from sequence {} to {}, of {}. {}", prefix_, document, range.begin,
@@ -128,7 +159,8 @@ IndexRange CorpusFile::sequences_of(int64_t document) const {
 }
 
 IndexRange CorpusFile::tokens_of(int64_t sequence) const {
-  const char* lengths = &index_.bytes()[kHeaderBytes];
+  if (chunks_) return chunks_->tokens_of(sequence);
+  const char* lengths = &index_->bytes()[kHeaderBytes];
   const int64_t length = number_at<int32_t>(lengths + 4 * sequence);
   const auto offset = number_at<int64_t>(lengths + 4 * sequences_ + 8 * sequence);
   const int64_t width = id_bytes(type_);
@@ -140,7 +172,7 @@ IndexRange CorpusFile::tokens_of(int64_t sequence) const {
     fail_input(
         "{}.bin: has {} bytes, but sequence {} is {} tokens from byte {}. It was cut short, or belongs to "
         "another index. {}",
-        prefix_, ids_.bytes().size(), sequence, length, offset, kRemedy);
+        prefix_, ids_->bytes().size(), sequence, length, offset, kRemedy);
   }
   return {offset / width, offset / width + length};
 }
@@ -149,11 +181,15 @@ void CorpusFile::read(int64_t first_token, std::span<int32_t> ids) const {
   if (first_token < 0 || first_token > stored_tokens() - std::ssize(ids))
     fail("{}.bin: has no {} tokens from {}", prefix_, ids.size(), first_token);
   with_id_type(type_, [&]<class Id>(Id, const char*) {
-    const char* stored = ids_.bytes().data() + first_token * sizeof(Id);
-    for (int64_t i = 0; i < std::ssize(ids); ++i) {
-      const int64_t id{number_at<Id>(stored + i * sizeof(Id))};
+    std::string_view stored;
+    for (int64_t i = 0; i < std::ssize(ids); ++i, stored.remove_prefix(sizeof(Id))) {
+      if (stored.empty())
+        stored =
+            chunks_ ? chunks_->bytes_from(first_token + i) : ids_->bytes().substr(first_token * sizeof(Id));
+      const int64_t id{number_at<Id>(stored.data())};
       if (id < 0 || id >= std::numeric_limits<int32_t>::max())
-        fail_input("{}.bin: token {} is {}, which is not an id. {}", prefix_, first_token + i, id, kRemedy);
+        fail_input("{}{}: token {} is {}, which is not an id. {}", prefix_, chunks_ ? "" : ".bin",
+                   first_token + i, id, kRemedy);
       ids[i] = static_cast<int32_t>(id);
     }
   });
@@ -197,8 +233,9 @@ CorpusFile::Totals CorpusFile::check_index() const {
 }
 
 void CorpusFile::release() const {
-  index_.release(index_.bytes());
-  ids_.release(ids_.bytes());
+  if (chunks_) return chunks_->release();
+  index_->release(index_->bytes());
+  ids_->release(ids_->bytes());
 }
 
 }  // namespace lathe

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -18,6 +20,8 @@ inline constexpr uint64_t kCorpusVersion = 1;
 // By their codes in the index.
 enum class IdType : uint8_t { u8 = 1, i8 = 2, i16 = 3, i32 = 4, i64 = 5, u16 = 8 };
 
+// Empty for a code of floating-point numbers or of nothing.
+std::optional<IdType> id_type_of(uint8_t code);
 int64_t id_bytes(IdType type);
 const char* id_type_name(IdType type);
 
@@ -33,11 +37,15 @@ struct IndexRange {
   int64_t size() const { return end - begin; }
 };
 
+class PackedChunks;
+
 // Both files are mapped, and never written. Whatever is read from them is checked first.
+// lit-llama's packed chunks stand in for the two, with a chunk as one sequence and one document.
 class CorpusFile {
  public:
   // Checks the header, the sizes and a bounded number of entries, so that any corpus opens at once.
   explicit CorpusFile(const Path& path);
+  CorpusFile(std::string name, const std::vector<Path>& chunks);
 
   const std::string& prefix() const { return prefix_; }
   IdType type() const { return type_; }
@@ -66,11 +74,14 @@ class CorpusFile {
   void release() const;
 
  private:
+  void open_chunks(const std::vector<Path>& files);
+  void open_indexed();
   void read_header();
-  int64_t stored_tokens() const { return std::ssize(ids_.bytes()) / id_bytes(type_); }
+  int64_t stored_tokens() const;
 
   std::string prefix_;
-  MappedFile index_, ids_;
+  std::unique_ptr<const MappedFile> index_, ids_;
+  std::shared_ptr<const PackedChunks> chunks_;  // in place of those two
   IdType type_ = IdType::u16;
   int64_t sequences_ = 0, documents_ = 0;
   bool has_modes_ = false, is_gapless_ = true;

@@ -9,6 +9,7 @@
 #include "data/blend.h"
 #include "data/prompts.h"
 #include "data/token_run.h"
+#include "formats/packed_chunks.h"
 
 namespace lathe {
 namespace {
@@ -46,10 +47,24 @@ struct Cutter {
   }
 };
 
+// Chunks that are listed one by one, as a shell's * does, are still one text.
+std::optional<TokenRun> open_listed_chunks(const std::vector<ListedSource>& sources) {
+  if (sources.size() < 2) return {};
+  std::vector<Path> chunks;
+  for (const ListedSource& source : sources) {
+    if (source.weight || find_packed_chunks(source.files.front()) != source.files) return {};
+    chunks.push_back(source.files.front());
+  }
+  return TokenRun(std::make_shared<const CorpusFile>(
+      fmt::format("{} and {} more", chunks.front().string(), chunks.size() - 1), chunks));
+}
+
 Members open_members(const std::vector<std::string>& words, const std::string& text_key, const Model& model,
                      ThreadPool& threads) {
+  const std::vector<ListedSource> sources = list_sources(words);
+  if (const std::optional<TokenRun> chunks = open_listed_chunks(sources)) return {{*chunks}};
   Members members;
-  for (const ListedSource& source : list_sources(words)) {
+  for (const ListedSource& source : sources) {
     const size_t first = members.size();
     double tokens = 0;
     for (const Path& file : source.files) {
