@@ -116,7 +116,7 @@ class InterleavedLlama:
 
 
 def parts_of(shape, weights, embedding_axis=1):
-    """Each tensor with its Meta name, its transformers name, and the axis along which Meta's shards cut it."""
+    """Each tensor with its names in Meta's layout and transformers', and the axis that shards cut."""
     yield weights["transformer.wte.weight"], "tok_embeddings", "model.embed_tokens", embedding_axis
     yield weights["transformer.ln_f.scale"], "norm", "model.norm", None
     yield weights["lm_head.weight"], "output", "lm_head", 0
