@@ -1,10 +1,11 @@
 #include "models/export.h"
 
+#include <algorithm>
+
 #include "backends/backends.h"
 #include "core/error.h"
 #include "core/fp8.h"
 #include "core/progress.h"
-#include "graph/quantize.h"
 #include "models/gguf_export.h"
 #include "models/program_file.h"
 #include "text/utf8.h"
@@ -88,6 +89,17 @@ void check_options(const ExportOptions& options) {
     check_result_file(modelfile_beside(options.out), options.overwrite);
 }
 
+// The model without its adapter's layers, but with its prompt style.
+Model base_of(const Model& adapted) {
+  Model base = Model::load(adapted.pinned_name);
+  base.text = adapted.text;
+  base.stop_tokens = adapted.stop_tokens;
+  // An adapter's parameters follow those of its base.
+  std::vector<Parameter>& parameters = base.graph().parameters;
+  std::copy_n(adapted.graph().parameters.begin(), parameters.size(), parameters.begin());
+  return base;
+}
+
 void write_gguf(const Model& model, const ExportOptions& options, DType dtype, ParameterReader read,
                 Backend& host) {
   GgufFile file;
@@ -109,15 +121,9 @@ Path modelfile_beside(const Path& gguf) {
 
 void export_model(const ExportOptions& options, Machine& machine) {
   check_options(options);
-  ModelChoice unquantized = options.source;
-  unquantized.quantize.reset();
-  const Model adapted = load_with_adapter(unquantized);
+  const Model adapted = load_with_adapter(options.source);
   const bool merges = !options.source.adapter.empty(), calibrates = !options.calibration.text.empty();
-  // An adapter's parameters follow those of its base.
-  Model base = merges ? Model::load(adapted.pinned_name) : adapted;
-  base.text = adapted.text;  // with the adapter's prompt style
-  base.stop_tokens = adapted.stop_tokens;
-  if (options.source.quantize) quantize(base.graph(), *options.source.quantize);
+  const Model base = merges ? base_of(adapted) : adapted;
   const std::vector<Parameter>& parameters = base.graph().parameters;
   const DType dtype = options.dtype.value_or(parameters[base.architecture.embedding].stored);
   if (merges && dtype != DType::f32 && !options.dtype && !options.source.quantize)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gguf_files import settings_of
 from program import command_line, lathe, metrics_of, refusal, write_rows
 from safetensors import safe_open
 from scoring import (
@@ -18,8 +19,9 @@ from scoring import (
     reference_log_probs,
     run_on_ids,
 )
-from test_adapters import GROUPED, ROWS, save_peft_adapter
+from test_adapters import GROUPED, ROWS, save_peft_adapter, tune
 from tiny_models import FAMILIES, VARIANTS, load, save_tiny_model
+from transformers import AutoTokenizer
 
 FIXTURES = Path(__file__).parent / "program_v1"
 
@@ -67,10 +69,22 @@ def test_a_merged_adapter_agrees_with_peft(tiny, tmp_path, name):
     expected = reference_log_probs(save_peft_adapter(tiny(name), tmp_path / "adapter", **targets), ROWS)
     lathe("export", model=tiny(name), adapter=tmp_path / "adapter", out=tmp_path / "merged")
     assert_close(reference_log_probs(load(tmp_path / "merged"), ROWS), expected)
+    assert_close(lathe_log_probs(ROWS, model=tmp_path / "merged"), expected)
     program = export(tiny(name), tmp_path / "merged.lathe", adapter=tmp_path / "adapter")
     assert_close(lathe_log_probs(ROWS, model=program), expected)
     base = export(tiny(name), tmp_path / "base.lathe")
     assert_close(lathe_log_probs(ROWS, model=base, adapter=tmp_path / "adapter"), expected)
+
+
+def test_an_adapters_prompt_style_becomes_the_chat_template(tiny, tmp_path):
+    adapter = tune(tiny("llama"), tmp_path, prompt_style="alpaca")
+    lathe("export", adapter=adapter, out=tmp_path / "merged")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "merged")
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Turn"}], tokenize=False)
+    assert prompt.endswith("### Instruction:\nTurn\n\n### Response:")
+    lathe("export", adapter=adapter, format="gguf", out=tmp_path / "model.gguf")
+    assert settings_of(tmp_path / "model.gguf")["tokenizer.chat_template"] == tokenizer.chat_template
+    assert "### Response:" in (tmp_path / "model.Modelfile").read_text()
 
 
 def test_weights_keep_their_type_unless_told(tmp_path):

@@ -1,0 +1,192 @@
+"""llama.cpp and Ollama run our GGUF files as Lathe runs the models.
+
+The programs are looked for in the folder LLAMA_CPP, and then on the PATH. conda-forge has them all:
+    micromamba create -p DIR -c conda-forge llama.cpp ollama go-nocgo
+"""
+
+import json
+import math
+import os
+import re
+import shutil
+import socket
+import struct
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gguf_files import BYTE_LEVEL, PROSE, TURNS, export, save_byte_level, save_sentencepiece
+from program import lathe
+from scoring import assert_close, lathe_log_probs, reference_log_probs
+from test_adapters import tune
+from text_probe import GPT2, SMOLLM2, shared_data
+from tiny_models import POSITIONS, VARIANTS, edit_json, load, save_tiny_model, scaled
+from transformers import AutoTokenizer
+
+pytestmark = pytest.mark.long
+
+REFUSED = {"llama-gelu", "qwen3-biases-windows", "gpt2-untied-relu", "gpt2-layer-scaled", "gpt2-unscaled-gelu"}
+RUNNABLE = {name: VARIANTS[name] for name in VARIANTS if name not in REFUSED} | {
+    "qwen3-yarn": scaled("yarn", original_max_position_embeddings=80) | {"model_type": "qwen3", "head_dim": 32}
+}
+WINDOWED = {"mistral", "qwen2-upper-windows", "qwen2-layer-types"}
+TEXTS = [PROSE.strip(), "a<|turn|>word<|done|> two  spaces<think it>\n\n1 22 333 4444 ½ 👩\u200d💻"]
+
+
+def program(name):
+    found = shutil.which(name, path=os.environ.get("LLAMA_CPP")) or shutil.which(name)
+    return found or pytest.skip(f"{name} is neither in LLAMA_CPP nor on the PATH")
+
+
+def run(*words, **options):
+    done = subprocess.run([str(word) for word in words], capture_output=True, errors="replace", **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done
+
+
+def assert_tokenizes_alike(model, file, text, folder):
+    (folder / "text").write_bytes(text.encode())
+    theirs = run(program("llama-tokenize"), "-m", file, "-f", folder / "text", "--ids", "--no-escape").stdout
+    assert json.loads(theirs) == json.loads(lathe("tokenize", model=model, input=folder / "text").stdout)
+
+
+def their_scores(file, text, window, count, folder, *flags):
+    """The windows that llama-perplexity read, the log-probabilities of their second halves, and its result."""
+    line = ["-m", file, "-f", text, "-c", window, "-b", window, "--chunks", count, *flags]
+    done = run(program("llama-perplexity"), *line, "--save-all-logits", folder / "logits")
+    with (folder / "logits").open("rb") as logits:
+        _, _, vocabulary, _ = struct.unpack("=8s3i", logits.read(20))
+        windows = np.fromfile(logits, "i4", count * window).reshape(count, window)
+        row = np.dtype([("scale", "f4"), ("least", "f4"), ("codes", "u2", vocabulary + vocabulary % 2)])
+        rows = np.fromfile(logits, row)
+    codes = rows["codes"][np.arange(len(rows)), windows[:, window // 2 + 1 :].ravel()]
+    perplexity = float(re.search(r"Final estimate: PPL = (\S+)", done.stdout + done.stderr)[1])
+    return windows.tolist(), rows["least"] + rows["scale"] * codes, perplexity
+
+
+def our_scores(windows, **flags):
+    return lathe_log_probs(windows, **flags).reshape(len(windows), -1)[:, len(windows[0]) // 2 :].flatten()
+
+
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_tiny_models_score_alike(tmp_path, name):
+    model = save_tiny_model(tmp_path / "model", **RUNNABLE[name])
+    (tmp_path / "text").write_text(PROSE)
+    file, window = export(model, tmp_path / "model.gguf"), 8 if name in WINDOWED else POSITIONS
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    windows, theirs, _ = their_scores(file, tmp_path / "text", window, 2, tmp_path, *exact)
+    # llama.cpp looks GELU up in a table of f16.
+    assert_close(our_scores(windows, model=model), theirs, 0.01 if name == "gpt2" else 0.002)
+
+
+@pytest.mark.parametrize("rule", BYTE_LEVEL)
+def test_byte_level_tokenizers_agree(tmp_path, rule):
+    model = save_byte_level(tmp_path / "model", **BYTE_LEVEL[rule])
+    for text in TEXTS:
+        assert_tokenizes_alike(model, export(model, tmp_path / "model.gguf", overwrite=True), text, tmp_path)
+
+
+@pytest.mark.parametrize("converted", [False, True], ids=["tokenizer.model", "tokenizer.json"])
+@pytest.mark.parametrize("legacy", [True, False])
+def test_sentencepiece_tokenizers_agree(tmp_path, legacy, converted):
+    model = save_sentencepiece(tmp_path / "model", legacy, TURNS)
+    if converted:
+        AutoTokenizer.from_pretrained(model).save_pretrained(model)
+        (model / "tokenizer.model").unlink()
+        edit_json(model / "tokenizer_config.json", legacy=legacy)  # saving drops it
+    file = export(model, tmp_path / "model.gguf")
+    for text in (TEXTS[0], "a<|turn|>word<|done|>two  spaces 👩\u200d💻"):
+        assert_tokenizes_alike(model, file, text if legacy else "<|turn|>" + text, tmp_path)
+
+
+def test_gpt2_tokenizes_alike(hub_model, tmp_path):
+    file = export(hub_model(GPT2), tmp_path / "model.gguf", quantize="int8")
+    assert_tokenizes_alike(hub_model(GPT2), file, TEXTS[0] + "<|endoftext|>" + TEXTS[1], tmp_path)
+
+
+def test_a_tuned_real_model(hub_model, tmp_path):
+    text, adapter = shared_data("wikitext2-valid.txt"), tmp_path / "adapter"
+    data = {"data": shared_data("gsm8k-train.jsonl"), "prompt_key": "question", "completion_key": "answer"}
+    lathe("finetune", model=hub_model(SMOLLM2), out=adapter, steps=6, batch=2, lr=2e-3, dtype=None, **data)
+    lathe("export", adapter=adapter, out=tmp_path / "merged")
+    for dtype, quantize in [("fp16", None), ("bf16", None), (None, "int8"), (None, "int4")]:
+        file = tmp_path / "model.gguf"
+        export(None, file, adapter=adapter, dtype=dtype, quantize=quantize, overwrite=True)
+        windows, _, theirs = their_scores(file, text, 512, 4, tmp_path)
+        source = {"model": tmp_path / "merged", "quantize": quantize} if quantize else {"adapter": adapter}
+        ours = math.exp(-our_scores(windows, **source).mean())
+        print(f"\n{quantize or dtype}: perplexity {ours:.3f} in Lathe, {theirs:.3f} in llama.cpp")
+        assert theirs == pytest.approx(ours, rel=0.01)
+    rows = [windows[0][:128]]
+    unmerged = lathe_log_probs(rows, adapter=adapter)
+    assert (unmerged - lathe_log_probs(rows, model=hub_model(SMOLLM2))).abs().max() > 0.1
+    assert_close(lathe_log_probs(rows, model=tmp_path / "merged"), unmerged)
+    assert_close(reference_log_probs(load(tmp_path / "merged"), rows), unmerged)
+    chat = "<|im_start|>user\nWhat is 1234 + 56?<|im_end|>\n"
+    assert_tokenizes_alike(tmp_path / "merged", file, text.read_text() + chat + TEXTS[1], tmp_path)
+
+
+@pytest.fixture
+def ollama(tmp_path):
+    """The environment that leads to a server of our own."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        host = f"127.0.0.1:{free.getsockname()[1]}"
+    environment = {"HOME": str(tmp_path), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
+    line = program("ollama")
+    with (tmp_path / "log").open("w") as log:
+        server = subprocess.Popen([line, "serve"], env=environment, stdout=log, stderr=log)
+    try:
+        while subprocess.run([line, "list"], env=environment, capture_output=True).returncode != 0:
+            assert server.poll() is None, (tmp_path / "log").read_text()
+            time.sleep(0.1)
+        yield environment
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def test_ollama_takes_the_modelfile(tmp_path, ollama):
+    model = save_byte_level(tmp_path / "model", **BYTE_LEVEL["gpt-2"])
+    modelfile, line = export(model, tmp_path / 'a "b".gguf').with_suffix(".Modelfile"), program("ollama")
+    run(line, "create", "tiny", "-f", modelfile, env=ollama)
+    assert run(line, "show", "tiny", "--template", env=ollama).stdout == modelfile.read_text().split('"""')[1]
+    parameters = run(line, "show", "tiny", "--parameters", env=ollama).stdout
+    assert re.findall('stop +"(.*)"', parameters) == ["</s>", "<unk>", "<|done|>"]
+
+
+RENDER = """package main
+
+import ("encoding/json"; "os"; "text/template")
+
+func main() {
+    var values map[string]any
+    json.NewDecoder(os.Stdin).Decode(&values)
+    template.Must(template.New("").Parse(values["Template"].(string))).Execute(os.Stdout, values)
+}"""
+
+
+@pytest.mark.parametrize("style", ["turns", "alpaca", "headers", "lines"])
+def test_go_lays_out_chats_as_the_model_does(tmp_path, style):
+    """With Go's own templates, and the values that Ollama gives them."""
+    file = Path(__file__).parent / f"chat_templates/{style}.jinja"
+    template = file.read_text() if file.exists() else TURNS
+    model = save_byte_level(tmp_path / "model", template=template, **BYTE_LEVEL["gpt-2"])
+    if style == "alpaca":
+        lathe("export", adapter=tune(model, tmp_path, prompt_style=style), out=(model := tmp_path / "merged"))
+    template = export(model, tmp_path / "model.gguf").with_suffix(".Modelfile").read_text().split('"""')[1]
+    (tmp_path / "main.go").write_text(RENDER)
+    run(program("go"), "build", "-o", tmp_path / "render", tmp_path / "main.go")
+    roles = ["system", "user", "assistant", "user"]
+    chat = [{"role": role, "content": f'"""{{{{ .System }}}}\n{index}'} for index, role in enumerate(roles)]
+    for messages in (chat, chat[:2], chat[1:], chat[1:2]):
+        values = {
+            "Template": template,
+            "System": "".join(message["content"] for message in messages if message["role"] == "system"),
+            "Messages": [{key.title(): value for key, value in message.items()} for message in messages],
+        }
+        ours = AutoTokenizer.from_pretrained(model).apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True
+        )
+        assert run(tmp_path / "render", input=json.dumps(values)).stdout == ours.removeprefix("<s>")
