@@ -13,16 +13,17 @@ namespace lathe::api {
 
 // What is trained, and AdamW's settings.
 struct Training {
-  std::string method = "lora";  // or "full"
+  std::string method = "lora";  // or "full", "adapter" or "adapter-v2"
   int64_t lora_rank = 8;
   double lora_alpha = 16;
   double lora_dropout = 0;
   std::vector<std::string> lora_targets;  // default: every linear layer in the blocks
-  std::optional<double> lr;               // default: 2e-4 for lora, 2e-5 for full
+  std::optional<double> lr;               // default: the command's, by the method
   double weight_decay = 0;
   double clip = 1;         // the gradient's largest norm; 0 is off
   int64_t max_length = 0;  // of an example; default: 2,048, or the model's positions if they are fewer
   uint64_t seed = 0;
+  std::string quantize;  // "int8" or "int4" holds the frozen matrices so
 };
 
 struct Finetuning {
@@ -72,7 +73,7 @@ class Trainer {
   // for this step. `poll` is called only until the step begins.
   Step step(const std::vector<Example>& examples, std::optional<double> lr = {}, const Poll& poll = {}) const;
 
-  // A PEFT adapter or a transformers folder, by the method.
+  // An adapter or a transformers folder, by the method.
   void save(const std::filesystem::path& folder, bool overwrite = false) const;
 
  private:

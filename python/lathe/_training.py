@@ -52,5 +52,5 @@ class Trainer:
         return Step(*self._native.step(rows, lr))
 
     def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
-        """A PEFT adapter or a transformers folder, by the method."""
+        """An adapter or a transformers folder, by the method."""
         self._native.save(folder, overwrite)

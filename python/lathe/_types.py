@@ -48,7 +48,8 @@ class Sampling(TypedDict, total=False):
 
 
 class Training(Hardware, total=False):
-    method: Literal["lora", "full"]
+    method: Literal["lora", "full", "adapter", "adapter-v2"]
+    quantize: Literal["int8", "int4"] | None
     lora_rank: int
     lora_alpha: float
     lora_dropout: float

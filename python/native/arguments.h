@@ -85,6 +85,7 @@ inline void read_into(Keywords& k, api::Training& o) {
   k.read("clip", o.clip);
   k.read("max_length", o.max_length);
   k.read("seed", o.seed);
+  k.read("quantize", o.quantize);
 }
 
 inline void read_into(Keywords& k, api::Finetuning& o) {

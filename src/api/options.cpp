@@ -1,7 +1,6 @@
 #include "api/options.h"
 
 #include <algorithm>
-#include <initializer_list>
 #include <utility>
 
 namespace lathe::api {
@@ -11,13 +10,18 @@ constexpr double kHuge = 1e9;
 
 template <class T>
 T chosen(std::string_view name, const std::string& word,
-         std::initializer_list<std::pair<std::string_view, T>> choices) {
+         const std::vector<std::pair<std::string, T>>& choices) {
   std::string words;
   for (const auto& [known, value] : choices) {
     if (word == known) return value;
     if (!known.empty()) words += fmt::format("{}{}", words.empty() ? "" : ", ", known);
   }
   fail_input("{} is \"{}\". Choose one of {}.", name, word, words);
+}
+
+std::optional<DType> quantized_type(const std::string& word) {
+  return chosen<std::optional<DType>>("quantize", word,
+                                      {{"", std::nullopt}, {"int8", DType::int8}, {"int4", DType::int4}});
 }
 
 }  // namespace
@@ -36,12 +40,10 @@ MachineOptions machine_options(const Hardware& h) {
 }
 
 ModelChoice model_choice(const std::string& name, const Loading& loading) {
-  return {
-      .model = name,
-      .adapter = loading.adapter,
-      .any_base = loading.any_base,
-      .quantize = chosen<std::optional<DType>>(
-          "quantize", loading.quantize, {{"", std::nullopt}, {"int8", DType::int8}, {"int4", DType::int4}})};
+  return {.model = name,
+          .adapter = loading.adapter,
+          .any_base = loading.any_base,
+          .quantize = quantized_type(loading.quantize)};
 }
 
 lathe::Sampling sampling_options(const Sampling& s) {
@@ -71,7 +73,9 @@ FinetuneOptions finetune_options(const std::string& model, const Training& train
   if (model.empty()) fail_input("name a model: a folder or a hub name.");
   FinetuneOptions o;
   o.model = model;
-  o.method = chosen<Method>("method", training.method, {{"lora", Method::lora}, {"full", Method::full}});
+  o.method = chosen("method", training.method, method_names());
+  o.quantize = quantized_type(training.quantize);
+  check_method(o.method, o.quantize);
   o.lora.rank = in_range("lora_rank", training.lora_rank, 1, 4096);
   o.lora.alpha = in_range("lora_alpha", training.lora_alpha, 1e-30, kHuge);
   o.lora.dropout = in_range("lora_dropout", training.lora_dropout, 0, 0.999999);

@@ -5,7 +5,6 @@
 #include "api/engine.h"
 #include "api/options.h"
 #include "core/interruption.h"
-#include "graph/adapt.h"
 #include "train/checkpoint.h"
 #include "train/trainer.h"
 
@@ -69,7 +68,7 @@ Trainer::Trainer(const std::string& model, const Training& training, const Hardw
   state_->engine = std::make_shared<Engine>(hardware, training.seed, [&](const Machine& machine) {
     lathe::Model loaded = lathe::Model::load(model);
     o.max_length = length_for(loaded, o.max_length, "max_length");
-    o.method == Method::lora ? add_adapter(loaded, o.lora) : train_everything(loaded.graph());
+    apply_method(loaded, o.method, o.lora, o.quantize);
     plan = plan_training(loaded.graph(), machine, o.run.train, o.max_length - 1, false);
     require_fit(*plan, machine);
     return loaded;
@@ -108,12 +107,11 @@ Step Trainer::step(const std::vector<Example>& examples, std::optional<double> l
 }
 
 void Trainer::save(const std::filesystem::path& folder, bool overwrite) const {
-  const bool lora = state_->options.method == Method::lora;
   if (has_checkpoint(folder))
     fail_input(
         "{}: holds the checkpoints of a run, which would not match these weights. Choose another folder.",
         folder.string());
-  check_output({.out = folder, .overwrite = overwrite}, lora);
+  check_output({.out = folder, .overwrite = overwrite}, state_->options.method != Method::full);
   Engine& engine = *state_->engine;
   const Engine::Turn turn(engine);
   make_folder(folder);

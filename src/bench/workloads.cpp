@@ -13,7 +13,6 @@
 #include "generate/generator.h"
 #include "graph/adapt.h"
 #include "graph/quantize.h"
-#include "models/adapter.h"
 #include "models/shapes.h"
 #include "train/trainer.h"
 
@@ -146,7 +145,7 @@ std::vector<int64_t> example_lengths(const BenchOptions& options) {
 
 Figures bench_finetune(Machine& machine, const BenchOptions& options) {
   Model model = random_model(options);
-  add_adapter(model, {});
+  apply_method(model, options.method, {}, options.quantize);
   return measure_training(machine, model, options, example_lengths(options), 1);
 }
 

@@ -5,6 +5,7 @@
 
 #include "core/files.h"
 #include "runtime/machine.h"
+#include "train/method.h"
 #include "train/options.h"
 
 // Timed runs of the code that the commands use, on random weights and tokens.
@@ -16,6 +17,7 @@ struct BenchOptions {
   int64_t sequence_length = 256;
   int64_t hidden = 64;                           // an LSTM's width
   int64_t cached_tokens = 4096, new_tokens = 1;  // of each sequence that is extended
+  Method method = Method::lora;
   std::optional<DType> quantize;
   int64_t steps = 3;  // timed, after warm-up
   int64_t max_tokens = 0;
@@ -26,7 +28,7 @@ struct BenchOptions {
 
 using Figures = std::vector<std::pair<std::string, double>>;
 
-// Rank-8 LoRA on every block's linear layers, with every token trained.
+// The method with its default settings, and every token trained.
 Figures bench_finetune(Machine& machine, const BenchOptions& options);
 Figures bench_pretrain(Machine& machine, const BenchOptions& options);
 // 128 greedy tokens after a prompt of 32.

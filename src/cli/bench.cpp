@@ -18,7 +18,7 @@ struct Workload {
 };
 
 const std::vector<std::pair<std::string, Workload>> kWorkloads = {
-    {"finetune", {bench_finetune, "--lengths"}},
+    {"finetune", {bench_finetune, "--lengths --method --quantize"}},
     {"pretrain", {bench_pretrain}},
     {"generate", {bench_generate, "--quantize"}},
     {"prefill", {bench_prefill, "--quantize"}},
@@ -75,13 +75,13 @@ int bench(Invocation& call) {
   flags.add("--hidden", o.hidden, {1, 1 << 16}, "The width, for lstm");
   flags.add("--cache", o.cached_tokens, {0, kSize.most}, "Tokens that each sequence holds, for extend");
   flags.add("--new", o.new_tokens, kSize, "Tokens that it gains; without both flags, extend runs six cases");
-  flags.choice("--quantize", o.quantize,
-               std::vector<std::pair<std::string, DType>>{{"int8", DType::int8}, {"int4", DType::int4}},
-               "Hold the matrices in this type, for generate and prefill");
+  flags.choice("--method", o.method, method_names(), "What to train, for finetune (default: lora)");
+  add_quantize_flag(flags, o.quantize,
+                    "Hold the frozen matrices in this type, for finetune, generate and prefill");
   flags.add("--steps", o.steps, kPositive, "Timed steps, after warm-up; lstm takes 50 unless this is given");
   add_memory_flags(flags, o.max_tokens, o.recompute);
   if (!call.parse()) return kDone;
-  for (const char* flag : {"--lengths", "--hidden", "--cache", "--new", "--quantize"})
+  for (const char* flag : {"--lengths", "--hidden", "--cache", "--new", "--method", "--quantize"})
     flags.only_if(workload.own_flags.find(flag) != std::string_view::npos, {flag}, "on this workload");
   flags.only_if(workload.run != bench_extend, {"--shape", "--seq", "--max-tokens", "--recompute"},
                 "on this workload");

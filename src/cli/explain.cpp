@@ -5,7 +5,7 @@
 #include "core/progress.h"
 #include "generate/decoder.h"
 #include "generate/scorer.h"
-#include "graph/adapt.h"
+#include "graph/quantize.h"
 #include "models/shapes.h"
 
 namespace lathe::cli {
@@ -16,6 +16,7 @@ struct Options {
   Purpose purpose = Purpose::train;
   Method method = Method::full;
   LoraOptions lora;
+  std::optional<DType> quantize;
   TrainOptions train;
   int64_t length = 0, ranks = 1;
   bool json = false, all = false;
@@ -82,9 +83,12 @@ Json json_of(const MemoryPlan& plan) {
 Compiled compile_for(const Options& o, Model& model, const Machine& machine) {
   model.check_length(o.length, "--seq");
   const int64_t length = length_for(o, model);
-  if (o.method == Method::lora) add_adapter(model, o.lora);
+  if (o.method != Method::full || o.purpose == Purpose::train) {
+    apply_method(model, o.method, o.lora, o.quantize);
+  } else if (o.quantize) {
+    quantize(model.graph(), *o.quantize);
+  }
   if (o.purpose == Purpose::train) {
-    if (o.method == Method::full) train_everything(model.graph());
     TrainPlan plan = plan_training(model.graph(), machine, o.train, length, false, o.ranks);
     return {std::move(plan.program), plan.memory};
   }
@@ -174,6 +178,7 @@ int explain(Invocation& call) {
   flags.add("--all", o.all, "List every block's instructions");
   flags.add("--json", o.json, "Print one JSON line");
   add_method_flags(flags, o.method, o.lora);
+  add_quantize_flag(flags, o.quantize, "Hold the frozen matrices as blocks of integers");
   if (!call.parse()) return kDone;
   check_method_flags(flags, o.method);
   flags.only_if(o.purpose == Purpose::train, {"--recompute", "--ranks", "--zero"}, "without --for train");

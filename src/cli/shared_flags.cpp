@@ -4,13 +4,12 @@ namespace lathe::cli {
 
 void add_model_flags(Flags& flags, ModelChoice& choice) {
   add_base_flags(flags, choice);
-  flags.add("--adapter", choice.adapter, "A LoRA adapter's folder or hub name");
+  flags.add("--adapter", choice.adapter, "An adapter's folder or hub name");
 }
 
 void add_base_flags(Flags& flags, ModelChoice& choice) {
   flags.add("--model", choice.model, "A folder, a hub name or a program (default: the adapter's base)");
-  flags.choice("--quantize", choice.quantize, {{"int8", DType::int8}, {"int4", DType::int4}},
-               "Hold the model's matrices as blocks of integers");
+  add_quantize_flag(flags, choice.quantize, "Hold the model's matrices as blocks of integers");
   flags.add("--any-base", choice.any_base, "Accept an adapter that was trained on other weights");
   add_prompt_style_flag(flags, choice.prompt_style);
 }
@@ -37,10 +36,13 @@ void add_sampling_flags(Flags& flags, Sampling& s) {
   flags.add("--ignore-eos", s.ignore_eos, "Go on past the model's end tokens");
 }
 
+void add_quantize_flag(Flags& flags, std::optional<DType>& quantize, const std::string& help) {
+  flags.choice("--quantize", quantize, {{"int8", DType::int8}, {"int4", DType::int4}}, help);
+}
+
 void add_method_flags(Flags& flags, Method& method, LoraOptions& lora) {
   flags.group("Method");
-  flags.choice("--method", method, {{"lora", Method::lora}, {"full", Method::full}},
-               method == Method::lora ? "What to train (default: lora)" : "What to train (default: full)");
+  flags.choice("--method", method, method_names(), "What to train (default: " + name_of(method) + ")");
   flags.add("--lora-rank", lora.rank, {1, 4096}, "Rank of each update");
   flags.add("--lora-alpha", lora.alpha, kAboveZero, "Updates are scaled by alpha / rank");
   flags.add("--lora-dropout", lora.dropout, kBelowOne, "Dropout on each update's input");

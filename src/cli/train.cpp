@@ -47,7 +47,8 @@ int finetune(Invocation& call) {
   flags.add("--max-length", o.max_length, {2, kSize.most},
             "Cut examples here (default: 2048, or the model's positions if fewer)");
   add_method_flags(flags, o.method, o.lora);
-  add_run_flags(flags, o.run, "2e-4 for lora, 2e-5 for full");
+  add_quantize_flag(flags, o.quantize, "Hold the frozen matrices as blocks of integers (QLoRA)");
+  add_run_flags(flags, o.run, "2e-4 for lora, 2e-5 for full, 3e-3 for adapter, 1e-3 for adapter-v2");
   if (!call.parse()) return kDone;
   check_method_flags(flags, o.method);
   settle_run_flags(call, o.run.train);

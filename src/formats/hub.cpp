@@ -78,7 +78,7 @@ std::string gather(ModelFiles needed, const Path& snapshot,
   // An adapter may rely on its base's tokenizer, and weights are of use without one.
   if (needed == ModelFiles::tokenizer) return tokenizer || adapter ? "" : "tokenizer.json or tokenizer.model";
 
-  const bool adapter_weights = adapter && get("adapter_model.safetensors");
+  const bool adapter_weights = adapter && (get("adapter_model.safetensors") || get("adapter_model.bin"));
   if (!model) return adapter_weights ? "" : "adapter_model.safetensors";
   for (const std::string single : {"model.safetensors", "pytorch_model.bin"}) {
     if (get(single)) return "";

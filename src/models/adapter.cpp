@@ -8,8 +8,11 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/progress.h"
 #include "graph/adapt.h"
+#include "graph/llama_adapter.h"
 #include "graph/quantize.h"
+#include "models/adapter_kinds.h"
 #include "models/saving.h"
 #include "models/styling.h"
 
@@ -18,18 +21,7 @@ namespace {
 
 // In the weight file's metadata, where PEFT does not look. A new way to fingerprint needs a new key.
 constexpr const char* kBaseKey = "lathe_base_fingerprint_v1";
-constexpr const char* kConfigFile = "adapter_config.json";
-constexpr const char* kWeightFile = "adapter_model.safetensors";
-
-// PEFT's rule for a list of targets.
-bool is_named_by(const std::string& module, const std::string& target) {
-  return module == target || module.ends_with("." + target);
-}
-
-bool is_targeted(const std::string& module, const std::vector<std::string>& targets) {
-  return std::any_of(targets.begin(), targets.end(),
-                     [&](const std::string& target) { return is_named_by(module, target); });
-}
+constexpr const char* kQuantizationKey = "lathe_base_quantization_v1";
 
 std::vector<std::string> module_kinds(const Graph& graph) {
   std::set<std::string> kinds;
@@ -43,19 +35,45 @@ std::vector<std::string> targets_of(const Graph& graph, const LoraOptions& optio
   return all ? module_kinds(graph) : options.targets;
 }
 
-struct AdapterFiles {  // NOLINT(bugprone-exception-escape): Json's own constructor does not throw
-  Path folder;
-  Json json;
+template <class Kind>
+bool holds(const Graph& graph) {
+  return std::any_of(graph.nodes.begin(), graph.nodes.end(),
+                     [](const Node& node) { return node.is<Kind>(); });
+}
 
-  Config config() const { return {json, (folder / kConfigFile).string()}; }
-};
+// A model of one or two layers has a prompt in its last.
+PromptPlan usual_prompts(const Graph& graph) {
+  return {.first_layer = std::min(PromptPlan{}.first_layer, attention_layers(graph) - 1)};
+}
 
-AdapterFiles find_adapter(const std::string& name) {
-  const Path folder = resolve_model(name, ModelFiles::weights);
-  if (!std::filesystem::exists(folder / kConfigFile))
-    fail_input("{}: holds no {}. Name an adapter's folder; a whole model goes with --model.", name,
-               kConfigFile);
-  return {folder, read_json_object(folder / kConfigFile)};
+// The narrowest type in which the frozen matrices are held, or nothing if none is quantized.
+std::string quantization_of(const Graph& graph) {
+  std::optional<DType> narrowest;
+  for (const Parameter& parameter : graph.parameters) {
+    if (parameter.quantized && narrowest != DType::int4) narrowest = parameter.quantized;
+  }
+  return narrowest ? std::string(name_of(*narrowest)) : "";
+}
+
+Json lora_settings(const Graph& graph, const LoraOptions& options) {
+  const bool transposed =
+      std::any_of(graph.parameters.begin(), graph.parameters.end(),
+                  [](const Parameter& p) { return !p.trained && p.pieces.front().transposed; });
+  return {{"r", options.rank},
+          {"lora_alpha", options.alpha == std::floor(options.alpha) ? Json(std::llround(options.alpha))
+                                                                    : Json(options.alpha)},
+          {"lora_dropout", options.dropout},
+          {"target_modules", targets_of(graph, options)},
+          {"bias", "none"},
+          {"fan_in_fan_out", transposed},
+          {"inference_mode", true}};
+}
+
+Json prompt_settings(const Graph& graph) {
+  const PromptPlan plan = usual_prompts(graph);
+  return {{"format_version", kLlamaAdapterVersion},
+          {"prompt_length", plan.length},
+          {"first_layer", plan.first_layer}};
 }
 
 std::string base_of(const Config& config) {
@@ -77,47 +95,12 @@ Model load_base(const ModelChoice& choice, const AdapterFiles* adapter) {
   return model;
 }
 
-void apply_adapter(Model& model, const AdapterFiles& adapter, const ModelChoice& choice) {
-  const Path& folder = adapter.folder;
-  const Json& json = adapter.json;
-  const Config config = adapter.config();
-  if (config.text("peft_type") != "LORA") config.refuse("peft_type", "Lathe loads LORA adapters only.");
-  if (config.text("bias", "none") != "none")
-    config.refuse("bias", "Lathe loads adapters whose biases are frozen.");
-  config.refuse_if_set({"use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "modules_to_save",
-                        "lora_bias", "layer_replication", "trainable_token_indices", "target_parameters",
-                        "alora_invocation_tokens", "arrow_config", "use_bdlora"});
-  // The other ways to initialise change the base weights, which this adapter would then not fit.
-  if (const Json how = json.value("init_lora_weights", Json());
-      how.is_string() && how != "gaussian" && how != "eva" && how != "orthogonal") {
-    config.refuse("init_lora_weights",
-                  "this adapter needs changed base weights. Convert it to plain LoRA with PEFT.");
-  }
-
-  TensorFiles file = read_safetensors(folder / kWeightFile);
-  const int64_t rank = config.count("r", 8);
-  const auto divisor =
-      config.flag("use_rslora", false) ? std::sqrt(static_cast<double>(rank)) : static_cast<double>(rank);
-  const auto scale = static_cast<float>(config.number("lora_alpha", 8) / divisor);
-  // A plain list says which tensors must be there. Patterns and exclusions only narrow the set, so the file
-  // decides.
-  const bool listed = json.value("target_modules", Json()).is_array() && !config.has("layers_to_transform") &&
-                      !config.is_set("exclude_modules");
-  const std::vector<std::string> targets =
-      listed ? config.texts("target_modules") : std::vector<std::string>{};
+void apply_adapter(Model& model, AdapterFiles adapter, const ModelChoice& choice) {
   const size_t first = model.graph().parameters.size();
-  add_lora(model.graph(), {.rank = rank,
-                           .scale_of =
-                               [&](const std::string& module) {
-                                 const bool adapted = listed
-                                                          ? is_targeted(module, targets)
-                                                          : file.tensors.contains("base_model.model." +
-                                                                                  module + ".lora_A.weight");
-                                 return adapted ? std::optional(scale) : std::nullopt;
-                               },
-                           .trained = false});
+  add_described_parameters(model.graph(), adapter);
+  const TensorFiles& file = adapter.weights;
   match_tensors(std::span(model.graph().parameters).subspan(first), file.tensors,
-                (folder / kWeightFile).string(),
+                (file.tensors.empty() ? adapter.origin : file.tensors.begin()->second.path).string(),
                 fmt::format("Check that the adapter was made for {}.", model.name));
 
   if (const auto base = file.metadata.find(kBaseKey);
@@ -125,10 +108,16 @@ void apply_adapter(Model& model, const AdapterFiles& adapter, const ModelChoice&
     fail_input(
         "{}: this adapter was trained on {}, and the weights of {} are not those. Use that model, or pass "
         "--any-base to go ahead.",
-        folder.string(), config.text("base_model_name_or_path", "another model"), model.name);
+        adapter.origin.string(), adapter.config().text("base_model_name_or_path", "another model"),
+        model.name);
   }
-  model.tensors.merge(file.tensors);
-  if (choice.prompt_style.empty()) apply_prompt_style(model, saved_prompt_style(folder).value_or(""));
+  if (const auto type = file.metadata.find(kQuantizationKey);
+      type != file.metadata.end() && type->second != quantization_of(model.graph())) {
+    note(fmt::format("{} was trained with --quantize {}, so its results differ a little without that.",
+                     adapter.origin.string(), type->second));
+  }
+  for (const auto& [name, tensor] : file.tensors) model.tensors[name] = tensor;
+  if (choice.prompt_style.empty()) apply_prompt_style(model, saved_prompt_style(adapter.origin).value_or(""));
 }
 
 }  // namespace
@@ -138,44 +127,49 @@ void add_adapter(Model& model, const LoraOptions& options) {
                                  modules = adaptable_modules(model.graph());
   for (const std::string& target : targets) {
     if (std::none_of(modules.begin(), modules.end(),
-                     [&](const std::string& module) { return is_named_by(module, target); })) {
+                     [&](const std::string& module) { return is_named_by(module, {target}); })) {
       fail_input("--lora-targets {}: no linear layer in this model's blocks has that name. It has {}.",
                  target, fmt::join(module_kinds(model.graph()), ", "));
     }
   }
   const auto scale = static_cast<float>(options.alpha / static_cast<double>(options.rank));
   add_lora(model.graph(), {options.rank, static_cast<float>(options.dropout), [&](const std::string& module) {
-                             return is_targeted(module, targets) ? std::optional(scale) : std::nullopt;
+                             return is_named_by(module, targets) ? std::optional(scale) : std::nullopt;
                            }});
+}
+
+void add_prompts(Model& model, bool version_2) {
+  PromptPlan plan = usual_prompts(model.graph());
+  plan.rescales = version_2;
+  add_llama_adapter(model.graph(), plan);
+}
+
+bool is_mergeable(const Model& model) {
+  return !holds<PrefixAttentionOp>(model.graph()) && !holds<RescaleOp>(model.graph());
 }
 
 void save_adapter(const Model& model, const LoraOptions& options, const ParameterStore& store,
                   const Path& folder) {
+  const Graph& graph = model.graph();
   save_prompt_style(model.text, folder);
-  save_trained(store, folder / kWeightFile, {{kBaseKey, fingerprint(model.tensors)}});
-  const std::vector<Parameter>& parameters = model.graph().parameters;
-  const bool transposed = std::any_of(parameters.begin(), parameters.end(), [](const Parameter& p) {
-    return !p.trained && p.pieces.front().transposed;
-  });
+  std::map<std::string, std::string> metadata{{kBaseKey, fingerprint(model.tensors)}};
+  if (const std::string type = quantization_of(graph); !type.empty()) metadata[kQuantizationKey] = type;
+  save_trained(store, folder / kAdapterWeightFile, metadata);
+  const bool lora = is_mergeable(model);
   const size_t at = std::filesystem::exists(model.name) ? std::string::npos : model.name.find('@');
-  write_json(folder / kConfigFile,
-             {{"peft_type", "LORA"},
+  Json config{{"peft_type", lora                      ? "LORA"
+                            : holds<RescaleOp>(graph) ? kLlamaAdapterV2Type
+                                                      : kLlamaAdapterType},
               {"task_type", "CAUSAL_LM"},
               {"base_model_name_or_path", model.name.substr(0, at)},
-              {"revision", at == std::string::npos ? Json() : Json(model.name.substr(at + 1))},
-              {"r", options.rank},
-              {"lora_alpha", options.alpha == std::floor(options.alpha) ? Json(std::llround(options.alpha))
-                                                                        : Json(options.alpha)},
-              {"lora_dropout", options.dropout},
-              {"target_modules", targets_of(model.graph(), options)},
-              {"bias", "none"},
-              {"fan_in_fan_out", transposed},
-              {"inference_mode", true}});
+              {"revision", at == std::string::npos ? Json() : Json(model.name.substr(at + 1))}};
+  config.update(lora ? lora_settings(graph, options) : prompt_settings(graph));
+  write_json(folder / kAdapterConfigFile, config);
 }
 
 Model load_with_adapter(const ModelChoice& choice) {
   if (choice.adapter.empty()) return load_base(choice, nullptr);
-  const AdapterFiles adapter = find_adapter(choice.adapter);
+  const AdapterFiles adapter = read_adapter(choice.adapter);
   Model model = load_base(choice, &adapter);
   apply_adapter(model, adapter, choice);
   return model;
@@ -183,7 +177,7 @@ Model load_with_adapter(const ModelChoice& choice) {
 
 AdaptedModel load_with_adapters(const ModelChoice& choice, const std::vector<std::string>& adapters) {
   std::vector<AdapterFiles> files(adapters.size());
-  std::transform(adapters.begin(), adapters.end(), files.begin(), find_adapter);
+  std::transform(adapters.begin(), adapters.end(), files.begin(), read_adapter);
   AdaptedModel result{load_base(choice, files.empty() ? nullptr : &files.front())};
   std::vector<Parameter>& parameters = result.base.graph().parameters;
   NamedTensors added;

@@ -5,7 +5,7 @@
 
 #include "models/model.h"
 
-// LoRA adapters, in PEFT's files.
+// Making, saving and loading adapters: LoRA, and LLaMA-Adapter.
 namespace lathe {
 
 struct LoraOptions {
@@ -15,10 +15,14 @@ struct LoraOptions {
   std::vector<std::string> targets;  // endings of module names; empty for every linear layer in the blocks
 };
 
-// Gives the model a fresh adapter to train.
+// Each gives the model a fresh adapter to train: LoRA, or LLaMA-Adapter as lit-llama sizes it.
 void add_adapter(Model& model, const LoraOptions& options);
+void add_prompts(Model& model, bool version_2);
 
-// `model` is the one that add_adapter() changed, and `store` was made from it.
+// Whether the model's adapter, if it has one, can be folded into its weights. LLaMA-Adapter cannot.
+bool is_mergeable(const Model& model);
+
+// `model` is the one that gained the adapter, and `store` was made from it. `options` count for LoRA only.
 void save_adapter(const Model& model, const LoraOptions& options, const ParameterStore& store,
                   const Path& folder);
 

@@ -15,7 +15,6 @@
 //   format_version                      1
 //   prompt_length, first_layer          each layer from that index up has a prompt of that many vectors
 //   base_model_name_or_path, revision   optional, as in PEFT
-//   base_quantization                   optional: "int8" or "int4", if the base was held so in training
 // and its tensors are named after the base model's modules, with no prefix:
 //   model.layers.N.self_attn.adapter_prompt   [prompt_length, width]
 //   model.layers.N.self_attn.adapter_gate     [query heads]

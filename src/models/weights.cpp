@@ -132,6 +132,8 @@ ParameterSource make_source(NamedTensors tensors, uint64_t seed, ThreadPool& thr
              const Parameter& parameter, void* to) {
     const Tensor whole = Tensor::dense(to, parameter.rows, parameter.cols, parameter.source_type());
     if (!tensors->contains(parameter.name())) return draw_initial(parameter, seed, threads, whole);
+    // Pieces of a lower rank than their neighbours leave gaps.
+    if (parameter.role == Parameter::Role::low_rank) std::memset(to, 0, whole.size() * size_of(whole.dtype));
     for (const Piece& piece : parameter.pieces) {
       const StoredTensor& tensor = tensors->at(piece.name);
       const Tensor part = whole.row_range(piece.row, piece.rows).col_range(piece.col, piece.cols);

@@ -7,7 +7,6 @@
 #include "core/error.h"
 #include "core/progress.h"
 #include "core/random.h"
-#include "graph/adapt.h"
 #include "models/styling.h"
 #include "text/utf8.h"
 
@@ -56,7 +55,7 @@ std::vector<Example> hold_out(ExampleStore& examples, double share, uint64_t see
 }
 
 // The special tokens that the examples train but that the model never learnt, because it cannot tell them
-// from several others. LoRA leaves the head frozen, so it cannot teach them.
+// from several others. An adapter leaves the head frozen, so it cannot teach them.
 std::vector<TokenId> untrained_tokens(const Model& model, const ExampleStore& examples) {
   std::set<TokenId> special;
   for (const Example& example : examples) {
@@ -98,23 +97,22 @@ std::vector<TokenId> untrained_tokens(const Model& model, const ExampleStore& ex
 
 }  // namespace
 
-double default_learning_rate(Method method) { return method == Method::lora ? 2e-4 : 2e-5; }
-
 int64_t default_max_length(const Model& model) {
   return std::min<int64_t>(model.architecture.position_limit(), 2048);
 }
 
 void save_result(const FinetuneOptions& options, const Model& model, const ParameterStore& store,
                  const Path& folder) {
-  options.method == Method::lora ? save_adapter(model, options.lora, store, folder)
-                                 : model.save(store, folder);
+  options.method == Method::full ? model.save(store, folder)
+                                 : save_adapter(model, options.lora, store, folder);
 }
 
 RunResult finetune(Machine& machine, FinetuneOptions options) {
-  const bool lora = options.method == Method::lora;
+  const bool lora = options.method == Method::lora, adapts = options.method != Method::full;
+  check_method(options.method, options.quantize);
   TrainOptions& settings = options.run.train;
   settings.learning_rate = settings.learning_rate.value_or(default_learning_rate(options.method));
-  check_output(options.run, lora);
+  check_output(options.run, adapts);
   if (options.validation_share > 0 && !options.validation_data.empty())
     fail_input("give --val-data or --val-split, not both.");
 
@@ -144,18 +142,16 @@ RunResult finetune(Machine& machine, FinetuneOptions options) {
   data.at = [&](const Pick& pick) { return examples[pick.example]; };
 
   model.load_weights();
-  if (lora) {
+  if (adapts) {
     for (const TokenId id : untrained_tokens(model, examples)) {
       warn(
-          fmt::format("the model never learnt the token {}, and LoRA leaves its row frozen, so the tuned "
+          fmt::format("the model never learnt the token {}, and {} leaves its row frozen, so the tuned "
                       "model will not produce it reliably. "
                       "Use --method full, or start from the instruction-tuned model.",
-                      model.text.tokenizer->token_bytes(id, false)));
+                      model.text.tokenizer->token_bytes(id, false), lora ? "LoRA" : "the adapter"));
     }
-    add_adapter(model, options.lora);
-  } else {
-    train_everything(model.graph());
   }
+  apply_method(model, options.method, options.lora, options.quantize);
 
   std::string summary;
   if (options.run.dry_run) {
@@ -165,7 +161,8 @@ RunResult finetune(Machine& machine, FinetuneOptions options) {
   summary += fmt::format("data: {} rows; {}; {} cut at {} tokens, {} dropped\n", dataset.kind,
                          counts_of(examples), dataset.truncated, max_length, dataset.dropped_lines.size());
   if (!data.validation.empty()) summary += fmt::format("validation: {}\n", counts_of(data.validation));
-  Settings method{{"--method", lora ? "lora" : "full"}};
+  Settings method{{"--method", name_of(options.method)},
+                  {"--quantize", std::string(options.quantize ? name_of(*options.quantize) : "off")}};
   if (lora) {
     method.insert(method.end(),
                   {{"--lora-rank", std::to_string(options.lora.rank)},

@@ -2,12 +2,10 @@
 
 #include <string>
 
-#include "models/adapter.h"
+#include "train/method.h"
 #include "train/run.h"
 
 namespace lathe {
-
-enum class Method : uint8_t { lora, full };
 
 struct FinetuneOptions {
   std::string model;
@@ -18,10 +16,10 @@ struct FinetuneOptions {
   int64_t max_length = 0;    // default: 2,048, or the model's positions if they are fewer
   Method method = Method::lora;
   LoraOptions lora;
+  std::optional<DType> quantize;  // int8 or int4, for the frozen matrices
   RunOptions run;
 };
 
-double default_learning_rate(Method method);
 int64_t default_max_length(const Model& model);
 
 // An adapter or a whole model, by the method.

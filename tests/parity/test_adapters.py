@@ -84,6 +84,10 @@ def test_adapting_queries_and_values_leaves_keys_alone(tiny, tmp_path):
         (GROUPED, {"target_modules": ["v_proj", "gate_proj"], "layers_to_transform": [0]}),
         (GROUPED, {"exclude_modules": ["k_proj"]}),
         ("gpt2", {"target_modules": ["c_attn"]}),
+        (GROUPED, {"rank_pattern": {"k_proj": 9, r"1\.mlp\.gate_proj": 1}, "alpha_pattern": {"[kv]_proj": 20}}),
+        (GROUPED, {"rank_pattern": {"^model.layers.0.*": 2, "proj": 7, "v_proj": 3}, "use_rslora": True}),
+        (GROUPED, {"exclude_modules": r".*\.0\.mlp\..*"}),
+        ("gpt2", {"target_modules": ["c_proj", "transformer.h.0.mlp.c_fc"], "layers_to_transform": 1, "layers_pattern": "h"}),
     ],
     ids=str,
 )
@@ -112,6 +116,12 @@ def test_an_adapter_finds_its_base(tiny, tuned):
     )
 
 
+def test_weights_in_the_older_file_load_too(tuned, adapter):
+    torch.save(load_file(adapter / WEIGHTS), adapter / "adapter_model.bin")
+    (adapter / WEIGHTS).unlink()
+    assert lathe_log_probs(ROWS, adapter=adapter).equal(lathe_log_probs(ROWS, adapter=tuned))
+
+
 def test_prefixed_tensor_names_are_refused(adapter):
     save_file({"module." + name: t for name, t in load_file(adapter / WEIGHTS).items()}, adapter / WEIGHTS)
     message = refusal_of(adapter)
@@ -125,6 +135,21 @@ def test_a_missing_tensor_is_refused(adapter, matrix):
     name = f"base_model.model.model.layers.1.self_attn.k_proj.{matrix}.weight"
     save_file({key: t for key, t in load_file(adapter / WEIGHTS).items() if key != name}, adapter / WEIGHTS)
     assert f"missing: {name}" in refusal_of(adapter)
+
+
+def test_tensors_that_a_pattern_targets_must_be_there(adapter):
+    edit_json(adapter / "adapter_config.json", target_modules=".*_proj")
+    save_file({key: t for key, t in load_file(adapter / WEIGHTS).items() if ".1.mlp.up" not in key}, adapter / WEIGHTS)
+    assert "missing: base_model.model.model.layers.1.mlp.up_proj" in refusal_of(adapter)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("module", ["lm_head", "embed_tokens"])
+def test_lora_on_a_table_of_tokens_is_refused_by_name(tiny, tmp_path, module):
+    save_peft_adapter(tiny("llama"), tmp_path, target_modules=["q_proj", module])
+    message = refusal_of(tmp_path)
+    assert '"target_modules"' in message
+    assert f"{module}.lora_" in message
 
 
 def test_a_wrong_rank_is_refused(adapter):
@@ -151,8 +176,10 @@ def test_a_base_with_other_weights_needs_a_flag(tiny, tuned, tmp_path):
     [
         ("use_dora", True),
         ("bias", "all"),
-        ("rank_pattern", {"q_proj": 2}),
-        ("alpha_pattern", {"q_proj": 2}),
+        ("rank_pattern", {"q_proj(": 2}),
+        ("alpha_pattern", [2]),
+        ("layers_to_transform", ["first"]),
+        ("an_option_of_next_year", 1),
         ("modules_to_save", ["lm_head"]),
         ("init_lora_weights", "pissa"),
         ("peft_type", "IA3"),

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/adapter.h"
+
+// What fine-tuning trains.
+namespace lathe {
+
+enum class Method : uint8_t { lora, full, adapter, adapter_v2 };
+
+// As flags and options spell them.
+const std::vector<std::pair<std::string, Method>>& method_names();
+const std::string& name_of(Method method);
+
+double default_learning_rate(Method method);
+
+// Refuses to quantize what is to be trained.
+void check_method(Method method, std::optional<DType> quantize);
+// Quantizes the model's frozen matrices, if asked, and marks or adds what is trained.
+void apply_method(Model& model, Method method, const LoraOptions& lora, std::optional<DType> quantize);
+
+}  // namespace lathe
