@@ -50,7 +50,8 @@ void build(Invocation& call) {
   std::vector<std::string> keys;
   bool no_end = false, append_end = false;
   int64_t workers = 0, log_interval = 0;
-  call.flags.add_words("FILES,--input", job.inputs, "Text or JSONL files, perhaps packed with gzip or zstd");
+  call.flags.add_words("FILES,--input", job.inputs,
+                       "Text, JSONL or CSV files, or folders of them, perhaps packed with gzip or zstd");
   call.flags.required();
   call.flags.add("--tokenizer,--tokenizer-model", tokenizer, "A file, a folder, a hub name or 'bytes'");
   add_output_flags(call.flags, job);

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
+#include "data/data_files.h"
 #include "data/prompts.h"
 #include "generate/generator.h"
 #include "generate/team.h"
@@ -14,22 +15,25 @@ namespace {
 struct Options {
   ModelChoice model;
   std::optional<std::string> prompt;
-  Path input;
+  std::vector<Path> inputs;
   std::string prompt_key, system;
   int64_t samples = 1, batch = 64;
   bool raw = false, json = false;
   Sampling sampling;
 };
 
-std::vector<PromptRow> prompts_of(const Options& o, const Model& model, const TextFormat& text) {
-  if (!o.prompt)
-    return read_prompts(o.input, o.prompt_key, text, PromptUse::generate, model.architecture.vocabulary());
+std::vector<TokenId> typed_prompt(const std::string& prompt, const std::string& system, const Model& model,
+                                  const TextFormat& text) {
   model.required_text();
-  if (find_invalid_utf8(*o.prompt) || find_invalid_utf8(o.system))
+  if (find_invalid_utf8(prompt) || find_invalid_utf8(system))
     fail_input("the prompt is not valid UTF-8. Check the terminal's encoding.");
-  if (o.system.empty()) return {{encode_prompt(*o.prompt, text)}};
-  return {{encode_chat(
-      {{{"role", "system"}, {"content", o.system}}, {{"role", "user"}, {"content", *o.prompt}}}, text)}};
+  std::vector<TokenId> ids =
+      system.empty()
+          ? encode_prompt(prompt, text)
+          : encode_chat({{{"role", "system"}, {"content", system}}, {{"role", "user"}, {"content", prompt}}},
+                        text);
+  model.check_length(std::ssize(ids), "the prompt");
+  return ids;
 }
 
 std::string json_line(int64_t index, const std::vector<TokenId>& prompt, const Sample& sample,
@@ -51,12 +55,14 @@ std::string json_line(int64_t index, const std::vector<TokenId>& prompt, const S
 
 std::vector<std::vector<TokenId>> checked_prompts(const Options& o, const Model& model,
                                                   const TextFormat& text) {
+  if (o.prompt) return {typed_prompt(*o.prompt, o.system, model, text)};
   std::vector<std::vector<TokenId>> prompts;
-  for (PromptRow& row : prompts_of(o, model, text)) {
-    model.check_length(
-        std::ssize(row.ids),
-        o.prompt ? "the prompt" : fmt::format("{}:{}: this prompt", o.input.string(), row.line));
-    prompts.push_back(std::move(row.ids));
+  for (const Path& file : data_files(o.inputs)) {
+    for (PromptRow& row :
+         read_prompts(file, o.prompt_key, text, PromptUse::generate, model.architecture.vocabulary())) {
+      model.check_length(std::ssize(row.ids), fmt::format("{}:{}: this prompt", file.string(), row.line));
+      prompts.push_back(std::move(row.ids));
+    }
   }
   return prompts;
 }
@@ -140,7 +146,7 @@ int generate(Invocation& call) {
   add_model_flags(flags, o.model);
   flags.add("--prompt", o.prompt, "One prompt; a user's turn if the model has a chat template");
   flags.add("--system", o.system, "A system message to put before it");
-  flags.add("--input", o.input, "Or JSONL whose rows hold prompt, messages or ids");
+  add_paths_flag(flags, "--input", o.inputs, "Or JSONL, JSON or CSV whose rows hold prompt, messages or ids");
   flags.add("--prompt-key", o.prompt_key, "Where a row keeps its prompt, such as turns.0");
   flags.add("--raw", o.raw, "Continue prompts as plain text, without the chat template");
   flags.add("-n", o.samples, kSize, "Samples for each prompt");
@@ -152,9 +158,10 @@ int generate(Invocation& call) {
       "Which log-probabilities --json gives (default: raw)");
   add_sampling_flags(flags, o.sampling);
   if (!call.parse()) return kDone;
-  if (o.prompt.has_value() == !o.input.empty()) fail_input("give either --prompt TEXT or --input FILE.");
+  if (o.prompt.has_value() == !o.inputs.empty()) fail_input("give either --prompt TEXT or --input FILE.");
   if (!o.system.empty() && (!o.prompt || o.raw))
     fail_input("--system goes with --prompt and the chat template. In a file, use rows of messages.");
+  flags.only_if(!o.raw, {"--prompt-style"}, "with --raw");
   flags.only_if(!o.prompt, {"--prompt-key"}, "with --prompt");
   flags.only_if(o.json, {"--logprobs"}, "without --json");
   o.sampling.seed = call.seed;

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
+#include "data/data_files.h"
 #include "data/prompts.h"
 #include "generate/scorer.h"
 
@@ -37,12 +38,15 @@ void score_all(Machine& machine, const Model& model, const Sequences& sequences,
   }
 }
 
-void score_rows(Machine& machine, const Model& model, const Path& input, const std::string& key) {
+void score_rows(Machine& machine, const Model& model, const std::vector<Path>& files,
+                const std::string& key) {
   Sequences sequences;
-  for (PromptRow& row :
-       read_prompts(input, key, model.text, PromptUse::score, model.architecture.vocabulary())) {
-    model.check_length(std::ssize(row.ids) - 1, fmt::format("{}:{}: this row", input.string(), row.line));
-    sequences.push_back(std::move(row.ids));
+  for (const Path& file : files) {
+    for (PromptRow& row :
+         read_prompts(file, key, model.text, PromptUse::score, model.architecture.vocabulary())) {
+      model.check_length(std::ssize(row.ids) - 1, fmt::format("{}:{}: this row", file.string(), row.line));
+      sequences.push_back(std::move(row.ids));
+    }
   }
   score_all(machine, model, sequences, !stdout_is_terminal(),
             [](const std::vector<TokenId>& ids, const std::vector<float>& log_probs) {
@@ -50,43 +54,57 @@ void score_rows(Machine& machine, const Model& model, const Path& input, const s
             });
 }
 
-void score_text(Machine& machine, const Model& model, const Path& input, int64_t window) {
+void score_text(Machine& machine, const Model& model, const std::vector<Path>& files, int64_t window) {
   model.check_length(window, "--seq");
   if (window == 0) window = std::min<int64_t>(model.architecture.context_length, 2048);
-  const std::vector<TokenId> ids = model.required_text().tokenizer->encode(read_text(input), true).ids;
-  if (ids.size() < 2)
-    fail_input("{}: has fewer than two tokens, so there is nothing to predict.", input.string());
-  model.check_ids(ids, input.string());
+  Sequences windows;
+  size_t tokens = 0;
+  for (const Path& file : files) {
+    const std::vector<TokenId> ids = model.required_text().tokenizer->encode(read_text(file), true).ids;
+    if (ids.size() < 2)
+      fail_input("{}: has fewer than two tokens, so there is nothing to predict.", file.string());
+    model.check_ids(ids, file.string());
+    for (std::vector<TokenId>& piece : windows_of(ids, window)) windows.push_back(std::move(piece));
+    tokens += ids.size() - 1;
+  }
   double sum = 0;
-  score_all(machine, model, windows_of(ids, window), true,
+  score_all(machine, model, windows, true,
             [&](const std::vector<TokenId>&, const std::vector<float>& log_probs) {
               for (const float value : log_probs) sum -= value;
             });
-  const double loss = sum / static_cast<double>(ids.size() - 1);
-  print(
-      to_line({{"perplexity", std::exp(loss)}, {"loss", loss}, {"tokens", ids.size() - 1}, {"seq", window}}) +
-      "\n");
+  const double loss = sum / static_cast<double>(tokens);
+  print(to_line({{"perplexity", std::exp(loss)}, {"loss", loss}, {"tokens", tokens}, {"seq", window}}) +
+        "\n");
 }
 
 }  // namespace
 
 int score(Invocation& call) {
   ModelChoice choice;
-  Path input;
+  std::vector<Path> inputs;
   std::string key;
   int64_t window = 0;
   add_model_flags(call.flags, choice);
-  call.flags.add("--input", input, "JSONL whose rows hold prompt, messages or ids; or a text file");
+  add_paths_flag(call.flags, "--input", inputs,
+                 "JSONL, JSON or CSV whose rows hold prompt, messages or ids; or text");
   call.flags.required();
   call.flags.add("--prompt-key,--text-key", key, "Where a row keeps its text");
   call.flags.add("--seq", window, kSize, "Window for a text file (default: the model's context, up to 2048)");
   if (!call.parse()) return kDone;
-  const bool rows = holds_rows(input);
+  const std::vector<Path> files = data_files(inputs);
+  if (files.empty()) fail_input("name a file to score with --input.");
+  const bool rows = holds_rows(files[0], key);
+  for (const Path& file : std::span(files).subspan(1)) {
+    if (holds_rows(file, key) != rows)
+      fail_input("of {} and {}, one holds rows and the other text. Score them apart.", files[0].string(),
+                 file.string());
+  }
+  call.flags.only_if(rows, {"--prompt-style"}, "on a text file");
   call.flags.only_if(rows, {"--prompt-key"}, "on a text file");
   call.flags.only_if(!rows, {"--seq"}, "on rows, which are scored whole");
   Machine& machine = call.machine();
   const Model model = load_with_adapter(choice);
-  rows ? score_rows(machine, model, input, key) : score_text(machine, model, input, window);
+  rows ? score_rows(machine, model, files, key) : score_text(machine, model, files, window);
   return kDone;
 }
 

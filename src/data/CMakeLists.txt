@@ -2,7 +2,8 @@
 add_library(lathe_packing STATIC packing.cpp)
 target_link_libraries(lathe_packing PUBLIC lathe_core)
 
-lathe_module(data lathe_packing lathe_formats lathe_text)
+find_library(CSV_LIBRARY csv REQUIRED)
+lathe_module(data lathe_packing lathe_formats lathe_text ${CSV_LIBRARY})
 get_target_property(sources lathe_data SOURCES)
 list(FILTER sources EXCLUDE REGEX "/packing.cpp$")
 set_target_properties(lathe_data PROPERTIES SOURCES "${sources}")

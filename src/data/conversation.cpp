@@ -1,7 +1,10 @@
 #include "data/conversation.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "data/fields.h"
+#include "data/literal.h"
 #include "formats/ascii.h"
 
 namespace lathe {
@@ -31,7 +34,7 @@ std::string text_content(const Json& content) {
   if (!content.is_array()) return text_of(content, "content");
   std::string text;
   for (const Json& part : content) {
-    const Json* piece = part.is_string() ? &part : find_any(part, {"text"});
+    const Json* piece = part.is_string() ? &part : find_any(part, {"text", "refusal"});
     if (piece == nullptr)
       fail_input("a part of the content has no text (found {}). Only text is supported.", list_keys(part));
     text += text_of(*piece, "text");
@@ -48,7 +51,7 @@ Json standard_call(const Json& written) {
   if (!arguments.is_object())
     fail_input("a tool call's arguments are of type {}. Make them a JSON object.", arguments.type_name());
   Json call = Json::object();
-  if (const Json* id = find_any(written, {"id"})) call["id"] = *id;
+  if (const Json* id = find_any(written, {"call_id", "id"})) call["id"] = *id;
   call["type"] = "function";
   call["function"] = {{"name", text_of(require_field(function, "name"), "name")}, {"arguments", arguments}};
   return call;
@@ -65,7 +68,7 @@ Json standard_message(const Json& written) {
   if (!written.is_object())
     fail_input("found {}. Write an object with role and content.", written.type_name());
   const Json* role = find_any(written, {"role", "from"});
-  const Json* content = find_any(written, {"content", "value"});
+  const Json* content = find_any(written, {"content", "value", "refusal"});
   const Json* calls = find_any(written, {"tool_calls", "function_call"});
   if (role == nullptr) fail_input("the role is missing or null (found {}). Fill it in.", list_keys(written));
 
@@ -91,6 +94,50 @@ Json standard_message(const Json& written) {
   return message;
 }
 
+// OpenAI's Responses API lists calls and their results between the messages, with a type and no role.
+Json with_items_as_messages(const Json& items) {
+  Json messages = Json::array();
+  bool follows_call = false;
+  for (const Json& item : items) {
+    const Json* type = find_any(item, {"role", "from"}) ? nullptr : find_any(item, {"type"});
+    const bool is_call = type && *type == "function_call";
+    if (is_call) {
+      if (!follows_call) messages.push_back({{"role", "assistant"}});
+      messages.back()["tool_calls"].push_back(item);
+    } else if (type && *type == "function_call_output") {
+      messages.push_back({{"role", "tool"},
+                          {"content", require_field(item, "output")},
+                          {"tool_call_id", item.value("call_id", Json())}});
+    } else {
+      messages.push_back(item);
+    }
+    follows_call = is_call;
+  }
+  return messages;
+}
+
+// The datasets library may store a list of objects as an object of lists.
+Json transposed(const Json& columns, std::string_view name) {
+  Json rows = Json::array();
+  for (const auto& [key, column] : columns.items()) {
+    if (!column.is_array() || column.size() != columns.front().size())
+      fail_input("\"{}\" is an object, but not one of equally long lists. Give a list of messages.", name);
+    for (size_t i = 0; i < column.size(); ++i) rows[i][key] = column[i];
+  }
+  return rows;
+}
+
+// Null if it is a list of messages already, or nothing like one.
+Json as_message_list(const Json& value, std::string_view name) {
+  if (value.is_string() && trimmed(value.get_ref<const std::string&>()).starts_with('['))
+    return with_items_as_messages(parse_literal(value.get_ref<const std::string&>(), "messages"));
+  if (value.is_object() && find_any(value, {"role", "from"})) return transposed(value, name);
+  const auto lacks_role = [](const Json& item) { return !find_any(item, {"role", "from"}); };
+  return value.is_array() && std::any_of(value.begin(), value.end(), lacks_role)
+             ? with_items_as_messages(value)
+             : Json();
+}
+
 bool has_weight(const Json& written) {
   const Json* weight = find_any(written, {"weight"});
   if (weight == nullptr) return true;
@@ -108,9 +155,7 @@ void Conversation::add(std::string_view role, const std::string& content, bool t
 }
 
 void Conversation::add_all(const Json& list, std::string_view name, bool train) {
-  const Json parsed = list.is_string() && trimmed(list.get_ref<const std::string&>()).starts_with('[')
-                          ? unwrapped(list, "messages")
-                          : Json();
+  const Json parsed = as_message_list(list, name);
   const Json& written = parsed.is_null() ? list : parsed;
   if (!written.is_array() || written.empty()) {
     fail_input("\"{}\" is {}. Give a list of messages, each with role and content.", name,

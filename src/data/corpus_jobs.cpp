@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <limits>
 #include <utility>
 
 #include "core/error.h"
 #include "core/progress.h"
+#include "data/data_files.h"
 #include "data/documents.h"
 #include "data/source_list.h"
 #include "formats/corpus_writer.h"
@@ -28,21 +30,24 @@ std::string describe(const CorpusWriter& writer) {
                      format_count(writer.tokens()));
 }
 
-// Each file's size, or 0 for a pipe. A missing last file must not come to light only after hours.
-std::vector<int64_t> input_sizes(const std::vector<std::string>& inputs) {
-  std::vector<int64_t> sizes;
+std::vector<Path> input_files(const std::vector<std::string>& inputs) {
   for (const std::string& input : inputs) {
-    std::error_code error;
-    const fs::file_status status = fs::status(input, error);
-    if (!error && ::access(input.c_str(), R_OK) != 0) error.assign(errno, std::generic_category());
     if (names_corpus(input))
       fail_input("{}: is a corpus, not text. 'lathe corpus merge' joins those.", input);
-    if (error) fail_input("{}: {}. Check the path.", input, error.message());
-    if (fs::is_directory(status))
-      fail_input("{}: is a folder. Name its files, as in {}.", input, (Path(input) / "*.jsonl").string());
-    sizes.push_back(fs::is_regular_file(status) ? static_cast<int64_t>(fs::file_size(input)) : 0);
-    if (fs::is_regular_file(status) && sizes.back() == 0)
-      fail_input("{}: is empty. Name a file that holds data.", input);
+  }
+  return data_files({inputs.begin(), inputs.end()});
+}
+
+// Each file's size, or 0 for a pipe. A bad last file must not come to light only after hours.
+std::vector<int64_t> input_sizes(const std::vector<Path>& files) {
+  std::vector<int64_t> sizes;
+  for (const Path& file : files) {
+    if (::access(file.c_str(), R_OK) != 0)
+      fail_input("{}: {}. Check the path.", file.string(), std::strerror(errno));
+    const bool is_regular = fs::is_regular_file(file);
+    sizes.push_back(is_regular ? static_cast<int64_t>(fs::file_size(file)) : 0);
+    if (is_regular && sizes.back() == 0)
+      fail_input("{}: is empty. Name a file that holds data.", file.string());
   }
   return sizes;
 }
@@ -96,7 +101,8 @@ class IdCopier {
 
 CorpusResult build_corpus(const CorpusJob& job, const std::string& text_key, const TextFormat& format,
                           ThreadPool& threads) {
-  const std::vector<int64_t> sizes = input_sizes(job.inputs);
+  const std::vector<Path> files = input_files(job.inputs);
+  const std::vector<int64_t> sizes = input_sizes(files);
   int64_t total = 0, earlier_files = 0, empty_rows = 0;
   for (const int64_t size : sizes) total += size;
   CorpusWriter writer(job.out, id_type_for(format.tokenizer->size()), job.overwrite);
@@ -115,7 +121,7 @@ CorpusResult build_corpus(const CorpusJob& job, const std::string& text_key, con
       if (std::exchange(last_read, bytes_read) != bytes_read && done > 0)
         progress.update(done, describe(writer));
     };
-    empty_rows += encode_documents(job.inputs[i], text_key, format, threads, write);
+    empty_rows += encode_documents(files[i], text_key, format, threads, write);
     earlier_files += sizes[i];
   }
   writer.commit();

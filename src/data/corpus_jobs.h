@@ -23,7 +23,7 @@ struct CorpusResult {
   int64_t tokens = 0;
 };
 
-// From text and JSONL files, as encode_documents() reads them.
+// From files and folders of them, as encode_documents() reads them.
 CorpusResult build_corpus(const CorpusJob& job, const std::string& text_key, const TextFormat& format,
                           ThreadPool& threads);
 

@@ -98,8 +98,7 @@ std::optional<DataFormat> format_by_name(const Path& path) {
   if (is_one_of(extension, {".gz", ".gzip", ".zst", ".zstd"})) return format_by_name(path.stem());
   if (is_one_of(extension, {".json", ".jsonl", ".ndjson"})) return DataFormat::json;
   if (is_one_of(extension, {".txt", ".text", ".md"})) return DataFormat::text;
-  if (extension == ".csv") return DataFormat::csv;
-  if (extension == ".tsv") return DataFormat::tsv;
+  if (is_one_of(extension, {".csv", ".tsv"})) return DataFormat::table;
   return {};
 }
 

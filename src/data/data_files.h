@@ -9,7 +9,7 @@
 // What the names of users' files and folders say.
 namespace lathe {
 
-enum class DataFormat : uint8_t { json, csv, tsv, text };
+enum class DataFormat : uint8_t { json, table, text };
 
 // By the extension before that of any compression. Empty if it says nothing.
 std::optional<DataFormat> format_by_name(const Path& path);

@@ -59,6 +59,7 @@ struct EncodedRow {
   int64_t full_length = 0;
   bool has_answer = false;  // before it was cut
   bool answer_is_blank = false;
+  bool is_marked_bad = false;
   TemplateGaps gaps;
 };
 
@@ -69,6 +70,7 @@ EncodedRow encode_row(const Json& json, const RowShape& shape, const TextFormat&
   Example& example = row.example = lay_out_example(content, format, row.gaps);
   const auto* pair = std::get_if<Pair>(&content);
   row.answer_is_blank = pair && trimmed(pair->completion).empty();
+  row.is_marked_bad = is_marked_bad(json, shape);
   row.full_length = std::ssize(example.ids);
   row.has_answer = trains_anything(example);
   example.ids.resize(std::min(row.full_length, max_length));
@@ -89,6 +91,7 @@ class RowSorter {
     if (trains_anything(row.example)) {
       if (row.full_length > max_length_) cut_short_.push_back(line);
       if (row.answer_is_blank) blank_.push_back(line);
+      if (row.is_marked_bad) marked_bad_.push_back(line);
       dataset_.examples.add(row.example);
     } else {
       (row.has_answer ? cut_away_ : unanswered_).push_back(line);
@@ -121,6 +124,7 @@ class RowSorter {
            " " + raise);
     report(unanswered_, "dropped", "with nothing to train on", "");
     report(blank_, "kept", "whose answer is blank", " They teach the model to stop at once.");
+    report(marked_bad_, "kept", "whose label is false", " If that marks a bad answer, remove them.");
   }
 
  private:
@@ -139,7 +143,7 @@ class RowSorter {
   Dataset& dataset_;
   int64_t max_length_, rows_ = 0, longest_ = 0;
   TemplateGaps gaps_;
-  std::vector<int64_t> cut_short_, cut_away_, unanswered_, blank_;  // lines
+  std::vector<int64_t> cut_short_, cut_away_, unanswered_, blank_, marked_bad_;  // lines
 };
 
 // Returns the kind of its examples.
@@ -148,7 +152,7 @@ std::string add_file(const Path& path, const RowKeys& keys, const TextFormat& fo
   // Small, because a block of short rows takes twenty times its size until they are stored.
   constexpr size_t kBlockBytesPerThread = 128 << 10;
   const bool names_keys = !keys.prompt.empty() || !keys.completion.empty() || !keys.text.empty();
-  RecordFile file(path, names_keys, kBlockBytesPerThread * threads.size());
+  RecordFile file(path, names_keys, keys, kBlockBytesPerThread * threads.size());
   const size_t earlier = dataset.examples.size();
   dataset.files[earlier] = path.string();
   if (!file.holds_rows()) {

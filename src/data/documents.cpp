@@ -51,7 +51,7 @@ std::vector<std::vector<TokenId>> encode_rows(RecordFile& file, const std::strin
 
 int64_t encode_documents(const Path& path, const std::string& text_key, const TextFormat& format,
                          ThreadPool& threads, const DocumentSink& sink) {
-  RecordFile file(path, false, kBlockBytesPerThread * threads.size());
+  RecordFile file(path, false, {.text = text_key}, kBlockBytesPerThread * threads.size());
   if (!file.holds_rows()) {
     encode_text(file, format, threads, sink);
     return 0;

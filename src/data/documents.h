@@ -13,7 +13,7 @@ using DocumentSink =
     std::function<void(std::span<const TokenId> ids, bool ends_document, int64_t bytes_read)>;
 
 // Tokenises a file of any size in constant memory, on several threads. A text file is one document, and so is
-// each row of JSON or JSONL. Each is followed by `format.end_of_text`. Returns how many rows were left out
+// each row of any other. Each is followed by `format.end_of_text`. Returns how many rows were left out
 // because they have no text.
 int64_t encode_documents(const Path& path, const std::string& text_key, const TextFormat& format,
                          ThreadPool& threads, const DocumentSink& sink);

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/progress.h"
 #include "data/documents.h"
 #include "data/fields.h"
 #include "data/layout.h"
@@ -53,7 +54,8 @@ std::vector<TokenId> row_ids(const Json& row, const std::string& prompt_key, con
         list_keys(row));
   }
   require_tokenizer(format);
-  if (use == PromptUse::generate || !find_any(row, {shape->second})) shape->second.clear();
+  const Json* answer = shape->second.empty() ? nullptr : find_field(row, shape->second);
+  if (use == PromptUse::generate || !answer || answer->is_null()) shape->second.clear();
   const RowContent content = read_row(row, *shape);
   TemplateGaps gaps;
   std::vector<TokenId> ids = use == PromptUse::generate ? lay_out_prompt(content, format)
@@ -86,21 +88,23 @@ std::vector<TokenId> encode_chat(const Json& messages, const Json& tools, const 
 
 std::vector<PromptRow> read_prompts(const Path& path, const std::string& prompt_key, const TextFormat& format,
                                     PromptUse use, int64_t vocabulary) {
-  const RecordFile file(path, true);
   std::vector<PromptRow> prompts;
-  for (int64_t index = 0; index < file.size(); ++index) {
-    file.visit(index, [&](const Json& row) {
-      prompts.push_back({row_ids(row, prompt_key, format, use, vocabulary), file.line(index)});
-      if (prompts.back().ids.empty()) fail_input("the prompt is empty. Fill it in or remove the row.");
-    });
+  for (RecordFile file(path, true, {.prompt = prompt_key});; file.next_block()) {
+    for (int64_t index = 0; index < file.size(); ++index) {
+      file.visit(index, [&](const Json& row) {
+        prompts.push_back({row_ids(row, prompt_key, format, use, vocabulary), file.line(index)});
+        if (prompts.back().ids.empty()) fail_input("the prompt is empty. Fill it in or remove the row.");
+      });
+    }
+    if (file.is_last_block()) return prompts;
   }
-  return prompts;
 }
 
-bool holds_rows(const Path& path) {
-  if (const auto by_name = name_means_rows(path)) return *by_name;
+bool holds_rows(const Path& path, const std::string& prompt_key) {
+  if (const auto named = format_by_name(path)) return named != DataFormat::text;
   std::error_code ignored;
-  return !std::filesystem::is_regular_file(path, ignored) || RecordFile(path, false).holds_rows();
+  return !std::filesystem::is_regular_file(path, ignored) ||
+         RecordFile(path, false, {.prompt = prompt_key}).holds_rows();
 }
 
 std::string read_text(const Path& path) { return decode_text_file(path); }
@@ -109,9 +113,14 @@ std::vector<TokenId> read_token_stream(const Path& path, const std::string& text
                                        const TextFormat& format, ThreadPool& threads) {
   require_tokenizer(format);
   std::vector<TokenId> stream;
-  encode_documents(path, text_key, format, threads, [&](std::span<const TokenId> ids, bool, int64_t) {
+  const auto append = [&](std::span<const TokenId> ids, bool, int64_t) {
     stream.insert(stream.end(), ids.begin(), ids.end());
-  });
+  };
+  for (const Path& file : data_files({path})) {
+    if (const int64_t empty = encode_documents(file, text_key, format, threads, append))
+      warn(
+          fmt::format("{}: rows left out because they have no text: {}", file.string(), format_count(empty)));
+  }
   return stream;
 }
 

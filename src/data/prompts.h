@@ -27,19 +27,19 @@ struct PromptRow {
   int64_t line = 0;
 };
 
-// Reads JSONL or a JSON array whose rows hold `ids`, `messages` or `prompt` (or the text at `prompt_key`).
+// Reads a file whose rows hold `ids`, `messages` or `prompt` (or the text at `prompt_key`).
 // `format.tokenizer` may be null while every row holds ids. Ids are below `vocabulary`.
 std::vector<PromptRow> read_prompts(const Path& path, const std::string& prompt_key, const TextFormat& format,
                                     PromptUse use, int64_t vocabulary);
 
-// Whether a file holds JSON rows rather than plain text, by its name or else its start. A pipe counts as
+// Whether a file holds rows rather than plain text, by its name or else its start. A pipe counts as
 // rows.
-bool holds_rows(const Path& path);
+bool holds_rows(const Path& path, const std::string& prompt_key = "");
 
 // A whole text file: UTF-8, without its byte-order mark, with "\n" line ends.
 std::string read_text(const Path& path);
 
-// A pretraining file as one stream: a text file is one document, and so is each row of JSON or JSONL.
+// A pretraining file or folder as one stream: a text file is one document, and so is each row of any other.
 // Each document is followed by `format.end_of_text`.
 std::vector<TokenId> read_token_stream(const Path& path, const std::string& text_key,
                                        const TextFormat& format, ThreadPool& threads);

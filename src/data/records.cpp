@@ -1,6 +1,7 @@
 #include "data/records.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
 #include "core/json.h"
@@ -10,14 +11,7 @@
 namespace lathe {
 namespace {
 
-constexpr size_t kDefaultBlockBytes = 1 << 20;
 constexpr size_t kBroken = std::string_view::npos, kUnfinished = kBroken - 1;
-
-// The one before that of any compression.
-std::string extension_of(const Path& path) {
-  std::string extension = lower_case(path.extension().string());
-  return is_one_of(extension, {".gz", ".gzip", ".zst", ".zstd"}) ? extension_of(path.stem()) : extension;
-}
 
 // Whether the text opens an object with a key, perhaps inside an array.
 bool starts_like_rows(std::string_view text) {
@@ -28,7 +22,8 @@ bool starts_like_rows(std::string_view text) {
 
 // The length of the object or array that `text` starts with. Without that, whether more text could close it.
 size_t bracketed_length(std::string_view text) {
-  std::string open;  // the brackets
+  constexpr size_t kPastAnyLimit = 1 << 16;  // parse_json() then refuses the nesting
+  std::string open;                          // the brackets
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
@@ -41,6 +36,7 @@ size_t bracketed_length(std::string_view text) {
       // A row that lacks its closing brace would swallow the rest of the file.
       if (open.ends_with('{') && !trimmed(text.substr(0, i)).ends_with(':')) return kBroken;
       open += c;
+      if (open.size() == kPastAnyLimit) return kBroken;
     } else if (c == '}' || c == ']') {
       open.pop_back();
       if (open.empty()) return i + 1;
@@ -60,29 +56,57 @@ std::string_view broken_row(std::string_view rest) {
 
 }  // namespace
 
-std::optional<bool> name_means_rows(const Path& path) {
-  if (is_one_of(extension_of(path), {".json", ".jsonl", ".ndjson", ".csv", ".tsv"})) return true;
-  if (is_one_of(extension_of(path), {".txt", ".text", ".md"})) return false;
-  return {};
-}
-
-RecordFile::RecordFile(const Path& path, bool expect_rows, std::optional<size_t> block_bytes)
-    : name_(path.string()), stream_(path), block_bytes_(block_bytes.value_or(kDefaultBlockBytes)) {
+RecordFile::RecordFile(const Path& path, bool expect_rows, const RowKeys& keys, size_t block_bytes)
+    : name_(path.string()), stream_(path), block_bytes_(block_bytes) {
   constexpr size_t kEnoughToTell = 32;
-  extend_text(block_bytes ? 1 : SIZE_MAX);
-  while (trimmed(text_).size() < kEnoughToTell && !is_last_block()) extend_text(2 * text_.size() + 1);
+  while (trimmed(text_).size() < kEnoughToTell && text_.size() < kLongestRow && !is_last_block())
+    extend_text(std::min(2 * text_.size() + 1, kLongestRow));
   if (trimmed(text_).empty()) fail_input("{}: is empty. Name a file that holds data.", name_);
-  const bool looks_like_rows = starts_like_rows(text_);
-  holds_rows_ = expect_rows || name_means_rows(path).value_or(looks_like_rows);
+  const std::optional<DataFormat> named = format_by_name(path);
+  const bool looks_like_json = starts_like_rows(text_);
+  holds_rows_ = (!looks_like_json && starts_table(named, expect_rows, keys)) || expect_rows ||
+                (named ? named != DataFormat::text : looks_like_json);
   if (!holds_rows_) {
-    if (looks_like_rows)
+    if (looks_like_json)
       warn(fmt::format("{}: read as plain text. If it holds rows, name it .jsonl.", name_));
     return;
   }
-  if (!looks_like_rows && is_one_of(extension_of(path), {".csv", ".tsv"}))
-    fail_input("{}: CSV and TSV files are not read. Save the rows as JSONL, one object on each line.", name_);
   find_rows();
   if (records_.empty()) fail_input("{}: holds no rows. Name a file that holds data.", name_);
+}
+
+// If so, goes past its header.
+bool RecordFile::starts_table(std::optional<DataFormat> named, bool expect_rows, const RowKeys& keys) {
+  constexpr size_t kTopBytes = 256 << 10;
+  if (named == DataFormat::json) return false;
+  const bool is_named_table = named == DataFormat::table;
+  extend_text(kTopBytes);
+  std::string_view top = std::string_view(text_).substr(0, kTopBytes);
+  // Prose has words such as "question" between commas too, so it takes more to make it a table.
+  if (!is_named_table && !expect_rows) top = top.substr(0, top.find('\n'));
+  TableHeader header = TableHeader::find(top, keys);
+  if (!is_named_table && (header.evidence() == 0 || (header.width() < 2 && !expect_rows))) return false;
+  if (!is_named_table && !expect_rows && (named || header.evidence() < 2)) {
+    warn(fmt::format("{}: read as plain text. If it is a table, name it .csv.", name_));
+    return false;
+  }
+  if (header.width() == 0 || header.span().end == kTopBytes)
+    fail_input(
+        "{}: has no header at its top. Start it with a line of column names, such as prompt,completion.",
+        name_);
+  const std::string_view title = trimmed(top.substr(0, header.span().begin));
+  advance(header.span().begin);
+  if (!title.empty() && header.evidence() > 0)
+    warn(fmt::format("{}: the header is on line {}, and the lines above it are skipped.", name_, line_));
+  advance(header.span().end - header.span().begin);
+  header_ = std::move(header);
+  return true;
+}
+
+void RecordFile::advance(size_t bytes) {
+  const std::string_view passed = std::string_view(text_).substr(split_bytes_, bytes);
+  line_ += std::count(passed.begin(), passed.end(), '\n');
+  split_bytes_ += bytes;
 }
 
 void RecordFile::read_ahead() {
@@ -106,7 +130,46 @@ void RecordFile::next_block() {
 
 // A row may be longer than a block. Doubling keeps the time to find its end linear.
 void RecordFile::find_rows() {
-  for (split_json(); records_.empty() && !is_last_block(); split_json()) extend_text(2 * text_.size() + 1);
+  for (;;) {
+    header_ ? split_table() : split_json();
+    if (!records_.empty() || is_last_block()) break;
+    text_.erase(0, std::exchange(split_bytes_, 0));
+    if (text_.size() >= kLongestRow) {
+      fail_input("{}:{}: this row is longer than {}. Split it, or close the {} that it leaves open.", name_,
+                 line_, format_bytes(kLongestRow), header_ ? "quote" : "bracket");
+    }
+    extend_text(std::min(2 * text_.size() + 1, kLongestRow));
+  }
+  if (is_last_block()) report_skipped();
+}
+
+void RecordFile::report_skipped() const {
+  if (empty_rows_ > 0)
+    warn(fmt::format("{}: rows skipped because every cell is empty: {}", name_, format_count(empty_rows_)));
+  if (repeated_headers_ > 0)
+    warn(fmt::format("{}: rows skipped because they repeat the header: {}", name_,
+                     format_count(repeated_headers_)));
+}
+
+void RecordFile::split_table() {
+  const TableHeader& header = *header_;  // NOLINT(bugprone-unchecked-optional-access)
+  while (split_bytes_ < text_.size()) {
+    const std::string_view rest = std::string_view(text_).substr(split_bytes_);
+    CellRow row = read_cells(rest, header.dialect(), is_last_block());
+    if (row.state == CellRow::State::unfinished) return;
+    const auto is_empty = [](const std::string& cell) { return trimmed(cell).empty(); };
+    if (row.state == CellRow::State::whole && std::all_of(row.cells.begin(), row.cells.end(), is_empty)) {
+      empty_rows_ += !row.cells.empty();
+    } else if (header.is_repeated_by(row)) {
+      ++repeated_headers_;
+    } else {
+      std::string fault = header.fault_of(row, rest.substr(0, row.length));
+      records_.push_back({{}, line_, std::move(row.cells), std::move(fault)});
+      if (!records_.back().fault.empty())
+        return;  // visit() reports it, after any fault in the rows before it
+    }
+    advance(row.length);
+  }
 }
 
 // Finds where each row starts and ends, so that rows can be parsed in parallel and keep their line numbers.
@@ -141,18 +204,24 @@ void RecordFile::split_json() {
   }
 }
 
-void RecordFile::visit(int64_t index, const std::function<void(const Json&)>& use) const {
-  const auto [json, line] = records_[index];
-  if (!json.starts_with('{')) {
+Json RecordFile::parse(const Record& record) const {
+  if (!record.fault.empty()) fail_input("{}:{}: {}", name_, record.line, record.fault);
+  if (header_) return header_->object_of(record.cells);
+  if (!record.json.starts_with('{')) {
     constexpr size_t kShown = 40;
-    fail_input("{}:{}: expected a JSON object, found {}. Write each row as {{\"key\": ...}}.", name_, line,
-               to_line(json.substr(0, std::min(json.find('\n'), kShown))));
+    fail_input(
+        "{}:{}: expected a JSON object, found {}. Write each row as {{\"key\": ...}}, or name a table .csv.",
+        name_, record.line, to_line(record.json.substr(0, std::min(record.json.find('\n'), kShown))));
   }
-  const Json row = parse_json(json, name_, line);
+  return parse_json(record.json, name_, record.line);
+}
+
+void RecordFile::visit(int64_t index, const std::function<void(const Json&)>& use) const {
+  const Json row = parse(records_[index]);
   try {
     use(row);
   } catch (const InputError& error) {
-    fail_input("{}:{}: {}", name_, line, error.what());
+    fail_input("{}:{}: {}", name_, line(index), error.what());
   }
 }
 

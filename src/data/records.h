@@ -10,19 +10,21 @@
 #include "core/files.h"
 #include "core/json_fwd.h"
 #include "core/threads.h"
+#include "data/data_files.h"
+#include "data/table.h"
 #include "data/text_file.h"
 
 namespace lathe {
 
-// Whether the file's name says rows (true) or plain text (false). Empty if it says neither.
-std::optional<bool> name_means_rows(const Path& path);
+constexpr size_t kLongestRow = 128 << 20;  // bytes
 
 // A data file, as plain text or as rows. This is the one place that knows how rows are stored.
 class RecordFile {
  public:
-  // With `expect_rows`, the file is read as rows whatever its name. With `block_bytes`, only about that much
-  // of it is held at a time, and the text and the rows below are those of the block in hand.
-  RecordFile(const Path& path, bool expect_rows, std::optional<size_t> block_bytes = {});
+  // With `expect_rows`, the file is read as rows whatever its name. `keys` help to find a table's header.
+  // Only about `block_bytes` of it are held at a time, and the text and the rows below are those of the block
+  // in hand.
+  RecordFile(const Path& path, bool expect_rows, const RowKeys& keys = {}, size_t block_bytes = 1 << 20);
   RecordFile(const RecordFile&) = delete;
   RecordFile& operator=(const RecordFile&) = delete;
 
@@ -48,11 +50,18 @@ class RecordFile {
   struct Record {
     std::string_view json;
     int64_t line = 0;
+    std::vector<std::string> cells;  // in a table
+    std::string fault;               // of that row
   };
 
+  bool starts_table(std::optional<DataFormat> named, bool expect_rows, const RowKeys& keys);
   void extend_text(size_t least);
   void find_rows();
   void split_json();
+  void split_table();
+  void advance(size_t bytes);
+  void report_skipped() const;
+  Json parse(const Record& record) const;
 
   std::string name_;
   TextStream stream_;
@@ -60,8 +69,10 @@ class RecordFile {
   std::optional<std::string> ahead_;
   std::string text_;
   bool holds_rows_ = false;
+  std::optional<TableHeader> header_;  // of a table
   std::vector<Record> records_;
-  // Where split_json() stands.
+  int64_t empty_rows_ = 0, repeated_headers_ = 0;
+  // Where the splitting stands.
   size_t split_bytes_ = 0;
   int64_t line_ = 1, open_array_line_ = 0;
 };

@@ -1,5 +1,7 @@
 #include "data/rows.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "data/fields.h"
 #include "formats/ascii.h"
@@ -8,6 +10,7 @@ namespace lathe {
 namespace {
 
 constexpr const char* kPair = "prompt/completion";
+constexpr const char* kFirstInstance = "instances.0.output";  // Self-Instruct's
 
 struct KnownShape {
   const char* kind;
@@ -35,7 +38,8 @@ constexpr KnownShape kKnownShapes[] = {{"messages", "messages"},
                                        {kPair, "input", "target"},
                                        {kPair, "inputs", "targets"},
                                        {kPair, "user", "assistant"},
-                                       {"text", "text"}};
+                                       {"text", "text"},
+                                       {"alpaca", "instruction", kFirstInstance}};
 
 bool has(const Json& row, std::string_view key) { return key.empty() || find_field(row, key) != nullptr; }
 
@@ -69,8 +73,8 @@ RowShape named_shape(const Json& row, const RowKeys& keys) {
 std::string optional_text(const Json& row, const RowShape& shape,
                           std::initializer_list<std::string_view> keys) {
   for (const std::string_view key : keys) {
-    const Json* value = shape.detected && key != shape.first ? find_any(row, {key}) : nullptr;
-    if (value == nullptr) continue;
+    const Json* value = shape.detected && key != shape.first ? find_field(row, key) : nullptr;
+    if (value == nullptr || value->is_null()) continue;
     std::string text = text_of(*value, key);
     if (!trimmed(text).empty()) return text;
   }
@@ -88,13 +92,56 @@ void add_history(Conversation& chat, const Json& history) {
   }
 }
 
+// Shapes that other tools train on, each with its own remedy.
+void refuse_other_shapes(const Json& row) {
+  if (const Json* chosen = find_any(row, {"chosen"}); chosen && has(row, "rejected")) {
+    const bool is_whole = !has(row, "prompt") || (is_message_list(*chosen) && chosen->size() > 1);
+    fail_input(
+        "this is preference data, and Lathe trains on single answers. To train on the chosen ones, pass {}.",
+        is_whole ? "--text-key chosen" : "--prompt-key prompt --completion-key chosen");
+  }
+  if (has(row, "preferred_output")) {
+    fail_input(
+        "this is preference data, and Lathe trains on single answers. To train on the preferred ones, pass "
+        "--prompt-key input.messages --completion-key preferred_output.");
+  }
+  if (has(row, "role") && has(row, "content"))
+    fail_input("this row is a single message. Write each chat as {{\"messages\": [...]}}.");
+  for (const auto& [key, value] : row.items()) {
+    if (!value.is_array() || value.empty() || !value.front().is_object()) continue;
+    if (is_message_list(value)) fail_input("the messages are under \"{0}\". Pass --text-key {0}.", key);
+    const Json& inner = value.front();
+    if (value.size() > 1 &&
+        std::any_of(std::begin(kKnownShapes), std::end(kKnownShapes), [&](const KnownShape& known) {
+          return has(inner, known.first) && has(inner, known.second);
+        })) {
+      fail_input("the rows are wrapped in \"{0}\". Save that list alone, as jq -c '.{0}[]' does.", key);
+    }
+  }
+}
+
 }  // namespace
+
+bool is_known_key(std::string_view plain) {
+  if (plain.empty()) return false;
+  return is_one_of(plain, {"content", "ids", "inputids", "instances", "chosen", "rejected"}) ||
+         std::any_of(std::begin(kKnownShapes), std::end(kKnownShapes),
+                     [&](const KnownShape& known) { return plain == known.first || plain == known.second; });
+}
+
+bool is_marked_bad(const Json& row, const RowShape& shape) {
+  if (shape.first != "prompt" || shape.second != "completion") return false;
+  const Json* label = find_any(row, {"label"});
+  return label &&
+         (*label == false || (label->is_string() && plain_name(label->get<std::string>()) == "false"));
+}
 
 RowShape find_example_shape(const Json& row, const RowKeys& keys) {
   if (!keys.prompt.empty() || !keys.completion.empty() || !keys.text.empty()) return named_shape(row, keys);
   for (const KnownShape& known : kKnownShapes) {
     if (has(row, known.first) && has(row, known.second)) return {known.kind, known.first, known.second};
   }
+  refuse_other_shapes(row);
   fail_input(
       "cannot tell what to train on (found {}). Use the keys messages, conversations, prompt and completion, "
       "instruction and output, or text; or name yours with --prompt-key and --completion-key, or "
@@ -130,6 +177,9 @@ RowContent read_row(const Json& row, const RowShape& shape) {
   const Json& first = require_field(row, shape.first);
   if (shape.kind == "text") return text_of(first, shape.first);
   const Json* second = shape.second.empty() ? nullptr : &require_field(row, shape.second);
+  if (shape.detected && shape.second == kFirstInstance && has(row, "instances.1"))
+    fail_input(
+        "this row has several instances. Give each a row of its own, with instruction, input and output.");
   const Json* history = shape.detected ? find_any(row, {"history"}) : nullptr;
   const bool has_history = history && history->is_array() && !history->empty();
   const bool is_chat = shape.kind == "messages" || shape.kind == "sharegpt";
@@ -139,7 +189,7 @@ RowContent read_row(const Json& row, const RowShape& shape) {
   Pair pair{.system = system, .alpaca = shape.kind == "alpaca"};
   if (!first_is_list) {
     pair.prompt = text_of(first, shape.first);
-    pair.input = optional_text(row, shape, {"input", "context"});
+    pair.input = optional_text(row, shape, {"input", "context", "instances.0.input"});
   }
   if (second && !second_is_list) pair.completion = text_of(*second, shape.second);
   if (!first_is_list && !second_is_list && !has_history) return pair;

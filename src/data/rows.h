@@ -32,6 +32,9 @@ struct RowShape {
   bool detected = true;  // only then are fields such as "system" read without being named
 };
 
+// Whether any reader looks for this key of its own accord. `plain` is its plain_name().
+bool is_known_key(std::string_view plain);
+
 RowShape find_example_shape(const Json& row, const RowKeys& keys);
 
 // Refuses a row that has the keys of a richer shape too: reading it as `shape` would lose them in silence.
@@ -39,6 +42,9 @@ void check_same_shape(const Json& row, const RowShape& shape);
 
 // The shape of a row that needs no answer; `second` is empty if it has none. Empty if no key is known.
 std::optional<RowShape> find_prompt_shape(const Json& row, const std::string& prompt_key);
+
+// Unpaired preference data holds bad answers too, with the label false.
+bool is_marked_bad(const Json& row, const RowShape& shape);
 
 RowContent read_row(const Json& row, const RowShape& shape);
 

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "data/data_files.h"
 #include "data/text_file.h"
 #include "formats/ascii.h"
 #include "formats/corpus_file.h"
@@ -42,11 +43,11 @@ ListedSource source_at(const Path& path, std::optional<double> weight) {
     const bool is_hidden = entry.path().filename().string().starts_with('.');
     if (!is_hidden && entry.path().extension() == ".idx") prefixes.insert(corpus_prefix(entry.path()));
   }
-  if (prefixes.empty()) {
+  if (prefixes.empty() && !data_in_folder(path).empty()) return {{path}, false, weight};
+  if (prefixes.empty())
     fail_input(
-        "{}: is a folder with no corpus in it. Name a file, or make a corpus with 'lathe corpus build'.",
+        "{}: is a folder with no corpus in it, and no JSON, JSONL, CSV, TSV or text file. Name a file.",
         path.string());
-  }
   return {{prefixes.begin(), prefixes.end()}, true, weight};
 }
 

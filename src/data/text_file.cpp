@@ -18,11 +18,17 @@ using namespace std::string_view_literals;
 void refuse_binary_formats(const Path& path, std::string_view bytes) {
   constexpr std::pair<std::string_view, const char*> kSignatures[] = {
       {"\xfd\x37zXZ", "is compressed with xz. Unpack it, or pack it with gzip or zstd."},
-      {"PK\x03\x04", "is a zip archive or a spreadsheet. Unpack it, or save the rows as JSONL."},
+      {"PK\x03\x04", "is a zip archive or a spreadsheet. Unpack it, or save the rows as CSV or JSONL."},
+      {"BZh91AY&SY", "is compressed with bzip2. Unpack it, or pack it with gzip or zstd."},
+      {"\xff\xff\xff\xff", "looks like an Arrow file. Save the rows as JSONL."},
       {"PAR1\x15", "is a Parquet file. Save the rows as JSONL."}};
   for (const auto& [signature, advice] : kSignatures) {
     if (bytes.starts_with(signature)) fail_input("{}: {}", path.string(), advice);
   }
+  constexpr size_t kTarMarkAt = 257;
+  if (bytes.size() > kTarMarkAt && bytes[kTarMarkAt - 1] == 0 &&
+      bytes.substr(kTarMarkAt).starts_with("ustar"))
+    fail_input("{}: is a tar archive. Unpack it, and name its folder.", path.string());
   refuse_lfs_pointer(path, bytes);
 }
 

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cstring>
 #include <span>
+#include <utility>
 
 #include "core/error.h"
 
@@ -36,6 +37,8 @@ class ByteStream::Codec {
 namespace {
 
 constexpr size_t kStoredBytes = 128 << 10;
+// Text and rows pack 3 to 30 times. A small file may grow as it likes.
+constexpr int64_t kMostGrowth = 300, kFreeBytes = 64 << 20, kLookAheadBytes = 1 << 20;
 
 class Gzip : public ByteStream::Codec {
  public:
@@ -122,6 +125,26 @@ bool ByteStream::fill() {
   return !unread_.empty();
 }
 
+bool ByteStream::is_swollen() const {
+  return bytes_given_ > kMostGrowth * (bytes_read_ - std::ssize(unread_));
+}
+
+void ByteStream::check_growth() {
+  if (!is_swollen()) return;
+  if (bytes_given_ > kFreeBytes) {
+    fail_input("{}: is {} that unpacks to over {} times its size. If it is real data, unpack it first.",
+               name_, codec_->name, kMostGrowth);
+  }
+  // Unpacking is much faster than what the caller does with the bytes, so a second reader finds out at once.
+  std::error_code ignored;
+  if (std::exchange(has_looked_ahead_, true) || !std::filesystem::is_regular_file(name_, ignored)) return;
+  ByteStream ahead(name_);
+  ahead.has_looked_ahead_ = true;
+  std::string bytes;
+  while (ahead.read(bytes, kLookAheadBytes) && (ahead.is_swollen() || ahead.bytes_given_ < bytes_given_))
+    bytes.clear();
+}
+
 bool ByteStream::read(std::string& bytes, size_t count) {
   size_t done = bytes.size();
   bytes.resize(done + count);
@@ -129,6 +152,8 @@ bool ByteStream::read(std::string& bytes, size_t count) {
     const bool is_drained = unread_.empty() && !fill();
     const size_t written = codec_->convert(unread_, std::span(bytes).subspan(done));
     done += written;
+    bytes_given_ += static_cast<int64_t>(written);
+    check_growth();
     if (codec_->fault)
       fail_input("{}: is damaged {} ({}). Copy or pack it again.", name_, codec_->name, codec_->fault);
     if (!is_drained || written > 0) continue;

@@ -9,7 +9,8 @@
 
 namespace lathe {
 
-// A file or a pipe, read a block at a time. If it starts as gzip or zstd does, it is unpacked on the way.
+// A file or a pipe, read a block at a time. If it starts as gzip or zstd does, it is unpacked on the way,
+// unless it grows far more than real data does.
 class ByteStream {
  public:
   explicit ByteStream(const Path& path);
@@ -24,13 +25,16 @@ class ByteStream {
 
  private:
   bool fill();
+  bool is_swollen() const;
+  void check_growth();
 
   std::string name_;
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
   std::unique_ptr<Codec> codec_;
   std::string stored_;
   std::string_view unread_;  // of stored_
-  int64_t bytes_read_ = 0;
+  int64_t bytes_read_ = 0, bytes_given_ = 0;
+  bool has_looked_ahead_ = false;
 };
 
 }  // namespace lathe

@@ -228,6 +228,27 @@ TEST(Examples, TextFileIsSplitSoThatEachTokenIsTrainedOnce) {
   EXPECT_THAT(without.examples[1].trained, ElementsAre(false, true, true));
 }
 
+TEST(Examples, AStoreGivesBackWhatItWasGivenWhateverIsTakenOut) {
+  EXPECT_TRUE(rc::check([](const std::vector<std::vector<uint16_t>>& rows, uint8_t chosen) {
+    const auto is_chosen = [&](int64_t index) { return (chosen >> index % 8 & 1) == 1; };
+    ExampleStore store;
+    std::vector<Example> parts[2];
+    for (int64_t index = 0; index < std::ssize(rows); ++index) {
+      Example& example = parts[is_chosen(index)].emplace_back(Example{.line = index});
+      for (const uint16_t bits : rows[index]) {
+        example.ids.push_back(bits / 2);
+        example.trained.push_back(bits % 2 == 1);
+      }
+      store.add(example);
+    }
+    const auto same = [](const Example& a, const Example& b) {
+      return a.ids == b.ids && a.trained == b.trained && a.line == b.line;
+    };
+    RC_ASSERT(std::ranges::equal(store.take(is_chosen), parts[1], same));
+    RC_ASSERT(std::ranges::equal(store.take_all(), parts[0], same));
+  }));
+}
+
 std::string as_bytes(std::u16string_view text, bool big_endian) {
   std::string bytes;
   for (const char16_t unit : text) {
@@ -295,8 +316,8 @@ TEST(Records, ABadFileIsExplained) {
       {"\x1f\x8b\x08", "gzip"},
       {"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"}};
   for (const auto& file : files) EXPECT_THAT([&] { load(file.first); }, refuses_with(file.second));
-  EXPECT_THAT([] { load("text,label\na,b\n", base_format(), {}, 9, "a.csv"); },
-              refuses_with("a.csv", "JSONL"));
+  EXPECT_THAT([] { load("body,label\na,b\n", base_format(), {}, 9, "a.csv"); },
+              refuses_with("a.csv:2: ", "\"label\"", "--text-key"));
   const TextFormat strict = chat_format("{{ raise_exception('no chats today') }}");
   EXPECT_THAT(
       [&] {

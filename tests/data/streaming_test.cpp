@@ -7,13 +7,13 @@ namespace lathe {
 namespace {
 
 // Each row with its line, or the text, and then any error.
-std::string contents_of(const Path& path, std::optional<size_t> block_bytes) {
+std::string contents_of(const Path& path, size_t block_bytes) {
   std::string contents;
   try {
-    RecordFile file(path, false, block_bytes);
+    RecordFile file(path, false, {}, block_bytes);
     for (;; file.next_block()) {
       if (!file.holds_rows()) contents += file.text();
-      if (block_bytes && *block_bytes % 2 == 0) file.read_ahead();
+      if (block_bytes % 2 == 0) file.read_ahead();
       for (int64_t i = 0; i < file.size(); ++i)
         file.visit(i, [&](const Json& row) { contents += std::to_string(file.line(i)) + to_line(row); });
       if (file.is_last_block()) return contents;
@@ -46,9 +46,25 @@ TEST(Blocks, TheirSizeMakesNoDifference) {
   const TempFolder folder;
   for (const auto& [bytes, expected] : files) {
     const Path path = folder.write("data", bytes);
-    const std::string whole = contents_of(path, {});
+    const std::string whole = contents_of(path, 1 << 20);
     EXPECT_THAT(whole, testing::HasSubstr(expected));
     for (size_t block = 32; block < 100; ++block) ASSERT_EQ(contents_of(path, block), whole) << block;
+  }
+}
+
+TEST(Blocks, TheyMayEndAnywhereInATable) {
+  // Long enough to go on past what is read at once to find the header.
+  const std::string top = "text,n\n" + std::string(256 << 10, 'x') + ",0\n";
+  const std::string rows = repeated("\"é,\"\"\r\n\r\nb\",1\r\n\r\n5\" disk,2\n", 9);
+  const std::pair<std::string, std::string> files[] = {
+      {rows + "\"last\",3", R"(43{"text":"é,\"\n\nb","n":"1"}47{"text":"5\" disk","n":"2"}48{"text":"last")"},
+      {rows + "\"open,3\nb,4\n", ":48: a quote"}};
+  const TempFolder folder;
+  for (const auto& [bytes, expected] : files) {
+    const Path path = folder.write("data.csv", top + bytes);
+    const std::string whole = contents_of(path, 1 << 20);
+    EXPECT_NE(whole.find(expected), whole.npos);
+    for (size_t block = 32; block < 64; ++block) ASSERT_TRUE(contents_of(path, block) == whole) << block;
   }
 }
 
@@ -56,7 +72,7 @@ TEST(Blocks, ARowThatNeverClosesIsFoundWithoutReadingOn) {
   const TempFolder folder;
   const std::string rest = repeated("{\"text\": \"b\"}\n", 50'000);
   for (const char* broken : {"{\"text\": \"a\"\n", "{\"text\": \"a\n", "{\"text\": \"a\",\n"}) {
-    const RecordFile file(folder.write("rows.jsonl", broken + rest), false, 64);
+    const RecordFile file(folder.write("rows.jsonl", broken + rest), false, {}, 64);
     EXPECT_LT(file.text().size(), 1000);
     EXPECT_THAT([&] { file.visit(0, [](const Json&) {}); }, refuses_with("rows.jsonl:1: not valid JSON"));
   }

@@ -1,0 +1,162 @@
+#include "data/table.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "core/error.h"
+#include "data/fields.h"
+#include "data/literal.h"
+#include "data/rows.h"
+#include "formats/ascii.h"
+
+namespace lathe {
+namespace {
+
+using State = CellRow::State;
+
+constexpr std::string_view kSeparators = ",\t;|";
+constexpr int kMostTitleLines = 20;
+
+bool is_blank(std::string_view cell) { return trimmed(cell).empty(); }
+
+// `test` gets each path that the user named.
+template <class Test>
+bool any_named(const RowKeys& keys, const Test& test) {
+  for (const std::string* path : {&keys.prompt, &keys.completion, &keys.text}) {
+    if (!path->empty() && test(plain_name(*path))) return true;
+  }
+  return false;
+}
+
+bool is_named_whole(const std::string& plain, const RowKeys& keys) {
+  return any_named(keys, [&](const std::string& path) { return path == plain; });
+}
+
+bool starts_named_path(const std::string& plain, const RowKeys& keys) {
+  return any_named(keys, [&](const std::string& path) { return path.starts_with(plain + "."); });
+}
+
+// Empty unless the cell is a list in JSON's or Python's spelling, or else an object.
+std::optional<Json> structure_in(std::string_view cell) {
+  cell = trimmed(cell);
+  if (!cell.starts_with('[') && !cell.starts_with('{')) return {};
+  try {
+    return parse_literal(cell, "the cell");
+  } catch (const InputError&) {
+    return {};
+  }
+}
+
+}  // namespace
+
+TableHeader TableHeader::at(std::string_view start, size_t begin, char separator, const RowKeys& keys) {
+  TableHeader header;
+  header.dialect_.separator = separator;
+  CellRow row = read_cells(start.substr(begin), {separator, true}, true);
+  header.span_ = {begin, begin + row.length};
+  if (row.state != State::broken) header.names_ = std::move(row.cells);
+  for (const std::string& name : header.names_) {
+    const std::string plain = plain_name(name);
+    header.filled_ += !plain.empty();
+    header.evidence_ +=
+        is_named_whole(plain, keys) || starts_named_path(plain, keys) ? 2 : is_known_key(plain);
+  }
+  return header;
+}
+
+TableHeader TableHeader::find(std::string_view start, const RowKeys& keys) {
+  // A name on a line of its own may be a title, so it wins only if no wider line names a key.
+  const auto rank = [](const TableHeader& header) {
+    return std::tuple(header.evidence_ > 0 && header.filled_ > 1, header.evidence_, header.filled_,
+                      header.width());
+  };
+  TableHeader best;
+  std::map<char, size_t> widest_above;
+  size_t begin = 0;
+  for (int lines = 0; lines <= kMostTitleLines && begin < start.size() && !std::get<0>(rank(best));) {
+    for (const char separator : kSeparators) {
+      TableHeader header = at(start, begin, separator, keys);
+      size_t& widest = widest_above[separator];
+      // Under a line as wide as itself, one known word is more likely a value than a name.
+      if (header.evidence_ == 1 && widest >= std::max<size_t>(header.filled_, 2)) header.evidence_ = 0;
+      widest = std::max(widest, header.filled_);
+      if (rank(header) > rank(best)) best = std::move(header);
+    }
+    const size_t end = std::min(start.find('\n', begin), start.size());
+    lines += !is_blank(start.substr(begin, end - begin));
+    begin = end + 1;
+  }
+  best.settle(start, keys);
+  return best;
+}
+
+void TableHeader::settle(std::string_view start, const RowKeys& keys) {
+  if (width() == 1) dialect_.separator = kNoSeparator;
+  const auto is_padded = [&](size_t begin) {
+    const std::vector<std::string> cells = read_cells(start.substr(begin), dialect_, true).cells;
+    return cells.size() > 1 && cells[1].starts_with(' ');
+  };
+  dialect_.is_padded = is_padded(span_.begin) && is_padded(span_.end);
+
+  std::map<std::string, int> uses;
+  for (const std::string& name : names_) ++uses[plain_name(name)];
+  for (const std::string& name : names_) {
+    const std::string plain = plain_name(name);
+    // With a space, a name used twice matches no key exactly, and is refused as ambiguous if it is read.
+    columns_.push_back(
+        {plain.empty() ? "" : name + (uses[plain] > 1 ? " " : ""),
+         starts_named_path(plain, keys) ||
+             is_one_of(plain, {"history", "ids", "inputids", "instances", "tools", "functions"}),
+         !is_one_of(plain, {"text", "content"})});
+  }
+}
+
+bool TableHeader::is_repeated_by(const CellRow& row) const {
+  return width() > 1 && std::equal(names_.begin(), names_.end(), row.cells.begin(), row.cells.end(),
+                                   [](const std::string& name, const std::string& cell) {
+                                     return name == trimmed(without_bom(cell));
+                                   });
+}
+
+std::string TableHeader::fault_of(const CellRow& row, std::string_view text) const {
+  constexpr const char* kQuote =
+      "Put each cell that holds a separator, a quote or a line break between quotes, and double the quotes "
+      "inside it.";
+  if (row.cells.size() > kMostColumns)
+    return fmt::format("this row has more than {} cells. Remove columns.", kMostColumns);
+  if (row.state == State::broken || (row.state == State::loosely_quoted && row.cells.size() != width()))
+    return fmt::format("a quote in this row is out of place, or never closes. {}", kQuote);
+  if (row.cells.size() > width() &&
+      !std::all_of(row.cells.begin() + std::ssize(names_), row.cells.end(), is_blank))
+    return fmt::format("this row has {} cells, but the header has {}. {}", row.cells.size(), width(), kQuote);
+  if (dialect_.separator != '\t') return "";
+  const int64_t lines = 1 + std::count(text.begin(), text.end() - 1, '\n');
+  if (lines > 1 && std::count(text.begin(), text.end(), '\t') == lines * (std::ssize(names_) - 1))
+    return fmt::format("this may be one row with a quoted cell, or {} rows with quotes in their text. {}",
+                       lines, kQuote);
+  return "";
+}
+
+Json TableHeader::object_of(const std::vector<std::string>& cells) const {
+  Json row = Json::object();
+  // Appended directly, because inserting would compare each key with all before it.
+  auto& members = row.get_ref<Json::object_t&>();
+  members.reserve(width());
+  for (size_t i = 0; i < std::min(cells.size(), width()); ++i) {
+    const Column& column = columns_[i];
+    if (column.key.empty()) continue;
+    std::optional<Json> value;
+    if (column.is_structured) {
+      value = is_blank(cells[i]) ? Json() : structure_in(cells[i]);
+    } else if (column.may_hold_messages && cells[i].starts_with('[')) {
+      value = structure_in(cells[i]);
+      if (value && !(is_message_list(*value) && find_any(value->front(), {"content", "value", "tool_calls"})))
+        value.reset();
+    }
+    members.emplace_back(column.key, value ? std::move(*value) : Json(cells[i]));
+  }
+  return row;
+}
+
+}  // namespace lathe
