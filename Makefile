@@ -15,7 +15,7 @@ LATHE = $(BUILD)/lathe
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: install deb
-.PHONY: all configure demo test sanitize parity-programs parity parity-long bench gpu-check lint format clean help
+.PHONY: all configure demo test sanitize fuzz parity-programs parity parity-long bench gpu-check lint format clean help
 
 all: configure ## Build build/lathe
 	cmake --build $(BUILD) --target lathe
@@ -48,6 +48,15 @@ sanitize: ## Run the conformance suite under ASan and UBSan
 	$(MAKE) configure BUILD=$(BUILD)/sanitize CMAKE_FLAGS="-DLATHE_SANITIZE=ON -DLATHE_CUDA=OFF"
 	cmake --build $(BUILD)/sanitize --target backends_tests
 	ctest --test-dir $(BUILD)/sanitize --parallel 2 --output-on-failure --no-tests=error --tests-regex '^backends_'
+
+# The short pass would spend longer on optimising than it could gain.
+FUZZ_BUILD = $(BUILD)/fuzz$(if $(SECONDS),-long)
+fuzz: all ## Fuzz each parser under ASan and UBSan, briefly or for a time [SECONDS=600]
+	scripts/install-packages fuzz
+	cmake -S tests/fuzz -B $(FUZZ_BUILD) -G Ninja -DCMAKE_CXX_COMPILER=clang++-14 \
+	  -DCMAKE_CXX_FLAGS=$(if $(SECONDS),-O1,-O0) -DLATHE_BUILD="$(abspath $(BUILD))"
+	cmake --build $(FUZZ_BUILD)
+	tests/fuzz/run $(FUZZ_BUILD)/fuzz $(SECONDS)
 
 parity-programs: configure
 	scripts/install-python test

@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "core/terminal.h"
 
 namespace lathe::cli {
 
@@ -54,6 +55,9 @@ void Invocation::write_trace() {
 }
 
 void print(std::string_view text) {
+  static const bool kToTerminal = stdout_is_terminal();
+  std::string escaped;
+  if (kToTerminal) text = escaped = escape_controls(text);
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
     fail("cannot write the output: {}", std::strerror(errno));
   }

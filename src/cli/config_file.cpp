@@ -5,10 +5,19 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/files.h"
+#include "core/limits.h"
 
 namespace lathe::cli {
 namespace {
+
+constexpr int64_t kLargestConfig = 1 << 20;
+
+// Of a scalar, or of the scalars in a list.
+int64_t text_bytes(const YAML::Node& value) {
+  int64_t bytes = std::ssize(value.Scalar());
+  for (size_t i = 0; value.IsSequence() && i < value.size(); ++i) bytes += 1 + std::ssize(value[i].Scalar());
+  return bytes;
+}
 
 std::optional<std::vector<std::string>> plain_words(const YAML::Node& value) {
   if (value.IsScalar()) return std::vector{value.Scalar()};
@@ -23,10 +32,13 @@ std::optional<std::vector<std::string>> plain_words(const YAML::Node& value) {
 
 std::vector<ConfigEntry> read_config_file(const std::string& file) {
   try {
-    const YAML::Node root = YAML::Load(read_file(file));
+    const YAML::Node root = YAML::Load(read_small_file(file, kLargestConfig));
     if (!root.IsMap() && !root.IsNull()) fail_input("{}: expected lines of the form 'flag: value'.", file);
     std::vector<ConfigEntry> entries;
+    int64_t bytes = 0;
     for (const auto& entry : root) {
+      if ((bytes += text_bytes(entry.first) + text_bytes(entry.second)) > kLargestConfig)
+        fail_input("{}: its aliases stand for too much text. Shorten it.", file);
       auto key = entry.first.as<std::string>();
       std::replace(key.begin(), key.end(), '_', '-');
       entries.push_back({fmt::format("{}:{}: ", file, entry.first.Mark().line + 1), key,

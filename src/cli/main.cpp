@@ -3,6 +3,7 @@
 #include "cli/command.h"
 #include "core/error.h"
 #include "core/progress.h"
+#include "core/terminal.h"
 #include "lathe/version.h"
 
 namespace lathe::cli {
@@ -74,7 +75,7 @@ int dispatch(std::vector<std::string> arguments, std::shared_ptr<Ranks>& ranks) 
 int report(const char* message, int status, Ranks* ranks) {
   if (ranks && !ranks->announce_failure(message, status == kBadInput)) return status;
   const std::string who = ranks && ranks->rank() > 0 ? fmt::format(" (rank {})", ranks->rank()) : "";
-  std::fprintf(stderr, "lathe%s: %s\n", who.c_str(), message);
+  std::fprintf(stderr, "lathe%s: %s\n", who.c_str(), escape_controls(message).c_str());
   return status;
 }
 

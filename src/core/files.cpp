@@ -11,6 +11,8 @@
 
 #include "core/error.h"
 #include "core/folders.h"
+#include "core/limits.h"
+#include "core/progress.h"
 
 namespace lathe {
 namespace {
@@ -39,13 +41,22 @@ class InputFile {
 
 }  // namespace
 
-std::string read_file(const Path& path) {
+std::string read_file(const Path& path) { return read_small_file(path, INT64_MAX); }
+
+std::string read_small_file(const Path& path, int64_t most_bytes) {
+  const auto check_size = [&](int64_t size) {
+    if (size > most_bytes)
+      fail_input("{}: is larger than {}, the limit for such a file. Check that it is the right one.",
+                 path.string(), format_bytes(most_bytes));
+  };
   const InputFile file(path);
+  check_size(file.status.st_size);
   std::string bytes;
   bytes.reserve(file.status.st_size);
   char block[1 << 16];
   while (const ssize_t count = ::read(file.descriptor, block, sizeof block)) {
     if (count > 0) {
+      check_size(std::ssize(bytes) + count);
       bytes.append(block, count);
     } else if (errno != EINTR) {
       fail_input("{}: cannot read: {}", path.string(), std::strerror(errno));

@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "core/interruption.h"
+#include "core/terminal.h"
 
 namespace lathe {
 namespace {
@@ -23,7 +24,8 @@ bool bar_is_showing = false, is_quiet = false;
 void print(std::string_view text, bool as_bar) {
   const std::lock_guard lock(screen);
   if (is_quiet) return;
-  const std::string line = fmt::format("{}{}{}", bar_is_showing ? "\r\x1b[K" : "", text, as_bar ? "" : "\n");
+  const std::string line =
+      fmt::format("{}{}{}", bar_is_showing ? "\r\x1b[K" : "", escape_controls(text), as_bar ? "" : "\n");
   std::fwrite(line.data(), 1, line.size(), stderr);
   bar_is_showing = as_bar;
 }
@@ -95,7 +97,7 @@ void Progress::update(int64_t done, std::string_view detail, bool as_line) {
   const std::string line =
       fmt::format("{} [{:<{}}]{}  {}", label_, std::string(filled, '='), kBarWidth, time, detail);
   // A line that wraps could not be erased.
-  print(line.substr(0, terminal_width() - 1), true);
+  print(escape_controls(line).substr(0, terminal_width() - 1), true);
 }
 
 }  // namespace lathe

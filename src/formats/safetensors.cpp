@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/limits.h"
 #include "core/progress.h"
 #include "core/tensor.h"
 #include "formats/repository_files.h"
@@ -19,6 +20,7 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr int64_t kLengthBytes = 8;
 constexpr uint64_t kLargestHeader = 100'000'000;  // the format's own limit
+constexpr size_t kMostTensors = 250'000;          // a dense model has a thousand or two
 constexpr const char* kMetadataKey = "__metadata__";
 constexpr const char* kGetItAgain = "Delete it and download or copy it again.";
 
@@ -86,6 +88,12 @@ std::string_view header_of(const Path& path, std::string_view bytes) {
   return bytes.substr(kLengthBytes, length);
 }
 
+void check_tensor_count(const Path& path, size_t count) {
+  if (count > kMostTensors)
+    fail_input("{}: lists more than {} tensors. Check that it holds a model.", path.string(),
+               format_count(kMostTensors));
+}
+
 std::optional<std::vector<int64_t>> sizes_at(const Json& entry, const char* key) {
   if (!entry.contains(key) || !entry[key].is_array()) return {};
   std::vector<int64_t> sizes;
@@ -147,10 +155,11 @@ void check_tiling(const Path& path, std::vector<Placed>& placed, int64_t data_by
 
 // Tensor name to shard file.
 std::map<std::string, std::string> read_weight_map(const Path& index) {
-  refuse_lfs_pointer(index, read_file(index));
+  refuse_lfs_pointer(index, read_small_file(index));
   const Json json = read_json_object(index);
   if (!json.contains("weight_map") || !json["weight_map"].is_object() || json["weight_map"].empty())
     fail_input("{}: has no weight_map that lists the shards. {}", index.string(), kGetItAgain);
+  check_tensor_count(index, json["weight_map"].size());
   std::map<std::string, std::string> shard_of;
   for (const auto& [name, shard] : json["weight_map"].items()) {
     if (!shard.is_string() || !stays_inside(shard.get<std::string>())) {
@@ -178,6 +187,7 @@ TensorFiles read_shards(const Path& index, TensorFiles (*read_shard)(const Path&
                  index.filename().string());
     }
     TensorFiles part = read_shard(path);
+    check_tensor_count(index, all.tensors.size() + part.tensors.size());
     all.metadata.merge(part.metadata);
     // Where two shards hold one name, the index decides.
     for (auto& [name, tensor] : part.tensors) {
@@ -242,6 +252,7 @@ TensorFiles read_safetensors(const Path& path) {
   } catch (const InputError& error) {
     fail_input("{}: is damaged ({}). {}", path.string(), error.what(), kGetItAgain);
   }
+  check_tensor_count(path, header.size() - header.count(kMetadataKey));
 
   TensorFiles result;
   std::vector<Placed> placed;

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kMostSamples = 128, kMostChoices = 1024, kMostAlternatives = 20, kMostTokens = 1 << 24;
 constexpr size_t kMostStops = 32, kLongestStop = 256;
-// Parsing an object takes time in the square of its keys, since their order is kept for templates.
+// Handing an object to a template takes time in the square of its keys.
 constexpr int64_t kMostKeys = 20000;
 // An answer that is not streamed is held whole, at up to 600 bytes for each token or alternative.
 constexpr int64_t kMostHeldEntries = 1 << 20;

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/limits.h"
 #include "text/answer_spans.h"
 #include "text/jinja/print.h"
 #include "text/jinja/template.h"
@@ -175,7 +176,7 @@ std::optional<ChatTemplate> ChatTemplate::load(const Path& folder) {
   const bool in_files = std::filesystem::exists(folder / "chat_template.jinja");
   const auto named = [&](const std::string& name, const Path& file) -> std::optional<BoundTemplate> {
     if (in_files && std::filesystem::exists(file))
-      return BoundTemplate(read_file(file), variables, file.string());
+      return BoundTemplate(read_small_file(file), variables, file.string());
     if (in_files || !config.chat_templates.contains(name)) return std::nullopt;
     return BoundTemplate(config.chat_templates.at(name), variables,
                          (folder / "tokenizer_config.json").string() + " (chat_template)");

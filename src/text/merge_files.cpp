@@ -5,12 +5,13 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/limits.h"
 
 namespace lathe {
 namespace {
 
 std::string merge_list(const Path& file) {
-  std::istringstream lines{std::string(without_bom(read_file(file)))};
+  std::istringstream lines{std::string(without_bom(read_small_file(file)))};
   std::string list, line;
   for (int64_t number = 1; std::getline(lines, line); ++number) {
     if (line.ends_with('\r')) line.pop_back();
@@ -26,9 +27,13 @@ std::string merge_list(const Path& file) {
 }  // namespace
 
 std::string tokenizer_json_of(const Path& vocabulary, const Path& merges) {
-  const std::string tokens(without_bom(read_file(vocabulary)));
-  // Not a Json, whose ordered keys would take quadratic time.
-  const nlohmann::json ids = nlohmann::json::parse(tokens, nullptr, false);
+  const std::string tokens(without_bom(read_small_file(vocabulary)));
+  Json ids;
+  try {
+    ids = parse_json(tokens, vocabulary.string());
+  } catch (const InputError&) {
+    // The message below is of more use.
+  }
   const auto end = ids.find("<|endoftext|>");
   if (end == ids.end() || !end->is_number_unsigned()) {
     fail_input(

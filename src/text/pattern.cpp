@@ -3,6 +3,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include <algorithm>
 #include <cctype>
 
 #include "core/error.h"
@@ -16,7 +17,8 @@ constexpr std::string_view kWordCharacters =
     R"(\p{L}\p{Nl}\p{M}\p{Nd}\p{Pc}\x{200c}\x{200d}\x{24b6}-\x{24e9})";
 
 // Backtracking over one run costs a step for each character, and a run may be a whole document.
-constexpr uint32_t kMatchLimit = 2'000'000'000;
+uint32_t match_limit(size_t bytes) { return std::min<size_t>(1'000'000 + 1000 * bytes, 2'000'000'000); }
+constexpr uint32_t kHeapLimitKiB = 1 << 20;
 
 std::string translate_escape(char letter, bool in_class) {
   const int lower = std::tolower(static_cast<unsigned char>(letter));
@@ -55,11 +57,20 @@ struct Deleter {
   void operator()(auto* object) const { Free(object); }
 };
 
+// What one thread needs to search.
+struct Matcher {
+  Matcher() { pcre2_set_heap_limit(context.get(), kHeapLimitKiB); }
+
+  std::unique_ptr<pcre2_match_data, Deleter<pcre2_match_data_free>> match{
+      pcre2_match_data_create(1, nullptr)};
+  std::unique_ptr<pcre2_match_context, Deleter<pcre2_match_context_free>> context{
+      pcre2_match_context_create(nullptr)};
+};
+
 }  // namespace
 
 struct Pattern::Compiled {
   std::unique_ptr<pcre2_code, Deleter<pcre2_code_free>> code;
-  std::unique_ptr<pcre2_match_context, Deleter<pcre2_match_context_free>> context;
   bool has_jit = false;
 };
 
@@ -80,8 +91,6 @@ Pattern Pattern::regex(std::string_view expression) {
                                      &error, &error_offset, nullptr));
   if (!compiled->code) fail_input("cannot use the regular expression {}: {}", expression, describe(error));
   compiled->has_jit = pcre2_jit_compile(compiled->code.get(), PCRE2_JIT_COMPLETE) == 0;
-  compiled->context.reset(pcre2_match_context_create(nullptr));
-  pcre2_set_match_limit(compiled->context.get(), kMatchLimit);
   Pattern pattern;
   pattern.text_ = expression;
   pattern.compiled_ = std::move(compiled);
@@ -93,11 +102,11 @@ std::optional<TextSpan> Pattern::find(std::string_view text, size_t from) const 
     const size_t begin = text.find(text_, from);
     return begin == text.npos ? std::nullopt : std::optional(TextSpan{begin, begin + text_.size()});
   }
-  thread_local const std::unique_ptr<pcre2_match_data, Deleter<pcre2_match_data_free>> match(
-      pcre2_match_data_create(1, nullptr));
+  thread_local const Matcher matcher;
+  pcre2_set_match_limit(matcher.context.get(), match_limit(text.size() - from));
   const auto search = [&](auto engine, uint32_t options) {
     return engine(compiled_->code.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
-                  options, match.get(), compiled_->context.get());
+                  options, matcher.match.get(), matcher.context.get());
   };
   int status = compiled_->has_jit ? search(pcre2_jit_match, 0) : PCRE2_ERROR_JIT_STACKLIMIT;
   // The interpreter is slower, but backtracks on the heap.
@@ -105,7 +114,7 @@ std::optional<TextSpan> Pattern::find(std::string_view text, size_t from) const 
   if (status == PCRE2_ERROR_NOMATCH) return std::nullopt;
   if (status < 0)
     fail_input("the tokenizer's rule {} gave up: {}. Use shorter texts.", text_, describe(status));
-  const size_t* bounds = pcre2_get_ovector_pointer(match.get());
+  const size_t* bounds = pcre2_get_ovector_pointer(matcher.match.get());
   return TextSpan{bounds[0], bounds[1]};
 }
 

@@ -5,16 +5,22 @@
 #include <algorithm>
 #include <functional>
 
+#include "core/error.h"
+
 namespace lathe {
 namespace {
 
 // A text with some parts replaced, which can trace offsets back to its source.
 class Rewrite {
  public:
-  explicit Rewrite(std::string_view source) : source_(source) {}
+  explicit Rewrite(const TextPiece& piece) : source_(piece.text), growth_left_(*piece.growth_left) {}
 
   // Calls go from left to right.
   void replace(TextSpan part, std::string_view replacement) {
+    growth_left_ -=
+        std::max<int64_t>(std::ssize(replacement) - static_cast<int64_t>(part.end - part.begin), 0);
+    if (growth_left_ < 0)
+      fail_input("the tokenizer makes a text more than {} times as long. Check its normalizer.", kMostGrowth);
     text_ += source_.substr(copied_, part.begin - copied_);
     edits_.push_back({part, {text_.size(), text_.size() + replacement.size()}});
     text_ += replacement;
@@ -53,6 +59,7 @@ class Rewrite {
   }
 
   std::string_view source_;
+  int64_t& growth_left_;
   size_t copied_ = 0;
   std::string text_;
   std::vector<Edit> edits_;
@@ -65,10 +72,11 @@ class Rewriter : public Stage {
   explicit Rewriter(Rule rule) : rule_(std::move(rule)) {}
 
   void encode(const TextPiece& piece, Stages rest, Encoding& out) const override {
-    Rewrite rewrite(piece.text);
+    Rewrite rewrite(piece);
     rule_(piece, rewrite);
     const size_t first = out.spans.size();
-    run_stages(rest, {rewrite.finish(), 0, piece.starts_text && rewrite.keeps_start()}, out);
+    run_stages(rest, {rewrite.finish(), 0, piece.starts_text && rewrite.keeps_start(), piece.growth_left},
+               out);
     rewrite.trace_back(std::span(out.spans).subspan(first), piece.offset);
   }
 
@@ -189,7 +197,8 @@ std::string rewritten(const StageList& rewriters, std::string_view text) {
   StageList stages = rewriters;
   stages.push_back(std::make_shared<Collector>(result));
   Encoding unused;
-  run_stages(stages, {text, 0, true}, unused);
+  int64_t growth_left = growth_allowed(text);
+  run_stages(stages, {text, 0, true, &growth_left}, unused);
   return result;
 }
 

@@ -22,9 +22,13 @@ constexpr size_t kPartBytes = 1024;
 
 class SentencePiece : public Stage {
  public:
-  SentencePiece(std::string_view bytes, const std::string& file, const TokenizerConfig& config) {
+  SentencePiece(std::string_view bytes, const std::string& file, const TokenizerConfig& config)
+      : file_(file) {
     if (bytes.empty() || !prefixing_.LoadFromSerializedProto({bytes.data(), bytes.size()}).ok())
       fail_input("{}: not a SentencePiece model. If a tokenizer.json came with it, use that.", file);
+    for (int id = 0; id < prefixing_.GetPieceSize(); ++id) {
+      if (find_invalid_utf8(prefixing_.IdToPiece(id))) refuse(fmt::format("piece {} is not UTF-8", id));
+    }
     const std::vector<std::string> probe = prefixing_.EncodeAsPieces("a");
     const bool llama = config.kind == TokenizerClass::llama;
     const bool legacy = config.legacy.value_or(!llama);
@@ -57,12 +61,16 @@ class SentencePiece : public Stage {
   }
 
  private:
+  [[noreturn]] void refuse(const std::string& cause) const {
+    fail_input("{}: is damaged: {}. Download or copy it again.", file_, cause);
+  }
+
   // Loaded on first use, since a short plain prompt never needs it.
   const Processor& plain() const {
     std::call_once(plain_loaded_, [&] {
       const auto status =
           plain_.LoadFromSerializedProto(prefixing_.serialized_model_proto().append(kWithoutPrefix));
-      if (!status.ok()) fail("SentencePiece: {}", status.ToString());
+      if (!status.ok()) refuse(status.ToString());
     });
     return plain_;
   }
@@ -88,7 +96,7 @@ class SentencePiece : public Stage {
                    Encoding& out) const {
     sentencepiece::ImmutableSentencePieceText result;
     const auto status = processor.Encode({part.text.data(), part.text.size()}, result.mutable_proto());
-    if (!status.ok()) fail("SentencePiece: {}", status.ToString());
+    if (!status.ok()) refuse(status.ToString());
     const TokenId unknown = processor.unk_id();
     for (const auto& token : result.pieces()) {
       const auto id = static_cast<TokenId>(token.id());
@@ -104,6 +112,7 @@ class SentencePiece : public Stage {
     }
   }
 
+  std::string file_;
   Processor prefixing_;
   mutable Processor plain_;
   mutable std::once_flag plain_loaded_;

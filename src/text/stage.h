@@ -18,11 +18,16 @@ struct TextPiece {
   std::string_view text;
   size_t offset = 0;  // added to the spans of its tokens
   bool starts_text = false;
+  int64_t* growth_left = nullptr;  // bytes that rewriting may still add to the whole text
 
   TextPiece part(size_t begin, size_t end) const {
-    return {text.substr(begin, end - begin), offset + begin, starts_text && begin == 0};
+    return {text.substr(begin, end - begin), offset + begin, starts_text && begin == 0, growth_left};
   }
 };
+
+// Each stage of a chain could double the text. NFKD, the worst of real ones, makes 33 bytes of 3.
+inline constexpr int64_t kMostGrowth = 64;
+inline int64_t growth_allowed(std::string_view text) { return kMostGrowth * (std::ssize(text) + 16); }
 
 class Stage;
 using StageList = std::vector<std::shared_ptr<const Stage>>;

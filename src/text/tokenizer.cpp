@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/error.h"
+#include "core/limits.h"
 #include "text/merge_files.h"
 #include "text/rewriters.h"
 #include "text/tokenizer_parts.h"
@@ -63,7 +64,8 @@ class StagedTokenizer : public Tokenizer {
     if (const auto broken = parts_.takes_any_bytes ? std::nullopt : find_invalid_utf8(text))
       fail_input("the text is not valid UTF-8 at byte {}. Convert it, for instance with iconv.", *broken);
     Encoding out;
-    const TextPiece whole{text, 0, true};
+    int64_t growth_left = growth_allowed(text);
+    const TextPiece whole{text, 0, true, &growth_left};
     if (add_special) {
       for (const TokenId id : parts_.before_text) add_token(out, id, whole, {0, 0});
     }
@@ -191,16 +193,16 @@ Path tokenizer_file_in(const Path& folder) {
 }  // namespace
 
 std::shared_ptr<const Tokenizer> Tokenizer::load(const Path& path) {
-  std::error_code unreadable;  // read_file() reports that
+  std::error_code unreadable;  // reading reports that
   const Path file = std::filesystem::is_directory(path, unreadable) ? tokenizer_file_in(path) : path;
-  std::string bytes = read_file(file);
+  std::string bytes = read_small_file(file);
   // The files beside it describe a tokenizer only if it has one of the standard names.
   if (file.filename() != kJsonName && file.filename() != kSentencePieceName)
     return assemble(std::move(bytes), file, {}, {});
   const Path folder = file.parent_path();
   Files files;
   for (const char* name : kCompanionFiles) {
-    if (std::filesystem::exists(folder / name)) files[name] = read_file(folder / name);
+    if (std::filesystem::exists(folder / name)) files[name] = read_small_file(folder / name);
   }
   return assemble(std::move(bytes), file, TokenizerConfig::read(folder), std::move(files));
 }

@@ -4,12 +4,15 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/limits.h"
 
 namespace lathe {
 namespace {
 
 // Sequences of steps may nest, but real files stay under 10.
 constexpr size_t kMaxNesting = 50;
+// Of an object other than the vocabulary. Adding one searches them all.
+constexpr size_t kMaxKeys = 1000;
 
 // Receives nlohmann's SAX events.
 class Reader {
@@ -78,6 +81,9 @@ class Reader {
     if (part_ == Part::vocabulary) fail_input("the id of token '{}' is not a whole number from 0 up", key_);
     if (part_ != Part::settings) fail_input("merge {} is not a pair of tokens", merges_.size() + 1);
     if (open_.empty()) return root_;
+    if (++values_ > kMostJsonValues) fail_input("the JSON has more than {} values", kMostJsonValues);
+    if (open_.back()->is_object() && open_.back()->size() == kMaxKeys)
+      fail_input("an object other than model.vocab has more than {} keys", kMaxKeys);
     return open_.back()->is_array() ? open_.back()->emplace_back() : (*open_.back())[key_];
   }
 
@@ -109,6 +115,7 @@ class Reader {
   std::vector<Json*> open_;
   const Json* model_ = nullptr;
   std::string key_;
+  int64_t values_ = 0;
   size_t merges_before_ = 0;
   size_t error_offset_ = 0;
 };

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/folders.h"
+#include "core/limits.h"
 #include "core/progress.h"
 #include "train/checkpoint_manifest.h"
 #include "train/checkpoint_shards.h"
@@ -86,7 +87,7 @@ std::optional<Checkpoint> read_manifest(const Path& folder, Ranks& ranks) {
   const Path file = folder / kManifest;
   const bool reads = ranks.min(is_there(file) ? ranks.rank() : ranks.size()) == ranks.rank();
   std::optional<Checkpoint> checkpoint =
-      parse_manifest(first_said(ranks.all_gather(reads ? read_file(file) : "")), file);
+      parse_manifest(first_said(ranks.all_gather(reads ? read_small_file(file) : "")), file);
   if (checkpoint) checkpoint->folder = folder;
   return checkpoint;
 }

@@ -23,6 +23,14 @@ std::string describe(const Machine& machine, const Model& model, const Schedule&
       options.learning_rate.value(), plan.summary(), format_bytes(plan.memory.total()));
 }
 
+// Another run may have finished in that folder while this one read its data or waited for the lock.
+void check_for_new_result(const RunOptions& options) {
+  std::error_code ignored;
+  const bool has_adapter = fs::exists(options.out / "adapter_model.safetensors", ignored);
+  if (has_adapter || fs::exists(options.out / "model.safetensors", ignored))
+    check_output(options, has_adapter);
+}
+
 // A resumed run makes the choices that it made before, if they still fit, so that it rounds as before.
 TrainPlan plan_for(const Start& start, const Model& model, const Machine& machine, const TrainingData& data,
                    const TrainOptions& options) {
@@ -72,6 +80,7 @@ RunResult train(Machine& machine, const Model& model, const TrainingData& data, 
   Start start;
   if (!options.dry_run) {
     if (std::error_code ignored; fs::exists(options.out, ignored)) take_lock();
+    check_for_new_result(options);
     start = choose_start(options, settings, model.graph(), ranks);
   }
   TrainPlan plan = plan_for(start, model, machine, data, options.train);

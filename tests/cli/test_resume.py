@@ -59,6 +59,35 @@ def test_kills_change_no_bit(text, tmp_path):
     kill_and_resume([], 6, text, tmp_path)
 
 
+def test_a_kill_at_each_stage_of_a_save_leaves_a_checkpoint(text, tmp_path):
+    flags = {"data": text, "steps": 3, "save_every": 1, "keep": 1, **SHAPE}
+    lathe("pretrain", out=tmp_path / "unbroken", **flags)
+    lathe("pretrain", out=tmp_path / "both", stop_after=2, status=75, **flags | {"keep": 2})
+    old, new, shard = "step-00000001/", "step-00000002/", "shard-00000-of-00001.safetensors"
+    manifest = "checkpoint.json"
+    # The files that are absent, those that are half written, and the step to go on from.
+    for stage, (absent, begun, step) in enumerate(
+        [
+            ([new + manifest, new + shard], [], 1),
+            ([new + manifest], [new + shard], 1),
+            ([new + manifest], [], 1),
+            ([], [new + manifest], 1),
+            ([], [], 2),
+            ([old + manifest], [], 2),
+            ([old + manifest, old + shard], [], 2),
+        ]
+    ):
+        out = shutil.copytree(tmp_path / "both", tmp_path / str(stage))
+        for name in begun:
+            whole = (out / "checkpoints" / name).read_bytes()
+            (out / f"checkpoints/{name}.1-0.partial").write_bytes(whole[: len(whole) // 2])
+        for name in absent + begun:
+            (out / "checkpoints" / name).unlink()
+        assert f"resuming after step {step}" in lathe("pretrain", out=out, **flags).stderr
+        assert result_in(out) == result_in(tmp_path / "unbroken")
+        assert [folder.name for folder in out.glob("checkpoints/*")] == ["step-00000003"]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("ranks, kills", [(1, 100), pytest.param(3, 20, marks=needs_mpi)])
 def test_many_kills_change_no_bit(ranks, kills, text, tmp_path):

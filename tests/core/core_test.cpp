@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
+#include <sched.h>
 
 #include <cmath>
 #include <numeric>
@@ -7,8 +8,10 @@
 
 #include "core/dtype.h"
 #include "core/json.h"
+#include "core/limits.h"
 #include "core/progress.h"
 #include "core/random.h"
+#include "core/terminal.h"
 #include "core/threads.h"
 #include "support/files.h"
 
@@ -73,6 +76,28 @@ TEST(Threads, LocalRanksShareTheCpus) {
   ::unsetenv("OMPI_COMM_WORLD_LOCAL_SIZE");
 }
 
+TEST(Threads, TheDefaultFollowsTheAffinity) {
+  std::thread([] {
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(::sched_getcpu(), &one);
+    ASSERT_EQ(::sched_setaffinity(0, sizeof one, &one), 0);
+    EXPECT_EQ(default_thread_count(), 1);
+  }).join();
+}
+
+TEST(Threads, ThoseThatWaitGoToSleep) {
+  for (const int threads : {2, 16}) {
+    ThreadPool pool(threads);
+    const std::clock_t start = std::clock();
+    pool.for_each(threads, [](int64_t i, int) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(i == 1 ? 100 : 1));
+    });
+    // CPU time, which a busy machine does not stretch. One spinning thread would use all 100 ms.
+    EXPECT_LT(std::clock() - start, CLOCKS_PER_SEC / 20);
+  }
+}
+
 TEST(Files, AnUncommittedWriteLeavesTheOldFileAndNothingElse) {
   const TempFolder folder;
   const Path path = folder.write("weights", "old");
@@ -84,6 +109,27 @@ TEST(Files, AnUncommittedWriteLeavesTheOldFileAndNothingElse) {
 TEST(Json, ErrorsGiveFileAndLine) {
   EXPECT_THAT([] { parse_json("{\n\"a\": 1,\n}", "f.json", 10); }, refuses_with("f.json:12"));
   EXPECT_THAT([] { parse_json(std::string(100000, '['), "f.json"); }, refuses_with("nested"));
+}
+
+TEST(Json, ParsesAsTheLibraryDoes) {
+  for (const int keys : {0, 3, 16, 17, 90}) {
+    std::string text = R"([null, true, -1, 18446744073709551615, 1.5, "\u00e9", [[]], {"z": {})";
+    for (int i = 0; i < keys; ++i) text += fmt::format(R"(, "{}": [{}])", random_bits(keys, i) % 12, i);
+    text += "}]";
+    EXPECT_EQ(parse_json(text, "f.json").dump(), Json::parse(text).dump());
+  }
+  EXPECT_THAT([] { parse_json("[\n1e999]", "f.json"); }, refuses_with("f.json:2", "overflow"));
+  EXPECT_THAT([] { parse_json("", "f.json"); }, refuses_with("f.json:1"));
+}
+
+TEST(Json, TheNumberOfValuesIsLimited) {
+  EXPECT_THAT([] { parse_json("[" + std::string(kMostJsonValues, ','), "f.json"); },
+              refuses_with("f.json:1", "more than 16000000 values"));
+}
+
+TEST(Terminal, OnlyControlCharactersAreSpeltOut) {
+  EXPECT_EQ(escape_controls("é\u00a0\u20ac\t\n\\\xc2"), "é\u00a0\u20ac\t\n\\\xc2");
+  EXPECT_EQ(escape_controls("\x1b[m\r\x7f\xc2\xc2\x9b"), "\\u001b[m\\u000d\\u007f\xc2\\u009b");
 }
 
 TEST(Progress, FormatsFigures) {

@@ -257,6 +257,25 @@ TEST_F(Hub, OnlyTheEndpointSeesTheToken) {
   EXPECT_FALSE(downloads[0].headers.contains("authorization"));
 }
 
+TEST_F(Hub, NoSecretShowsInMessagesOrTheCache) {
+  set("HF_TOKEN", "hf_secret");
+  set("HF_ENDPOINT", "http://name:hf_secret@" + hub.url().substr(std::strlen("http://")));
+  testing::internal::CaptureStderr();
+  fetch();
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(home.path())) {
+    EXPECT_TRUE(entry.is_directory() || read_file(entry).find("hf_secret") == std::string::npos);
+  }
+  // Each failure becomes a warning, since the cache can stand in.
+  for (const MockReply& failure :
+       {MockReply{401}, MockReply{500}, MockReply{307, {{"Location", "/again"}}}}) {
+    spoil_hub = [=](MockReply& reply) { reply = failure; };
+    fetch();
+  }
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              testing::AllOf(HasSubstr("HTTP 401"), HasSubstr("HTTP 500"), HasSubstr("without end"),
+                             Not(HasSubstr("hf_secret"))));
+}
+
 TEST_F(Hub, ExplainsRefusalsWithoutTheToken) {
   const auto refuse = [&](int status, const char* code) {
     spoil_hub = [=](MockReply& reply) { reply = {status, {{"X-Error-Code", code}}}; };

@@ -95,6 +95,17 @@ TEST(Safetensors, NamesTheFaultOfABadFile) {
   }
 }
 
+// If parsing were quadratic in the keys, this would take minutes.
+TEST(Safetensors, TheNumberOfTensorsIsLimited) {
+  std::string entries = R"({"":0)";
+  for (int i = 0; i < 250'000; ++i) entries += fmt::format(R"(,"{}":0)", i);
+  const TempFolder folder;
+  EXPECT_THAT([&] { read_safetensors(folder.write("a", file_of(entries + "}", ""))); },
+              refuses_with("more than 250,000 tensors"));
+  EXPECT_THAT([&] { read_shard_names(folder.write("b", R"({"weight_map":)" + entries + "}}")); },
+              refuses_with("more than 250,000 tensors"));
+}
+
 TEST(ModelWeights, ReadsShardsThroughLinksAndNamesABadOne) {
   const TempFolder folder;
   const auto read = [&] { return read_model_weights(folder / "m"); };
@@ -109,7 +120,8 @@ TEST(ModelWeights, ReadsShardsThroughLinksAndNamesABadOne) {
   EXPECT_THAT(read, refuses_with("two.safetensors", "lacks the tensor b"));
   folder.write("blob", one_tensor("b").substr(0, one_tensor("b").size() - 1));
   EXPECT_THAT(read, refuses_with("two.safetensors", "incomplete"));
-  for (const std::string& outside : {std::string("../blob"), (folder / "blob").string()}) {
+  for (const std::string& outside : std::vector<std::string>{
+           "../blob", "./../blob", "x/../../blob", "", R"(..\\blob)", R"(..\u0000/blob)", folder / "blob"}) {
     folder.write("m/model.safetensors.index.json", R"({"weight_map":{"b":")" + outside + "\"}}");
     EXPECT_THAT(read, refuses_with("index.json", "inside the model's folder"));
   }

@@ -209,5 +209,36 @@ TEST(SentencePiece, AMillionUnknownCharactersAreOneToken) {
   EXPECT_EQ(encoding.spans[1].end - encoding.spans[1].begin, 1'000'000U);
 }
 
+TEST(Tokenizer, WhatWouldGrowOrSearchWithoutBoundIsRefused) {
+  const auto doubling = [](const char* part, const char* list) {
+    const Json step{{"type", "Replace"}, {"pattern", {{"String", "a"}}}, {"content", "aa"}};
+    return Json{{part, {{list, Json::array_t(60, step)}}}}.dump();
+  };
+  EXPECT_THAT([&] { load_small(doubling("normalizer", "normalizers"))->encode("a", false); },
+              refuses_with("64 times as long"));
+  EXPECT_THAT([&] { load_small(doubling("decoder", "decoders")); }, refuses_with("64 times as long"));
+  const auto backtracking =
+      load_small(R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "(a|aa)+$"}}})");
+  EXPECT_THAT([&] { backtracking->encode(std::string(60, 'a') + "b", false); }, refuses_with("gave up"));
+  Json keys;
+  for (int i = 0; i < 1001; ++i) keys[std::to_string(i)] = 0;
+  EXPECT_THAT([&] { load_small(keys.dump()); }, refuses_with("tokenizer.json", "more than 1000 keys"));
+  // The character that normalizing lengthens most.
+  EXPECT_NO_THROW(load_small(R"({"normalizer": {"type": "NFKD"}})")
+                      ->encode(replace_all(std::string(999, 'x'), "x", "\ufdfa"), false));
+}
+
+TEST(Tokenizer, ADamagedSentencePieceModelIsBadInput) {
+  const TempFolder folder;
+  // A BPE model of <unk> and one more piece.
+  const auto load = [&](const std::string& piece, const char* type) {
+    return Tokenizer::load(
+        folder.write("a.model", "\n\t\n\5<unk>\x18\2\n\7\n\3" + piece + "\x18" + type + "\x12\2\x18\2"));
+  };
+  EXPECT_EQ(load("\u2581", "\1")->size(), 2);
+  EXPECT_THAT([&] { load("\u2581", "\3")->encode("a a", false); }, refuses_with("a.model", "damaged"));
+  EXPECT_THAT([&] { load("<\xff>", "\3"); }, refuses_with("a.model", "piece 1 is not UTF-8"));
+}
+
 }  // namespace
 }  // namespace lathe

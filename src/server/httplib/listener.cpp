@@ -4,6 +4,7 @@
 #include <future>
 
 #include "server/http.h"
+#include "server/httplib/bounded_server.h"
 
 namespace lathe::server {
 namespace {
@@ -193,7 +194,7 @@ class HttplibListener final : public Listener {
     return call;
   }
 
-  httplib::Server server_;
+  BoundedServer server_;
   int socket_ = -1;
   std::string port_;
   Handler handler_;

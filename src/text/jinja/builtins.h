@@ -3,6 +3,7 @@
 #include <string_view>
 #include <vector>
 
+#include "text/jinja/steps.h"
 #include "text/jinja/value.h"
 
 namespace lathe::jinja {
@@ -15,6 +16,9 @@ struct Builtin {
 
   Value operator()(const Value& self, Arguments arguments) const {
     if (parameters.empty() || parameters[0] != "*") arguments.bind(name, parameters);
+    spend(self.shallow_cost());
+    for (const Value& argument : arguments.positional) spend(argument.deep_cost());
+    spend(std::ssize(arguments.named));
     return function(self, arguments);
   }
 };

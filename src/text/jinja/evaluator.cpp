@@ -4,6 +4,7 @@
 #include "text/jinja/builtins.h"
 #include "text/jinja/objects.h"
 #include "text/jinja/print.h"
+#include "text/jinja/steps.h"
 #include "text/jinja/template.h"
 
 namespace lathe::jinja {
@@ -11,8 +12,6 @@ namespace {
 
 using Kind = Node::Kind;
 
-// A step is one node, or a comparable amount of copying.
-constexpr int64_t kMaxSteps = 50'000'000;
 // Nodes under evaluation at once, macros included; about a megabyte of stack.
 constexpr int kMaxDepth = 1000;
 
@@ -42,11 +41,6 @@ class Evaluator {
   }
 
  private:
-  void spend(int64_t steps) {
-    steps_ += steps;
-    if (steps_ > kMaxSteps) fail_input("the template takes more than {} steps", kMaxSteps);
-  }
-
   void enter(const Node& node) {
     line_ = node.line;
     spend(1);
@@ -162,9 +156,10 @@ class Evaluator {
     return globals_.find(name);
   }
 
-  Value paid_for(Value result) {
-    spend(result.shallow_cost());
-    return result;
+  // For work that goes through all of a value. Making one pays for itself.
+  static Value paid_for(Value value) {
+    spend(value.shallow_cost());
+    return value;
   }
 
   List children(const Node& node, const ScopePointer& scope) {
@@ -181,12 +176,12 @@ class Evaluator {
       case Kind::list: return Value(children(node, scope));
       case Kind::tuple: return Value(children(node, scope), Value::Flavor::tuple);
       case Kind::dict: return dict(children(node, scope));
-      case Kind::attribute: return attribute(paid_for(child(node, 0, scope)), node.value);
+      case Kind::attribute: return attribute(child(node, 0, scope), node.value);
       case Kind::subscript:
       case Kind::operation: return binary(node, scope);
       case Kind::slice: {
         const List parts = children(node, scope);
-        return paid_for(slice(paid_for(parts[0]), parts[1], parts[2], parts[3]));
+        return slice(paid_for(parts[0]), parts[1], parts[2], parts[3]);
       }
       case Kind::comparison: return compare(node, scope);
       case Kind::negation: return !child(node, 0, scope).is_true();
@@ -197,7 +192,7 @@ class Evaluator {
       }
       case Kind::choice: return child(node, child(node, 1, scope).is_true() ? 0 : 2, scope);
       case Kind::capture: return capture(node.children[0], inner_scope(scope));
-      default: return paid_for(call(node, scope));
+      default: return call(node, scope);
     }
   }
 
@@ -211,9 +206,7 @@ class Evaluator {
   Value binary(const Node& node, const ScopePointer& scope) {
     const Value left = child(node, 0, scope);
     const Value right = child(node, 1, scope);
-    if (node.kind == Kind::operation) return paid_for(apply(node.operators[0], left, right));
-    if (!left.is_list()) spend(left.shallow_cost());
-    return subscript(left, right);
+    return node.kind == Kind::operation ? apply(node.operators[0], left, right) : subscript(left, right);
   }
 
   bool compare(const Node& node, const ScopePointer& scope) {
@@ -221,8 +214,6 @@ class Evaluator {
     for (size_t i = 0; i < node.operators.size(); ++i) {
       const Operator op = node.operators[i];
       Value right = child(node, i + 1, scope);
-      const bool searches = op == Operator::in || op == Operator::not_in;
-      spend(std::min(left.deep_cost(), right.deep_cost()) + (searches ? right.shallow_cost() : 0));
       if (!apply(op, left, right).is_true()) return false;
       left = std::move(right);
     }
@@ -237,6 +228,7 @@ class Evaluator {
     Arguments arguments{List(values.begin() + 1, value)};
     for (const std::string& name : node.names) {
       if (name == kSpread) {
+        spend(value->shallow_cost());
         for (size_t i = 0; i < value->keys().size(); ++i)
           arguments.named.emplace_back(value->keys()[i].string(), value->values()[i]);
       } else {
@@ -245,16 +237,15 @@ class Evaluator {
       ++value;
     }
     if (node.kind == Kind::test) return test_named(node.value.string())(subject, std::move(arguments));
-    if (node.kind == Kind::filter)
-      return filter_named(node.value.string())(paid_for(subject), std::move(arguments));
+    if (node.kind == Kind::filter) return filter_named(node.value.string())(subject, std::move(arguments));
     return subject.object().call(arguments);
   }
 
+  StepBudget budget_;
   Globals globals_;
   std::string out_;
   int line_ = 1;
   int depth_ = 0;
-  int64_t steps_ = 0;
 };
 
 }  // namespace

@@ -62,6 +62,7 @@ template <Side side>
 Value position(Self self, Args args) {
   const Value part = slice(self, args[1], nullptr, nullptr);
   const std::string_view text = part.string();
+  spend_on_search(text, args[0].string());
   const size_t at = side == Side::left ? text.find(args[0].string()) : text.rfind(args[0].string());
   return at == text.npos ? -1 : length(self) - count_characters(text.substr(at));
 }

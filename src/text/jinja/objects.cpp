@@ -31,6 +31,7 @@ Value range(Arguments& arguments) {
 DictBuilder collect(const Arguments& arguments) {
   DictBuilder dict;
   for (const Value& source : arguments.positional) {
+    spend(source.shallow_cost());
     for (const Value& pair : source.is_dict() ? entries(source) : source.list())
       dict.set(subscript(pair, int64_t{0}), subscript(pair, int64_t{1}));
   }
@@ -41,7 +42,10 @@ DictBuilder collect(const Arguments& arguments) {
 std::string format_time(std::time_t time, const std::string& format) {
   std::tm local{};
   localtime_r(&time, &local);
-  std::string text(256 + 32 * format.size(), '\0');
+  const size_t room = 256 + 32 * format.size();
+  check_text_size(room);
+  spend(std::ssize(format));
+  std::string text(room, '\0');
   text.resize(std::strftime(text.data(), text.size(), format.c_str(), &local));
   return text;
 }

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/print.h"
+#include "text/jinja/steps.h"
 #include "text/jinja/strings.h"
 
 namespace lathe::jinja {
@@ -79,6 +80,7 @@ Sequence repeated(const Sequence& part, int64_t times, size_t limit) {
   if (part.empty()) return whole;
   if (times > static_cast<int64_t>(limit / part.size()))
     fail_input("a repetition {} times over is too large", times);
+  spend(std::max<int64_t>(times, 0) / 2);
   for (int64_t i = 0; i < times; ++i) whole.insert(whole.end(), part.begin(), part.end());
   return whole;
 }
@@ -90,7 +92,11 @@ Value multiply(const Value& a, const Value& b) {
 }
 
 bool contains(const Value& whole, const Value& part) {
-  if (whole.is_string()) return whole.string().find(part.string()) != std::string::npos;
+  spend(whole.shallow_cost());
+  if (whole.is_string()) {
+    spend_on_search(whole.string(), part.string());
+    return whole.string().find(part.string()) != std::string::npos;
+  }
   if (!whole.is_defined()) return false;
   const List& items = whole.is_dict() ? whole.keys() : whole.list();
   return std::find(items.begin(), items.end(), part) != items.end();
@@ -128,6 +134,7 @@ Value apply(Operator op, const Value& a, const Value& b) {
 }
 
 bool less(const Value& a, const Value& b) {
+  spend(std::min(a.shallow_cost(), b.shallow_cost()));
   if (a.is_string()) return a.string() < b.string();
   if (a.is_integer() && b.is_integer()) return a.integer() < b.integer();
   if (!a.is_list()) return a.number() < b.number();
@@ -150,8 +157,9 @@ Value iterated(const Value& value) {
 }
 
 int64_t length(const Value& value) {
-  if (value.is_string()) return count_characters(value.string());
-  return std::ssize(value.is_dict() ? value.keys() : iterated(value).list());
+  if (!value.is_string()) return std::ssize(value.is_dict() ? value.keys() : iterated(value).list());
+  spend(value.shallow_cost());
+  return count_characters(value.string());
 }
 
 Value attribute(const Value& value, const Value& name) {

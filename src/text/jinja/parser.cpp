@@ -15,6 +15,8 @@ using Words = std::initializer_list<std::string_view>;
 // Parsing recurses for brackets and blocks; evaluating also does for a chain such as a + b + c.
 constexpr int kMaxNesting = 100;
 constexpr int kMaxHeight = 400;
+// Real templates have up to 20 kB.
+constexpr size_t kMaxSourceBytes = 1 << 20;
 
 struct OperatorSymbol {
   std::string_view symbol;
@@ -407,6 +409,10 @@ class Parser {
 
 }  // namespace
 
-Node parse(std::string_view source, const std::string& file) { return Parser(source, file).run(); }
+Node parse(std::string_view source, const std::string& file) {
+  if (source.size() > kMaxSourceBytes)
+    fail_input("{}: the template is longer than {} MiB. Check the file.", file, kMaxSourceBytes >> 20);
+  return Parser(source, file).run();
+}
 
 }  // namespace lathe::jinja

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "text/jinja/operators.h"
+#include "text/jinja/steps.h"
 #include "text/utf8.h"
 
 namespace lathe::jinja {
@@ -143,6 +144,7 @@ class JsonWriter {
 };
 
 const Value& format_field(std::string_view name, const Arguments& arguments, size_t& next) {
+  spend(1 + std::ssize(arguments.named));
   for (const auto& [key, value] : arguments.named) {
     if (key == name) return value;
   }
@@ -169,12 +171,14 @@ std::string to_text(const Value& value) {
 }
 
 std::string to_repr(const Value& value) {
+  spend(value.deep_cost());
   std::string out;
   write_repr(out, value);
   return out;
 }
 
 std::string to_json(const Value& value, const JsonStyle& style) {
+  spend(value.deep_cost());
   JsonWriter writer(style);
   writer.write(value, 0);
   return writer.take();

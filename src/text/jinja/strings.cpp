@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "text/jinja/print.h"
+#include "text/jinja/steps.h"
 #include "text/utf8.h"
 
 namespace lathe::jinja {
@@ -36,6 +37,7 @@ List split_at_spaces(std::string_view text, size_t limit, Side side) {
 
 List split_at(std::string_view text, std::string_view separator, size_t limit, Side side) {
   if (separator.empty()) fail_input("cannot split at an empty separator");
+  spend_on_search(text, separator);
   List parts;
   while (parts.size() < limit) {
     const size_t at = side == Side::left ? text.find(separator) : text.rfind(separator);
@@ -99,6 +101,7 @@ List split_characters(std::string_view text) {
 std::string_view strip(std::string_view text, const Value& set, Side side) {
   const auto drop = [&](char32_t code) {
     if (set.is_absent()) return is_python_space(code);
+    spend(set.shallow_cost());
     std::string character;
     append_character(character, code);
     return set.string().find(character) != std::string::npos;

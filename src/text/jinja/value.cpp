@@ -3,12 +3,10 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "text/jinja/steps.h"
 
 namespace lathe::jinja {
 namespace {
-
-// Copying or comparing this many bytes takes about as long as evaluating one expression.
-constexpr int64_t kBytesPerStep = 32;
 
 // Lists that share their items can describe far more than they hold.
 constexpr int64_t kMaxDeepCost = 4 * kMaxItems;
@@ -19,7 +17,10 @@ int nest(int inner_depth) {
 }
 
 size_t index_of(const List& keys, const Value& key) {
-  return std::find(keys.begin(), keys.end(), key) - keys.begin();
+  constexpr int64_t kKeysPerStep = 8;
+  const int64_t index = std::find(keys.begin(), keys.end(), key) - keys.begin();
+  if (index >= kKeysPerStep) spend(index / kKeysPerStep);
+  return index;
 }
 
 }  // namespace
@@ -38,12 +39,14 @@ struct Value::Container {
       }
     }
     if (items.size() > kMaxItems || cost > kMaxDeepCost) fail_input("a list or dict has grown too large");
+    spend(1 + std::ssize(items));
   }
 };
 
 Value::Value(std::string text, Flavor flavor) : kind_(Kind::string), flavor_(flavor) {
   check_text_size(text.size());
   data_ = std::make_shared<std::string>(std::move(text));
+  spend(shallow_cost());
 }
 
 Value::Value(List items, Flavor flavor)
@@ -152,10 +155,15 @@ int Value::depth() const {
 }
 
 bool operator==(const Value& a, const Value& b) {
-  if (a.is_string()) return b.is_string() && a.string() == b.string();
+  if (a.is_string()) {
+    if (!b.is_string() || a.string().size() != b.string().size()) return false;
+    if (std::ssize(a.string()) >= kBytesPerStep) spend(a.shallow_cost());
+    return a.string() == b.string();
+  }
   if (a.is_integer() && b.is_integer()) return a.integer() == b.integer();
   if (a.is_number() && b.is_number()) return a.number() == b.number();
   if (a.kind() != b.kind()) return false;
+  spend(std::min(a.shallow_cost(), b.shallow_cost()));
   if (a.is_list()) return a.flavor() == b.flavor() && a.list() == b.list();
   if (!a.is_dict()) return a.is_absent() || &a.object() == &b.object();
   if (a.keys().size() != b.keys().size()) return false;
@@ -173,6 +181,7 @@ const Value& Arguments::operator[](size_t index) const {
 void Arguments::bind(std::string_view callee, const std::vector<std::string_view>& parameters) {
   if (positional.size() > parameters.size())
     fail_input("'{}' takes at most {} arguments, not {}", callee, parameters.size(), positional.size());
+  spend(std::ssize(named) * std::ssize(parameters));
   for (auto& [name, value] : named) {
     const size_t index = std::find(parameters.begin(), parameters.end(), name) - parameters.begin();
     if (index == parameters.size()) fail_input("'{}' has no parameter '{}'", callee, name);

@@ -1,0 +1,24 @@
+#include "core/terminal.h"
+
+#include <fmt/core.h>
+
+#include <cstdint>
+
+namespace lathe {
+
+std::string escape_controls(std::string_view text) {
+  std::string shown;
+  for (size_t at = 0; at < text.size(); ++at) {
+    // U+0080 to U+009F are controls too. In UTF-8 their code is the second byte.
+    const bool is_wide = text[at] == '\xc2' && at + 1 < text.size() && (text[at + 1] & 0xe0) == 0x80;
+    const auto code = static_cast<uint8_t>(text[at += is_wide]);
+    if (is_wide || code == 0x7f || (code < ' ' && code != '\n' && code != '\t')) {
+      shown += fmt::format("\\u{:04x}", code);
+    } else {
+      shown += text[at];
+    }
+  }
+  return shown;
+}
+
+}  // namespace lathe

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace lathe {
+
+// Spells control characters other than newline and tab as JSON does (\u001b), so that they cannot drive a
+// terminal. JSON keeps its meaning.
+std::string escape_controls(std::string_view text);
+
+}  // namespace lathe
