@@ -20,6 +20,8 @@ from workloads import WORKLOADS
 
 DRY_RUN = DEVICE == "cpu"
 SHARED = Path(os.environ["SHARED"]) if "SHARED" in os.environ else None
+# Two operations for each of the 6.48 billion weights in the blocks, and attention over 512 tokens.
+PREFILL_7B_GFLOP_PER_TOKEN = 13.1
 
 
 def flags_for(workload, shape):
@@ -33,22 +35,22 @@ def runner_for(shape, dtype=None):
     return Runner(PROGRAM, SHARED and SHARED / "peers", DEVICE, "llama-tiny" if DRY_RUN else shape, dtype)
 
 
-def speeds(workload, shape, also_eager=False):
-    """Tokens a second of Lathe and of PyTorch at its fastest, which is None without SHARED."""
-    runner = runner_for(shape)
+def speeds(workload, shape, dtype):
+    """Tokens a second of Lathe in `dtype`, and of PyTorch at its fastest, which is None without SHARED."""
+    runner, command, also_eager = runner_for(shape), WORKLOADS[workload].command, workload == "pretrain"
     flags, torch_flags = flags_for(workload, shape)
-    ours = runner.lathe_bench(workload, flags)
+    ours = runner_for(shape, dtype).lathe_bench(command, flags)
     print(f"{workload} {shape}, Lathe: {ours}")
     theirs = []
     variants = {torch_flags, torch_flags.replace("--compile", "") if also_eager else torch_flags}
     for variant in sorted(variants, key=len) if runner.peers else []:
-        theirs.append(runner.torch_bench(workload, f"{flags} {variant}"))
+        theirs.append(runner.torch_bench(command, f"{flags} {variant}"))
         print(f"{workload} {shape}, PyTorch {variant}: {theirs[-1]}")
     return ours["tokens_per_s"], max((figures["tokens_per_s"] for figures in theirs), default=None)
 
 
-def speed_row(workload, shape, least_speed=0, least_ratio=0.0):
-    ours, theirs = speeds(workload, shape, also_eager=workload == "pretrain")
+def speed_row(workload, shape, least_speed=0, least_ratio=0.0, dtype=None):
+    ours, theirs = speeds(workload, shape, dtype)
     target = [f"{least_speed:,} tokens/s"] * bool(least_speed) + [f"{least_ratio}x PyTorch"] * bool(
         least_ratio
     )
@@ -56,7 +58,8 @@ def speed_row(workload, shape, least_speed=0, least_ratio=0.0):
     if least_ratio and not theirs and result == verdict(True):
         result = "no ratio without SHARED"
     peer = f"{theirs:,.0f} ({ours / theirs:.2f}x)" if theirs else "-"
-    return [f"{workload} {shape}", f"{ours:,.0f} tokens/s", peer, " and ".join(target), result]
+    name = f"{workload} {shape}, {dtype}" if dtype else f"{workload} {shape}"
+    return [name, f"{ours:,.0f} tokens/s", peer, " and ".join(target), result]
 
 
 def gain_row(workload, shape, least_ratio, dtype="bf16", quantize=None):
@@ -76,6 +79,15 @@ def gain_row(workload, shape, least_ratio, dtype="bf16", quantize=None):
         f"{least_ratio}x bf16",
         verdict(ours >= least_ratio * plain),
     ]
+
+
+def prefill_row():
+    runner = runner_for("llama-7b")
+    speed = runner.lathe_bench("prefill", flags_for("prefill", "llama-7b")[0])["tokens_per_s"]
+    limits = runner.torch_bench("machine", "") if runner.peers else runner.lathe_bench("machine", "")
+    share = speed * PREFILL_7B_GFLOP_PER_TOKEN / limits["matmul_gflops"]
+    ours = f"{speed:,.0f} tokens/s ({share:.0%} of the product rate)"
+    return ["prefill llama-7b", ours, "-", "60% of the product rate", verdict(share >= 0.6)]
 
 
 def seconds_to_first_step():
@@ -109,14 +121,16 @@ def start_row():
 
 
 PARTS = {
-    "lora": [lambda: speed_row("finetune", "llama-7b", 17_000, 3)],
+    "lora": [lambda: speed_row("finetune", "llama-7b", 19_000, 3)],
     "gpt-124m": [lambda: speed_row("pretrain", "gpt-124m", least_ratio=1.1)],
-    "llama-1b": [lambda: speed_row("pretrain", "llama-1b", least_ratio=1.1)],
+    "llama-1b": [lambda: speed_row("pretrain", "llama-1b", least_ratio=1.2)],
     "gpt-1.5b": [lambda: speed_row("pretrain", "gpt-1.5b", least_ratio=1.1)],
     "decode": [
-        lambda: speed_row("generate", "llama-1b", 750),
-        lambda: speed_row("generate", "llama-7b", 180),
+        lambda: speed_row("generate", "llama-1b", 850),
+        lambda: speed_row("generate", "llama-7b", 190),
     ],
+    "rollouts": [lambda: speed_row("generate-64", "llama-1b", 25_000)],
+    "prefill": [prefill_row],
     "start": [start_row],
     "quantized": [
         lambda: gain_row("generate", "llama-7b", 1, quantize="int8"),
@@ -126,6 +140,8 @@ PARTS = {
         lambda: gain_row("pretrain", "llama-1b", 1.25, "fp8"),
         lambda: gain_row("finetune", "llama-7b", 1.25, "fp8"),
     ],
+    "fp8-lora": [lambda: speed_row("finetune", "llama-7b", 24_000, dtype="fp8")],
+    "fp8-llama-1b": [lambda: speed_row("pretrain", "llama-1b", least_ratio=1.5, dtype="fp8")],
 }
 
 
