@@ -4,6 +4,25 @@
 #include "graph/passes.h"
 
 namespace lathe {
+namespace {
+
+// A frozen embedding reads the copy of the head that it is tied to, if that holds the same values.
+void share_tied_copies(Graph& graph, const Sharding& sharding) {
+  for (const Node& node : graph.nodes) {
+    if (!node.is<EmbeddingOp>()) continue;
+    ValueInfo& table = graph[node.get<EmbeddingOp>().table];
+    if (table.storage != Storage::parameter) continue;
+    const Parameter& parameter = graph.parameters[table.index];
+    if (parameter.trained || sharding.splits(parameter)) continue;
+    for (const ValueInfo& other : graph.values) {
+      if (other.storage == Storage::parameter && other.index == table.index &&
+          other.form == Form{table.form.dtype, Layout::packed})
+        table.form = other.form;
+    }
+  }
+}
+
+}  // namespace
 
 void choose_precision(Graph& graph, const CompileOptions& options, const Backend& backend) {
   const DType activation = backend.activation_type(options.arithmetic),
@@ -48,12 +67,16 @@ void choose_precision(Graph& graph, const CompileOptions& options, const Backend
       choose_for_lstm(lstm_backward->forward, node.get<LstmBackwardOp>(), WeightUse::backward_product);
     } else if (node.is<EmbeddingOp>() && is_quantized(graph[node.get<EmbeddingOp>().table].form.dtype)) {
       choose(node.get<EmbeddingOp>().table, WeightUse::product);  // so a tied head needs no second copy
+    } else if (auto* cached = std::get_if<CachedAttentionOp>(&node.op)) {
+      graph[node.get<CachedAttentionOp>().cache].form = {
+          backend.cache_type(cached->attention.heads, arithmetic)};
     } else if (auto* loss = std::get_if<LinearCrossEntropyOp>(&node.op)) {
       loss->arithmetic = arithmetic;
       choose(node.get<LinearCrossEntropyOp>().weight, WeightUse::product);
       choose(node.get<LinearCrossEntropyOp>().backward_weight, WeightUse::backward_product);
     }
   }
+  share_tied_copies(graph, options.sharding);
   if (is_fp8(options.arithmetic)) multiply_in_fp8(graph, options);
 }
 

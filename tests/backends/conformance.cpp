@@ -86,7 +86,8 @@ struct Conformance::Side {
   }
 
   Placed place(const Operand& operand) {
-    if (operand.role == Role::activation) return place_plain(operand, activation_type);
+    if (operand.role == Role::activation)
+      return place_plain(operand, operand.dtype.value_or(activation_type));
     if (operand.role != Role::weight)
       return place_plain(operand, operand.role == Role::index ? DType::i32 : DType::f32);
     const Form form = owned ? Form{operand.form.dtype} : operand.form;

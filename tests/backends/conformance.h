@@ -35,7 +35,8 @@ struct Operand {
   std::vector<int32_t> indices;
   Form form;  // of a weight
   bool dense = false;
-  bool opaque = false;  // laid out as the backend likes, so not compared
+  bool opaque = false;         // laid out as the backend likes, so not compared
+  std::optional<DType> dtype;  // of an activation that is not in the backend's usual type
 };
 
 class Conformance : public testing::TestWithParam<Subject> {

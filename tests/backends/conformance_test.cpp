@@ -31,6 +31,8 @@ TEST_P(Conformance, Embedding) {
     const int64_t rows = pick({1, 37, 300}), width = pick({3, 64, 131});
     const Operand* ids = random_indices(rows, 19);
     check(EmbeddingOp{}, {ids, weight(19, width, {stored}, 1), output(rows, width)}, 0);
+    const Form of_head = backend().weight_form(WeightUse::product, stored, arithmetic());
+    check(EmbeddingOp{}, {random_indices(rows, 150), weight(150, width, of_head, 1), output(rows, width)}, 0);
     check(EmbeddingBackwardOp{}, {ids, activation(rows, width), floats(19, width)}, sum_of(rows));
   }
   check(EmbeddingOp{}, {indices({0, 3, 8}), activation(9, 21), output(3, 21)}, 0);
@@ -163,7 +165,8 @@ TEST_P(Conformance, CachedAttention) {
                                  .rows = 9,
                                  .cols = 2 * heads.key_value_width() * kPageTokens,
                                  .dense = true,
-                                 .opaque = true});
+                                 .opaque = true,
+                                 .dtype = backend().cache_type(heads, arithmetic())});
     const Operand *page_offsets = indices({0, 5, 8}), *pages = indices({7, 2, 5, 0, 8, 1, 6, 3});
     int32_t lengths[2] = {};
     for (const std::vector<int32_t>& added :

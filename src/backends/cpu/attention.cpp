@@ -7,12 +7,13 @@
 namespace lathe::cpu {
 namespace {
 
+// In bf16, the rows of both are interleaved in pairs.
 struct KeyTile {
   Tensor keys;    // [width, kTileKeys]
   Tensor values;  // [kTileKeys, width]
 };
 
-Upcoming upcoming(const Tensor& dense) { return {dense.data, 0, dense.size() * 4}; }
+Upcoming upcoming(const Tensor& dense) { return {dense.data, 0, dense.size() * size_of(dense.dtype)}; }
 
 int64_t first_tile(const AttentionOp& op, const Span& span) {
   return op.first_key(span.position) / kTileKeys * kTileKeys;
@@ -79,9 +80,9 @@ void attend(Context& c, int thread, const AttentionOp& op, const Args<AttentionO
 KeyTile cached_tile(const Heads& heads, const Args<CachedAttentionOp>& t, const Span& span,
                     int64_t position) {
   const int64_t page = index_at(t.pages, index_at(t.page_offsets, span.sequence) + position / kPageTokens);
-  float* keys = t.cache.row(page) + span.key_head * 2 * heads.width * kPageTokens;
-  return {Tensor::dense(keys, heads.width, kPageTokens),
-          Tensor::dense(keys + heads.width * kPageTokens, kPageTokens, heads.width)};
+  const int64_t size = heads.width * kPageTokens, keys = span.key_head * 2 * size;
+  return {Tensor::dense(t.cache.address(page, keys), heads.width, kPageTokens, t.cache.dtype),
+          Tensor::dense(t.cache.address(page, keys + size), kPageTokens, heads.width, t.cache.dtype)};
 }
 
 // Copies the keys and values of `count` rows of qkv into a tile, from `slot` on.
@@ -91,6 +92,21 @@ void fill_tile(const VectorKernels& simd, const Heads& heads, const Tensor& qkv,
                  tile.keys.row(0) + slot, kTileKeys);
   for (int64_t i = 0; i < count; ++i)
     std::copy_n(qkv.row(row + i) + heads.value_column(head), heads.width, tile.values.row(slot + i));
+}
+
+// The same for a tile in bf16. `room` holds kTileKeys rows of a head.
+void fill_paired_tile(const VectorKernels& simd, const Heads& heads, const Tensor& qkv, int64_t row,
+                      int64_t count, int64_t head, const KeyTile& tile, int64_t slot, void* room) {
+  const int64_t width = heads.width;
+  auto *rounded = static_cast<uint16_t*>(room), *values = static_cast<uint16_t*>(tile.values.data);
+  for (int64_t i = 0; i < count; ++i)
+    simd.narrow_to_bf16(qkv.row(row + i) + heads.key_column(head), width, rounded + i * width);
+  simd.transpose(rounded, width / 2, count, width / 2, tile.keys.row(0) + slot, kTileKeys);
+  for (int64_t i = 0, key = slot; i < count; ++i, ++key) {
+    simd.narrow_to_bf16(qkv.row(row + i) + heads.value_column(head), width, rounded);
+    uint16_t* to = values + key / 2 * 2 * width + key % 2;
+    for (int64_t j = 0; j < width; ++j) to[2 * j] = rounded[j];
+  }
 }
 
 }  // namespace
@@ -114,11 +130,15 @@ void run(const CachedAttentionOp& op, const Args<CachedAttentionOp>& t, Context&
   const Heads& heads = op.attention.heads;
   const std::vector<Span> spans = spans_of(heads, t.offsets, t.positions);
   // Writes what the span adds to the tile that starts at `key`.
-  const auto write = [&](const Span& span, int64_t key) {
+  const auto write = [&](int thread, const Span& span, int64_t key) {
     const int64_t first = std::max(key, span.position), end = std::min(key + kTileKeys, span.end_key());
     if (first >= end) return;
-    fill_tile(c.simd, heads, t.qkv, span.row + first - span.position, end - first, span.key_head,
-              cached_tile(heads, t, span, key), first - key);
+    const int64_t row = span.row + first - span.position;
+    const KeyTile tile = cached_tile(heads, t, span, key);
+    t.cache.dtype == DType::f32
+        ? fill_tile(c.simd, heads, t.qkv, row, end - first, span.key_head, tile, first - key)
+        : fill_paired_tile(c.simd, heads, t.qkv, row, end - first, span.key_head, tile, first - key,
+                           c.left_scratch(thread, kTileKeys * heads.width));
   };
   // Decoding waits for memory, so each tile is fetched during the one before it, from one span to the next
   // too.
@@ -135,15 +155,15 @@ void run(const CachedAttentionOp& op, const Args<CachedAttentionOp>& t, Context&
   const bool independent = std::all_of(spans.begin(), spans.end(), [&](const Span& span) {
     return span.row == index_at(t.offsets, span.sequence);
   });
-  c.for_ranges(independent ? 0 : std::ssize(spans), 1, [&](int64_t task, int64_t, int) {
+  c.for_ranges(independent ? 0 : std::ssize(spans), 1, [&](int64_t task, int64_t, int thread) {
     const Span& span = spans[task];
     for (int64_t key = span.position / kTileKeys * kTileKeys; key < span.end_key(); key += kTileKeys)
-      write(span, key);
+      write(thread, span, key);
   });
   c.for_ranges(std::ssize(spans), 1, [&](int64_t task, int64_t, int thread) {
     const Span& span = spans[task];
     attend(c, thread, op.attention, {.qkv = t.qkv, .y = t.y}, span, [&](int64_t key, const KeyTile&) {
-      if (independent) write(span, key);
+      if (independent) write(thread, span, key);
       return std::pair{cached_tile(heads, t, span, key), tile_after(task, key)};
     });
   });

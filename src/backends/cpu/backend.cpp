@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/product.h"
 #include "backends/cpu/quantized_weight.h"
+#include "backends/cpu/weight_product.h"
 #include "backends/host_backend.h"
 #include "core/error.h"
 
@@ -31,11 +32,19 @@ class CpuBackend final : public HostBackend {
   // gains. fp16 gains nothing, but overflows and underflows as it does on a GPU.
   DType activation_type(DType) const override { return DType::f32; }
 
+  // Keys are stored in pairs of columns.
+  DType cache_type(const Heads& heads, DType arithmetic) const override {
+    return arithmetic == DType::bf16 && heads.width % 2 == 0 ? DType::bf16 : DType::f32;
+  }
+
   Form weight_form(WeightUse use, DType stored, DType arithmetic) const override {
     if (use == WeightUse::low_rank) return {DType::f32};
     if (is_quantized(stored)) return {stored, Layout::packed};
-    return {arithmetic == DType::f32 ? stored : arithmetic,
-            use == WeightUse::product ? Layout::packed : Layout::packed_transposed};
+    const DType dtype = arithmetic == DType::f32 ? stored : arithmetic;
+    // One copy of a 16-bit checkpoint serves both directions, at a fiftieth of our tiles' time for turning it
+    // over. AMX would wait for that.
+    const bool turned_in_use = dtype == DType::bf16 && stored != DType::f32 && !context_.library;
+    return {dtype, use == WeightUse::product || turned_in_use ? Layout::packed : Layout::packed_transposed};
   }
 
   int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const override {
@@ -54,6 +63,16 @@ class CpuBackend final : public HostBackend {
     return std::visit(
         [&]<class Kind>(const Kind& kind) { return workspace(kind, by_name<Kind>(operands), context_.simd); },
         op);
+  }
+
+  void prepare(std::span<const Instruction> program) override {
+    Tensor earlier;
+    for (const Instruction& step : program) {
+      if (!std::holds_alternative<LinearOp>(*step.op)) continue;
+      const Tensor weight = by_name<LinearOp, Tensor>(step.operands).weight;
+      if (earlier) context_.lookahead.note(earlier, pieces_of(context_, weight));
+      earlier = weight;
+    }
   }
 
   void launch(const Op& op, std::span<const Tensor> operands, const Launch& launch) override {

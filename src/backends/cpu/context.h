@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "backends/cpu/lookahead.h"
 #include "backends/cpu/onednn.h"
 #include "backends/cpu/shares.h"
 #include "backends/cpu/vector_kernels.h"
@@ -66,13 +67,23 @@ class Context {
     for_shares(ceil_div(count, grain), 1, [&](int64_t i, int64_t, int thread) { piece(i, thread); });
   }
 
-  // task(row), in pieces of about 64 KiB: long enough to pay for handing them out.
+  // task(row), in pieces of about 64 KiB: long enough to pay for handing them out. Where each thread can have
+  // one, they all get as many, and so the rows that a product gives them.
   template <class Task>
   void for_rows(const Tensor& rows, const Task& task) {
-    for_ranges(rows.rows, ceil_div(16384, std::max<int64_t>(rows.cols, 1)),
+    int64_t pieces = std::max<int64_t>(ceil_div(rows.size(), 16384), 1);
+    if (pieces > thread_count()) pieces = round_up(pieces, thread_count());
+    for_ranges(rows.rows, std::max<int64_t>(ceil_div(rows.rows, pieces), 1),
                [&](int64_t begin, int64_t end, int) {
                  for (int64_t row = begin; row < end; ++row) task(row);
                });
+  }
+
+  void fetch_when_idle(int thread, const Lookahead::Pieces& weight) const {
+    constexpr int64_t kMostBytes = 256 << 10;  // fits in any L2
+    const int64_t first = Shares::start(weight.count, thread, thread_count());
+    ThreadPool::fetch_while_waiting(weight.first + first * weight.bytes,
+                                    std::min(kMostBytes, (weight.count - first) * weight.bytes));
   }
 
   // A thread's own cache-sized buffer, aligned to a cache line. Valid until that thread asks again.
@@ -82,13 +93,14 @@ class Context {
     return reinterpret_cast<float*>(lines.data());
   }
 
-  // Two more of the kind, for multiply() alone: one for each thread, and one for all together.
+  // Two more of the kind, for bringing factors into form: one for each thread, and one for all together.
   float* left_scratch(int thread, int64_t floats) { return scratch(thread_count() + thread, floats); }
   float* right_scratch(int64_t floats) { return scratch(2 * thread_count(), floats); }
 
   const VectorKernels& simd;
   std::unique_ptr<ProductLibrary> library;  // may be null
   float* workspace = nullptr;
+  Lookahead lookahead;
 
  private:
   struct alignas(64) Line {

@@ -1,15 +1,39 @@
 #include <algorithm>
+#include <cstring>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/product.h"
 #include "backends/cpu/quantized_weight.h"
 
 namespace lathe::cpu {
+
+namespace {
+
+// A tied head's rows are the columns of its panels.
+void read_packed_row(Context& c, int thread, const Tensor& table, int64_t id, float* values) {
+  const int64_t width = c.simd.panel_width, unit = table.dtype == DType::f16 ? 2 : 4;
+  const int64_t panel = panel_bytes(c.simd, table.cols, table.dtype), steps = panel / (width * unit);
+  const char* from = static_cast<const char*>(table.data) + id / width * panel + id % width * unit;
+  auto* row = reinterpret_cast<char*>(c.scratch(thread, steps));
+  for (int64_t i = 0; i < steps; ++i, from += width * unit)
+    unit == 2 ? std::memcpy(row + 2 * i, from, 2) : std::memcpy(row + 4 * i, from, 4);
+  c.simd.widen(row, table.dtype, table.cols, values);
+}
+
+}  // namespace
 
 void run(const EmbeddingOp&, const Args<EmbeddingOp>& t, Context& c) {
   if (is_quantized(t.table.dtype)) {
     const QuantizedWeight table(c, t.table);
     c.for_each(t.y.rows,
                [&](int64_t row, int thread) { table.widen_row(index_at(t.ids, row), t.y.row(row), thread); });
+    return;
+  }
+  if (t.table.layout == Layout::packed) {
+    c.for_ranges(t.y.rows, 4, [&](int64_t begin, int64_t end, int thread) {
+      for (int64_t row = begin; row < end; ++row)
+        read_packed_row(c, thread, t.table, index_at(t.ids, row), t.y.row(row));
+    });
     return;
   }
   c.for_rows(t.y, [&](int64_t row) {

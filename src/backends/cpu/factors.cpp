@@ -12,14 +12,24 @@ PanelFormat panel_format(DType dtype) {
 
 Panels panels_of(Context& c, const Factor& b, const Block& part, DType arithmetic) {
   const Tensor& matrix = b.matrix;
-  if (matrix.layout != Layout::plain) {
-    return Panels{static_cast<char*>(matrix.data), panel_bytes(c.simd, b.rows(), matrix.dtype), matrix.dtype}
-        .from(c.simd, part.row, part.col);
-  }
-  const int64_t stride = panel_bytes(c.simd, part.rows, arithmetic);
+  const auto held = [&](int64_t depth) {
+    return Panels{static_cast<char*>(matrix.data), panel_bytes(c.simd, depth, matrix.dtype), matrix.dtype};
+  };
+  if (b.is_ready()) return held(b.rows()).from(c.simd, part.row, part.col);
+  const bool turns = matrix.layout != Layout::plain;
+  const DType dtype = turns ? matrix.dtype : arithmetic;
+  const int64_t stride = panel_bytes(c.simd, part.rows, dtype);
   const Panels panels{
       reinterpret_cast<char*>(c.right_scratch(ceil_div(part.cols, c.simd.panel_width) * stride / 4)), stride,
-      arithmetic};
+      dtype};
+  if (turns) {
+    const Panels source = held(b.cols()).from(c.simd, part.col, 0);
+    c.for_ranges(part.rows, 64, [&](int64_t begin, int64_t end, int) {
+      c.simd.turn_panels({source.first, source.stride, part.row + begin, end - begin, part.cols,
+                          panels.from(c.simd, begin, 0).first, stride});
+    });
+    return panels;
+  }
   // Each task reads whole rows of the matrix.
   c.for_ranges(b.transposed ? part.cols : part.rows, 64, [&](int64_t begin, int64_t end, int) {
     const Block own =

@@ -7,7 +7,7 @@ namespace {
 
 // A task multiplies some rows by a block of the right factor that stays in L2 (at most 192 KiB), while six
 // rows of the left factor at a time stay in L1 (at most 18 KiB).
-constexpr int64_t kBlockCols = 64;
+
 constexpr int64_t kBlockWords = 768;
 // A pass covers as many blocks of k as keep a task's rows of the left factor in L2.
 constexpr int64_t kLeftWords = 128 << 10;
@@ -18,8 +18,8 @@ constexpr int64_t kWidenRows = 48;
 // For oneDNN, a depth that varies from step to step is cut into these.
 constexpr int64_t kLibraryDepth = 128;
 constexpr int64_t kMostLibraryDepth = 4096;
-// Up to here a product waits for memory, and fetching the next panels would only compete with these.
-constexpr int64_t kFewRows = 6;
+// From here on, a thread's own rows hide its reading of the whole weight.
+constexpr int64_t kOwnRows = 24;
 
 // Cuts [0, total) into equal pieces of at most `largest`, each a multiple of `unit`.
 int64_t even_piece(int64_t total, int64_t largest, int64_t unit) {
@@ -27,15 +27,19 @@ int64_t even_piece(int64_t total, int64_t largest, int64_t unit) {
 }
 
 // How many rows one block covers: enough to hide the fetching of the next panels, or to pay for widening
-// these.
+// these. If each thread can have rows of its own, it gets them: activations then stay in one core's cache
+// from op to op.
 int64_t block_height(const Context& c, int64_t m, DType arithmetic) {
-  return even_piece(m, c.library ? 516 : arithmetic == DType::bf16 ? 132 : 258, 6);
+  const int64_t most = c.library ? 516 : arithmetic == DType::bf16 ? 132 : 258, threads = c.thread_count();
+  const int64_t least = arithmetic == DType::bf16 ? kOwnRows : kWidenRows;
+  if (c.library || m < least * threads) return even_piece(m, most, 6);
+  const int64_t own = ceil_div(m, threads);
+  return ceil_div(own, ceil_div(own, most));
 }
 
 // How much of k one block covers. This alone decides the order of a sum, so it must not depend on the rows.
 int64_t block_depth(const Context& c, const Factor& b, DType arithmetic) {
-  if (c.library)
-    return b.matrix.layout == Layout::plain ? kLibraryDepth : even_piece(b.rows(), kMostLibraryDepth, 32);
+  if (c.library) return b.is_ready() ? even_piece(b.rows(), kMostLibraryDepth, 32) : kLibraryDepth;
   return even_piece(b.rows(), kBlockWords * values_in_word(arithmetic), 32);
 }
 
@@ -58,7 +62,8 @@ class Strips {
     const int64_t block = begin / per_block_, top = block / per_row_ * block_rows_,
                   col = block % per_row_ * kBlockCols;
     const auto row = [&](int64_t strip) {
-      return std::min(m_, top + (strip - block * per_block_) * (block_rows_ / 6) / per_block_ * 6);
+      const int64_t tiles = (strip - block * per_block_) * ceil_div(block_rows_, 6) / per_block_;
+      return std::min(m_, top + std::min(tiles * 6, block_rows_));
     };
     return {row(begin), row(end) - row(begin), col, std::min(kBlockCols, n_ - col)};
   }
@@ -122,25 +127,27 @@ void multiply(Context& c, const Tensor& result, const Factor& a, const Factor& b
   const int64_t k = a.cols(), n = result.cols;
   if (result.size() == 0 || k == 0) return;
   const DType arithmetic = options.arithmetic;
-  const bool plain = b.matrix.layout == Layout::plain;
+  const bool packs = !b.is_ready();
+  const Lookahead::Pieces next = result.rows <= kFewRows ? c.lookahead.after(b.matrix) : Lookahead::Pieces{};
   const int64_t height = block_height(c, result.rows, arithmetic), depth = block_depth(c, b, arithmetic);
   const int64_t pass_blocks =
       std::max<int64_t>(kLeftWords * values_in_word(arithmetic) / (height * depth), 1);
   const int64_t pass_depth = std::min(k, pass_blocks * depth);
   const int64_t pass_cols =
-      plain ? even_piece(n, kPackedBytes / (pass_depth * size_of(arithmetic)), kBlockCols) : n;
+      packs ? even_piece(n, kPackedBytes / (pass_depth * size_of(arithmetic)), kBlockCols) : n;
   for (int64_t col = 0; col < n; col += pass_cols) {
     for (int64_t row = 0; row < k; row += pass_depth) {
       const Block part{row, std::min(pass_depth, k - row), col, std::min(pass_cols, n - col)};
       const Pass pass{result, part,       panels_of(c, b, part, arithmetic),
                       depth,  arithmetic, options.accumulate || row > 0,
-                      plain};
+                      packs};
       const Strips strips(result.rows, part.cols, height);
       // A thread goes along a row of blocks, and keeps their rows of the left factor from one to the next.
       const auto task = [&, left = Tensor{}, top = int64_t{0}](int64_t begin, int64_t end,
                                                                int thread) mutable {
         const Block block = strips.joined(begin, end);
         if (block.rows == 0) return;
+        c.fetch_when_idle(thread, next);
         if (block.row < top || block.row + block.rows > top + left.rows) {
           top = block.row;
           left = left_words(c, thread, a, {top, block.rows, row, part.rows}, arithmetic);

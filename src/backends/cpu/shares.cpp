@@ -1,15 +1,13 @@
 #include "backends/cpu/shares.h"
 
-#include "core/tensor.h"
-
 namespace lathe::cpu {
 
 void Shares::deal(int64_t count, int64_t batch) {
   const int64_t threads = std::ssize(shares_);
-  const auto start = [&](int64_t thread) { return static_cast<int32_t>(ceil_div(count * thread, threads)); };
+  const auto of = [&](int64_t thread) { return static_cast<int32_t>(start(count, thread, threads)); };
   batch_ = static_cast<int32_t>(batch);
   for (int64_t thread = 0; thread < threads; ++thread)
-    shares_[thread].left.store({start(thread), start(thread + 1)}, std::memory_order_relaxed);
+    shares_[thread].left.store({of(thread), of(thread + 1)}, std::memory_order_relaxed);
 }
 
 Shares::Range Shares::take(int thread) {

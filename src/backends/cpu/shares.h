@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/tensor.h"
+
 namespace lathe::cpu {
 
 // Deals out the indices of a loop. Each thread has a stretch of its own, so it finds in its cache the rows
@@ -16,6 +18,10 @@ class Shares {
   };
 
   explicit Shares(int threads) : shares_(threads) {}
+
+  static int64_t start(int64_t count, int64_t thread, int64_t threads) {
+    return ceil_div(count * thread, threads);
+  }
 
   // No range will cross a multiple of `batch`.
   void deal(int64_t count, int64_t batch);

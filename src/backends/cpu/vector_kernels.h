@@ -25,7 +25,8 @@ struct Upcoming {
 };
 
 // c[m, n] = a[m, k] * b[k, n], or += with `accumulate`. Each element is summed in order of k, so its bits do
-// not depend on the other rows or columns. An f32 `b` may be any row-major matrix; others are whole panels.
+// not depend on the other rows or columns. An f32 or bf16 `b` may be any row-major matrix of words; others
+// are whole panels.
 struct Product {
   const void* a;
   int64_t a_row, a_step;  // in 32-bit words
@@ -48,6 +49,16 @@ struct Packing {
   void* panels;
   int64_t panel_bytes;
   PanelFormat format;
+};
+
+// Lays b[k, n] out as zero-padded bf16 panels, from those of its transpose. There it starts at column
+// `first`, a multiple of 32.
+struct Turning {
+  const void* from;
+  int64_t from_panel_bytes, first;
+  int64_t k, n;
+  void* panels;
+  int64_t panel_bytes;
 };
 
 struct NormRow {
@@ -86,6 +97,7 @@ struct VectorKernels {
   void (*dot_rows)(const float* a, int64_t a_row, const float* b, int64_t b_row, float* c, int64_t c_row,
                    int64_t m, int64_t n, int64_t k, float scale);
   void (*pack)(const Packing&);
+  void (*turn_panels)(const Turning&);
   // `k` rows of one bf16 panel, rounded up to a pair, as an f32 panel.
   void (*widen_panel)(const void* from, int64_t k, float* to);
   // Moves 32-bit words: to[j, i] = from[i, j].

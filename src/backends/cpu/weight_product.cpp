@@ -25,6 +25,7 @@ void multiply_integers(Context& c, const Tensor& y, const Tensor& x, const Tenso
 
   const int64_t bands = ceil_div(x.rows, kBandRows),
                 band_rows = round_up(ceil_div(x.rows, bands), kTileMultiple);
+  const Lookahead::Pieces next = y.rows <= kFewRows ? c.lookahead.after(matrix) : Lookahead::Pieces{};
   const auto multiply_panel = [&](int64_t row, int64_t panel, int thread) {
     const int64_t col = panel * weight.panel_width;
     const Block block{row, std::min(band_rows, y.rows - row), col,
@@ -36,6 +37,7 @@ void multiply_integers(Context& c, const Tensor& y, const Tensor& x, const Tenso
   // A thread's panels follow one another in memory, which the kernel's prefetching counts on.
   c.for_shares(ceil_div(x.rows, band_rows) * weight.panels, kPanelsTaken,
                [&](int64_t begin, int64_t end, int thread) {
+                 c.fetch_when_idle(thread, next);
                  for (int64_t i = begin; i < end; ++i)
                    multiply_panel(i / weight.panels * band_rows, i % weight.panels, thread);
                });
@@ -71,6 +73,17 @@ int64_t weight_product_workspace(const Tensor& a, const Factor& weight) {
   if (weight.transposed) return a.size() / kBlockWidth * int64_t{sizeof(InputBlock)};
   const Tensor slab = slab_of(weight.matrix, nullptr);
   return slab.rows * slab.stride * 4;
+}
+
+Lookahead::Pieces pieces_of(Context& c, const Tensor& weight) {
+  if (weight.layout != Layout::packed) return {};
+  const auto* first = static_cast<const char*>(weight.data);
+  if (is_quantized(weight.dtype)) {
+    const QuantizedWeight quantized(c, weight);
+    return {first, quantized.panels, quantized.panel_bytes};
+  }
+  return {first, weight.rows / kBlockCols,
+          kBlockCols / c.simd.panel_width * panel_bytes(c.simd, weight.cols, weight.dtype)};
 }
 
 void multiply_by_weight(Context& c, const Tensor& result, const Tensor& a, const Factor& weight,

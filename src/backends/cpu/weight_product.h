@@ -11,4 +11,7 @@ int64_t weight_product_workspace(const Tensor& a, const Factor& weight);
 void multiply_by_weight(Context& c, const Tensor& result, const Tensor& a, const Factor& weight,
                         const ProductOptions& options);
 
+// As multiply_by_weight() deals a weight out for few rows.
+Lookahead::Pieces pieces_of(Context& c, const Tensor& weight);
+
 }  // namespace lathe::cpu

@@ -19,6 +19,7 @@ extern constinit const VectorKernels kKernels = {
     .multiply = multiply,
     .dot_rows = dot_rows,
     .pack = pack,
+    .turn_panels = turn_panels,
     .widen_panel = widen_panel,
     .transpose = transpose,
     .transpose_to_bf16 = transpose_to_bf16,

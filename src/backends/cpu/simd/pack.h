@@ -91,5 +91,38 @@ void pack(const Packing& p) {
   p.format == PanelFormat::f16 ? pack_as<PanelFormat::f16>(p) : pack_as<PanelFormat::bf16>(p);
 }
 
+// A source word holds two columns of b, and a word of the result two rows. So pairs of words first swap
+// halves.
+void turn_panels(const Turning& turning) {
+  constexpr int64_t kStepBytes = 4 * kPanelWidth;
+  constexpr std::make_integer_sequence<int, kLanes> kAll;
+  const Turning t = turning;
+  for (int64_t k = 0; k < t.k; k += 2 * kLanes) {
+    const char* source = static_cast<const char*>(t.from) + (t.first + k) / kPanelWidth * t.from_panel_bytes +
+                         (t.first + k) % kPanelWidth * 4;
+    for (int64_t n = 0; n < t.n || n % kPanelWidth != 0; n += kLanes) {
+      Vec square[kLanes];
+#pragma GCC unroll 8
+      for (int j = 0; j < kLanes; j += 2) {
+        const char* from = source + (n + j) / 2 * kStepBytes;
+        // The rest of these steps is read next, from the cache.
+        for (int64_t line = 0; line < kStepBytes; line += 64) prefetch_to_l2(from + kPanelAheadBytes + line);
+        const bool exists = n + j < t.n;
+        const Bits a = exists ? load<Bits>(from) : Bits{}, b = exists ? load<Bits>(from + sizeof a) : Bits{};
+        const Bits even = every_other<0>(a, b, kAll), odd = every_other<1>(a, b, kAll);
+        square[j] = as_floats((even & 0xffff) | odd << 16);
+        square[j + 1] = as_floats(even >> 16 | (odd & 0xffff0000));
+      }
+      transpose_vectors(square);
+      char* to = static_cast<char*>(t.panels) + n / kPanelWidth * t.panel_bytes + k / 2 * kStepBytes +
+                 n % kPanelWidth * 4;
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        if (k + 2 * i < t.k) store(to + i * kStepBytes, square[i]);
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace lathe::cpu

@@ -43,7 +43,8 @@ LATHE_INLINE void add_step(Vec (&sums)[kRows][kVectors], const float* a, int64_t
   for (int j = 0; j < kVectors; ++j) {
     const char* at = b + vector_offset<kFormat>(j, b_panel);
     if constexpr (kFormat == PanelFormat::bf16) {
-      row[j] = kHighHalf ? high_halves(load<Bits>(at)) : low_halves(load<Bits>(at));
+      const Bits pairs = kPartial ? as_bits(load_first(at, columns)) : load<Bits>(at);
+      row[j] = kHighHalf ? high_halves(pairs) : low_halves(pairs);
     } else if constexpr (kFormat == PanelFormat::f16) {
       row[j] = widen_f16(load<Halves>(at));
     } else {

@@ -44,6 +44,12 @@ LATHE_INLINE void transpose_vectors(Vec (&v)[kLanes]) {
   }
 }
 
+// The even or the odd lanes of a, and then of b.
+template <int kFirst, int... kLane>
+LATHE_INLINE Bits every_other(Bits a, Bits b, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
+}
+
 // These round to the nearest bf16, ties to even. join_bf16 puts all of `a` before `b`, and interleave_bf16
 // puts a lane of each in every word.
 #if defined(__AVX512BF16__)
