@@ -79,8 +79,7 @@ void check_options(const ExportOptions& options) {
   if (options.source.quantize && options.calibration.text.empty() && options.format != ExportFormat::gguf) {
     fail_input(
         "--quantize needs --format gguf or --calibration. For plain rounding in Lathe, export without it, "
-        "and "
-        "pass it to the command that loads the model.");
+        "and pass it to the command that loads the model.");
   }
   if (options.format == ExportFormat::hf)
     return check_result_folder(options.out, /*adapter=*/false, options.overwrite);
@@ -122,6 +121,12 @@ Path modelfile_beside(const Path& gguf) {
 void export_model(const ExportOptions& options, Machine& machine) {
   check_options(options);
   const Model adapted = load_with_adapter(options.source);
+  if (!is_mergeable(adapted)) {
+    fail_input(
+        "{}: is a LLaMA-Adapter, whose prompts are attended to and cannot be merged into weights. Pass it as "
+        "--adapter to generate, chat, score or serve, or tune with --method lora for a result that exports.",
+        options.source.adapter);
+  }
   const bool merges = !options.source.adapter.empty(), calibrates = !options.calibration.text.empty();
   const Model base = merges ? base_of(adapted) : adapted;
   const std::vector<Parameter>& parameters = base.graph().parameters;

@@ -10,6 +10,7 @@
 #include "formats/torch_file.h"
 #include "models/llama_checkpoint.h"
 #include "models/llama_names.h"
+#include "models/styling.h"
 
 namespace lathe {
 namespace {
@@ -95,8 +96,12 @@ Json prompt_config(const NamedTensors& tensors, const StoredTensor& prompt) {
 
 }  // namespace
 
-AdapterFiles read_lit_llama_adapter(const Path& file, const Graph& base) {
-  const NamedTensors tensors = state_dict_with(kBlockPrefix, read_torch_file(file).tensors);
+bool is_lit_llama_adapter(const std::string& name) { return is_torch_checkpoint(name); }
+
+AdapterFiles read_lit_llama_adapter(const Path& file) {
+  AdapterFiles adapter{.origin = file, .config_file = file.string()};
+  const NamedTensors& tensors = adapter.weights.tensors =
+      state_dict_with(kBlockPrefix, read_torch_file(file).tensors);
   const auto lora = name_ending(tensors, ".lora_A"), prompt = name_ending(tensors, ".adapter_wte.weight");
   if ((!lora && !prompt) || tensors.contains(kLitLlamaEmbedding)) {
     fail_input(
@@ -104,17 +109,22 @@ AdapterFiles read_lit_llama_adapter(const Path& file, const Graph& base) {
         "PEFT is named by its folder.",
         file.string());
   }
-  const Heads heads = heads_of(base, file);
-  AdapterFiles adapter{.origin = file, .config_file = file.string()};
-  for (const auto& [name, tensor] : tensors) {
-    // What is left under its own name is reported as unused.
-    if (!add_tensor(adapter.weights.tensors, name, tensor, heads))
-      adapter.weights.tensors.emplace(name, tensor);
-  }
   adapter.json =
       std::make_shared<const Json>(lora ? lora_config(required_matrix(tensors, *lora, file), file)
                                         : prompt_config(tensors, required_matrix(tensors, *prompt, file)));
   return adapter;
+}
+
+void fit_lit_llama_adapter(AdapterFiles& adapter, Model& base, bool keeps_style) {
+  if (!is_lit_llama_adapter(adapter.origin.string())) return;
+  const Heads heads = heads_of(base.graph(), adapter.origin);
+  NamedTensors converted;
+  for (const auto& [name, tensor] : adapter.weights.tensors) {
+    if (!add_tensor(converted, name, tensor, heads))
+      converted.emplace(name, tensor);  // to be reported as unused
+  }
+  adapter.weights.tensors = std::move(converted);
+  if (!keeps_style && base.text.tokenizer) apply_prompt_style(base, "alpaca");
 }
 
 }  // namespace lathe

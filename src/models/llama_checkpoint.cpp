@@ -101,11 +101,15 @@ const StoredTensor& required_matrix(const NamedTensors& tensors, const std::stri
   return found->second;
 }
 
-std::optional<Path> find_llama_checkpoint(const Path& path) {
+bool is_torch_checkpoint(const Path& path) {
   std::error_code ignored;
-  if (fs::is_regular_file(path, ignored) &&
-      (is_one_of(path.extension().string(), {".pth", ".pt"}) || is_torch_file(path)))
-    return path;
+  return fs::is_regular_file(path, ignored) &&
+         (is_one_of(path.extension().string(), {".pth", ".pt"}) || is_torch_file(path));
+}
+
+std::optional<Path> find_llama_checkpoint(const Path& path) {
+  if (is_torch_checkpoint(path)) return path;
+  std::error_code ignored;
   if (!fs::is_directory(path, ignored) || holds_transformers_model(path)) return {};
   for (const char* name : {"consolidated.00.pth", "consolidated.pth", "lit-llama.pth"}) {
     if (is_present(path / name)) return path / name;

@@ -7,6 +7,9 @@
 // Meta's and lit-llama's .pth files, as the model that transformers would call "llama".
 namespace lathe {
 
+// Whether `path` is a file that torch.save() wrote, or is named like one.
+bool is_torch_checkpoint(const Path& path);
+
 // `path` if it is such a file, or the one in that folder, unless the folder also holds a model of
 // transformers.
 std::optional<Path> find_llama_checkpoint(const Path& path);
