@@ -62,23 +62,21 @@ def speed_row(workload, shape, least_speed=0, least_ratio=0.0, dtype=None):
     return [name, f"{ours:,.0f} tokens/s", peer, " and ".join(target), result]
 
 
-def gain_row(workload, shape, least_ratio, dtype="bf16", quantize=None):
-    """Against Lathe's own bf16. The two take turns, and the best of each counts."""
+def gain_row(workload, shape, least_ratio, dtype="bf16", flag=""):
+    """Against Lathe's own bf16 without `flag`. The two take turns, and the best of each counts."""
     flags = flags_for(workload, shape)[0]
-    sides = [(dtype, f"{flags} --quantize {quantize}" if quantize else flags), ("bf16", flags)]
+    sides = [(dtype, f"{flags} {flag}"), ("bf16", flags)]
     rounds = [
         [runner_for(shape, kind).lathe_bench(workload, words)["tokens_per_s"] for kind, words in sides]
         for _ in range(2)
     ]
-    print(f"{workload} {shape}, {quantize or dtype} and bf16: {rounds}")
+    name, plain_name = f"{workload} {shape}, {flag or dtype}", "LoRA" if "--method" in flag else "bf16"
+    print(f"{name} and {plain_name}: {rounds}")
     ours, plain = map(max, zip(*rounds, strict=True))
-    return [
-        f"{workload} {shape}, {quantize or dtype}",
-        f"{ours:,.0f} tokens/s ({ours / plain:.2f}x bf16)",
-        "-",
-        f"{least_ratio}x bf16",
-        verdict(ours >= least_ratio * plain),
-    ]
+    speed = f"{ours:,.0f} tokens/s ({ours / plain:.2f}x {plain_name})"
+    if not least_ratio:
+        return [name, speed, "-", "runs", verdict(True)]
+    return [name, speed, "-", f"{least_ratio}x {plain_name}", verdict(ours >= least_ratio * plain)]
 
 
 def prefill_row():
@@ -133,8 +131,13 @@ PARTS = {
     "prefill": [prefill_row],
     "start": [start_row],
     "quantized": [
-        lambda: gain_row("generate", "llama-7b", 1, quantize="int8"),
-        lambda: gain_row("generate", "llama-7b", 1, quantize="int4"),
+        lambda: gain_row("generate", "llama-7b", 1, flag="--quantize int8"),
+        lambda: gain_row("generate", "llama-7b", 1, flag="--quantize int4"),
+    ],
+    "adapters": [
+        lambda: gain_row("finetune", "llama-7b", 1, flag="--method adapter"),
+        lambda: gain_row("finetune", "llama-7b", 0.9, flag="--method adapter-v2"),
+        lambda: gain_row("finetune", "llama-7b", None, flag="--quantize int4"),
     ],
     "fp8": [
         lambda: gain_row("pretrain", "llama-1b", 1.25, "fp8"),
