@@ -105,6 +105,8 @@ def play_contest(
     if "machine" in rounds:
         rounds["machine"] = max(rounds.values())  # every round needs its own limits
     keeps_peers = not args.fresh_peer and args.device == "cpu" and resident_peer.has_room()
+    if args.shared and not keeps_peers:
+        note("PyTorch starts and warms up anew for every turn, which takes longer.")
     llama_bench = None if prefix else llama_bench_of(args, runner, folder)
     contest = Contest(
         runner.held_to_avx2() if prefix else runner, rounds, args.steps, keeps_peers, llama_bench, folder

@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,24 @@ def run(*words: object, environment: dict[str, str] | None = None) -> subprocess
     for warning in (text for text in done.stderr.splitlines() if text.startswith("warning:")):
         note(warning)
     return done
+
+
+def time_output(line: list[str], environment: dict[str, str] | None = None) -> tuple[str, Figures]:
+    """What a program prints, the seconds until it starts to, and its peak memory."""
+    with tempfile.TemporaryFile("w+", errors="replace") as errors:
+        started = time.perf_counter()
+        with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=errors, env=environment) as process:
+            assert process.stdout
+            text = process.stdout.read(1)
+            seconds = time.perf_counter() - started
+            text += process.stdout.read()
+            _, status, usage = os.wait4(process.pid, 0)
+        if status != 0:
+            errors.seek(0)
+            sys.exit(
+                f"{line[0]} ended with status {os.waitstatus_to_exitcode(status)}:\n{errors.read()[-4000:]}"
+            )
+    return text.decode(errors="replace").strip(), {"seconds": seconds, "peak_gib": usage.ru_maxrss / 2**20}
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,13 @@
 """Times a new process to its first token, with real weights on disk. For transformers, the import counts."""
 
-import os
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Iterator
 from importlib.util import find_spec
 from statistics import median
 
 from report import values
 from rounds import Round
-from runner import Figures, Runner
+from runner import Runner, time_output
 from tables import note, print_table, summary, verdict
 from workloads import LATHE
 
@@ -35,21 +31,6 @@ print(tokenizer.decode(ids[0, -1:]), flush=True)
 """
 
 
-def first_token(line: list[str], environment: dict[str, str]) -> tuple[str, Figures]:
-    with tempfile.TemporaryFile("w+") as errors:
-        started = time.perf_counter()
-        with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=errors, env=environment) as process:
-            assert process.stdout
-            text = process.stdout.read(1)
-            seconds = time.perf_counter() - started
-            text += process.stdout.read()
-            _, status, usage = os.wait4(process.pid, 0)
-        if status != 0:
-            errors.seek(0)
-            sys.exit(f"{line[0]} failed before its first token:\n{errors.read()[-4000:]}")
-    return text.decode(errors="replace").strip(), {"seconds": seconds, "peak_gib": usage.ru_maxrss / 2**20}
-
-
 def measure(runner: Runner, model: str, rounds: int) -> Iterator[Round]:
     flags = ["--model", model, "--prompt", PROMPT, "--max-new-tokens", "1", "--temperature", "0"]
     lines = {LATHE: runner.lathe_line("generate", *flags)}
@@ -58,12 +39,12 @@ def measure(runner: Runner, model: str, rounds: int) -> Iterator[Round]:
     else:
         note("start: transformers is not installed, so Lathe runs alone.")
     # Untimed, so that the files are downloaded and in the page cache. Later runs ask no hub.
-    tokens = {who: first_token(line, runner.environment())[0] for who, line in lines.items()}
+    tokens = {who: time_output(line, runner.environment())[0] for who, line in lines.items()}
     if len(set(tokens.values())) > 1:
         note(f"warning: the first tokens differ: {tokens}")
     offline = runner.environment() | {"HF_HUB_OFFLINE": "1"}
     for number in range(1, rounds + 1):
-        turns = {who: first_token(line, offline)[1] for who, line in lines.items()}
+        turns = {who: time_output(line, offline)[1] for who, line in lines.items()}
         note(f"start {number}/{rounds}: {turns}")
         yield turns
 

@@ -116,7 +116,8 @@ def test_llama_cpp_adapters_and_avx2_join_the_saved_figures(tmp_path):
     assert calls(tmp_path, "lathe bench")[-1].endswith("--dtype f32 avx2 AVX2")
     assert calls(tmp_path, "peer.py")[-1].endswith("--dtype f32 avx2 AVX2")
     table = contest(tmp_path, {}, {}, "--workloads")
-    assert table["prefill", "llama.cpp"][4:] == ["1.60x", "1.00", "2x: MISSED"]
+    ratio, memory, target = table["prefill", "llama.cpp"][4:]
+    assert (ratio, memory[:7], target) == ("1.60x", "1.00 / ", "2x: MISSED")
     assert table["generate-int4", "llama.cpp"][6] == "1x: met"
     assert table["adapter-v2", "Lathe's LoRA"][6] == "0.9x: met"
     assert table["pretrain", "PyTorch"][4] == "2.00x"
