@@ -20,6 +20,8 @@ from program import ROOT
 SKIPPED = {
     r"gpu-check|--device cuda": "needs a GPU",
     r"^(srun|sbatch) ": "needs Slurm",
+    r"checkpoints/(lit-)?llama/": "needs Meta's weights",
+    r"^ollama ": "needs Ollama's server; test_llama_cpp.py starts one",
     r"^sudo ": "changes the system; test_packaging.py does it on request",
     r"^make (test|parity|sanitize|lint|fuzz)": "is a suite of its own",
     r"^make bench|^python bench/": "is a benchmark that takes minutes",
@@ -115,7 +117,9 @@ class Reader:
         (self.home / "CMakeLists.txt").write_text(project + cmake)
         headers = "#include <lathe/lathe.h>\n#include <cstdio>\n"
         (self.home / "main.cpp").write_text(f"{headers}int main() {{\n{statements}}}\n")
-        self.run('cd && cmake -B build -DCMAKE_PREFIX_PATH="$HOME/.local" && make -C build && build/my_program')
+        self.run(
+            'cd && cmake -B build -DCMAKE_PREFIX_PATH="$HOME/.local" && make -C build && build/my_program'
+        )
 
     def follow(self, page):
         """A page's Python is one script, and its C++ statements one program. Both run at its end."""
