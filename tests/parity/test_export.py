@@ -2,13 +2,15 @@
 
 import json
 import random
+import resource
+import signal
 import struct
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
-from gguf_files import settings_of
+from gguf_files import lathe_ids, save_sentencepiece, settings_of
 from program import command_line, lathe, metrics_of, refusal, write_rows
 from safetensors import safe_open
 from scoring import (
@@ -20,8 +22,8 @@ from scoring import (
     run_on_ids,
 )
 from test_adapters import GROUPED, ROWS, save_peft_adapter, tune
-from tiny_models import FAMILIES, VARIANTS, load, save_tiny_model
-from transformers import AutoTokenizer
+from tiny_models import FAMILIES, VARIANTS, edit_json, load, save_tiny_model
+from transformers import AutoTokenizer, GenerationConfig
 
 FIXTURES = Path(__file__).parent / "program_v1"
 
@@ -74,6 +76,43 @@ def test_a_merged_adapter_agrees_with_peft(tiny, tmp_path, name):
     assert_close(lathe_log_probs(ROWS, model=program), expected)
     base = export(tiny(name), tmp_path / "base.lathe")
     assert_close(lathe_log_probs(ROWS, model=base, adapter=tmp_path / "adapter"), expected)
+
+
+@pytest.mark.parametrize("method", ["adapter", "adapter-v2"])
+def test_a_llama_adapter_is_refused(tiny, tmp_path, method):
+    adapter = tune(tiny("llama"), tmp_path, method=method)
+    for kind in ("hf", "gguf", "program"):
+        assert "cannot be merged" in refusal("export", adapter=adapter, format=kind, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+def test_end_tokens_and_the_space_after_special_ones_are_kept(tmp_path, legacy):
+    base, out, text = save_sentencepiece(tmp_path / "base", legacy), tmp_path / "out", "a</s>word"
+    edit_json(base / "generation_config.json", eos_token_id=[3, 4])
+    lathe("export", model=base, out=out)
+    assert sorted(GenerationConfig.from_pretrained(out).eos_token_id) == [2, 3, 4]
+    expected = AutoTokenizer.from_pretrained(base).encode(text)
+    assert AutoTokenizer.from_pretrained(out).encode(text) == expected == lathe_ids(out, text)
+
+
+@pytest.mark.parametrize("kind", ["hf", "gguf", "program"])
+def test_a_failed_write_loses_nothing(tiny, tmp_path, kind):
+    flags = {"format": kind, "out": tmp_path / "out", "overwrite": True}
+
+    def contents():
+        return {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    lathe("export", model=tiny("llama"), **flags)
+    before, line = contents(), command_line("export", model=tiny("qwen2"), **flags)
+    done = subprocess.run(line, capture_output=True, text=True, preexec_fn=limit_files, restore_signals=False)
+    assert done.returncode > 0
+    assert str(tmp_path / "out") in done.stderr
+    assert contents() == before
 
 
 def test_an_adapters_prompt_style_becomes_the_chat_template(tiny, tmp_path):

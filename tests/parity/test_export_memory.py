@@ -1,4 +1,4 @@
-"""A 7B model is exported, and run in int4, in little memory. This needs 28 GB of disk for a while."""
+"""A 7B model is exported, and run and tuned in int4, in little memory. This needs 28 GB of disk for a while."""
 
 import json
 import math
@@ -13,6 +13,7 @@ import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from program import command_line, write_rows
 from safetensors.torch import save_file
+from tiny_models import byte_tokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 pytestmark = pytest.mark.long
@@ -30,6 +31,7 @@ def folder(tmp_path_factory):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     config.save_pretrained(folder / "base")
+    byte_tokenizer().save_pretrained(folder / "base")
     header, end = {}, 0
     for name, weight in model.named_parameters():
         start, end = end, end + 2 * weight.numel()
@@ -59,7 +61,9 @@ def peak_gigabytes(*words, **flags):
     return peak
 
 
-@pytest.mark.parametrize("flags", [{"format": "hf"}, {"format": "gguf", "quantize": "int4"}], ids=["hf", "gguf"])
+@pytest.mark.parametrize(
+    "flags", [{"format": "hf"}, {"format": "gguf", "quantize": "int4"}], ids=["hf", "gguf"]
+)
 def test_exporting_takes_under_2_gb(folder, flags):
     source = {"model": folder / "base", "adapter": folder / "adapter"}
     assert peak_gigabytes("export", out=folder / "out/model", **source, **flags) < 2
@@ -69,4 +73,12 @@ def test_exporting_takes_under_2_gb(folder, flags):
 def test_generating_in_int4_takes_under_5_gb(folder):
     source = {"model": folder / "base", "adapter": folder / "adapter", "quantize": "int4"}
     prompt = write_rows(folder / "prompt.jsonl", [{"ids": list(range(3, 35))}])
-    assert peak_gigabytes("generate", input=prompt, max_new_tokens=16, ignore_eos=True, json=True, **source) < 5
+    assert (
+        peak_gigabytes("generate", input=prompt, max_new_tokens=16, ignore_eos=True, json=True, **source) < 5
+    )
+
+
+def test_a_qlora_step_in_int4_takes_under_8_gb(folder):
+    data = write_rows(folder / "examples.jsonl", [{"text": "x" * 256}])
+    flags = {"model": folder / "base", "data": data, "out": folder / "tuned", "quantize": "int4"}
+    assert peak_gigabytes("finetune", steps=1, batch=1, **flags) < 8

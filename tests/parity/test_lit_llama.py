@@ -2,6 +2,8 @@
 
 import io
 import json
+import re
+import shlex
 import shutil
 import struct
 
@@ -19,6 +21,7 @@ from interleaved_llama import (
 )
 from program import ROOT, lathe, metrics_of, refusal, rows_of, write_rows
 from scoring import assert_close, assert_scores_like, lathe_log_probs, random_rows, reference_log_probs
+from test_model_files import POINTER
 from tiny_models import byte_tokenizer, edit_json, load
 from transformers import AutoTokenizer
 
@@ -34,7 +37,7 @@ def pieces():
     """A tokenizer.model of 300 tokens, which lit-llama pads to the model's 320."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        input=ROOT / "docs/architecture.md",
+        input=ROOT / "LICENSE",
         model_writer=model,
         model_type="bpe",
         vocab_size=300,
@@ -160,6 +163,10 @@ def resave(path, change):
     torch.save(change(torch.load(path)), path)
 
 
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-1])
+
+
 FAULTS = {
     "consolidated.01.pth: is missing": lambda at: (at / "consolidated.01.pth").unlink(),
     "params.json: is missing": lambda at: (at / "params.json").unlink(),
@@ -171,6 +178,8 @@ FAULTS = {
     "shards from one model": lambda at: resave(
         at / "consolidated.01.pth", lambda shard: {name: shard[name].half() for name in shard}
     ),
+    "git lfs pull": lambda at: (at / "consolidated.01.pth").write_text(POINTER),
+    "consolidated.01.pth: is incomplete": lambda at: cut(at / "consolidated.01.pth"),
     "neither Meta's": lambda at: torch.save({"a": torch.ones(1)}, at / "consolidated.00.pth"),
 }
 
@@ -191,7 +200,9 @@ def random_adapter(kind):
             tensors[f"{at}.c_attn.lora_B"] = 0.1 * torch.randn(2 * width, 3)
         elif layer >= (1 if kind == "scalar-gates" else 2):
             tensors[f"{at}.adapter_wte.weight"] = torch.randn(10, width)
-            tensors[f"{at}.gating_factor"] = torch.randn(1 if kind == "scalar-gates" else (1, SHAPE.heads, 1, 1))
+            tensors[f"{at}.gating_factor"] = torch.randn(
+                1 if kind == "scalar-gates" else (1, SHAPE.heads, 1, 1)
+            )
     for name, weight in WEIGHTS.items() if kind == "v2" else []:
         if weight.ndim == 1:
             tensors[name] = weight + 0.1 * torch.randn_like(weight)
@@ -219,6 +230,22 @@ def test_lora_merges_and_needs_its_base(tmp_path, lit):
     assert_scores_like(InterleavedLlama(SHAPE, WEIGHTS | adapter), model=tmp_path / "merged")
     assert "--model" in refusal_of(None, adapter=file)
     assert "--model" in refusal_of(lit, adapter=lit)
+
+
+def test_an_adapter_is_prompted_as_lit_llama_does(tmp_path, lit, pieces):
+    torch.save(random_adapter("v1"), tmp_path / "adapter.pth")
+    (tmp_path / "style.txt").write_text("Q {instruction} A")
+    alpaca = (
+        "Below is an instruction that describes a task. Write a response that appropriately completes the "
+        f"request.\n\n### Instruction:\n{TEXT}\n\n### Response:"
+    )
+    source = {"model": lit, "adapter": tmp_path / "adapter.pth", "prompt": TEXT, "max_new_tokens": 1}
+    styles = {alpaca: {}, TEXT: {"raw": True}, f"Q {TEXT} A": {"prompt_style": tmp_path / "style.txt"}}
+    for prompt, flags in styles.items():
+        row = rows_of(lathe("generate", json=True, **source, **flags).stdout)[0]
+        assert row["prompt_ids"] == sentencepiece.SentencePieceProcessor(model_proto=pieces).encode(
+            prompt, add_bos=True
+        )
 
 
 CHUNK = 500
@@ -278,3 +305,45 @@ def test_a_damaged_chunk_is_named(tmp_path, change, cause):
     message = refusal("corpus", "info", tmp_path)
     assert file.name in message
     assert cause in message
+
+
+def commands_of_the_guide():
+    guide = (ROOT / "docs/lit-llama.md").read_text().replace("\\\n", "")
+    shorthands = dict(re.findall(r"`([MD])` (?:stands )?for `(.*?)`", guide))
+    in_block = re.findall(r"^lathe (.*)", guide, re.MULTILINE)
+    in_table = re.findall(r"^\|.*?\| `(\w+ [^`]*--[^`]*)`", guide, re.MULTILINE)
+    return [
+        shlex.split(re.sub(r"\b[MD]\b", lambda word: shorthands[word[0]], command))
+        for command in in_block + in_table
+    ]
+
+
+def test_the_guides_commands_run(tmp_path, pieces, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_meta(tmp_path / "checkpoints/llama/7B", SHAPE, WEIGHTS)
+    lit = save_lit_llama(tmp_path / "checkpoints/lit-llama/7B", SHAPE, WEIGHTS)
+    for folder in (".", "checkpoints/llama", "checkpoints/lit-llama"):
+        (tmp_path / folder / "tokenizer.model").write_bytes(pieces)
+    shutil.copy(lit, "TUNED.pth")
+    shutil.copy(lit.with_name("params.json"), ".")
+    (tmp_path / "out/lora/alpaca").mkdir(parents=True)
+    for file in ("ADAPTER.pth", "out/lora/alpaca/lit-llama-lora-finetuned.pth"):
+        torch.save(random_adapter("lora"), file)
+    rows = [{"instruction": "Read.", "input": given, "output": TEXT} for given in ("", TEXT)]
+    (tmp_path / "alpaca_data_cleaned.json").write_text(json.dumps(rows))
+    (tmp_path / "input.txt").write_text(TEXT * 80)
+    (tmp_path / "data").mkdir()
+    write_chunks(tmp_path / "data/lit-redpajama/c4", np.tile(TOKENS, 3))
+
+    commands = commands_of_the_guide()
+    assert {words[0] for words in commands} == {
+        "generate",
+        "finetune",
+        "pretrain",
+        "score",
+        "export",
+        "corpus",
+    }
+    for index, words in enumerate(commands):
+        words = [f"result-{index}" if word == "OUT" else word for word in words]
+        assert lathe(*words, dry_run="llama-7b" in words or None).stdout, words

@@ -1,9 +1,10 @@
 """llama.cpp and Ollama run our GGUF files as Lathe runs the models.
 
-The programs are looked for in the folder LLAMA_CPP, and then on the PATH. conda-forge has them all:
-    micromamba create -p DIR -c conda-forge llama.cpp ollama go-nocgo
+The programs are looked for in the folder LLAMA_CPP, and then on the PATH. conda-forge has both:
+    micromamba create -p DIR -c conda-forge llama.cpp ollama
 """
 
+import contextlib
 import json
 import math
 import os
@@ -13,6 +14,7 @@ import socket
 import struct
 import subprocess
 import time
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -27,9 +29,16 @@ from transformers import AutoTokenizer
 
 pytestmark = pytest.mark.long
 
-REFUSED = {"llama-gelu", "qwen3-biases-windows", "gpt2-untied-relu", "gpt2-layer-scaled", "gpt2-unscaled-gelu"}
+REFUSED = {
+    "llama-gelu",
+    "qwen3-biases-windows",
+    "gpt2-untied-relu",
+    "gpt2-layer-scaled",
+    "gpt2-unscaled-gelu",
+}
 RUNNABLE = {name: VARIANTS[name] for name in VARIANTS if name not in REFUSED} | {
-    "qwen3-yarn": scaled("yarn", original_max_position_embeddings=80) | {"model_type": "qwen3", "head_dim": 32}
+    "qwen3-yarn": scaled("yarn", original_max_position_embeddings=80)
+    | {"model_type": "qwen3", "head_dim": 32}
 }
 WINDOWED = {"mistral", "qwen2-upper-windows", "qwen2-layer-types"}
 TEXTS = [PROSE.strip(), "a<|turn|>word<|done|> two  spaces<think it>\n\n1 22 333 4444 ½ 👩\u200d💻"]
@@ -156,37 +165,39 @@ def test_ollama_takes_the_modelfile(tmp_path, ollama):
     assert re.findall('stop +"(.*)"', parameters) == ["</s>", "<unk>", "<|done|>"]
 
 
-RENDER = """package main
-
-import ("encoding/json"; "os"; "text/template")
-
-func main() {
-    var values map[string]any
-    json.NewDecoder(os.Stdin).Decode(&values)
-    template.Must(template.New("").Parse(values["Template"].(string))).Execute(os.Stdout, values)
-}"""
+def ask(ollama, messages, **more):
+    with contextlib.closing(HTTPConnection(ollama["OLLAMA_HOST"])) as server:
+        request = {"model": "tiny", "messages": messages, "stream": False} | more
+        server.request("POST", "/api/chat", json.dumps(request))
+        answer = json.load(server.getresponse())
+    assert "error" not in answer, answer
+    return answer
 
 
 @pytest.mark.parametrize("style", ["turns", "alpaca", "headers", "lines"])
-def test_go_lays_out_chats_as_the_model_does(tmp_path, style):
-    """With Go's own templates, and the values that Ollama gives them."""
+def test_ollama_lays_out_chats_as_the_model_does(tmp_path, ollama, style):
     file = Path(__file__).parent / f"chat_templates/{style}.jinja"
     template = file.read_text() if file.exists() else TURNS
     model = save_byte_level(tmp_path / "model", template=template, **BYTE_LEVEL["gpt-2"])
     if style == "alpaca":
         lathe("export", adapter=tune(model, tmp_path, prompt_style=style), out=(model := tmp_path / "merged"))
-    template = export(model, tmp_path / "model.gguf").with_suffix(".Modelfile").read_text().split('"""')[1]
-    (tmp_path / "main.go").write_text(RENDER)
-    run(program("go"), "build", "-o", tmp_path / "render", tmp_path / "main.go")
-    roles = ["system", "user", "assistant", "user"]
+    modelfile = export(model, tmp_path / "model.gguf").with_suffix(".Modelfile")
+    run(program("ollama"), "create", "tiny", "-f", modelfile, env=ollama)
+    tokenizer, roles = AutoTokenizer.from_pretrained(model), ["system", "user", "assistant", "user"]
     chat = [{"role": role, "content": f'"""{{{{ .System }}}}\n{index}'} for index, role in enumerate(roles)]
     for messages in (chat, chat[:2], chat[1:], chat[1:2]):
-        values = {
-            "Template": template,
-            "System": "".join(message["content"] for message in messages if message["role"] == "system"),
-            "Messages": [{key.title(): value for key, value in message.items()} for message in messages],
-        }
-        ours = AutoTokenizer.from_pretrained(model).apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True
-        )
-        assert run(tmp_path / "render", input=json.dumps(values)).stdout == ours.removeprefix("<s>")
+        ours = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        theirs = ask(ollama, messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
+        assert theirs == ours.removeprefix("<s>")
+
+
+def test_ollama_answers_as_lathe_does(hub_model, tmp_path, ollama):
+    model, question = hub_model(SMOLLM2), "What is the capital of France?"
+    modelfile = export(model, tmp_path / "model.gguf", dtype="fp16").with_suffix(".Modelfile")
+    run(program("ollama"), "create", "tiny", "-f", modelfile, env=ollama)
+    theirs = ask(
+        ollama, [{"role": "user", "content": question}], options={"temperature": 0, "num_predict": 60}
+    )
+    ours = json.loads(lathe("generate", model=model, prompt=question, temperature=0, json=True).stdout)
+    assert (theirs["message"]["content"], theirs["done_reason"]) == (ours["text"], "stop")
+    assert theirs["prompt_eval_count"] == len(ours["prompt_ids"])
