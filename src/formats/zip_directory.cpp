@@ -47,8 +47,8 @@ struct ZipDirectory {
 ZipDirectory find_directory(std::string_view archive) {
   const uint64_t tail = archive.size() - std::min(archive.size(), kEnd.size + kLongestComment);
   const size_t found = archive.substr(tail).rfind(kEnd.signature);
-  if (found == archive.npos)
-    fail_input("is incomplete: it ends before its ZIP directory. Download or copy it again.");
+  if (found == archive.npos || tail + found + kEnd.size > archive.size())
+    fail_input("is incomplete: the end of its ZIP directory is missing. Download or copy it again.");
   const uint64_t at = tail + found;
   if (at >= kLocator64.size && archive.substr(at - kLocator64.size).starts_with(kLocator64.signature)) {
     const std::string_view end =

@@ -1,4 +1,4 @@
-"""A 7B model is exported, and run and tuned in int4, in little memory. This needs 28 GB of disk for a while."""
+"""A 7B model is exported, and run and tuned in int4, in little memory. This needs 28 GB of disk."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Meta's and lit-llama's checkpoints, adapters and packed data, against a PyTorch model of their own layout."""
+"""Meta's and lit-llama's checkpoints, adapters and packed data, against PyTorch code of their layout."""
 
 import io
 import json

@@ -62,7 +62,7 @@ def assert_tokenizes_alike(model, file, text, folder):
 
 
 def their_scores(file, text, window, count, folder, *flags):
-    """The windows that llama-perplexity read, the log-probabilities of their second halves, and its result."""
+    """The windows llama-perplexity read, the log-probabilities of their second halves, and its result."""
     line = ["-m", file, "-f", text, "-c", window, "-b", window, "--chunks", count, *flags]
     done = run(program("llama-perplexity"), *line, "--save-all-logits", folder / "logits")
     with (folder / "logits").open("rb") as logits:
