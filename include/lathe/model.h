@@ -25,9 +25,10 @@ struct Hardware {
 };
 
 struct Loading {
-  std::string adapter;    // a folder or a hub name
-  bool any_base = false;  // accept an adapter that was trained on other weights
-  std::string quantize;   // "int8" or "int4"
+  std::string adapter;       // a folder, a hub name or a file of lit-llama
+  bool any_base = false;     // accept an adapter that was trained on other weights
+  std::string quantize;      // "int8" or "int4"
+  std::string prompt_style;  // "alpaca" or a template file; default: the adapter's, or else the model's own
 };
 
 struct Message {

@@ -28,6 +28,7 @@ class Loading(Hardware, total=False):
     adapter: StrPath | None
     any_base: bool
     quantize: Literal["int8", "int4"] | None
+    prompt_style: StrPath | None
 
 
 class Sampling(TypedDict, total=False):
@@ -50,6 +51,7 @@ class Sampling(TypedDict, total=False):
 class Training(Hardware, total=False):
     method: Literal["lora", "full", "adapter", "adapter-v2"]
     quantize: Literal["int8", "int4"] | None
+    prompt_style: StrPath | None
     lora_rank: int
     lora_alpha: float
     lora_dropout: float

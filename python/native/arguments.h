@@ -44,10 +44,16 @@ inline void read_into(Keywords& k, api::Hardware& o) {
   k.read("threads", o.threads);
 }
 
+// For an option that is a name or a path.
+inline void read_name(Keywords& k, const char* key, std::string& name) {
+  std::filesystem::path path;
+  k.read(key, path);
+  name = path.string();
+}
+
 inline void read_into(Keywords& k, api::Loading& o) {
-  std::filesystem::path adapter;
-  k.read("adapter", adapter);
-  o.adapter = adapter.string();
+  read_name(k, "adapter", o.adapter);
+  read_name(k, "prompt_style", o.prompt_style);
   k.read("any_base", o.any_base);
   k.read("quantize", o.quantize);
 }
@@ -86,6 +92,7 @@ inline void read_into(Keywords& k, api::Training& o) {
   k.read("max_length", o.max_length);
   k.read("seed", o.seed);
   k.read("quantize", o.quantize);
+  read_name(k, "prompt_style", o.prompt_style);
 }
 
 inline void read_into(Keywords& k, api::Finetuning& o) {

@@ -43,7 +43,8 @@ ModelChoice model_choice(const std::string& name, const Loading& loading) {
   return {.model = name,
           .adapter = loading.adapter,
           .any_base = loading.any_base,
-          .quantize = quantized_type(loading.quantize)};
+          .quantize = quantized_type(loading.quantize),
+          .prompt_style = loading.prompt_style};
 }
 
 lathe::Sampling sampling_options(const Sampling& s) {
@@ -76,6 +77,7 @@ FinetuneOptions finetune_options(const std::string& model, const Training& train
   o.method = chosen("method", training.method, method_names());
   o.quantize = quantized_type(training.quantize);
   check_method(o.method, o.quantize);
+  o.prompt_style = training.prompt_style;
   o.lora.rank = in_range("lora_rank", training.lora_rank, 1, 4096);
   o.lora.alpha = in_range("lora_alpha", training.lora_alpha, 1e-30, kHuge);
   o.lora.dropout = in_range("lora_dropout", training.lora_dropout, 0, 0.999999);

@@ -5,6 +5,7 @@
 #include "api/engine.h"
 #include "api/options.h"
 #include "core/interruption.h"
+#include "models/styling.h"
 #include "train/checkpoint.h"
 #include "train/trainer.h"
 
@@ -68,6 +69,7 @@ Trainer::Trainer(const std::string& model, const Training& training, const Hardw
   state_->engine = std::make_shared<Engine>(hardware, training.seed, [&](const Machine& machine) {
     lathe::Model loaded = lathe::Model::load(model);
     o.max_length = length_for(loaded, o.max_length, "max_length");
+    apply_prompt_style(loaded, o.prompt_style);
     apply_method(loaded, o.method, o.lora, o.quantize);
     plan = plan_training(loaded.graph(), machine, o.run.train, o.max_length - 1, false);
     require_fit(*plan, machine);

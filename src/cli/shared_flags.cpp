@@ -4,7 +4,7 @@ namespace lathe::cli {
 
 void add_model_flags(Flags& flags, ModelChoice& choice) {
   add_base_flags(flags, choice);
-  flags.add("--adapter", choice.adapter, "An adapter's folder or hub name");
+  flags.add("--adapter", choice.adapter, "An adapter's folder or hub name, or a .pth file of lit-llama");
 }
 
 void add_base_flags(Flags& flags, ModelChoice& choice) {

@@ -13,6 +13,7 @@
 #include "graph/llama_adapter.h"
 #include "graph/quantize.h"
 #include "models/adapter_kinds.h"
+#include "models/lit_llama_adapter.h"
 #include "models/saving.h"
 #include "models/styling.h"
 
@@ -96,6 +97,7 @@ Model load_base(const ModelChoice& choice, const AdapterFiles* adapter) {
 }
 
 void apply_adapter(Model& model, AdapterFiles adapter, const ModelChoice& choice) {
+  fit_lit_llama_adapter(adapter, model, /*keeps_style=*/!choice.prompt_style.empty());
   const size_t first = model.graph().parameters.size();
   add_described_parameters(model.graph(), adapter);
   const TensorFiles& file = adapter.weights;

@@ -4,11 +4,13 @@
 #include "core/json.h"
 #include "formats/hub.h"
 #include "formats/torch_file.h"
+#include "models/lit_llama_adapter.h"
 
 namespace lathe {
 
 AdapterFiles read_adapter(const std::string& name) {
   namespace fs = std::filesystem;
+  if (is_lit_llama_adapter(name)) return read_lit_llama_adapter(name);
   const Path folder = resolve_model(name, ModelFiles::weights), config = folder / kAdapterConfigFile,
              weights = folder / kAdapterWeightFile, older_weights = folder / "adapter_model.bin";
   if (!fs::exists(config))

@@ -24,9 +24,10 @@ void refuse_other_keys(const AdapterFiles& adapter, Keys own) {
       return std::find(keys.begin(), keys.end(), entry.key()) != keys.end();
     };
     if (lists(common) || lists(own) || !adapter.config().is_set(entry.key())) continue;
-    adapter.config().refuse(entry.key(),
-                            "Lathe does not support this setting, and it may change the result. Merge the "
-                            "adapter into its base with PEFT, and pass the result as --model.");
+    adapter.config().refuse(
+        entry.key(),
+        "Lathe does not support this setting. If it changes the result, merge the adapter "
+        "into its base with PEFT and pass that as --model. If not, remove it.");
   }
 }
 

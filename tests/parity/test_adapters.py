@@ -84,16 +84,33 @@ def test_adapting_queries_and_values_leaves_keys_alone(tiny, tmp_path):
         (GROUPED, {"target_modules": ["v_proj", "gate_proj"], "layers_to_transform": [0]}),
         (GROUPED, {"exclude_modules": ["k_proj"]}),
         ("gpt2", {"target_modules": ["c_attn"]}),
-        (GROUPED, {"rank_pattern": {"k_proj": 9, r"1\.mlp\.gate_proj": 1}, "alpha_pattern": {"[kv]_proj": 20}}),
+        (
+            GROUPED,
+            {"rank_pattern": {"k_proj": 9, r"1\.mlp\.gate_proj": 1}, "alpha_pattern": {"[kv]_proj": 20}},
+        ),
         (GROUPED, {"rank_pattern": {"^model.layers.0.*": 2, "proj": 7, "v_proj": 3}, "use_rslora": True}),
         (GROUPED, {"exclude_modules": r".*\.0\.mlp\..*"}),
-        ("gpt2", {"target_modules": ["c_proj", "transformer.h.0.mlp.c_fc"], "layers_to_transform": 1, "layers_pattern": "h"}),
+        (
+            "gpt2",
+            {
+                "target_modules": ["c_proj", "transformer.h.0.mlp.c_fc"],
+                "layers_to_transform": 1,
+                "layers_pattern": "h",
+            },
+        ),
     ],
     ids=str,
 )
 def test_we_load_an_adapter_from_peft(tiny, tmp_path, name, settings):
     model = save_peft_adapter(tiny(name), tmp_path, **settings)
     check_adapter(tiny(name), tmp_path, model, tmp_path / "merged")
+
+
+def test_ranks_and_scales_that_differ_within_a_fused_matrix_merge(tiny, tmp_path):
+    settings = {"rank_pattern": {"k_proj": 9, "gate_proj": 1}, "alpha_pattern": {"v_proj": 20}}
+    model = save_peft_adapter(tiny(GROUPED), tmp_path, **settings)
+    lathe("export", adapter=tmp_path, out=tmp_path / "merged")
+    assert_close(reference_log_probs(load(tmp_path / "merged"), ROWS), reference_log_probs(model, ROWS))
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +139,11 @@ def test_weights_in_the_older_file_load_too(tuned, adapter):
     assert lathe_log_probs(ROWS, adapter=adapter).equal(lathe_log_probs(ROWS, adapter=tuned))
 
 
+@pytest.mark.parametrize("file", [WEIGHTS, "adapter_config.json"])
+def test_a_file_in_place_of_its_folder_is_explained(tiny, tuned, file):
+    assert "Name an adapter's folder" in refusal_of(tuned / file, model=tiny("llama"))
+
+
 def test_prefixed_tensor_names_are_refused(adapter):
     save_file({"module." + name: t for name, t in load_file(adapter / WEIGHTS).items()}, adapter / WEIGHTS)
     message = refusal_of(adapter)
@@ -139,7 +161,10 @@ def test_a_missing_tensor_is_refused(adapter, matrix):
 
 def test_tensors_that_a_pattern_targets_must_be_there(adapter):
     edit_json(adapter / "adapter_config.json", target_modules=".*_proj")
-    save_file({key: t for key, t in load_file(adapter / WEIGHTS).items() if ".1.mlp.up" not in key}, adapter / WEIGHTS)
+    save_file(
+        {key: t for key, t in load_file(adapter / WEIGHTS).items() if ".1.mlp.up" not in key},
+        adapter / WEIGHTS,
+    )
     assert "missing: base_model.model.model.layers.1.mlp.up_proj" in refusal_of(adapter)
 
 
@@ -181,6 +206,11 @@ def test_a_base_with_other_weights_needs_a_flag(tiny, tuned, tmp_path):
         ("layers_to_transform", ["first"]),
         ("an_option_of_next_year", 1),
         ("modules_to_save", ["lm_head"]),
+        ("lora_bias", True),
+        ("layer_replication", [[0, 2], [1, 2]]),
+        ("trainable_token_indices", [0]),
+        ("target_parameters", ["mlp.up_proj.weight"]),
+        ("alora_invocation_tokens", [5, 6]),
         ("init_lora_weights", "pissa"),
         ("peft_type", "IA3"),
     ],

@@ -22,13 +22,15 @@ METHODS = ["adapter", "adapter-v2"]
 FIXTURES = Path(__file__).parent
 # Grouped heads, a tied head, biases, head norms, windows, and a fused matrix that is stored transposed.
 MODELS = ["deep", "qwen3-biases-windows", "gpt2-layer-scaled"]
+DEEP = llama(
+    num_hidden_layers=4, num_attention_heads=4, head_dim=32, intermediate_size=128, tie_word_embeddings=True
+)
 
 
 @pytest.fixture(scope="module")
 def base(tiny, tmp_path_factory):
     """As tiny(). "deep" has two layers with a prompt, so that gradients pass through one."""
-    settings = llama(num_hidden_layers=4, num_attention_heads=4, head_dim=32, intermediate_size=128)
-    deep = save_tiny_model(tmp_path_factory.mktemp("deep"), tie_word_embeddings=True, **settings)
+    deep = save_tiny_model(tmp_path_factory.mktemp("deep"), **DEEP)
     return lambda name: deep if name == "deep" else tiny(name)
 
 
@@ -46,11 +48,13 @@ def test_scores_and_samples_match_pytorch(base, tmp_path, name, method):
     assert (ours - lathe_log_probs(ROWS, model=base(name))).abs().max() > 100 * F32_TOLERANCE
     assert_close(ours, reference_log_probs(model, ROWS))
     for sample in run_on_ids("generate", ROWS, max_new_tokens=5, ignore_eos=True, json=True, **flags):
-        assert_close(sample["logprobs"], reference_log_probs(model, [sample["prompt_ids"] + sample["ids"]])[-5:])
+        assert_close(
+            sample["logprobs"], reference_log_probs(model, [sample["prompt_ids"] + sample["ids"]])[-5:]
+        )
 
 
 def second_step(model, folder, method, rows=UNEVEN, **flags):
-    """The gates start at zero, and so do the prompts' gradients. Gives the folders before and after step 2."""
+    """The gates start at zero, and so do the prompts' gradients. Gives the results of steps 1 and 2."""
     flags |= REVEAL_GRADIENT | {"model": model, "method": method, "beta1": 0, "schedule": "constant"}
     return [finetune(folder / str(steps), rows, steps=steps, **flags) for steps in (1, 2)]
 
@@ -58,7 +62,11 @@ def second_step(model, folder, method, rows=UNEVEN, **flags):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(
     ("name", "flags"),
-    [*((name, {}) for name in MODELS), ("deep", {"recompute": "blocks", "max_tokens": 240}), ("deep", {"recompute": "cheap"})],
+    [
+        *((name, {}) for name in MODELS),
+        ("deep", {"recompute": "blocks", "max_tokens": 240}),
+        ("deep", {"recompute": "cheap"}),
+    ],
     ids=str,
 )
 def test_every_gradient_matches_pytorch(base, tmp_path, name, flags, method):
@@ -74,7 +82,9 @@ def test_a_fresh_adapter_changes_nothing(base, tmp_path, method):
     assert lathe_log_probs(ROWS, adapter=tmp_path).equal(lathe_log_probs(ROWS, model=base("deep")))
 
 
-@pytest.mark.parametrize(("method", "count", "layers"), [("adapter", 1_229_760, 30), ("adapter-v2", 4_279_744, 32)])
+@pytest.mark.parametrize(
+    ("method", "count", "layers"), [("adapter", 1_229_760, 30), ("adapter-v2", 4_279_744, 32)]
+)
 def test_the_size_at_7b_and_the_depth_of_backward(method, count, layers):
     plan = json.loads(lathe("explain", shape="llama-7b", method=method, json=True).stdout)
     assert plan["trained_parameters"] == count
@@ -96,7 +106,15 @@ def test_ranks_and_a_resume_give_the_losses_of_an_unbroken_run(base, tmp_path, z
 @pytest.mark.parametrize("dtype", ["bf16", "fp8"])
 def test_narrow_arithmetic_learns_as_f32_does(base, tmp_path, dtype):
     def fall(dtype):
-        out = finetune(tmp_path / dtype, UNEVEN[:3], model=base("deep"), method="adapter-v2", steps=8, lr=1e-2, dtype=dtype)
+        out = finetune(
+            tmp_path / dtype,
+            UNEVEN[:3],
+            model=base("deep"),
+            method="adapter-v2",
+            steps=8,
+            lr=1e-2,
+            dtype=dtype,
+        )
         return metrics_of(out)[0]["loss"] - metrics_of(out)[-1]["loss"]
 
     assert fall(dtype) == pytest.approx(fall("f32"), rel=0.1)
@@ -130,6 +148,24 @@ def test_faulty_files_are_refused(base, random_adapters, tmp_path):
     assert "has shape" in refusal("generate", **flags)
     edit_json(folder / "adapter_config.json", format_version=2)
     assert '"format_version"' in refusal("generate", **flags)
+
+
+def test_an_adapter_knows_its_base_and_its_prompt_style(base, tmp_path):
+    other = save_tiny_model(tmp_path / "other", seed=1, **DEEP)
+    rows, flags = (
+        [{"instruction": "Add.", "output": "3"}],
+        {"prompt": "Hi", "max_new_tokens": 1, "json": True},
+    )
+
+    def prompt_of(**source):
+        return json.loads(lathe("generate", **source, **flags).stdout)["prompt_ids"]
+
+    styled = prompt_of(model=base("deep"), prompt_style="alpaca")
+    assert styled != prompt_of(model=base("deep"))
+    for method in METHODS:
+        out = finetune(tmp_path / method, rows, model=base("deep"), method=method, prompt_style="alpaca")
+        assert prompt_of(adapter=out) == styled
+        assert "--any-base" in refusal("generate", model=other, adapter=out, **flags)
 
 
 def test_a_model_without_attention_is_refused():
@@ -188,8 +224,8 @@ def joined_for_litgpt(name, tensors):
 @pytest.mark.long
 @pytest.mark.parametrize("method", METHODS)
 def test_logits_and_gradients_match_litgpt(tmp_path, method):
-    """Install LitGPT apart, as it needs an older hub client. It lays out the prompt's keys and values group by
-    group, unlike the tokens', so it follows the paper only where there is one group."""
+    """Install LitGPT apart, as it needs an older hub client. It lays out the prompt's keys and values group
+    by group, unlike the tokens', so it follows the paper only where there is one group."""
     theirs = pytest.importorskip("litgpt." + method.replace("-", "_"))
     base = save_tiny_model(tmp_path / "base", **llama(num_hidden_layers=4, num_key_value_heads=1))
     first, second = second_step(base, tmp_path, method)

@@ -139,14 +139,26 @@ def test_a_weighted_step_is_that_of_torch(folder, reference):
     assert step.grad_norm == pytest.approx(norm.item(), rel=1e-4)
 
 
-def test_a_trainers_model_sees_each_step(folder, model, tmp_path):
-    trainer = lathe.Trainer(folder, lr=0.01, **HARDWARE)
+@pytest.mark.parametrize(("method", "quantize"), [("lora", None), ("adapter", None), ("adapter-v2", "int8")])
+def test_a_trainers_model_sees_each_step(folder, tmp_path, method, quantize):
+    options = HARDWARE | {"quantize": quantize}
+    model, trainer = lathe.Model(folder, **options), lathe.Trainer(folder, method=method, lr=0.01, **options)
     tuned = trainer.model
     trainer.step([lathe.Example(tuned.encode("The"), tuned.encode(" owl"))])
     trainer.save(tmp_path)
     [own] = tuned.score("The owl")
-    assert own == pytest.approx(lathe.Model(adapter=tmp_path, **HARDWARE).score("The owl")[0], abs=1e-4)
+    assert own == pytest.approx(lathe.Model(adapter=tmp_path, **options).score("The owl")[0], abs=1e-4)
     assert sum(own[2:]) > sum(model.score("The owl")[0][2:])
+
+
+def test_a_prompt_style_is_saved_with_the_result(folder, tmp_path):
+    options = HARDWARE | {"prompt_style": "alpaca"}
+    lathe.finetune(folder, QUESTIONS, tmp_path / "a", steps=1, **options)
+    lathe.Trainer(folder, method="adapter", **options).save(tmp_path / "b")
+    tuned = [lathe.Model(adapter=tmp_path / name, **HARDWARE) for name in "ab"]
+    for model in (lathe.Model(folder, **options), *tuned):
+        text = model.decode(model.encode_chat([{"role": "user", "content": "Hi"}]))
+        assert text.endswith("### Instruction:\nHi\n\n### Response:")
 
 
 def test_chats_take_the_models_template(folder, tmp_path):
