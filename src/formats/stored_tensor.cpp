@@ -33,7 +33,7 @@ void StoredTensor::read(int64_t first, int64_t count, void* to, DType to_type) c
 
 void StoredTensor::release() const {
   if (recipe) return recipe->release();
-  if (!bytes.empty()) file->release(bytes);
+  if (file && !bytes.empty()) file->release(bytes);
 }
 
 bool hold_the_same(const StoredTensor& a, const StoredTensor& b) {
