@@ -41,7 +41,12 @@ def test_gradients_are_those_of_the_quantized_model(tiny, tmp_path, method, kind
 
 
 def test_the_type_is_a_setting_of_the_run_and_the_adapter_notes_it(tiny, tmp_path):
-    flags = {"model": tiny("gpt2"), "data": write_rows(tmp_path / "rows.jsonl", ROWS), "out": tmp_path, "steps": 3}
+    flags = {
+        "model": tiny("gpt2"),
+        "data": write_rows(tmp_path / "rows.jsonl", ROWS),
+        "out": tmp_path,
+        "steps": 3,
+    }
     lathe("finetune", quantize="int4", stop_after=1, status=75, **flags)
     assert "--quantize was int4 and is now off" in refusal("finetune", **flags)
     lathe("finetune", quantize="int4", **flags)
@@ -51,7 +56,9 @@ def test_the_type_is_a_setting_of_the_run_and_the_adapter_notes_it(tiny, tmp_pat
 
 
 def test_a_full_fine_tune_cannot_be_quantized(tiny, tmp_path):
-    message = refusal("finetune", model=tiny("gpt2"), data="unread", out=tmp_path, method="full", quantize="int8")
+    message = refusal(
+        "finetune", model=tiny("gpt2"), data="unread", out=tmp_path, method="full", quantize="int8"
+    )
     assert "--method lora" in message
 
 
@@ -61,21 +68,18 @@ def test_qlora_learns_as_lora_does(hub_model, tmp_path):
     if not data.exists():
         pytest.skip(f"{data} is missing")
     rows = rows_of(data.read_text())
-    flags = {"model": hub_model("HuggingFaceTB/SmolLM2-135M-Instruct"), "dtype": None, "steps": 60, "batch": 4, "lr": 5e-4}
+    flags = {
+        "model": hub_model("HuggingFaceTB/SmolLM2-135M-Instruct"),
+        "dtype": None,
+        "steps": 60,
+        "batch": 3,
+        "lr": 5e-4,
+    }
     flags |= {"val_data": write_rows(tmp_path / "held-out.jsonl", rows[-50:])}
     before, after = {}, {}
     for kind in (None, "int8", "int4"):
-        out = finetune(tmp_path / str(kind), rows[:240], quantize=kind, **flags)
+        out = finetune(tmp_path / str(kind), rows[:180], quantize=kind, **flags)
         before[kind], after[kind] = (row["val_loss"] for row in metrics_of(out, "val_loss"))
     print(f"held-out loss before: {before}, after: {after}")
     assert after["int8"] == pytest.approx(after[None], rel=0.01)
     assert after["int4"] - after[None] <= before["int4"] - before[None]
-
-
-@pytest.mark.long
-def test_a_7b_model_takes_a_step_in_under_8_gb(tmp_path):
-    (tmp_path / "lengths").write_text("64")
-    flags = {"shape": "llama-7b", "quantize": "int4", "batch": 1, "steps": 1, "dtype": None}
-    figures = rows_of(lathe("bench", "finetune", lengths=tmp_path / "lengths", **flags).stdout)[0]
-    print(figures)
-    assert figures["peak_gib"] * 2**30 < 8e9

@@ -37,7 +37,7 @@ UNEVEN = pairs([1, 2, 49, 199])
 
 
 def finetune(folder, rows, **flags):
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     data = write_rows(folder / "rows.jsonl", rows)
     lathe("finetune", data=data, out=folder, no_shuffle=True, **{"batch": len(rows), "steps": 1} | flags)
     return folder
