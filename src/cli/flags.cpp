@@ -216,8 +216,11 @@ void Flags::add_words(const std::string& name, std::vector<std::string>& values,
 
 void Flags::add_list(const std::string& name, const std::string& type, const std::string& help,
                      std::function<void(const std::vector<std::string>&)> set) {
-  const auto take = [set = std::move(set)](const CLI::results_t& results) {
-    set(last_occurrence(results));
+  const auto take = [name, set = std::move(set)](const CLI::results_t& results) {
+    const std::vector<std::string> words = last_occurrence(results);
+    if (std::ssize(words) + std::count(results.begin(), results.end(), "") < std::ssize(results))
+      warn(fmt::format("only the last {0} counts. To use several, list them after one {0}.", name));
+    set(words);
     return true;
   };
   state_->keep(state_->app.add_option(name, CLI::callback_t(take), help))

@@ -93,9 +93,9 @@ int score(Invocation& call) {
   if (!call.parse()) return kDone;
   const std::vector<Path> files = data_files(inputs);
   if (files.empty()) fail_input("name a file to score with --input.");
-  const bool rows = holds_rows(files[0], key);
+  const bool rows = holds_rows(files[0]);
   for (const Path& file : std::span(files).subspan(1)) {
-    if (holds_rows(file, key) != rows)
+    if (holds_rows(file) != rows)
       fail_input("of {} and {}, one holds rows and the other text. Score them apart.", files[0].string(),
                  file.string());
   }

@@ -51,7 +51,7 @@ Json standard_call(const Json& written) {
   if (!arguments.is_object())
     fail_input("a tool call's arguments are of type {}. Make them a JSON object.", arguments.type_name());
   Json call = Json::object();
-  if (const Json* id = find_any(written, {"call_id", "id"})) call["id"] = *id;
+  if (const Json* id = find_any(written, {"id", "call_id"})) call["id"] = *id;
   call["type"] = "function";
   call["function"] = {{"name", text_of(require_field(function, "name"), "name")}, {"arguments", arguments}};
   return call;
@@ -103,7 +103,9 @@ Json with_items_as_messages(const Json& items) {
     const bool is_call = type && *type == "function_call";
     if (is_call) {
       if (!follows_call) messages.push_back({{"role", "assistant"}});
-      messages.back()["tool_calls"].push_back(item);
+      Json call = item;
+      if (call.contains("call_id")) call.erase("id");  // which names the item, and not the call
+      messages.back()["tool_calls"].push_back(std::move(call));
     } else if (type && *type == "function_call_output") {
       messages.push_back({{"role", "tool"},
                           {"content", require_field(item, "output")},

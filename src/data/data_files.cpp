@@ -1,6 +1,8 @@
 #include "data/data_files.h"
 
 #include <algorithm>
+#include <map>
+#include <set>
 
 #include "core/error.h"
 #include "core/progress.h"
@@ -11,6 +13,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
+Path without_compression(Path path) {
+  while (is_one_of(lower_case(path.extension().string()), {".gz", ".gzip", ".zst", ".zstd"}))
+    path.replace_extension();
+  return path;
+}
+
 // What lies beside a published data set, and what Windows and Excel leave in folders.
 bool is_packaging(const Path& file) {
   const std::string name = lower_case(file.filename().string());
@@ -20,21 +28,30 @@ bool is_packaging(const Path& file) {
                           "desktop.ini", "thumbs.db"});
 }
 
-std::vector<Path> visible_files(const Path& folder) {
-  std::vector<Path> files;
+// A folder that a link leads to again, as "latest" might, is listed once.
+void list_visible(const Path& folder, std::set<Path>& seen, std::vector<Path>& files) {
   std::error_code error, ignored;
-  fs::recursive_directory_iterator entry(folder, fs::directory_options::follow_directory_symlink, error);
-  for (; !error && entry != fs::end(entry); entry.increment(error)) {
-    const std::string name = entry->path().filename().string();
-    if (name.starts_with('.') || name == "__MACOSX") {
-      entry.disable_recursion_pending();
-    } else if (!entry->is_directory(ignored) && !is_packaging(name)) {
-      files.push_back(entry->path());
-    }
-  }
+  if (!seen.insert(fs::weakly_canonical(folder, ignored)).second) return;
+  std::set<Path> entries;
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::end(entry); entry.increment(error))
+    entries.insert(entry->path());
   if (error)
     fail_input("{}: cannot list its files: {}. Name them one by one.", folder.string(), error.message());
-  std::sort(files.begin(), files.end());
+  for (const Path& path : entries) {
+    const std::string name = path.filename().string();
+    if (name.starts_with('.') || name == "__MACOSX") continue;
+    if (fs::is_directory(path, ignored)) {
+      list_visible(path, seen, files);
+    } else if (!is_packaging(name)) {
+      files.push_back(path);
+    }
+  }
+}
+
+std::vector<Path> visible_files(const Path& folder) {
+  std::set<Path> seen;
+  std::vector<Path> files;
+  list_visible(folder, seen, files);
   return files;
 }
 
@@ -72,6 +89,17 @@ void refuse_mixed_splits(const Path& folder, const std::vector<Path>& files) {
              folder.string(), training.string(), held_out.string());
 }
 
+// Such as a.jsonl beside a.jsonl.gz or a.csv.
+void warn_of_copies(const std::vector<Path>& files) {
+  std::map<Path, Path> by_stem;
+  for (const Path& file : files) {
+    const auto [other, is_new] = by_stem.try_emplace(without_compression(file).replace_extension(), file);
+    if (is_new) continue;
+    return warn(fmt::format("{} and {} are both read. If one is a copy, name the files that you mean.",
+                            other->second.string(), file.string()));
+  }
+}
+
 std::vector<Path> read_folder(const Path& folder) {
   const std::vector<Path> all = visible_files(folder);
   std::vector<Path> data = data_among(all);
@@ -82,6 +110,7 @@ std::vector<Path> read_folder(const Path& folder) {
         folder.string(), all.empty() ? "" : fmt::format(" (found {})", all[0].filename().string()));
   }
   refuse_mixed_splits(folder, data);
+  warn_of_copies(data);
   if (data.size() < all.size()) {
     const Path& other = *std::mismatch(data.begin(), data.end(), all.begin()).second;
     warn(fmt::format("{}: left out {} of {} files, such as {}. Name them if they are data too.",
@@ -94,8 +123,7 @@ std::vector<Path> read_folder(const Path& folder) {
 }  // namespace
 
 std::optional<DataFormat> format_by_name(const Path& path) {
-  const std::string extension = lower_case(path.extension().string());
-  if (is_one_of(extension, {".gz", ".gzip", ".zst", ".zstd"})) return format_by_name(path.stem());
+  const std::string extension = lower_case(without_compression(path).extension().string());
   if (is_one_of(extension, {".json", ".jsonl", ".ndjson"})) return DataFormat::json;
   if (is_one_of(extension, {".txt", ".text", ".md"})) return DataFormat::text;
   if (is_one_of(extension, {".csv", ".tsv"})) return DataFormat::table;

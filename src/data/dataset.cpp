@@ -58,7 +58,7 @@ struct EncodedRow {
   Example example;
   int64_t full_length = 0;
   bool has_answer = false;  // before it was cut
-  bool answer_is_blank = false;
+  bool prompt_is_blank = false, answer_is_blank = false;
   bool is_marked_bad = false;
   TemplateGaps gaps;
 };
@@ -69,6 +69,7 @@ EncodedRow encode_row(const Json& json, const RowShape& shape, const TextFormat&
   check_same_shape(json, shape);
   Example& example = row.example = lay_out_example(content, format, row.gaps);
   const auto* pair = std::get_if<Pair>(&content);
+  row.prompt_is_blank = pair && trimmed(pair->request()).empty();
   row.answer_is_blank = pair && trimmed(pair->completion).empty();
   row.is_marked_bad = is_marked_bad(json, shape);
   row.full_length = std::ssize(example.ids);
@@ -90,6 +91,7 @@ class RowSorter {
     if (row.has_answer) longest_ = std::max(longest_, row.full_length);
     if (trains_anything(row.example)) {
       if (row.full_length > max_length_) cut_short_.push_back(line);
+      if (row.prompt_is_blank) unprompted_.push_back(line);
       if (row.answer_is_blank) blank_.push_back(line);
       if (row.is_marked_bad) marked_bad_.push_back(line);
       dataset_.examples.add(row.example);
@@ -123,6 +125,7 @@ class RowSorter {
     report(cut_away_, "dropped", fmt::format("whose answer starts after {} tokens", max_length_),
            " " + raise);
     report(unanswered_, "dropped", "with nothing to train on", "");
+    report(unprompted_, "kept", "whose prompt is blank", "");
     report(blank_, "kept", "whose answer is blank", " They teach the model to stop at once.");
     report(marked_bad_, "kept", "whose label is false", " If that marks a bad answer, remove them.");
   }
@@ -143,7 +146,7 @@ class RowSorter {
   Dataset& dataset_;
   int64_t max_length_, rows_ = 0, longest_ = 0;
   TemplateGaps gaps_;
-  std::vector<int64_t> cut_short_, cut_away_, unanswered_, blank_, marked_bad_;  // lines
+  std::vector<int64_t> cut_short_, cut_away_, unanswered_, unprompted_, blank_, marked_bad_;  // lines
 };
 
 // Returns the kind of its examples.

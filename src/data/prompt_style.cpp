@@ -77,7 +77,8 @@ StyleLayout read_layout(std::string_view written, const std::string& file) {
   }
   if (contains(closing, kInstruction) || contains(closing, kInput) || contains(closing, kOutput))
     fail_input("{}: a place follows {}. Make the answer the last one.", file, kOutput);
-  return {request, without_input(request), closing};
+  // Blank lines at the end of the file would be trained as the end of every answer.
+  return {request, without_input(request), trimmed(closing).empty() ? "" : closing};
 }
 
 // A line of Jinja that writes `text`, with the given expressions in its places.

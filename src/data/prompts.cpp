@@ -89,22 +89,29 @@ std::vector<TokenId> encode_chat(const Json& messages, const Json& tools, const 
 std::vector<PromptRow> read_prompts(const Path& path, const std::string& prompt_key, const TextFormat& format,
                                     PromptUse use, int64_t vocabulary) {
   std::vector<PromptRow> prompts;
+  bool loses_input = false;
   for (RecordFile file(path, true, {.prompt = prompt_key});; file.next_block()) {
     for (int64_t index = 0; index < file.size(); ++index) {
       file.visit(index, [&](const Json& row) {
         prompts.push_back({row_ids(row, prompt_key, format, use, vocabulary), file.line(index)});
         if (prompts.back().ids.empty()) fail_input("the prompt is empty. Fill it in or remove the row.");
+        loses_input = loses_input || (prompt_key.empty() && has_instance_input(row));
       });
     }
-    if (file.is_last_block()) return prompts;
+    if (file.is_last_block()) break;
   }
+  if (loses_input) {
+    warn(fmt::format(
+        "{}: the inputs under \"instances\" are not read here. Put \"input\" beside \"instruction\".",
+        path.string()));
+  }
+  return prompts;
 }
 
-bool holds_rows(const Path& path, const std::string& prompt_key) {
+bool holds_rows(const Path& path) {
   if (const auto named = format_by_name(path)) return named != DataFormat::text;
   std::error_code ignored;
-  return !std::filesystem::is_regular_file(path, ignored) ||
-         RecordFile(path, false, {.prompt = prompt_key}).holds_rows();
+  return !std::filesystem::is_regular_file(path, ignored) || RecordFile(path, false).holds_rows();
 }
 
 std::string read_text(const Path& path) { return decode_text_file(path); }

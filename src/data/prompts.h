@@ -32,9 +32,8 @@ struct PromptRow {
 std::vector<PromptRow> read_prompts(const Path& path, const std::string& prompt_key, const TextFormat& format,
                                     PromptUse use, int64_t vocabulary);
 
-// Whether a file holds rows rather than plain text, by its name or else its start. A pipe counts as
-// rows.
-bool holds_rows(const Path& path, const std::string& prompt_key = "");
+// Whether a file holds rows rather than plain text, by its name or else its start. A pipe counts as rows.
+bool holds_rows(const Path& path);
 
 // A whole text file: UTF-8, without its byte-order mark, with "\n" line ends.
 std::string read_text(const Path& path);

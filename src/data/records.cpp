@@ -82,11 +82,11 @@ bool RecordFile::starts_table(std::optional<DataFormat> named, bool expect_rows,
   const bool is_named_table = named == DataFormat::table;
   extend_text(kTopBytes);
   std::string_view top = std::string_view(text_).substr(0, kTopBytes);
-  // Prose has words such as "question" between commas too, so it takes more to make it a table.
+  // Prose has words such as "question" between commas too, so only a name or a flag makes a file a table.
   if (!is_named_table && !expect_rows) top = top.substr(0, top.find('\n'));
   TableHeader header = TableHeader::find(top, keys);
   if (!is_named_table && (header.evidence() == 0 || (header.width() < 2 && !expect_rows))) return false;
-  if (!is_named_table && !expect_rows && (named || header.evidence() < 2)) {
+  if (!is_named_table && !expect_rows) {
     warn(fmt::format("{}: read as plain text. If it is a table, name it .csv.", name_));
     return false;
   }
@@ -140,15 +140,21 @@ void RecordFile::find_rows() {
     }
     extend_text(std::min(2 * text_.size() + 1, kLongestRow));
   }
-  if (is_last_block()) report_skipped();
+  if (is_last_block()) report_odd_rows();
 }
 
-void RecordFile::report_skipped() const {
+void RecordFile::report_odd_rows() const {
   if (empty_rows_ > 0)
     warn(fmt::format("{}: rows skipped because every cell is empty: {}", name_, format_count(empty_rows_)));
   if (repeated_headers_ > 0)
     warn(fmt::format("{}: rows skipped because they repeat the header: {}", name_,
                      format_count(repeated_headers_)));
+  if (short_rows_ > 0) {
+    warn(fmt::format(
+        "{}:{}: this row has fewer cells than the header, and is read all the same (such rows: {}). "
+        "Remove any that is a footer, and quote cells that hold a line break.",
+        name_, first_short_line_, format_count(short_rows_)));
+  }
 }
 
 void RecordFile::split_table() {
@@ -164,6 +170,7 @@ void RecordFile::split_table() {
       ++repeated_headers_;
     } else {
       std::string fault = header.fault_of(row, rest.substr(0, row.length));
+      if (fault.empty() && row.cells.size() < header.width() && ++short_rows_ == 1) first_short_line_ = line_;
       records_.push_back({{}, line_, std::move(row.cells), std::move(fault)});
       if (!records_.back().fault.empty())
         return;  // visit() reports it, after any fault in the rows before it

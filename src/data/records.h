@@ -60,7 +60,7 @@ class RecordFile {
   void split_json();
   void split_table();
   void advance(size_t bytes);
-  void report_skipped() const;
+  void report_odd_rows() const;
   Json parse(const Record& record) const;
 
   std::string name_;
@@ -71,7 +71,7 @@ class RecordFile {
   bool holds_rows_ = false;
   std::optional<TableHeader> header_;  // of a table
   std::vector<Record> records_;
-  int64_t empty_rows_ = 0, repeated_headers_ = 0;
+  int64_t empty_rows_ = 0, repeated_headers_ = 0, short_rows_ = 0, first_short_line_ = 0;
   // Where the splitting stands.
   size_t split_bytes_ = 0;
   int64_t line_ = 1, open_array_line_ = 0;

@@ -136,6 +136,11 @@ bool is_marked_bad(const Json& row, const RowShape& shape) {
          (*label == false || (label->is_string() && plain_name(label->get<std::string>()) == "false"));
 }
 
+bool has_instance_input(const Json& row) {
+  const Json* input = find_field(row, "instances.0.input");
+  return input && input->is_string() && !trimmed(input->get_ref<const std::string&>()).empty();
+}
+
 RowShape find_example_shape(const Json& row, const RowKeys& keys) {
   if (!keys.prompt.empty() || !keys.completion.empty() || !keys.text.empty()) return named_shape(row, keys);
   for (const KnownShape& known : kKnownShapes) {
@@ -166,6 +171,7 @@ std::optional<RowShape> find_prompt_shape(const Json& row, const std::string& pr
   for (const bool with_answer : {true, false}) {
     for (const KnownShape& known : kKnownShapes) {
       if (with_answer && known.first == std::string_view("text")) continue;
+      if (known.second == std::string_view(kFirstInstance)) continue;
       if (find_any(row, {known.first}) && (!with_answer || has(row, known.second)))
         return RowShape{known.kind, known.first, with_answer ? known.second : ""};
     }
@@ -189,7 +195,9 @@ RowContent read_row(const Json& row, const RowShape& shape) {
   Pair pair{.system = system, .alpaca = shape.kind == "alpaca"};
   if (!first_is_list) {
     pair.prompt = text_of(first, shape.first);
-    pair.input = optional_text(row, shape, {"input", "context", "instances.0.input"});
+    pair.input = shape.second == kFirstInstance
+                     ? optional_text(row, shape, {"instances.0.input", "input", "context"})
+                     : optional_text(row, shape, {"input", "context"});
   }
   if (second && !second_is_list) pair.completion = text_of(*second, shape.second);
   if (!first_is_list && !second_is_list && !has_history) return pair;

@@ -43,6 +43,9 @@ void check_same_shape(const Json& row, const RowShape& shape);
 // The shape of a row that needs no answer; `second` is empty if it has none. Empty if no key is known.
 std::optional<RowShape> find_prompt_shape(const Json& row, const std::string& prompt_key);
 
+// Self-Instruct's, which training reads and a prompt leaves out.
+bool has_instance_input(const Json& row);
+
 // Unpaired preference data holds bad answers too, with the label false.
 bool is_marked_bad(const Json& row, const RowShape& shape);
 

@@ -37,6 +37,15 @@ bool starts_named_path(const std::string& plain, const RowKeys& keys) {
   return any_named(keys, [&](const std::string& path) { return path.starts_with(plain + "."); });
 }
 
+bool each_line_has_tabs(std::string_view text, int64_t tabs) {
+  while (!text.empty()) {
+    const std::string_view line = text.substr(0, text.find('\n'));
+    if (std::count(line.begin(), line.end(), '\t') != tabs) return false;
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
+  }
+  return true;
+}
+
 // Empty unless the cell is a list in JSON's or Python's spelling, or else an object.
 std::optional<Json> structure_in(std::string_view cell) {
   cell = trimmed(cell);
@@ -130,11 +139,13 @@ std::string TableHeader::fault_of(const CellRow& row, std::string_view text) con
   if (row.cells.size() > width() &&
       !std::all_of(row.cells.begin() + std::ssize(names_), row.cells.end(), is_blank))
     return fmt::format("this row has {} cells, but the header has {}. {}", row.cells.size(), width(), kQuote);
-  if (dialect_.separator != '\t') return "";
   const int64_t lines = 1 + std::count(text.begin(), text.end() - 1, '\n');
-  if (lines > 1 && std::count(text.begin(), text.end(), '\t') == lines * (std::ssize(names_) - 1))
-    return fmt::format("this may be one row with a quoted cell, or {} rows with quotes in their text. {}",
-                       lines, kQuote);
+  if (dialect_.separator == '\t' && lines > 1 && each_line_has_tabs(text, std::ssize(names_) - 1)) {
+    return fmt::format(
+        "this may be one row with a quoted cell, or {} rows with quotes in their text. Save the file as CSV "
+        "or JSONL.",
+        lines);
+  }
   return "";
 }
 

@@ -38,7 +38,7 @@ namespace {
 
 constexpr size_t kStoredBytes = 128 << 10;
 // Text and rows pack 3 to 30 times. A small file may grow as it likes.
-constexpr int64_t kMostGrowth = 300, kFreeBytes = 64 << 20, kLookAheadBytes = 1 << 20;
+constexpr int64_t kMostGrowth = 300, kFreeBytes = 256 << 20, kLookAheadBytes = 1 << 20;
 
 class Gzip : public ByteStream::Codec {
  public:

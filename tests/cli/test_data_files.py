@@ -56,14 +56,18 @@ def as_table(rows, spell=str, **dialect):
     text = io.StringIO()
     writer = csv.writer(text, **dialect)
     writer.writerow(rows[0])
-    writer.writerows([spell(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in rows)
+    writer.writerows(
+        [spell(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in rows
+    )
     return text.getvalue()
 
 
 def as_zstd(data):
     """A frame of stored blocks."""
     blocks = [data[at : at + 2**16] for at in range(0, len(data), 2**16)] + [b""]
-    return b"\x28\xb5\x2f\xfd\0\x38" + b"".join((len(b) << 3 | (not b)).to_bytes(3, "little") + b for b in blocks)
+    return b"\x28\xb5\x2f\xfd\0\x38" + b"".join(
+        (len(b) << 3 | (not b)).to_bytes(3, "little") + b for b in blocks
+    )
 
 
 def shouted(value, key=""):
@@ -79,7 +83,9 @@ def shouted(value, key=""):
 
 def text_saved_again(folder, text, extension):
     data = text.encode()
-    yield write(folder / f"bom{extension}", text.replace("\r\n", "\n").replace("\n", "\r\n").encode("utf-8-sig"))
+    yield write(
+        folder / f"bom{extension}", text.replace("\r\n", "\n").replace("\n", "\r\n").encode("utf-8-sig")
+    )
     yield write(folder / f"wide{extension}", text.encode("utf-16"))
     yield write(folder / f"packed{extension}.gz", gzip.compress(data, 1))
     yield write(folder / f"packed{extension}.zst", as_zstd(data))
@@ -93,7 +99,8 @@ def rows_saved_again(folder, rows):
     yield [write(folder / "array.json", json.dumps(shouted(rows), indent=2))]
     yield [write(folder / "tabs.tsv", as_table(rows, json.dumps, delimiter="\t"))]
     table = as_table(shouted(rows), delimiter=";", quoting=csv.QUOTE_ALL, lineterminator="\n\n")
-    yield [write(folder / "titled.csv", "Questions, answers;;\n;;\n" + table + ";;\n")]
+    blank = ";" * (len(rows[0]) - 1) + "\n"
+    yield [write(folder / "titled.csv", "Questions, answers" + blank * 2 + table + blank)]
     if len(rows) > 1:
         half = len(rows) // 2
         parts = [write(folder / "parts/a.csv", as_table(rows[:half]))]
@@ -114,7 +121,9 @@ def test_every_way_of_saving_gives_the_same_rows(model, tmp_path, rows):
 
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(
-    cells=st.lists(st.text(" ,;|\n\"'\\[]{}0é", max_size=8).map(lambda cell: cell + "."), min_size=1, max_size=9),
+    cells=st.lists(
+        st.text(" ,;|\n\"'\\[]{}0é", max_size=8).map(lambda cell: cell + "."), min_size=1, max_size=9
+    ),
     delimiter=st.sampled_from(",;|\t"),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     columns=st.sampled_from([["text"], ["text", "note"], ["", "note", "text"]]),
@@ -141,7 +150,9 @@ def test_cells_are_what_pythons_writer_was_given(tmp_path_factory, cells, delimi
 def test_hand_made_tables(model, tmp_path, name, table, prompt):
     clean = write_rows(tmp_path / "clean.jsonl", [{"prompt": prompt, "completion": "b"}])
     flags = {"model": model, "prompt_key": "prompt", "dry_run": True}
-    reports = [lathe("finetune", data=path, **flags).stdout for path in (write(tmp_path / name, table), clean)]
+    reports = [
+        lathe("finetune", data=path, **flags).stdout for path in (write(tmp_path / name, table), clean)
+    ]
     assert reports[0].split("\n")[1:] == reports[1].split("\n")[1:]
 
 
@@ -170,7 +181,7 @@ def test_what_is_skipped_is_counted(model, tmp_path):
         ("a.csv", "prompt,completion\n", ["holds no rows"]),
         ("a.csv", "text,n\na" + "," * 20000, ["a.csv:2: ", "16384 cells"]),
         ("a.csv", b"text\ncaf\xe9\n", ["a.csv:2: ", "cp1252"]),
-        ("a.tsv", 'prompt\tcompletion\n"a\tb\nc"\td\n', ["a.tsv:2: ", "or 2 rows"]),
+        ("a.tsv", 'prompt\tcompletion\n"a\tb\nc"\td\n', ["a.tsv:2: ", "or 2 rows", "as CSV"]),
         ("a.tar", b"a".ljust(257, b"\0") + b"ustar", ["tar archive"]),
         ("a.jsonl", '{"text": ' + "[" * 100000, ["a.jsonl:1: ", "nested"]),
         ("a.jsonl", '{"prompt": "a", "chosen": "b", "rejected": "c"}', ["--completion-key chosen"]),
@@ -194,6 +205,47 @@ def test_a_folder_that_is_ambiguous_is_refused(model, tmp_path):
     write_rows(tmp_path / "train-00.jsonl", PAIRS)
     write_rows(tmp_path / "test.jsonl", PAIRS)
     assert "held-out data (test.jsonl)" in refusal("finetune", model=model, data=tmp_path, dry_run=True)
+
+
+def test_data_that_would_be_read_twice_or_lost_is_not_passed_over(model, tmp_path):
+    (tmp_path / "v1").mkdir()
+    rows = write_rows(tmp_path / "v1/a.jsonl", PAIRS)
+    (tmp_path / "latest").symlink_to("v1")
+    (tmp_path / "v1/up").symlink_to("..")
+    assert ids_in(model, tmp_path) == ids_in(model, rows)
+    copy = write(tmp_path / "v1/a.csv.gz", gzip.compress(as_table(PAIRS).encode()))
+    assert "a.jsonl are both read" in lathe("score", model=model, input=tmp_path).stderr
+    assert "only the last --input counts" in lathe("score", "--input", copy, model=model, input=rows).stderr
+    assert "only the last" not in lathe("score", "--input", copy, rows, model=model).stderr
+
+
+def test_a_footer_is_pointed_out(model, tmp_path):
+    table = write(tmp_path / "a.csv", "text,n\na,1\nb,2\nTotal: 3\n")
+    assert "a.csv:4: this row has fewer cells" in lathe("score", model=model, input=table).stderr
+
+
+def test_empty_cells_are_pointed_out(model, tmp_path):
+    table = write(tmp_path / "a.csv", "prompt,completion\na,b\n,c\nd,\n")
+    log = lathe("finetune", model=model, data=table, dry_run=True).stderr
+    assert "prompt is blank (line 3)" in log and "answer is blank (line 4)" in log
+
+
+@pytest.mark.parametrize("name", ["a.txt", "unnamed"])
+def test_text_that_starts_like_a_table_stays_text(model, tmp_path, name):
+    done = lathe("finetune", model=model, data=write(tmp_path / name, "question,answer\nc,d\n"), dry_run=True)
+    assert "data: text rows" in done.stdout and "name it .csv" in done.stderr
+
+
+def test_self_instruct_rows_train_as_alpaca_rows(model, tmp_path):
+    instance = {"input": "1 2", "output": "3"}
+    nested = write_rows(tmp_path / "a.jsonl", [{"instruction": "Add", "instances": [instance]}])
+    flat = write_rows(tmp_path / "b.jsonl", [{"instruction": "Add"} | instance])
+    reports = [lathe("finetune", model=model, data=path, dry_run=True).stdout for path in (nested, flat)]
+    assert reports[0] == reports[1] and "1 2" in reports[0]
+    assert (
+        'under "instances" are not read'
+        in lathe("generate", model=model, input=nested, max_new_tokens=1).stderr
+    )
 
 
 def test_chat_shapes_of_other_tools(model, tmp_path):
@@ -222,7 +274,9 @@ def test_chat_shapes_of_other_tools(model, tmp_path):
         [call | {"type": "function_call", "call_id": "c"}, {"type": "function_call_output", "output": "2"}],
     ]
     roles = ["system", "developer", "Developer"]
-    rows = [{"messages": [{"role": r, "content": "s"}, *turns]} for r, turns in zip(roles, calls, strict=True)]
+    rows = [
+        {"messages": [{"role": r, "content": "s"}, *turns]} for r, turns in zip(roles, calls, strict=True)
+    ]
     ids = ids_in(model, write_rows(tmp_path / "b.jsonl", rows))
     assert ids == ids[:1] * 3
     assert b'[assistant]{"name":"f","arguments":{"n":1}}' in bytes(i for i in ids[0] if i < 256)
@@ -235,7 +289,7 @@ def test_bad_answers_of_unpaired_preferences_are_pointed_out(model, tmp_path):
 
 
 def refusal_and_peak_mib(model, path, chunks=()):
-    line = command_line("finetune", model=model, data=path, dry_run=True, threads=1)
+    line = command_line("finetune", model=model, data=path, prompt_key="prompt", dry_run=True, threads=1)
     with subprocess.Popen(line, stdin=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0) as job:
         peak = 0
         try:
@@ -258,9 +312,11 @@ def test_a_gzip_bomb_is_refused(model, tmp_path, unit):
     assert "over 300 times its size" in message
 
 
-@pytest.mark.parametrize("start", [b'{"text": "a"}\n{"text": "', b"prompt,completion\n"])
+@pytest.mark.parametrize(
+    "start", [b'{"prompt": "a", "completion": "b"}\n{"prompt": "', b"prompt,completion\n"]
+)
 def test_an_endless_row_is_refused_in_bounded_memory(model, start):
-    message, peak = refusal_and_peak_mib(model, "/dev/stdin", [start, *[b"a" * 2**20] * 2048])
+    message, peak = refusal_and_peak_mib(model, "/dev/stdin", [start, *[b"a" * 2**20] * 512])
     assert "/dev/stdin:2: this row is longer than 128" in message
     assert 100 < peak < 400
 
@@ -313,7 +369,9 @@ def first_step(out, command, paths, **flags):
     flags |= {"steps": 2, "stop_after": 1, "batch": 2, "status": 75}
     shutil.rmtree(out, ignore_errors=True)
     log = lathe(command, "--data", *paths, out=out, **flags).stderr
-    identity = re.search(r'training data\]": "(\w+)"', next(out.glob("checkpoints/*/checkpoint.json")).read_text())
+    identity = re.search(
+        r'training data\]": "(\w+)"', next(out.glob("checkpoints/*/checkpoint.json")).read_text()
+    )
     return metrics_of(out)[0]["loss"], identity[1], re.search(r"data: .*", log)[0]
 
 

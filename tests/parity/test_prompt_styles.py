@@ -33,7 +33,9 @@ def spelled(ids):
 
 
 def prompts(**flags):
-    return [row["prompt_ids"] for row in rows_of(lathe("generate", json=True, max_new_tokens=1, **flags).stdout)]
+    return [
+        row["prompt_ids"] for row in rows_of(lathe("generate", json=True, max_new_tokens=1, **flags).stdout)
+    ]
 
 
 def examples(**flags):
@@ -72,7 +74,12 @@ def test_alpaca_has_the_ids_that_sentencepiece_gives_the_whole_text(model, data,
     ("style", "with_input", "without"),
     [
         ("Q: {instruction}\r\nA: \r\n", "Q: Add.\n\n1 2\nA: ⟦3<end>⟧", "Q: Hi\nA: "),
-        ('{"a"} {Prompt}\n\nOn: {{ input }}\n\n{output}.', '{"a"} Add.\n\nOn: 1 2\n\n⟦3.<end>⟧', '{"a"} Hi\n\n'),
+        (
+            '{"a"} {Prompt}\n\nOn: {{ input }}\n\n{output}.',
+            '{"a"} Add.\n\nOn: 1 2\n\n⟦3.<end>⟧',
+            '{"a"} Hi\n\n',
+        ),
+        ("{instruction}={output}\n \n\n", "Add.\n\n1 2=⟦3<end>⟧", "Hi="),
         ("{input}|{instruction}\\{output}<end>", "1 2|Add.\\⟦3<end>⟧", "|Hi\\"),
         (
             "{{ bos_token }}{% for m in messages %}{{ m.content + (eos_token if loop.index0 % 2 else '=') }}"
@@ -95,8 +102,12 @@ def test_template_files(model, data, tmp_path, style, with_input, without):
 def test_a_prompt_keeps_its_ids_where_it_would_merge_with_the_answer(model, tmp_path):
     file = tmp_path / "style.txt"
     file.write_text("{instruction} a")
-    data = write_rows(tmp_path / "rows.jsonl", [{"messages": [*ASKED, {"role": "assistant", "content": "b"}]}])
-    assert "<s>Hi a⟦b<end>⟧" in lathe("finetune", model=model, data=data, prompt_style=file, dry_run=True).stdout
+    data = write_rows(
+        tmp_path / "rows.jsonl", [{"messages": [*ASKED, {"role": "assistant", "content": "b"}]}]
+    )
+    assert (
+        "<s>Hi a⟦b<end>⟧" in lathe("finetune", model=model, data=data, prompt_style=file, dry_run=True).stdout
+    )
 
 
 @pytest.mark.parametrize(
@@ -142,7 +153,9 @@ def test_the_style_goes_wherever_the_result_goes(model, data, tmp_path):
     assert prompts(adapter=plain, input=data) == own
 
     with Server("--adapter", f"a={adapter}", "--adapter", f"b={plain}", model=model) as server:
-        used = [server.chat("Hi", model=name, max_tokens=1).usage.prompt_tokens for name in ("a", "b", str(model))]
+        used = [
+            server.chat("Hi", model=name, max_tokens=1).usage.prompt_tokens for name in ("a", "b", str(model))
+        ]
     assert used == [len(styled[1]), len(own[1]), len(own[1])]
     greedy = {"prompt": "Hi", "temperature": 0, "max_new_tokens": 8, "adapter": adapter}
     assert lathe("chat", **greedy).stdout == lathe("generate", **greedy).stdout
