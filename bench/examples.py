@@ -34,7 +34,10 @@ def write_examples(path: Path, count: int) -> Path:
     numbers = random.Random(0)
     sums = ((numbers.randrange(10**6), numbers.randrange(10**3)) for _ in range(count))
     rows = (
-        (f"A shop has {a} apples, and gets {b} more. How many has it now?", f"It has {a} + {b} = {a + b} apples.")
+        (
+            f"A shop has {a} apples, and gets {b} more. How many has it now?",
+            f"It has {a} + {b} = {a + b} apples.",
+        )
         for a, b in sums
     )
     with path.open("w", newline="") as file:
@@ -43,7 +46,9 @@ def write_examples(path: Path, count: int) -> Path:
             writer.writerow(["prompt", "completion"])
             writer.writerows(rows)
         else:
-            file.writelines(json.dumps({"prompt": prompt, "completion": answer}) + "\n" for prompt, answer in rows)
+            file.writelines(
+                json.dumps({"prompt": prompt, "completion": answer}) + "\n" for prompt, answer in rows
+            )
     return path
 
 
@@ -62,7 +67,9 @@ def run_lathe(options: argparse.Namespace, *words: str | Path) -> tuple[str, flo
 def first_step(options: argparse.Namespace, model: Path, data: Path) -> Run:
     style = ["--prompt-style", options.prompt_style] if options.prompt_style else []
     start = time.perf_counter()
-    output, peak = run_lathe(options, "finetune", "--model", model, "--data", data, "--out", f"{model}-tuned", *style)
+    output, peak = run_lathe(
+        options, "finetune", "--model", model, "--data", data, "--out", f"{model}-tuned", *style
+    )
     seconds = time.perf_counter() - start
     tokens = re.findall(r"examples, ([\d,]+) tokens", output)[0]
     return Run(seconds, peak, int(tokens.replace(",", "")))
@@ -98,7 +105,9 @@ def main() -> int:
         model, text = Path(folder, "model"), Path(folder, "text.txt")
         text.write_text("one two three " * 1000)
         shape = ["--arch=llama", "--layers=1", "--hidden=32", "--heads=1", "--seq=512", "--batch=1"]
-        run_lathe(options, "pretrain", "--data", text, "--tokenizer", options.tokenizer, "--out", model, *shape)
+        run_lathe(
+            options, "pretrain", "--data", text, "--tokenizer", options.tokenizer, "--out", model, *shape
+        )
         met = [scale(options, model, extension) for extension in (".jsonl", ".csv")]
     print("Every target is met." if all(met) else "A target is missed.")
     return 0 if all(met) else 1

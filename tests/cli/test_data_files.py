@@ -54,11 +54,10 @@ def as_lines(rows, end="\n"):
 def as_table(rows, spell=str, **dialect):
     """Lists become what `spell` makes of them: pandas uses str."""
     text = io.StringIO()
-    writer = csv.writer(text, **dialect)
-    writer.writerow(rows[0])
-    writer.writerows(
-        [spell(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in rows
-    )
+    writer = csv.DictWriter(text, list({key: None for row in rows for key in row}), **dialect)
+    writer.writeheader()
+    for row in rows:
+        writer.writerow({key: spell(cell) if isinstance(cell, list) else cell for key, cell in row.items()})
     return text.getvalue()
 
 
@@ -99,7 +98,7 @@ def rows_saved_again(folder, rows):
     yield [write(folder / "array.json", json.dumps(shouted(rows), indent=2))]
     yield [write(folder / "tabs.tsv", as_table(rows, json.dumps, delimiter="\t"))]
     table = as_table(shouted(rows), delimiter=";", quoting=csv.QUOTE_ALL, lineterminator="\n\n")
-    blank = ";" * (len(rows[0]) - 1) + "\n"
+    blank = ";" * table.split("\n")[0].count(";") + "\n"
     yield [write(folder / "titled.csv", "Questions, answers" + blank * 2 + table + blank)]
     if len(rows) > 1:
         half = len(rows) // 2

@@ -164,8 +164,8 @@ def test_the_style_goes_wherever_the_result_goes(model, data, tmp_path):
 def test_a_saved_style_of_version_1_is_read_unless_the_flag_names_another(model, data, tmp_path):
     lathe("finetune", model=model, data=data, steps=1, out=tmp_path / "out")
     (tmp_path / "out/chat_template.jinja").write_text(
-        "{% for message in messages %}{{ message.input }}/{{ message.instruction or message.content }}{% endfor %}"
-        "{# lathe_prompt_style_v1 #}"
+        "{% for message in messages %}{{ message.input }}/{{ message.instruction or message.content }}"
+        "{% endfor %}{# lathe_prompt_style_v1 #}"
     )
     assert [spelled(ids) for ids in prompts(adapter=tmp_path / "out", input=data)] == ["1 2/Add.", "/Hi"]
     (ids,) = prompts(adapter=tmp_path / "out", prompt="Hi", prompt_style="alpaca")
