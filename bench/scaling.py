@@ -34,6 +34,7 @@ PAIR = 4 * LAYERS * HIDDEN
 LAYER_BYTES = 4 * (6 * HIDDEN + 2 * KV_WIDTH + 3 * FFN)
 CACHE_BYTES = 4 * 2 * KV_WIDTH * LAYERS
 PROMPT, DECODED = 32, 128
+USUAL_STEPS = 5  # one is too short to time
 ALLOWANCE = 1.1  # for noise and for the allocator
 
 
@@ -61,8 +62,8 @@ class Job:
         rows = self.batch * (PROMPT if self.command == "generate" else self.length)
         return self.batch * (self.length * CACHE_BYTES + 4 * VOCABULARY) + rows * LAYER_BYTES
 
-    def run(self, runner: Runner, folder: Path) -> Figures:
-        flags, lengths = f"--batch {self.batch} --steps 1", None
+    def run(self, runner: Runner, folder: Path, steps: int) -> Figures:
+        flags, lengths = f"--batch {self.batch} --steps {steps}", None
         if self.command == "finetune":
             lengths = folder / "one-length.txt"
             lengths.write_text(str(self.length))
@@ -96,7 +97,7 @@ def measure(runner: Runner, folder: Path, rounds: int) -> Iterator[Round]:
         turns: Round = {}
         for usual, sizes in USUAL.items():
             for job in (usual, *(tenfold(usual, size) for size in sizes)):
-                turns[name_of(job)] = job.run(runner, folder)
+                turns[name_of(job)] = job.run(runner, folder, USUAL_STEPS if job is usual else 1)
                 note(f"scaling {number}/{rounds}, {name_of(job)}: {turns[name_of(job)]}")
         yield turns
 
