@@ -1,6 +1,7 @@
 #include "runtime/trace.h"
 
 #include "core/error.h"
+#include "core/json.h"
 #include "core/progress.h"
 
 namespace lathe {
@@ -23,12 +24,13 @@ void Trace::write(const Path& path) {
   std::string text =
       fmt::format(R"({{"traceEvents":[{{"name":"process_name","ph":"M","pid":0,"args":{{"name":"{}"}}}})",
                   backend_.description());
-  // Names are the project's own and need no escaping.
+  // Names are the project's own and need no escaping. A scope may come from a program's file.
   for (size_t i = 0; i < times.size() / 2; ++i) {
     text += fmt::format(
         ",\n"
-        R"({{"name":"{}","ph":"X","pid":0,"tid":0,"ts":{:.3f},"dur":{:.3f},"args":{{"scope":"{}"}}}})",
-        events_[i].name, times[2 * i] * 1e6, (times[2 * i + 1] - times[2 * i]) * 1e6, events_[i].scope);
+        R"({{"name":"{}","ph":"X","pid":0,"tid":0,"ts":{:.3f},"dur":{:.3f},"args":{{"scope":{}}}}})",
+        events_[i].name, times[2 * i] * 1e6, (times[2 * i + 1] - times[2 * i]) * 1e6,
+        to_line(events_[i].scope));
   }
   write_file(path, text + "]}\n");
   if (events_.size() == kMostEvents)

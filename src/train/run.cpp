@@ -24,11 +24,11 @@ std::string describe(const Machine& machine, const Model& model, const Schedule&
 }
 
 // Another run may have finished in that folder while this one read its data or waited for the lock.
-void check_for_new_result(const RunOptions& options) {
+void check_for_new_result(const Path& out, bool may_replace) {
   std::error_code ignored;
-  const bool has_adapter = fs::exists(options.out / "adapter_model.safetensors", ignored);
-  if (has_adapter || fs::exists(options.out / "model.safetensors", ignored))
-    check_output(options, has_adapter);
+  const bool has_adapter = fs::exists(out / "adapter_model.safetensors", ignored);
+  if (has_adapter || fs::exists(out / "model.safetensors", ignored))
+    check_result_folder(out, has_adapter, may_replace);
 }
 
 // A resumed run makes the choices that it made before, if they still fit, so that it rounds as before.
@@ -77,10 +77,12 @@ RunResult train(Machine& machine, const Model& model, const TrainingData& data, 
       fail_input("{}: another run is writing there. Wait for it, or choose another --out.",
                  options.out.string());
   };
+  std::error_code ignored;
+  const bool found_folder = fs::exists(options.out, ignored);
   Start start;
   if (!options.dry_run) {
-    if (std::error_code ignored; fs::exists(options.out, ignored)) take_lock();
-    check_for_new_result(options);
+    if (found_folder) take_lock();
+    check_for_new_result(options.out, options.overwrite || has_checkpoint(options.out));
     start = choose_start(options, settings, model.graph(), ranks);
   }
   TrainPlan plan = plan_for(start, model, machine, data, options.train);
@@ -91,6 +93,7 @@ RunResult train(Machine& machine, const Model& model, const TrainingData& data, 
 
   make_folder(options.out);
   take_lock();
+  if (!found_folder) check_for_new_result(options.out, options.overwrite);
   ranks.barrier();
   if (ranks.rank() == 0) remove_unfinished_files(options.out);
   if (!start.is_own) remove_checkpoints(options.out);

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from launching import has_steps, mpirun, needs_mpi, run, started, wait_until
 from program import command_line, lathe, metrics_of, refusal, rows_of, write_rows
+from safetensors.numpy import load_file
 
 SHAPE = {"arch": "gpt", "layers": 2, "hidden": 64, "heads": 2, "seq": 31, "batch": 4}
 FIXTURE = Path(__file__).parent / "checkpoint_v1"
@@ -57,6 +58,16 @@ def kill_and_resume(launcher, kills, text, folder):
 
 def test_kills_change_no_bit(text, tmp_path):
     kill_and_resume([], 6, text, tmp_path)
+
+
+def test_updates_too_small_for_bf16_outlast_a_resume(text, tmp_path):
+    flags = {"data": text, "steps": 4, "lr": 1e-5, "dtype": "bf16", **SHAPE}
+    lathe("pretrain", out=tmp_path / "unbroken", **flags)
+    lathe("pretrain", out=tmp_path / "resumed", stop_after=2, status=75, **flags)
+    lathe("pretrain", out=tmp_path / "resumed", **flags)
+    assert result_in(tmp_path / "resumed") == result_in(tmp_path / "unbroken")
+    gain = load_file(tmp_path / "resumed/model.safetensors")["transformer.ln_f.weight"]
+    assert 0 < abs(gain - 1).max() < 1e-4  # the bf16 values next to 1 are 0.004 and 0.008 away
 
 
 def test_a_kill_at_each_stage_of_a_save_leaves_a_checkpoint(text, tmp_path):

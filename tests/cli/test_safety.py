@@ -16,6 +16,8 @@ from pathlib import Path
 
 import pytest
 from program import command_line, lathe, refusal, write_rows
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 from sampling_models import save_random, save_tokenizer
 from serving import Server
 
@@ -95,7 +97,9 @@ def on_terminal(*words, **flags):
     screen, device = pty.openpty()
     tty.setraw(device)
     shown = b""
-    with subprocess.Popen(command_line(*words, **flags), stdin=subprocess.DEVNULL, stdout=device, stderr=device):
+    with subprocess.Popen(
+        command_line(*words, **flags), stdin=subprocess.DEVNULL, stdout=device, stderr=device
+    ):
         os.close(device)
         with contextlib.suppress(OSError):  # how a terminal ends
             while piece := os.read(screen, 1 << 16):
@@ -131,6 +135,33 @@ def test_samples_are_cleaned_for_a_terminal_and_whole_in_a_pipe(model):
     assert "\x1b" in piped
     shown = on_terminal("generate", **flags)
     assert len(shown) > 3000 and not controls_in(shown)
+
+
+def test_a_programs_names_stay_text_in_a_trace(model, tmp_path):
+    program, scope = tmp_path / "model.lathe", f'"}}\\{HOSTILE}'
+    lathe("export", model=model, format="program", out=program)
+    with safe_open(program, "np") as file:
+        listing = json.loads(file.metadata()["lathe_program"])
+    for instruction in listing["instructions"]:
+        if instruction["op"] == "activation":
+            instruction["scope"] = scope
+    save_file(load_file(program), tmp_path / "named.lathe", {"lathe_program": json.dumps(listing)})
+    lathe("generate", model=tmp_path / "named.lathe", prompt="a", max_new_tokens=1, trace=tmp_path / "trace")
+    events = json.loads((tmp_path / "trace").read_text())["traceEvents"]
+    assert scope in [event["args"].get("scope") for event in events]
+
+
+def test_the_api_key_shows_in_no_output(model, tmp_path, capfd):
+    with Server(model=model, api_key="sk-secret") as server:
+        for key, status in [("sk-secret", 200), ("sk-secret2", 401)]:
+            for path in ("/v1/models", "/metrics"):
+                answer = server.call(path, headers={"Authorization": f"Bearer {key}"})
+                assert answer[0] == status and "sk-secret" not in answer[1]
+    log = capfd.readouterr().err
+    assert "KV cache" in log and "sk-secret" not in log
+    (tmp_path / "flags.yaml").write_text("api-kye: sk-secret")
+    for words in (["--api-kye=sk-secret"], ["--api-kye", "sk-secret"], ["--config", tmp_path / "flags.yaml"]):
+        assert "sk-secret" not in refusal("serve", *words, model=model, port=0)
 
 
 def contents_of(folder):
@@ -171,6 +202,16 @@ def test_a_run_that_waited_for_another_leaves_its_result(model, rows, tmp_path):
     assert (out / "adapter_model.safetensors").read_text() == "the first run's"
 
 
+def test_of_two_runs_that_start_together_one_keeps_the_folder(model, rows, tmp_path):
+    flags = {"model": model, "data": rows, "steps": 1, "threads": 1}
+    runs = [subprocess.Popen(command_line("finetune", out=tmp_path / "out", seed=n, **flags)) for n in (0, 1)]
+    statuses = [run.wait() for run in runs]
+    assert sorted(statuses) == [0, 2]
+    lathe("finetune", out=tmp_path / "alone", seed=statuses.index(0), **flags)
+    weights = [(tmp_path / out / "adapter_model.safetensors").read_bytes() for out in ("out", "alone")]
+    assert weights[0] == weights[1]
+
+
 def open_files(process):
     with contextlib.suppress(FileNotFoundError):
         return [link.readlink() for link in Path(f"/proc/{process}/fd").iterdir()]
@@ -180,7 +221,9 @@ def open_files(process):
 def peak_bytes(*words, **flags):
     """By a small parent, because a child's peak starts from its parent's size."""
     done = subprocess.run(
-        [sys.executable, "-Sc", PEAK_OF_CHILD, *command_line(*words, **flags)], capture_output=True, check=True
+        [sys.executable, "-Sc", PEAK_OF_CHILD, *command_line(*words, **flags)],
+        capture_output=True,
+        check=True,
     )
     return 1024 * int(done.stdout.split()[-1])
 
