@@ -15,7 +15,7 @@ LATHE = $(BUILD)/lathe
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: install deb
-.PHONY: all configure demo test sanitize fuzz parity-programs parity parity-long bench gpu-check lint format clean help
+.PHONY: all configure demo test sanitize tsan fuzz parity-programs parity parity-long bench gpu-check lint format clean help
 
 all: configure ## Build build/lathe
 	cmake --build $(BUILD) --target lathe
@@ -48,6 +48,13 @@ sanitize: ## Run the conformance suite under ASan and UBSan
 	$(MAKE) configure BUILD=$(BUILD)/sanitize CMAKE_FLAGS="-DLATHE_SANITIZE=ON -DLATHE_CUDA=OFF"
 	cmake --build $(BUILD)/sanitize --target backends_tests
 	ctest --test-dir $(BUILD)/sanitize --parallel 2 --output-on-failure --no-tests=error --tests-regex '^backends_'
+
+tsan: configure ## Run the thread pool, the loader and the server under ThreadSanitizer
+	scripts/install-python test
+	cmake --build $(BUILD) --target tsan
+	RC_PARAMS=seed=1 $(BUILD)/tsan/tsan_tests --gtest_brief=1 --gtest_filter='Threads.*:Blocks.*'
+	TSAN_OPTIONS=halt_on_error=1 LATHE_BUILD="$(abspath $(BUILD))/tsan" "$(PYTHON)" -m pytest \
+	  tests/cli/test_loading_threads.py tests/cli/test_serve.py -k 'not ranks' $(PYTEST_FLAGS)
 
 # The short pass would spend longer on optimising than it could gain.
 FUZZ_BUILD = $(BUILD)/fuzz$(if $(SECONDS),-long)

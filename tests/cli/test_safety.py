@@ -85,9 +85,9 @@ def test_the_server_hangs_up_on_lines_and_headers_without_end(model):
             (head, b"X: a\r\n"),
             (head + b"Transfer-Encoding: chunked\r\n\r\n", b"0"),
         ]:
-            with socket.create_connection(("127.0.0.1", server.port), timeout=20) as client:
-                with pytest.raises(ConnectionError):
-                    client.sendall(start + piece * ((32 << 20) // len(piece)))
+            client = socket.create_connection(("127.0.0.1", server.port), timeout=20)
+            with client, pytest.raises(ConnectionError):
+                client.sendall(start + piece * ((32 << 20) // len(piece)))
         body = json.dumps({"model": server.model, "prompt": "a", "max_tokens": 1}).ljust(20000).encode()
         assert server.call("/v1/completions", (bytes([byte]) for byte in body))[0] == 200
 

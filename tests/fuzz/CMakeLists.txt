@@ -8,7 +8,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 get_filename_component(root ../.. ABSOLUTE)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp ${root}/src/text/*.cpp ${root}/src/text/jinja/*.cpp)
-foreach(name core/json formats/corpus_file formats/pickle formats/repository_files formats/safetensors
+foreach(name core/json data/cells data/literal data/records data/table data/text_file
+        formats/corpus_file formats/pickle formats/repository_files formats/safetensors
         formats/stored_tensor formats/tensor_views formats/torch_file formats/zip_directory graph/builder
         models/config models/listing_reader models/program_file train/checkpoint_manifest
         train/checkpoint_shards)
@@ -35,5 +36,5 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(system REQUIRED IMPORTED_TARGET fmt libpcre2-8 libutf8proc libxxhash libzstd nettle sentencepiece
                   yaml-cpp zlib)
 find_package(MPI QUIET COMPONENTS CXX)
-target_link_libraries(fuzz PRIVATE -Wl,--start-group ${libraries} -Wl,--end-group PkgConfig::system
+target_link_libraries(fuzz PRIVATE -Wl,--start-group ${libraries} -Wl,--end-group PkgConfig::system csv
                       ${MPI_CXX_LIBRARIES})

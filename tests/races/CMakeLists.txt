@@ -1,0 +1,36 @@
+# The program and the tests of threads again, under ThreadSanitizer, in BUILD/tsan. Only the code whose data
+# threads share is compiled again. The linker takes the rest, such as the kernels, from the ordinary libraries.
+set(CMAKE_EXPORT_COMPILE_COMMANDS OFF)  # or these sources would be linted twice
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tsan)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tsan/lib)
+add_compile_options(-fsanitize=thread -O0 -g1)
+add_link_options(-fsanitize=thread)
+
+set(patterns core/*.cpp data/*.cpp formats/byte_stream*.cpp generate/*.cpp server/*.cpp text/*.cpp text/jinja/*.cpp)
+list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/src/)
+file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+list(FILTER sources EXCLUDE REGEX "/version.cpp$")
+add_library(tsan_objects OBJECT ${sources})
+target_link_libraries(tsan_objects PUBLIC lathe_server)
+target_precompile_headers(tsan_objects PRIVATE <fmt/format.h> <nlohmann/json.hpp> <thread>)
+
+pkg_check_modules(httplib REQUIRED IMPORTED_TARGET cpp-httplib)
+add_library(tsan_http MODULE ${PROJECT_SOURCE_DIR}/src/server/httplib/listener.cpp)
+target_include_directories(tsan_http PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(tsan_http PRIVATE $<TARGET_PROPERTY:lathe_http,COMPILE_DEFINITIONS>)
+target_link_libraries(tsan_http PRIVATE PkgConfig::httplib)
+set_target_properties(tsan_http PROPERTIES OUTPUT_NAME lathe_http)
+
+# Of the copies of an inline function, the linker keeps the first, so the checked objects come first.
+get_target_property(libraries lathe LINK_LIBRARIES)
+add_executable(tsan_lathe $<TARGET_OBJECTS:tsan_objects> $<TARGET_OBJECTS:lathe>)
+target_link_libraries(tsan_lathe PRIVATE ${libraries})
+set_target_properties(tsan_lathe PROPERTIES OUTPUT_NAME lathe)
+
+add_executable(tsan_tests ${PROJECT_SOURCE_DIR}/tests/core/core_test.cpp
+               ${PROJECT_SOURCE_DIR}/tests/data/streaming_test.cpp)
+target_include_directories(tsan_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(tsan_tests PRIVATE tsan_objects GTest::gmock_main ${RAPIDCHECK_LIBRARY})
+
+add_custom_target(tsan)
+add_dependencies(tsan tsan_http tsan_lathe tsan_tests)
