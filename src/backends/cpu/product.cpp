@@ -7,7 +7,6 @@ namespace {
 
 // A task multiplies some rows by a block of the right factor that stays in L2 (at most 192 KiB), while six
 // rows of the left factor at a time stay in L1 (at most 18 KiB).
-
 constexpr int64_t kBlockWords = 768;
 // A pass covers as many blocks of k as keep a task's rows of the left factor in L2.
 constexpr int64_t kLeftWords = 128 << 10;

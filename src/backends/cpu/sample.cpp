@@ -36,6 +36,14 @@ float least_kept(const Draw& draw, const float* weights, int64_t count, double t
   return std::max(least, draw.min_p);
 }
 
+// Logits that are NaN match nothing; the last token then stands in, and its log-probability is NaN.
+int64_t first_with(const VectorKernels& simd, const float* logits, int64_t count, float peak) {
+  constexpr int64_t kStretch = 512;
+  int64_t first = 0;
+  while (first + kStretch < count && simd.largest(logits + first, kStretch) < peak) first += kStretch;
+  return std::find(logits + first, logits + count - 1, peak) - logits;
+}
+
 void draw_one(Context& c, int thread, const Args<SampleOp>& t, int64_t index) {
   const VectorKernels& simd = c.simd;
   Draw draw;
@@ -53,8 +61,7 @@ void draw_one(Context& c, int thread, const Args<SampleOp>& t, int64_t index) {
     }
   }
   const float peak = logits == raw ? raw_peak : simd.largest(logits, count);
-  // Logits that are NaN match nothing; the last token then stands in, and its log-probability is NaN.
-  int64_t token = std::find(logits, logits + count - 1, peak) - logits;
+  int64_t token = first_with(simd, logits, count, peak);
   const auto log_prob = [&](float factor) {
     return static_cast<float>((raw[token] - raw_peak) * factor -
                               std::log(simd.exponentiate(raw, raw_peak, factor, count, spare)));

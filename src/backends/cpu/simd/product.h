@@ -21,6 +21,7 @@ constexpr int kVectorBytes = kLanes*(kFormat == PanelFormat::f16 ? 2 : 4);
 // Other prefetches are spread over a tile, a few before each stretch of steps. A burst would take all of the
 // core's places for misses, and stall the tile.
 constexpr int64_t kStretchSteps = kPanelVectors == 4 ? 16 : 32;
+constexpr int64_t kStretchLines = 8;  // stretches are shortened until no more lines than this fall to each
 
 template <PanelFormat kFormat>
 LATHE_INLINE int64_t steps_of(const Product& p) {
@@ -68,6 +69,7 @@ LATHE_INLINE void add_step(Vec (&sums)[kRows][kVectors], const float* a, int64_t
 struct Fetch {
   const char* from = nullptr;
   int64_t lines = 0;  // in each stretch
+  int64_t stretch = kStretchSteps;
 };
 
 // kVectors may span several panels. With kPartial the tile is one vector, of which `columns` lanes exist.
@@ -82,7 +84,8 @@ template <PanelFormat kFormat, int kRows, int kVectors, bool kPartial = false>
     for (int j = 0; j < kVectors; ++j) sums[i][j] = Vec{};
   }
 
-  const int64_t steps = steps_of<kFormat>(p), stretch = p.upcoming.first ? kStretchSteps : steps;
+  const int64_t steps = steps_of<kFormat>(p), stretch = p.upcoming.first ? fetch.stretch : steps;
+  const bool streams = !p.upcoming.first;
   const int64_t stretch_rows = stretch * kRows <= steps ? 1 : kTileRows;  // of c, to prefetch
   for (int64_t done = 0, row = 0; done < steps; done += stretch) {
     for (const int64_t end = least(row + stretch_rows, kRows); row < end; ++row) {
@@ -93,7 +96,7 @@ template <PanelFormat kFormat, int kRows, int kVectors, bool kPartial = false>
       if constexpr (kRows <= 3) {
 #pragma GCC unroll 8
         for (int j = 0; j < kVectors; ++j) {
-          if (vector_offset<kFormat>(j, 0) % 64 == 0)
+          if (streams && vector_offset<kFormat>(j, 0) % 64 == 0)
             prefetch_to_l2(b + vector_offset<kFormat>(j, b_panel) + kPanelAheadBytes);
         }
       }
@@ -131,7 +134,7 @@ void multiply_rows(const Product& p, const float* a, float* c, Fetch fetch) {
   // Each tile fetches from one upcoming panel. With a stride of 0 there is only one.
   const auto next_fetch = [&] {
     const Fetch own = fetch;
-    fetch = p.upcoming.stride > 0 ? Fetch{own.from + p.upcoming.stride, own.lines} : Fetch{};
+    fetch = p.upcoming.stride > 0 ? Fetch{own.from + p.upcoming.stride, own.lines, own.stretch} : Fetch{};
     return own;
   };
   // With few rows, a narrow panel has too few sums in flight to keep up with memory.
@@ -161,15 +164,17 @@ void multiply_some_rows(const Product& p, int64_t first, int64_t rows, Fetch fet
 template <PanelFormat kFormat>
 void multiply_as(const Product& p) {
   // Each row of tiles fetches its part of the upcoming panels.
-  const int64_t stretches = (steps_of<kFormat>(p) + kStretchSteps - 1) / kStretchSteps;
-  const int64_t turns = (p.m + kTileRows - 1) / kTileRows * stretches;
+  const int64_t steps = steps_of<kFormat>(p), tiles = (p.m + kTileRows - 1) / kTileRows;
+  int64_t stretch = kStretchSteps;
+  while (stretch > 1 && p.upcoming.bytes / 64 * stretch > kStretchLines * tiles * steps) stretch /= 2;
+  const int64_t stretches = (steps + stretch - 1) / stretch, turns = tiles * stretches;
   const int64_t lines = p.upcoming.bytes > 0 && turns > 0 ? (p.upcoming.bytes / 64 + turns - 1) / turns : 0;
   for (int64_t row = 0, fetched = 0; row < p.m; fetched += 64 * lines * stretches) {
     // The last two tiles share their rows evenly: 4 + 4 is faster than 6 + 2.
     const int64_t left = p.m - row, rows = left <= kTileRows ? left : least(kTileRows, (left + 1) / 2);
     multiply_some_rows<kFormat>(
         p, row, rows,
-        {static_cast<const char*>(p.upcoming.first) + fetched, fetched < p.upcoming.bytes ? lines : 0});
+        {static_cast<const char*>(p.upcoming.first) + fetched, fetched < p.upcoming.bytes ? lines : 0, stretch});
     row += rows;
   }
 }
