@@ -35,7 +35,8 @@ Words probe_with(StageList stages) {
   Words words;
   stages.push_back(std::make_shared<WordRecorder>(words));
   Encoding unused;
-  run_stages(stages, {kProbe, 0, true}, unused);
+  int64_t growth_left = growth_allowed(kProbe);
+  run_stages(stages, {kProbe, 0, true, &growth_left}, unused);
   return words;
 }
 

@@ -345,5 +345,6 @@ def test_the_guides_commands_run(tmp_path, pieces, monkeypatch):
         "corpus",
     }
     for index, words in enumerate(commands):
-        words = [f"result-{index}" if word == "OUT" else word for word in words]
-        assert lathe(*words, dry_run="llama-7b" in words or None).stdout, words
+        places = {"OUT": f"result-{index}", "llama-7b": "llama-tiny"}
+        line = [places.get(word, word) for word in words]
+        assert lathe(*line, dry_run="llama-7b" in words or None).stdout, words
