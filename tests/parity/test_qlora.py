@@ -8,6 +8,7 @@ import torch
 from llama_adapter import adapted
 from peft import PeftModel
 from program import lathe, metrics_of, refusal, rows_of, write_rows
+from safetensors import safe_open
 from test_llama_adapter import second_step
 from test_quantization import load_quantized
 from test_training import UNEVEN, check_gradients, finetune, loss_of, trained
@@ -50,6 +51,8 @@ def test_the_type_is_a_setting_of_the_run_and_the_adapter_notes_it(tiny, tmp_pat
     lathe("finetune", quantize="int4", stop_after=1, status=75, **flags)
     assert "--quantize was int4 and is now off" in refusal("finetune", **flags)
     lathe("finetune", quantize="int4", **flags)
+    with safe_open(tmp_path / "adapter_model.safetensors", "pt") as file:
+        assert file.metadata()["lathe_base_quantization_v1"] == "int4"
     flags = {"adapter": tmp_path, "prompt": "a", "max_new_tokens": 1}
     assert "trained with --quantize int4" in lathe("generate", **flags).stderr
     assert "trained with" not in lathe("generate", quantize="int4", **flags).stderr
