@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <sstream>
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/progress.h"
 #include "graph/adapt.h"
 #include "graph/llama_adapter.h"
 #include "text/pattern.h"
@@ -15,19 +17,38 @@ namespace {
 using Keys = std::initializer_list<std::string_view>;
 using ModuleTest = std::function<bool(const std::string& module)>;
 
-// PEFT gains options with every release, so it is the known ones that are listed.
+bool lists(Keys keys, const std::string& key) {
+  return std::find(keys.begin(), keys.end(), key) != keys.end();
+}
+
+// Whether it was saved by a PEFT whose options are not all known here.
+bool is_from_later_peft(const AdapterFiles& adapter) {
+  constexpr std::pair kKnownVersion{0, 22};
+  const Json version = adapter.json->value("peft_version", Json());
+  std::pair<int, int> number;
+  char dot = 0;
+  std::istringstream text(version.is_string() ? version.get<std::string>() : "");
+  return text >> number.first >> dot >> number.second && number > kKnownVersion;
+}
+
+// Other trainers leave settings of their own in the file, which PEFT ignores too. PEFT and its forks turn
+// their variants on with use_NAME or NAME_config.
 void refuse_other_keys(const AdapterFiles& adapter, Keys own) {
   const Keys common = {"peft_type",      "task_type",   "base_model_name_or_path", "revision", "peft_version",
                        "inference_mode", "auto_mapping"};
+  const Keys unsupported = {"modules_to_save",         "lora_bias",         "layer_replication",
+                            "trainable_token_indices", "target_parameters", "alora_invocation_tokens"};
   for (const auto& entry : adapter.json->items()) {
-    const auto lists = [&](Keys keys) {
-      return std::find(keys.begin(), keys.end(), entry.key()) != keys.end();
-    };
-    if (lists(common) || lists(own) || !adapter.config().is_set(entry.key())) continue;
-    adapter.config().refuse(
-        entry.key(),
-        "Lathe does not support this setting. If it changes the result, merge the adapter "
-        "into its base with PEFT and pass that as --model. If not, remove it.");
+    const std::string& key = entry.key();
+    if (lists(common, key) || lists(own, key) || !adapter.config().is_set(key)) continue;
+    if (lists(unsupported, key) || key.starts_with("use_") || key.ends_with("_config") ||
+        is_from_later_peft(adapter)) {
+      adapter.config().refuse(
+          key,
+          "Lathe does not support this setting. If it changes the result, merge the adapter "
+          "into its base with PEFT and pass that as --model. If not, remove it.");
+    }
+    warn(fmt::format("{}: \"{}\" is not a setting of PEFT, and is ignored.", adapter.config_file, key));
   }
 }
 
@@ -107,12 +128,13 @@ std::function<std::optional<std::string>(const std::string&)> read_exceptions(co
 
 void check_lora(const AdapterFiles& adapter) {
   const Config config = adapter.config();
-  refuse_other_keys(
-      adapter, {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "target_modules",
-                "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "init_lora_weights",
-                // These matter only to training, or beside a setting that is refused.
-                "lora_dropout", "fan_in_fan_out", "merge_weights", "runtime_config", "megatron_core",
-                "qalora_group_size", "eva_config", "loftq_config", "corda_config", "ensure_weight_tying"});
+  refuse_other_keys(adapter,
+                    {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "target_modules",
+                     "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "init_lora_weights",
+                     // These matter only to training, or beside a setting that is refused.
+                     "lora_dropout", "fan_in_fan_out", "merge_weights", "runtime_config", "megatron_core",
+                     "qalora_group_size", "eva_config", "loftq_config", "corda_config", "astra_config",
+                     "lora_ga_config", "velora_config", "megatron_config", "ensure_weight_tying"});
   if (config.text("bias", "none") != "none")
     config.refuse("bias", "Lathe loads adapters whose biases are frozen.");
   // The other ways to initialise change the base weights, which this adapter would then not fit.

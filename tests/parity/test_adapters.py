@@ -204,7 +204,7 @@ def test_a_base_with_other_weights_needs_a_flag(tiny, tuned, tmp_path):
         ("rank_pattern", {"q_proj(": 2}),
         ("alpha_pattern", [2]),
         ("layers_to_transform", ["first"]),
-        ("an_option_of_next_year", 1),
+        ("kasa_config", {"beta": 1}),
         ("modules_to_save", ["lm_head"]),
         ("lora_bias", True),
         ("layer_replication", [[0, 2], [1, 2]]),
@@ -218,3 +218,12 @@ def test_a_base_with_other_weights_needs_a_flag(tiny, tuned, tmp_path):
 def test_unsupported_adapter_settings_are_refused_by_name(adapter, key, value):
     edit_json(adapter / "adapter_config.json", **{key: value})
     assert f'"{key}"' in refusal_of(adapter)
+
+
+def test_an_unknown_setting_is_ignored_unless_a_later_peft_wrote_it(adapter):
+    expected = lathe_log_probs(ROWS, adapter=adapter)
+    edit_json(adapter / "adapter_config.json", lorap_emb_lr=1e-6, peft_version="0.11.1")
+    assert torch.equal(lathe_log_probs(ROWS, adapter=adapter), expected)
+    assert "lorap_emb_lr" in lathe("generate", adapter=adapter, prompt="a", max_new_tokens=1).stderr
+    edit_json(adapter / "adapter_config.json", peft_version="1.0.0.dev0")
+    assert '"lorap_emb_lr"' in refusal_of(adapter)
