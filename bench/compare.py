@@ -93,14 +93,23 @@ def llama_bench_of(args: argparse.Namespace, runner: Runner, folder: Path) -> Ll
     return None
 
 
+def why_not_avx2(args: argparse.Namespace, runner: Runner) -> str | None:
+    sets = runner.lathe("info", "--json")["instruction_sets"]
+    if args.device != "cpu" or "avx2" not in sets:
+        return "This device has no AVX2"
+    if args.workloads is DEFAULT_PARTS and not args.dtype and not any("avx512" in name for name in sets):
+        return "This CPU has nothing wider than AVX2 and the main table measures that"
+    return None
+
+
 def play_contest(
     args: argparse.Namespace, runner: Runner, results: Results, folder: Path, prefix: str
 ) -> None:
     rounds = {name: count for name in WORKLOADS if (count := args.parts.get(prefix + name))}
     if not rounds:
         return
-    if prefix and (args.device != "cpu" or "avx2" not in runner.lathe("info", "--json")["instruction_sets"]):
-        note("This device has no AVX2, so that table is skipped.")
+    if prefix and (reason := why_not_avx2(args, runner)):
+        note(f"{reason}, so the table for AVX2 is skipped.")
         return
     if "machine" in rounds:
         rounds["machine"] = max(rounds.values())  # every round needs its own limits

@@ -118,7 +118,7 @@ int print_offers(Words words) {
   const Offers offers = offers_after(words);
   if (!offers) return kOfferFiles;
   for (const auto& [word, help] : *offers) {
-    if (word.starts_with(words.back())) print(word + (help.empty() ? "" : "\t") + help + "\n");
+    if (word.starts_with(words.back())) print(fmt::format("{}{}{}\n", word, help.empty() ? "" : "\t", help));
   }
   return kDone;
 }

@@ -177,7 +177,8 @@ class TensorFinder {
     for (size_t at = is_keyed ? 1 : 0; at < object.items.size(); at += is_keyed ? 2 : 1) {
       const std::string key =
           is_keyed ? key_text(pickle_.objects[object.items[at - 1]], at / 2) : std::to_string(at);
-      visit(pickle_.objects[object.items[at]], name.empty() ? key : name + "." + key, depth + 1);
+      visit(pickle_.objects[object.items[at]], name.empty() ? key : fmt::format("{}.{}", name, key),
+            depth + 1);
     }
   }
 

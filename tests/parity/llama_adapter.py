@@ -32,7 +32,7 @@ AttentionMaskInterface.register("prompted", eager_mask)
 
 
 def adapted(model, method, folder=None):
-    """The model with an adapter, which alone is trained. Without a folder, the adapter's values are random."""
+    """The model with an adapter, which alone is trained. Without a folder, its values are random."""
     model.requires_grad_(False)
     model.set_attn_implementation("prompted")
     torch.manual_seed(0)

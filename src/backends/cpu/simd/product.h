@@ -172,9 +172,9 @@ void multiply_as(const Product& p) {
   for (int64_t row = 0, fetched = 0; row < p.m; fetched += 64 * lines * stretches) {
     // The last two tiles share their rows evenly: 4 + 4 is faster than 6 + 2.
     const int64_t left = p.m - row, rows = left <= kTileRows ? left : least(kTileRows, (left + 1) / 2);
-    multiply_some_rows<kFormat>(
-        p, row, rows,
-        {static_cast<const char*>(p.upcoming.first) + fetched, fetched < p.upcoming.bytes ? lines : 0, stretch});
+    multiply_some_rows<kFormat>(p, row, rows,
+                                {static_cast<const char*>(p.upcoming.first) + fetched,
+                                 fetched < p.upcoming.bytes ? lines : 0, stretch});
     row += rows;
   }
 }
