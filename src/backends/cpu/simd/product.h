@@ -85,7 +85,8 @@ template <PanelFormat kFormat, int kRows, int kVectors, bool kPartial = false>
   }
 
   const int64_t steps = steps_of<kFormat>(p), stretch = p.upcoming.first ? fetch.stretch : steps;
-  const bool streams = !p.upcoming.first;
+  // Where the caller says what comes next, what lies past this panel may be of no use.
+  const int64_t ahead = p.upcoming.first ? 0 : kPanelAheadBytes;
   const int64_t stretch_rows = stretch * kRows <= steps ? 1 : kTileRows;  // of c, to prefetch
   for (int64_t done = 0, row = 0; done < steps; done += stretch) {
     for (const int64_t end = least(row + stretch_rows, kRows); row < end; ++row) {
@@ -96,8 +97,8 @@ template <PanelFormat kFormat, int kRows, int kVectors, bool kPartial = false>
       if constexpr (kRows <= 3) {
 #pragma GCC unroll 8
         for (int j = 0; j < kVectors; ++j) {
-          if (streams && vector_offset<kFormat>(j, 0) % 64 == 0)
-            prefetch_to_l2(b + vector_offset<kFormat>(j, b_panel) + kPanelAheadBytes);
+          if (vector_offset<kFormat>(j, 0) % 64 == 0)
+            prefetch_to_l2(b + vector_offset<kFormat>(j, b_panel) + ahead);
         }
       }
       add_step<kFormat, kPartial, false>(sums, a, a_row, b, b_panel, columns);
