@@ -1,7 +1,7 @@
 """llama.cpp and Ollama run our GGUF files as Lathe runs the models.
 
-The programs are looked for in the folder LLAMA_CPP, and then on the PATH. conda-forge has both:
-    micromamba create -p DIR -c conda-forge llama.cpp ollama
+The programs are looked for in the folder LLAMA_CPP, and then on the PATH. conda-forge has both. Give each
+a prefix of its own, or Ollama loads the other's ggml and crashes.
 """
 
 import contextlib
@@ -166,7 +166,7 @@ def test_ollama_takes_the_modelfile(tmp_path, ollama):
 
 
 def ask(ollama, messages, **more):
-    with contextlib.closing(HTTPConnection(ollama["OLLAMA_HOST"])) as server:
+    with contextlib.closing(HTTPConnection(ollama["OLLAMA_HOST"], timeout=120)) as server:
         request = {"model": "tiny", "messages": messages, "stream": False} | more
         server.request("POST", "/api/chat", json.dumps(request))
         answer = json.load(server.getresponse())
