@@ -62,7 +62,7 @@ def assert_tokenizes_alike(model, file, text, folder):
 
 
 def their_scores(file, text, window, count, folder, *flags):
-    """The windows llama-perplexity read, the log-probabilities of their second halves, and its result."""
+    """The windows llama-perplexity read, the log-probabilities of their second halves, and its log."""
     line = ["-m", file, "-f", text, "-c", window, "-b", window, "--chunks", count, *flags]
     done = run(program("llama-perplexity"), *line, "--save-all-logits", folder / "logits")
     with (folder / "logits").open("rb") as logits:
@@ -71,8 +71,7 @@ def their_scores(file, text, window, count, folder, *flags):
         row = np.dtype([("scale", "f4"), ("least", "f4"), ("codes", "u2", vocabulary + vocabulary % 2)])
         rows = np.fromfile(logits, row)
     codes = rows["codes"][np.arange(len(rows)), windows[:, window // 2 + 1 :].ravel()]
-    perplexity = float(re.search(r"Final estimate: PPL = (\S+)", done.stdout + done.stderr)[1])
-    return windows.tolist(), rows["least"] + rows["scale"] * codes, perplexity
+    return windows.tolist(), rows["least"] + rows["scale"] * codes, done.stdout + done.stderr
 
 
 def our_scores(windows, **flags):
@@ -123,7 +122,8 @@ def test_a_tuned_real_model(hub_model, tmp_path):
     for dtype, quantize in [("fp16", None), ("bf16", None), (None, "int8"), (None, "int4")]:
         file = tmp_path / "model.gguf"
         export(None, file, adapter=adapter, dtype=dtype, quantize=quantize, overwrite=True)
-        windows, _, theirs = their_scores(file, text, 512, 4, tmp_path)
+        windows, _, log = their_scores(file, text, 512, 4, tmp_path)
+        theirs = float(re.search(r"Final estimate: PPL = (\S+)", log)[1])
         source = {"model": tmp_path / "merged", "quantize": quantize} if quantize else {"adapter": adapter}
         ours = math.exp(-our_scores(windows, **source).mean())
         print(f"\n{quantize or dtype}: perplexity {ours:.3f} in Lathe, {theirs:.3f} in llama.cpp")
