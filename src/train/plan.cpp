@@ -60,10 +60,15 @@ TrainPlan plan_training(const Graph& graph, const Machine& machine, const TrainO
   const int64_t first_stage = size > 1 ? options.zero.value_or(1) : 0,
                 last_stage = size > 1 ? options.zero.value_or(3) : 0;
 
+  // Whoever quantizes a base is after memory, and the cheap level saves a quarter of the activations.
+  const bool saves_memory = std::any_of(graph.parameters.begin(), graph.parameters.end(),
+                                        [](const Parameter& parameter) { return parameter.quantized; });
+
   // In order of their cost in speed: each level of recomputation, with the fewest tokens worth trying at it.
   TrainPlan plan;
   for (const auto& [recompute, floor] :
        {std::pair{Recompute::none, most / 2}, {Recompute::cheap, most / 4}, {Recompute::blocks, least}}) {
+    if (recompute == Recompute::none && saves_memory) continue;
     for (int64_t stage = first_stage; stage <= last_stage; ++stage) {
       for (int64_t tokens = most;; tokens = std::max(tokens / 2, least)) {
         for (const bool pack : {true, false}) {

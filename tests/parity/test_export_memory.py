@@ -79,6 +79,6 @@ def test_generating_in_int4_takes_under_5_gb(folder):
 
 
 def test_a_qlora_step_in_int4_takes_under_8_gb(folder):
-    data = write_rows(folder / "examples.jsonl", [{"text": "x" * 256}])
+    data = write_rows(folder / "examples.jsonl", [{"text": "x" * 256}] * 2)  # fills a micro-batch
     flags = {"model": folder / "base", "data": data, "out": folder / "tuned", "quantize": "int4"}
-    assert peak_gigabytes("finetune", steps=1, batch=1, **flags) < 8
+    assert peak_gigabytes("finetune", steps=1, batch=2, **flags) < 8
