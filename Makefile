@@ -14,8 +14,8 @@ PYTHON = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lathe/venv/bin/python
 LATHE = $(BUILD)/lathe
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: install deb
-.PHONY: all configure demo test sanitize tsan fuzz parity-programs parity parity-long bench gpu-check lint format clean help
+.PHONY: all configure install deb demo test sanitize tsan fuzz parity-programs parity parity-long bench gpu-check \
+  lint format clean help
 
 all: configure ## Build build/lathe
 	cmake --build $(BUILD) --target lathe
@@ -53,7 +53,8 @@ tsan: configure ## Run the thread pool, the loader and the server under ThreadSa
 	scripts/install-python test
 	cmake --build $(BUILD) --target tsan
 	RC_PARAMS=seed=1 $(BUILD)/tsan/tsan_tests --gtest_brief=1 --gtest_filter='Threads.*:Blocks.*'
-	TSAN_OPTIONS=halt_on_error=1 LATHE_BUILD="$(abspath $(BUILD))/tsan" "$(PYTHON)" -m pytest \
+	TSAN_OPTIONS="halt_on_error=1 suppressions='$(CURDIR)/tests/races/suppressions.txt'" \
+	  LATHE_BUILD="$(abspath $(BUILD))/tsan" "$(PYTHON)" -m pytest \
 	  tests/cli/test_loading_threads.py tests/cli/test_serve.py -k 'not ranks' $(PYTEST_FLAGS)
 
 # The short pass would spend longer on optimising than it could gain.

@@ -6,6 +6,7 @@ Expected samples come from lathe generate, which tests/parity compares with tran
 import gzip
 import json
 import math
+import os
 import random
 import re
 import subprocess
@@ -524,7 +525,8 @@ def test_64_clients_get_correct_answers_in_flat_memory(model, adapters, seconds)
     print(f"{answered} answers; resident bytes {memory}; {metrics}")
     assert answered >= 64
     assert metrics["requests_cancelled_total"] > 0
-    assert memory[-1] - memory[0] < 8 << 20
+    if "TSAN_OPTIONS" not in os.environ:  # which keeps a record of every thread
+        assert memory[-1] - memory[0] < 8 << 20
 
 
 def on_four_ranks(stdin="", status=0, **flags):
