@@ -20,6 +20,12 @@ endforeach()
 foreach(target lathe lathe_api lathe_bench lathe_models lathe_server lathe_train)
   target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
 endforeach()
+if(LATHE_SANITIZE)
+  # Each of these files would instrument Op's variant anew. Joined and unoptimised, they take a quarter of the time.
+  set_target_properties(lathe_graph lathe_runtime PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_compile_options(lathe_graph PRIVATE -O0)
+  target_compile_options(lathe_runtime PRIVATE -O0)
+endif()
 
 if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
   include(cmake/Install.cmake)

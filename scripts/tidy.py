@@ -18,7 +18,7 @@ from pathlib import Path
 
 CONFIG = Path(__file__).resolve().parents[1] / ".clang-tidy"
 # Enough to share the headers' cost, and few enough to keep every core busy to the end.
-MOST_FILES = 24
+MOST_FILES = 48
 UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
 # Formatted code starts a declaration in the first column, and its name comes before the first of these marks.
 DECLARED_NAME = re.compile(
