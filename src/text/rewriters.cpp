@@ -41,7 +41,10 @@ class Rewrite {
     size_t at_first = 0;
     size_t at_last = 0;
     for (TextSpan& span : spans) {
-      span = {offset + source_of(span.begin, at_first).begin, offset + source_of(span.end - 1, at_last).end};
+      const size_t end = span.end == 0 ? 0 : source_of(span.end - 1, at_last).end;
+      // What a later stage inserted has an empty span, and keeps one.
+      const size_t begin = span.begin == span.end ? end : source_of(span.begin, at_first).begin;
+      span = {offset + begin, offset + end};
     }
   }
 
