@@ -3,7 +3,9 @@
 #include <mutex>
 
 #include "core/error.h"
+#include "text/character_map.h"
 #include "text/rewriters.h"
+#include "text/sentencepiece_fields.h"
 #include "text/tokenizer_parts.h"
 #include "text/utf8.h"
 
@@ -24,8 +26,7 @@ class SentencePiece : public Stage {
  public:
   SentencePiece(std::string_view bytes, const std::string& file, const TokenizerConfig& config)
       : file_(file) {
-    if (bytes.empty() || !prefixing_.LoadFromSerializedProto({bytes.data(), bytes.size()}).ok())
-      fail_input("{}: not a SentencePiece model. If a tokenizer.json came with it, use that.", file);
+    load(bytes);
     for (int id = 0; id < prefixing_.GetPieceSize(); ++id) {
       if (find_invalid_utf8(prefixing_.IdToPiece(id))) refuse(fmt::format("piece {} is not UTF-8", id));
     }
@@ -63,6 +64,24 @@ class SentencePiece : public Stage {
  private:
   [[noreturn]] void refuse(const std::string& cause) const {
     fail_input("{}: is damaged: {}. Download or copy it again.", file_, cause);
+  }
+
+  void load(std::string_view bytes) {
+    // This comes first, because loading encodes the samples that a model may hold.
+    const SentencePieceFields fields = read_sentencepiece_fields(bytes);
+    if (!fields.character_map.empty() && !is_sound_character_map(fields.character_map))
+      refuse("its normalization rules are cut short or scrambled");
+    bool loaded = false;
+    try {
+      loaded = !bytes.empty() && prefixing_.LoadFromSerializedProto({bytes.data(), bytes.size()}).ok();
+    } catch (const std::bad_alloc&) {
+      throw;
+    } catch (const std::exception&) {
+      // The library's trie throws a type of its own, on a piece that starts with a NUL for instance.
+      refuse("its pieces cannot be indexed");
+    }
+    if (!loaded)
+      fail_input("{}: not a SentencePiece model. If a tokenizer.json came with it, use that.", file_);
   }
 
   // Loaded on first use, since a short plain prompt never needs it.

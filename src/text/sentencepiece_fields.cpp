@@ -22,21 +22,18 @@ uint64_t take_varint(std::string_view& bytes) {
   return value;
 }
 
-std::vector<ProtoField> fields_of(std::string_view message) {
+ProtoField take_field(std::string_view& message) {
   constexpr uint64_t kVarint = 0, kFixed64 = 1, kBytes = 2, kFixed32 = 5;
-  std::vector<ProtoField> fields;
-  while (!message.empty()) {
-    const uint64_t key = take_varint(message), type = key & 7;
-    ProtoField& field = fields.emplace_back(ProtoField{key >> 3});
-    if (type == kVarint) field.number = take_varint(message);
-    const uint64_t length = type == kBytes     ? take_varint(message)
-                            : type == kFixed64 ? 8
-                            : type == kFixed32 ? 4
-                                               : 0;
-    field.bytes = message.substr(0, length);
-    message.remove_prefix(field.bytes.size());
-  }
-  return fields;
+  const uint64_t key = take_varint(message), type = key & 7;
+  ProtoField field{key >> 3};
+  if (type == kVarint) field.number = take_varint(message);
+  const uint64_t length = type == kBytes     ? take_varint(message)
+                          : type == kFixed64 ? 8
+                          : type == kFixed32 ? 4
+                                             : 0;
+  field.bytes = message.substr(0, length);
+  message.remove_prefix(field.bytes.size());
+  return field;
 }
 
 }  // namespace
@@ -48,18 +45,20 @@ SentencePieceFields read_sentencepiece_fields(std::string_view bytes) {
   constexpr uint64_t kNormalizer = 3, kCharacterMap = 2, kTrimsSpaces = 4;
   SentencePieceFields result;
   bool trims = true;
-  for (const ProtoField& part : fields_of(bytes)) {
+  while (!bytes.empty()) {
+    ProtoField part = take_field(bytes);
     if (part.tag == kPiece) result.pieces.emplace_back();
-    for (const ProtoField& field : fields_of(part.bytes)) {
+    while (!part.bytes.empty()) {
+      const ProtoField field = take_field(part.bytes);
       if (part.tag == kPiece && field.tag == kScore && field.bytes.size() == sizeof(float))
         std::memcpy(&result.pieces.back().score, field.bytes.data(), sizeof(float));
       if (part.tag == kPiece && field.tag == kPieceType) result.pieces.back().type = field.number;
       if (part.tag == kTrainer && field.tag == kModelType) result.is_bpe = field.number == kBpe;
-      if (part.tag == kNormalizer && field.tag == kCharacterMap) result.normalizes = !field.bytes.empty();
+      if (part.tag == kNormalizer && field.tag == kCharacterMap) result.character_map = field.bytes;
       if (part.tag == kNormalizer && field.tag == kTrimsSpaces) trims = field.number != 0;
     }
   }
-  result.normalizes |= trims;
+  result.normalizes = trims || !result.character_map.empty();
   return result;
 }
 

@@ -14,11 +14,12 @@ struct SentencePieceFields {
   };
 
   std::vector<Entry> pieces;
+  std::string_view character_map;  // its normalization rules, inside the model's bytes
   bool is_bpe = false;
   bool normalizes = false;  // does more to a text than mark its spaces
 };
 
-// `bytes` is a model that the library has accepted.
+// Any bytes are safe to read. The result has meaning only for a model that the library accepts.
 SentencePieceFields read_sentencepiece_fields(std::string_view bytes);
 
 }  // namespace lathe

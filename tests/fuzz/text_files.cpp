@@ -1,6 +1,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "fuzz/target.h"
+#include "support/sentencepiece.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 #include "text/utf8.h"
@@ -28,21 +29,19 @@ void run_tokenizers(const Parts& parts) {
   tokenizer->decode(std::vector<TokenId>{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, -1, INT32_MAX});
 }
 
-// A field of a protocol buffer, shorter than 128 bytes.
-std::string field(int number, const std::string& bytes) {
-  return std::string{static_cast<char>(number << 3 | 2), static_cast<char>(bytes.size())} + bytes;
-}
-
 std::string sentencepiece_model(char model_type) {
   constexpr char kNormal = 1, kUnknown = 2, kControl = 3, kUserDefined = 4;
   std::string model;
-  const auto add = [&](const char* piece, char type) { model += field(1, field(1, piece) + '\x18' + type); };
+  const auto add = [&](const char* piece, char type) {
+    model += proto_field(1, proto_field(1, piece) + '\x18' + type);
+  };
   add("<unk>", kUnknown);
   add("<s>", kControl);
   add("</s>", kControl);
   add("12", kUserDefined);
   for (const char* piece : {"▁", "a", "b", "c", "ab", "▁ab", "世"}) add(piece, kNormal);
-  return model + field(2, {'\x18', model_type}) + field(3, {'\x20', static_cast<char>(model_type - 1)});
+  return model + proto_field(2, {'\x18', model_type}) +
+         proto_field(3, {'\x20', static_cast<char>(model_type - 1)});
 }
 
 std::vector<Parts> tokenizer_seeds() {
@@ -72,8 +71,10 @@ std::vector<Parts> tokenizer_seeds() {
       "chat_template":[{"name":"default","template":"a"}]})";
   };
   std::vector<Parts> seeds;
-  for (const std::string& file : {model + stages[0], model + stages[1], model + stages[2],
-                                  sentencepiece_model(1), sentencepiece_model(2)}) {
+  for (const std::string& file :
+       {model + stages[0], model + stages[1], model + stages[2], sentencepiece_model(1),
+        sentencepiece_model(2),
+        sentencepiece_model(1) + proto_field(3, proto_field(2, character_map_of_c_to_b()))}) {
     seeds.push_back({file, kText});
     seeds.push_back({file, kText, config("LlamaTokenizer")});
   }

@@ -4,6 +4,7 @@
 
 #include "core/json.h"
 #include "support/files.h"
+#include "support/sentencepiece.h"
 #include "text/utf8.h"
 
 namespace lathe {
@@ -125,6 +126,36 @@ TEST(Tokenizer, BytesAreTheirOwnIds) {
   }));
 }
 
+TEST(Tokenizer, SpansRiseInsideTheTextWhateverIsInsertedOrRemoved) {
+  const auto load_with = [](const std::vector<Json>& steps) {
+    return load_small(Json{{"normalizer", {{"normalizers", steps}}}}.dump());
+  };
+  const auto replace = [](const char* expression, const char* content) {
+    return Json{{"type", "Replace"}, {"pattern", {{"Regex", expression}}}, {"content", content}};
+  };
+  const Json strip{{"type", "Strip"}};
+  EXPECT_THAT(sources(*load_with({strip, replace("", "▁")}), " bé "), ElementsAre("", "", "b", "", "é", ""));
+  const std::vector<Json> steps{strip,
+                                {{"type", "NFD"}},
+                                {{"type", "Prepend"}, {"prepend", "▁"}},
+                                replace("", "b"),
+                                replace("$", "a"),
+                                replace("a*", "é"),
+                                replace("b", "")};
+  EXPECT_TRUE(rc::check([&] {
+    const auto tokenizer = load_with(*rc::gen::container<std::vector<Json>>(3, rc::gen::elementOf(steps)));
+    std::string text;
+    for (const std::string& part :
+         *rc::gen::container<std::vector<std::string>>(5, rc::gen::element<std::string>("a", "b", " ", "é")))
+      text += part;
+    size_t last_end = 0;
+    for (const TextSpan& span : tokenizer->encode(text, true).spans) {
+      RC_ASSERT(span.begin <= span.end && last_end <= span.end && span.end <= text.size());
+      last_end = span.end;
+    }
+  }));
+}
+
 // Recursion would overflow the stack here, and quadratic time would run for hours.
 TEST(Tokenizer, TakesAMillionLikeCharacters) {
   const TempFolder folder;
@@ -175,16 +206,11 @@ TEST(Tokenizer, ExplainsBadFilesAndText) {
   EXPECT_THAT([&] { load_small()->encode("ab\xff", false); }, refuses_with("UTF-8 at byte 2"));
 }
 
-// One field of a protocol buffer, of under 128 bytes.
-std::string field(char number, const std::string& bytes) {
-  return std::string{static_cast<char>(number << 3 | 2), static_cast<char>(bytes.size())} + bytes;
-}
-
 // A unigram model whose pieces all score 0.
 std::string small_sentencepiece() {
-  std::string model = field(1, field(1, "<unk>") + "\x18\x02");
-  for (const char* control : {"<s>", "</s>"}) model += field(1, field(1, control) + "\x18\x03");
-  for (const char* piece : {"▁a", "a", "b"}) model += field(1, field(1, piece));
+  std::string model = proto_field(1, proto_field(1, "<unk>") + "\x18\x02");
+  for (const char* control : {"<s>", "</s>"}) model += proto_field(1, proto_field(1, control) + "\x18\x03");
+  for (const char* piece : {"▁a", "a", "b"}) model += proto_field(1, proto_field(1, piece));
   return model;
 }
 
@@ -238,6 +264,30 @@ TEST(Tokenizer, ADamagedSentencePieceModelIsBadInput) {
   EXPECT_EQ(load("\u2581", "\1")->size(), 2);
   EXPECT_THAT([&] { load("\u2581", "\3")->encode("a a", false); }, refuses_with("a.model", "damaged"));
   EXPECT_THAT([&] { load("<\xff>", "\3"); }, refuses_with("a.model", "piece 1 is not UTF-8"));
+  const Path with_nul =
+      folder.write("a.model", small_sentencepiece() + proto_field(1, proto_field(1, {'\0', 'a'})));
+  EXPECT_THAT([&] { Tokenizer::load(with_nul); }, refuses_with("a.model", "cannot be indexed"));
+}
+
+TEST(SentencePiece, RulesThatLeadOutsideTheirTableAreRefused) {
+  const TempFolder folder;
+  const auto load = [&](const std::string& map) {
+    return Tokenizer::load(
+        folder.write("a.model", small_sentencepiece() + proto_field(3, proto_field(2, map))));
+  };
+  const std::string sound = character_map_of_c_to_b();
+  EXPECT_THAT(load(sound)->encode("ac", false).ids, ElementsAre(3, 5));
+  const auto with_unit = [&](size_t index, uint32_t unit) {
+    return std::string(sound).replace(4 + 4 * index, 4, reinterpret_cast<const char*>(&unit), 4);
+  };
+  for (const std::string& map : {
+           sound.substr(0, 2), sound.substr(0, 1000),
+           with_unit(0, 1 << 30),                        // the root's children lie outside
+           with_unit(1 ^ 'c', 1 << 30 | 'c'),            // so do those of "c"
+           with_unit(2, 0x80000000 | 1 << 30),           // so does its replacement
+           with_unit(2 ^ 'c', 'c' << 10 | 0x100 | 'c'),  // every run of "c" is a rule
+       })
+    EXPECT_THAT([&] { load(map); }, refuses_with("a.model", "normalization rules"));
 }
 
 }  // namespace
