@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "core/error.h"
+#include "core/little_endian.h"
 #include "core/progress.h"
-#include "formats/little_endian.h"
 #include "formats/packed_chunks.h"
 #include "formats/repository_files.h"
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "core/error.h"
-#include "formats/little_endian.h"
+#include "core/little_endian.h"
 #include "formats/repository_files.h"
 
 namespace lathe {

@@ -2,7 +2,7 @@
 
 #include "core/blocks.h"
 #include "core/error.h"
-#include "formats/little_endian.h"
+#include "core/little_endian.h"
 
 namespace lathe {
 namespace {

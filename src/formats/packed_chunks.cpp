@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "formats/little_endian.h"
+#include "core/little_endian.h"
 #include "formats/repository_files.h"
 
 namespace lathe {

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "core/error.h"
-#include "formats/little_endian.h"
+#include "core/little_endian.h"
 
 namespace lathe {
 namespace {

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "core/error.h"
-#include "formats/little_endian.h"
+#include "core/little_endian.h"
 
 namespace lathe {
 namespace {

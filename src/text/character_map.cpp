@@ -1,8 +1,9 @@
 #include "text/character_map.h"
 
 #include <cstdint>
-#include <cstring>
 #include <vector>
+
+#include "core/little_endian.h"
 
 // A map is the size of a trie in bytes, the trie, then the replacements. The trie is a double array of 32-bit
 // units. Each node has a base: base ^ byte is its child, and the base itself holds its rule's replacement.
@@ -13,9 +14,7 @@ constexpr uint32_t kBlock = 256;      // units: all that base ^ byte can reach
 constexpr int kMostNestedRules = 32;  // the library's buffer for the rules that match at one place
 
 uint32_t word_at(std::string_view bytes, size_t index) {
-  uint32_t word = 0;
-  std::memcpy(&word, bytes.data() + sizeof word * index, sizeof word);
-  return word;
+  return number_at<uint32_t>(bytes.data() + sizeof(uint32_t) * index);
 }
 
 uint32_t label_of(uint32_t unit) { return unit & 0x800000ff; }

@@ -4,8 +4,8 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/little_endian.h"
 #include "formats/corpus_file.h"
-#include "formats/little_endian.h"
 #include "formats/safetensors.h"
 #include "fuzz/target.h"
 #include "models/listing.h"

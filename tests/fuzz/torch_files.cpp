@@ -1,6 +1,6 @@
 #include <fmt/core.h>
 
-#include "formats/little_endian.h"
+#include "core/little_endian.h"
 #include "formats/torch_file.h"
 #include "fuzz/target.h"
 

@@ -3,6 +3,7 @@
 #include <rapidcheck.h>
 
 #include "core/json.h"
+#include "core/little_endian.h"
 #include "support/files.h"
 #include "support/sentencepiece.h"
 #include "text/utf8.h"
@@ -278,7 +279,7 @@ TEST(SentencePiece, RulesThatLeadOutsideTheirTableAreRefused) {
   const std::string sound = character_map_of_c_to_b();
   EXPECT_THAT(load(sound)->encode("ac", false).ids, ElementsAre(3, 5));
   const auto with_unit = [&](size_t index, uint32_t unit) {
-    return std::string(sound).replace(4 + 4 * index, 4, reinterpret_cast<const char*>(&unit), 4);
+    return std::string(sound).replace(4 + 4 * index, 4, bytes_of(unit));
   };
   for (const std::string& map : {
            sound.substr(0, 2), sound.substr(0, 1000),
