@@ -55,7 +55,7 @@ tsan: configure ## Run the thread pool, the loader and the server under ThreadSa
 	RC_PARAMS=seed=1 $(BUILD)/tsan/tsan_tests --gtest_brief=1 --gtest_filter='Threads.*:Blocks.*'
 	TSAN_OPTIONS="halt_on_error=1 suppressions='$(CURDIR)/tests/races/suppressions.txt'" \
 	  LATHE_BUILD="$(abspath $(BUILD))/tsan" "$(PYTHON)" -m pytest \
-	  tests/cli/test_loading_threads.py tests/cli/test_serve.py -k 'not ranks' $(PYTEST_FLAGS)
+	  tests/cli/test_loading_threads.py tests/cli/test_serve.py $(PYTEST_FLAGS)
 
 # The short pass would spend longer on optimising than it could gain.
 FUZZ_BUILD = $(BUILD)/fuzz$(if $(SECONDS),-long)
