@@ -46,20 +46,28 @@ def compiler_flags(command: str) -> list[str]:
     return [flag for flag in flags if not re.match(r"-W|-O|-fPI[CE]$|-D\w+_EXPORTS$", flag)]
 
 
+def sources_of(entry: dict[str, str]) -> list[Path]:
+    """Those that one command compiles. CMake names a unity build's file *.cxx."""
+    file = Path(entry["file"]).resolve()
+    if file.suffix == ".cxx":
+        return [Path(name).resolve() for name in re.findall(r'#include "(.+)"', file.read_text())]
+    return [file] if file.suffix == ".cpp" else []
+
+
 def plan_batches(build: Path, paths: list[Path]) -> list[Batch]:
     """Files share a batch if they are compiled alike and their private names differ."""
     batches: list[Batch] = []
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        file = Path(entry["file"]).resolve()
-        if file.suffix != ".cpp" or not any(file.is_relative_to(path.resolve()) for path in paths):
+        files = [file for file in sources_of(entry) if any(file.is_relative_to(p.resolve()) for p in paths)]
+        if not files:
             continue
-        flags, names = compiler_flags(entry["command"]), private_names(file)
+        flags, names = compiler_flags(entry["command"]), set().union(*map(private_names, files))
         for batch in batches:
             if batch.flags == flags and len(batch.files) < MOST_FILES and not batch.private_names & names:
                 break
         else:
             batches.append(batch := Batch(flags))
-        batch.files.append(file)
+        batch.files += files
         batch.private_names |= names
     return sorted(batches, key=lambda batch: -len(batch.files))
 

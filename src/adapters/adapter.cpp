@@ -1,4 +1,4 @@
-#include "models/adapter.h"
+#include "adapters/adapter.h"
 
 #include <fmt/ranges.h>
 
@@ -6,16 +6,14 @@
 #include <cmath>
 #include <set>
 
+#include "adapters/adapter_kinds.h"
+#include "chat/prompt_style.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "graph/adapt.h"
-#include "graph/llama_adapter.h"
-#include "graph/quantize.h"
-#include "models/adapter_kinds.h"
-#include "models/lit_llama_adapter.h"
-#include "models/saving.h"
-#include "models/styling.h"
+#include "graph/passes/adapt.h"
+#include "graph/passes/llama_adapter.h"
+#include "models/saved_tensors.h"
 
 namespace lathe {
 namespace {
@@ -77,51 +75,6 @@ Json prompt_settings(const Graph& graph) {
           {"first_layer", plan.first_layer}};
 }
 
-std::string base_of(const Config& config) {
-  if (!config.is_set("base_model_name_or_path"))
-    config.refuse("base_model_name_or_path", "name the model with --model.");
-  std::string base = config.text("base_model_name_or_path") +
-                     (config.is_set("revision") ? "@" + config.text("revision") : "");
-  if (Path(base).is_absolute() && !std::filesystem::exists(base))
-    config.refuse("base_model_name_or_path", "there is no such folder. Name the model with --model.");
-  return base;
-}
-
-// `adapter` may be null.
-Model load_base(const ModelChoice& choice, const AdapterFiles* adapter) {
-  if (choice.model.empty() && !adapter) fail_input("name a model with --model: a folder or a hub name.");
-  Model model = Model::load(choice.model.empty() ? base_of(adapter->config()) : choice.model);
-  if (choice.quantize) quantize(model.graph(), *choice.quantize);
-  apply_prompt_style(model, choice.prompt_style);
-  return model;
-}
-
-void apply_adapter(Model& model, AdapterFiles adapter, const ModelChoice& choice) {
-  fit_lit_llama_adapter(adapter, model, /*keeps_style=*/!choice.prompt_style.empty());
-  const size_t first = model.graph().parameters.size();
-  add_described_parameters(model.graph(), adapter);
-  const TensorFiles& file = adapter.weights;
-  match_tensors(std::span(model.graph().parameters).subspan(first), file.tensors,
-                (file.tensors.empty() ? adapter.origin : file.tensors.begin()->second.path).string(),
-                fmt::format("Check that the adapter was made for {}.", model.name));
-
-  if (const auto base = file.metadata.find(kBaseKey);
-      !choice.any_base && base != file.metadata.end() && base->second != fingerprint(model.tensors)) {
-    fail_input(
-        "{}: this adapter was trained on {}, and the weights of {} are not those. Use that model, or pass "
-        "--any-base to go ahead.",
-        adapter.origin.string(), adapter.config().text("base_model_name_or_path", "another model"),
-        model.name);
-  }
-  if (const auto type = file.metadata.find(kQuantizationKey);
-      type != file.metadata.end() && type->second != quantization_of(model.graph())) {
-    note(fmt::format("{} was trained with --quantize {}, so its results differ a little without that.",
-                     adapter.origin.string(), type->second));
-  }
-  for (const auto& [name, tensor] : file.tensors) model.tensors[name] = tensor;
-  if (choice.prompt_style.empty()) apply_prompt_style(model, saved_prompt_style(adapter.origin).value_or(""));
-}
-
 }  // namespace
 
 void add_adapter(Model& model, const LoraOptions& options) {
@@ -169,39 +122,28 @@ void save_adapter(const Model& model, const LoraOptions& options, const Paramete
   write_json(folder / kAdapterConfigFile, config);
 }
 
-Model load_with_adapter(const ModelChoice& choice) {
-  if (choice.adapter.empty()) return load_base(choice, nullptr);
-  const AdapterFiles adapter = read_adapter(choice.adapter);
-  Model model = load_base(choice, &adapter);
-  apply_adapter(model, adapter, choice);
-  return model;
-}
+void attach_adapter(Model& model, AdapterFiles& adapter, bool any_base) {
+  const size_t first = model.graph().parameters.size();
+  add_described_parameters(model.graph(), adapter);
+  const TensorFiles& file = adapter.weights;
+  match_tensors(std::span(model.graph().parameters).subspan(first), file.tensors,
+                (file.tensors.empty() ? adapter.origin : file.tensors.begin()->second.path).string(),
+                fmt::format("Check that the adapter was made for {}.", model.name));
 
-AdaptedModel load_with_adapters(const ModelChoice& choice, const std::vector<std::string>& adapters) {
-  std::vector<AdapterFiles> files(adapters.size());
-  std::transform(adapters.begin(), adapters.end(), files.begin(), read_adapter);
-  AdaptedModel result{load_base(choice, files.empty() ? nullptr : &files.front())};
-  std::vector<Parameter>& parameters = result.base.graph().parameters;
-  NamedTensors added;
-  for (const AdapterFiles& adapter : files) {
-    Model model = result.base;
-    apply_adapter(model, adapter, choice);
-    // Every adapter gives its tensors the same names.
-    const std::string prefix = fmt::format("adapter{}.", result.adapted.size() + 1);
-    for (Parameter& parameter : std::span(model.graph().parameters).subspan(parameters.size())) {
-      for (Piece& piece : parameter.pieces) {
-        added.emplace(prefix + piece.name, model.tensors.at(piece.name));
-        piece.name.insert(0, prefix);
-      }
-    }
-    parameters = model.graph().parameters;
-    result.adapted.push_back(std::move(model.graph()));
-    result.texts.push_back(model.text);
-    result.base.stop_tokens = model.stop_tokens;  // a style may add its end of turn
+  if (const auto base = file.metadata.find(kBaseKey);
+      !any_base && base != file.metadata.end() && base->second != fingerprint(model.tensors)) {
+    fail_input(
+        "{}: this adapter was trained on {}, and the weights of {} are not those. Use that model, or pass "
+        "--any-base to go ahead.",
+        adapter.origin.string(), adapter.config().text("base_model_name_or_path", "another model"),
+        model.name);
   }
-  result.base.tensors.merge(added);
-  for (Graph& graph : result.adapted) graph.parameters = parameters;
-  return result;
+  if (const auto type = file.metadata.find(kQuantizationKey);
+      type != file.metadata.end() && type->second != quantization_of(model.graph())) {
+    note(fmt::format("{} was trained with --quantize {}, so its results differ a little without that.",
+                     adapter.origin.string(), type->second));
+  }
+  for (const auto& [name, tensor] : file.tensors) model.tensors[name] = tensor;
 }
 
 }  // namespace lathe

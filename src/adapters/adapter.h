@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "adapters/adapter_files.h"
 #include "models/model.h"
 
 // Making, saving and loading adapters: LoRA, and LLaMA-Adapter.
@@ -26,25 +27,8 @@ bool is_mergeable(const Model& model);
 void save_adapter(const Model& model, const LoraOptions& options, const ParameterStore& store,
                   const Path& folder);
 
-struct ModelChoice {
-  std::string model;              // may be empty if the adapter names its base
-  std::string adapter;            // may be empty
-  bool any_base = false;          // accept an adapter that was trained on other weights
-  std::optional<DType> quantize;  // int8 or int4
-  std::string prompt_style;       // default: the adapter's, or else the model's own
-};
-
-// The model, with its adapter frozen in place.
-Model load_with_adapter(const ModelChoice& choice);
-
-// A model and several adapters over one list of parameters, so that one store holds the base weights once.
-struct AdaptedModel {
-  Model base;
-  std::vector<Graph> adapted;     // by adapter
-  std::vector<TextFormat> texts;  // the same: each may have a prompt style
-};
-
-// Ignores `choice.adapter`. If the model is not named, it is the first adapter's base.
-AdaptedModel load_with_adapters(const ModelChoice& choice, const std::vector<std::string>& adapters);
+// Adds a saved adapter to the model, frozen. Unless `any_base`, refuses one that was trained on other
+// weights.
+void attach_adapter(Model& model, AdapterFiles& adapter, bool any_base);
 
 }  // namespace lathe

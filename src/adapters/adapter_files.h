@@ -35,7 +35,4 @@ struct AdapterFiles {
 constexpr const char* kAdapterConfigFile = "adapter_config.json";
 constexpr const char* kAdapterWeightFile = "adapter_model.safetensors";
 
-// `name` is a folder, a hub name or a file of lit-llama.
-AdapterFiles read_adapter(const std::string& name);
-
 }  // namespace lathe

@@ -1,4 +1,4 @@
-#include "models/adapter_kinds.h"
+#include "adapters/adapter_kinds.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,8 +7,8 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "graph/adapt.h"
-#include "graph/llama_adapter.h"
+#include "graph/passes/adapt.h"
+#include "graph/passes/llama_adapter.h"
 #include "text/pattern.h"
 
 namespace lathe {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "adapters/adapter_files.h"
 #include "graph/graph.h"
-#include "models/adapter_files.h"
 
 namespace lathe {
 

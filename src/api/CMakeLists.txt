@@ -9,7 +9,7 @@ add_executable(reward_loop EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/rewar
 target_link_libraries(reward_loop PRIVATE lathe::api)
 set_target_properties(reward_loop PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
 
-lathe_tests(api lathe_api lathe_models)
+lathe_tests(api lathe_api lathe_checkpoints)
 if(LATHE_TESTS)
   add_dependencies(api_tests reward_loop)
 endif()

@@ -6,7 +6,7 @@
 #include <optional>
 #include <thread>
 
-#include "backends/backends.h"
+#include "backends/devices.h"
 #include "generate/generator.h"
 #include "generate/scorer.h"
 #include "lathe/model.h"

@@ -4,9 +4,10 @@
 
 #include "api/engine.h"
 #include "api/options.h"
+#include "checkpoints/load.h"
 #include "core/interruption.h"
 #include "core/json.h"
-#include "data/prompts.h"
+#include "data/examples/prompts.h"
 #include "text/utf8.h"
 
 namespace lathe::api {

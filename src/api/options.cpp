@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "checkpoints/load.h"
+
 namespace lathe::api {
 namespace {
 

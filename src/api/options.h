@@ -4,11 +4,12 @@
 #include <string>
 #include <string_view>
 
+#include "adapters/adapter.h"
+#include "checkpoints/load.h"
 #include "core/error.h"
 #include "generate/sampling.h"
 #include "lathe/training.h"
-#include "models/adapter.h"
-#include "train/finetune.h"
+#include "train/jobs/finetune.h"
 
 // Checks the public options, and turns them into the engine's.
 namespace lathe::api {

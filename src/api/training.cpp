@@ -4,9 +4,10 @@
 
 #include "api/engine.h"
 #include "api/options.h"
+#include "checkpoints/load.h"
 #include "core/interruption.h"
 #include "models/styling.h"
-#include "train/checkpoint.h"
+#include "train/checkpoint/checkpoint.h"
 #include "train/trainer.h"
 
 namespace lathe::api {
@@ -67,7 +68,7 @@ Trainer::Trainer(const std::string& model, const Training& training, const Hardw
   const InterruptionScope downloads(poll);
   std::optional<TrainPlan> plan;
   state_->engine = std::make_shared<Engine>(hardware, training.seed, [&](const Machine& machine) {
-    lathe::Model loaded = lathe::Model::load(model);
+    lathe::Model loaded = load_model(model);
     o.max_length = length_for(loaded, o.max_length, "max_length");
     apply_prompt_style(loaded, o.prompt_style);
     apply_method(loaded, o.method, o.lora, o.quantize);

@@ -1,4 +1,6 @@
-lathe_module(backends lathe_ops)
+add_library(lathe_backends STATIC)
+lathe_add_sources(lathe_backends devices.cpp host_backend.cpp)
+target_link_libraries(lathe_backends PUBLIC lathe_ops lathe_dist)
 add_subdirectory(reference)
 add_subdirectory(cpu)
 add_subdirectory(cuda)

@@ -10,18 +10,9 @@
 #include "dist/communicator.h"
 #include "ops/operands.h"
 #include "ops/ops.h"
+#include "ops/weights.h"
 
 namespace lathe {
-
-// The type and layout in which an instruction reads a parameter.
-struct Form {
-  DType dtype = DType::f32;
-  Layout layout = Layout::plain;
-
-  bool operator==(const Form&) const = default;
-};
-
-enum class WeightUse : uint8_t { product, backward_product, low_rank };
 
 // What a program was planned for, beyond the row counts of its operands.
 struct Limits {

@@ -1,4 +1,4 @@
-#include "backends/backends.h"
+#include "backends/devices.h"
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "backends/backend.h"
 #include "core/threads.h"
-#include "ops/backend.h"
 
 namespace lathe {
 

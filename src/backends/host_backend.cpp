@@ -8,8 +8,8 @@
 #include <fstream>
 #include <utility>
 
-#include "core/cgroup.h"
 #include "core/error.h"
+#include "core/os/cgroup.h"
 
 namespace lathe {
 namespace {

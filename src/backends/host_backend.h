@@ -1,7 +1,7 @@
 #pragma once
 
+#include "backends/backend.h"
 #include "core/progress.h"
-#include "ops/backend.h"
 
 namespace lathe {
 

@@ -3,9 +3,9 @@
 
 #include "bench/workloads.h"
 #include "core/error.h"
-#include "core/fp8.h"
 #include "core/progress.h"
 #include "core/random.h"
+#include "quant/fp8.h"
 
 namespace lathe {
 namespace {

@@ -10,10 +10,11 @@
 #include "core/json.h"
 #include "core/progress.h"
 #include "core/random.h"
+#include "data/examples/packing.h"
 #include "generate/generator.h"
-#include "graph/adapt.h"
-#include "graph/quantize.h"
-#include "models/shapes.h"
+#include "graph/passes/adapt.h"
+#include "graph/passes/quantize.h"
+#include "models/presets.h"
 #include "train/trainer.h"
 
 namespace lathe {

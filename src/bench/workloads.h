@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "core/files.h"
-#include "runtime/machine.h"
+#include "core/os/files.h"
+#include "runtime/device_context.h"
 #include "train/method.h"
 #include "train/options.h"
 

@@ -1,4 +1,4 @@
-#include "text/answer_spans.h"
+#include "chat/answer_spans.h"
 
 #include <algorithm>
 #include <optional>

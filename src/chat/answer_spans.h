@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "text/jinja/value.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 // Finds the assistant's part of a rendered chat by comparing it with other renderings, so that it needs no
 // help from the template and no message can pass for a marker.

@@ -1,11 +1,11 @@
-#include "data/conversation.h"
+#include "chat/conversation.h"
 
 #include <algorithm>
 
+#include "core/ascii.h"
 #include "core/error.h"
-#include "data/fields.h"
-#include "data/literal.h"
-#include "formats/ascii.h"
+#include "formats/fields.h"
+#include "formats/python_literal.h"
 
 namespace lathe {
 namespace {

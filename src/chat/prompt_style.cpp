@@ -1,14 +1,14 @@
-#include "data/prompt_style.h"
+#include "chat/prompt_style.h"
 
 #include <algorithm>
 
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/json.h"
-#include "core/temporary_folder.h"
-#include "data/plain_text.h"
-#include "data/text_file.h"
-#include "formats/ascii.h"
+#include "core/os/temporary_folder.h"
 #include "formats/repository_files.h"
+#include "text/text_file.h"
+#include "text/tokenizer/plain_text.h"
 #include "text/utf8.h"
 
 namespace lathe {

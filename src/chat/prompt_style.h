@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "data/dataset.h"
+#include "chat/text_format.h"
 
 // A prompt style is a chat template that the user chose in place of the model's own. Being one, it travels
 // with a model's tokenizer, and other tools apply it too. A comment in it tells it from the rest.

@@ -1,14 +1,14 @@
-#include "text/chat_template.h"
+#include "chat/template.h"
 
 #include <exception>
 
+#include "chat/answer_spans.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/limits.h"
-#include "text/answer_spans.h"
 #include "text/jinja/print.h"
 #include "text/jinja/template.h"
-#include "text/tokenizer_config.h"
+#include "text/tokenizer/tokenizer_config.h"
 
 namespace lathe {
 namespace {

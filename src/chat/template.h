@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "core/files.h"
 #include "core/json_fwd.h"
-#include "text/tokenizer.h"
+#include "core/os/files.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace lathe {
 

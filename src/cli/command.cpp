@@ -9,7 +9,7 @@
 #include <cstring>
 
 #include "core/error.h"
-#include "core/terminal.h"
+#include "core/os/terminal.h"
 
 namespace lathe::cli {
 

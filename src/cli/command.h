@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "cli/flags.h"
-#include "runtime/machine.h"
+#include "cli/flags/flags.h"
+#include "runtime/device_context.h"
 
 namespace lathe::cli {
 

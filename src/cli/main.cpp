@@ -2,8 +2,8 @@
 
 #include "cli/command.h"
 #include "core/error.h"
+#include "core/os/terminal.h"
 #include "core/progress.h"
-#include "core/terminal.h"
 #include "lathe/version.h"
 
 namespace lathe::cli {

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "core/files.h"
 #include "core/json_fwd.h"
+#include "core/os/files.h"
 
 namespace lathe {
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "core/files.h"
+#include "core/os/files.h"
 
 // Bounds that several readers share. docs/limits.md lists these and the others.
 namespace lathe {

@@ -9,7 +9,7 @@
 #include <mutex>
 
 #include "core/interruption.h"
-#include "core/terminal.h"
+#include "core/os/terminal.h"
 
 namespace lathe {
 namespace {

@@ -9,8 +9,8 @@
 #include <span>
 #include <utility>
 
-#include "core/cgroup.h"
-#include "core/launcher.h"
+#include "core/os/cgroup.h"
+#include "core/os/launcher.h"
 #include "core/progress.h"
 
 namespace lathe {

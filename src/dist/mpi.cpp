@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "core/error.h"
-#include "core/launcher.h"
+#include "core/os/launcher.h"
 #include "core/progress.h"
 #include "dist/transport.h"
 

@@ -1,5 +1,5 @@
 #include "core/error.h"
-#include "core/launcher.h"
+#include "core/os/launcher.h"
 #include "dist/transport.h"
 
 namespace lathe {

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "core/error.h"
-#include "core/launcher.h"
+#include "core/os/launcher.h"
 
 namespace lathe {
 

@@ -1,4 +1,4 @@
-#include "models/calibration.h"
+#include "export/calibration.h"
 
 #include <algorithm>
 #include <cstring>
@@ -7,11 +7,12 @@
 #include "core/error.h"
 #include "core/interruption.h"
 #include "core/progress.h"
-#include "data/plain_text.h"
-#include "data/text_file.h"
-#include "graph/passes.h"
-#include "models/gptq.h"
+#include "data/examples/packing.h"
+#include "export/gptq.h"
+#include "graph/passes/passes.h"
 #include "runtime/executor.h"
+#include "text/text_file.h"
+#include "text/tokenizer/plain_text.h"
 
 namespace lathe {
 namespace {

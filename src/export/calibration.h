@@ -1,7 +1,7 @@
 #pragma once
 
-#include "models/saving.h"
-#include "runtime/machine.h"
+#include "checkpoints/save.h"
+#include "runtime/device_context.h"
 
 namespace lathe {
 

@@ -1,13 +1,14 @@
-#include "models/export.h"
+#include "export/export.h"
 
 #include <algorithm>
 
-#include "backends/backends.h"
+#include "backends/devices.h"
+#include "checkpoints/gguf/gguf_export.h"
+#include "checkpoints/load.h"
+#include "checkpoints/program/program_file.h"
 #include "core/error.h"
-#include "core/fp8.h"
 #include "core/progress.h"
-#include "models/gguf_export.h"
-#include "models/program_file.h"
+#include "quant/fp8.h"
 #include "text/utf8.h"
 
 namespace lathe {
@@ -90,7 +91,7 @@ void check_options(const ExportOptions& options) {
 
 // The model without its adapter's layers, but with its prompt style.
 Model base_of(const Model& adapted) {
-  Model base = Model::load(adapted.pinned_name);
+  Model base = load_model(adapted.pinned_name);
   base.text = adapted.text;
   base.stop_tokens = adapted.stop_tokens;
   // An adapter's parameters follow those of its base.

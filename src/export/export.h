@@ -2,8 +2,9 @@
 
 #include <optional>
 
-#include "models/adapter.h"
-#include "models/calibration.h"
+#include "adapters/adapter.h"
+#include "checkpoints/load.h"
+#include "export/calibration.h"
 
 namespace lathe {
 

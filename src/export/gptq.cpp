@@ -1,14 +1,14 @@
 // With e the error of one row, the layer's output is off by |R * e|^2, and element k of R * e depends on e[k]
 // and the later ones alone. So, from the last column back, each is rounded towards the value that makes its
 // element zero. That is GPTQ's update, without the inverse of the Hessian.
-#include "models/gptq.h"
+#include "export/gptq.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "core/blocks.h"
 #include "core/error.h"
+#include "quant/blocks.h"
 
 namespace lathe {
 namespace {

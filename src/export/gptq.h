@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "backends/backend.h"
 #include "core/threads.h"
-#include "ops/backend.h"
 
 namespace lathe {
 

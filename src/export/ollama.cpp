@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cctype>
 
+#include "checkpoints/gguf/gguf_export.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "models/gguf_export.h"
 
 namespace lathe {
 namespace {

@@ -1,4 +1,4 @@
-#include "formats/byte_stream.h"
+#include "formats/compression.h"
 
 #define ZLIB_CONST
 #include <zlib.h>

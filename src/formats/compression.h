@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "core/files.h"
+#include "core/os/files.h"
 
 namespace lathe {
 

@@ -1,8 +1,8 @@
-#include "data/fields.h"
+#include "formats/fields.h"
 
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/json.h"
-#include "formats/ascii.h"
 
 namespace lathe {
 namespace {

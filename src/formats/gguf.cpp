@@ -1,8 +1,8 @@
 #include "formats/gguf.h"
 
-#include "core/blocks.h"
 #include "core/error.h"
 #include "core/little_endian.h"
+#include "quant/blocks.h"
 
 namespace lathe {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/files.h"
+#include "core/os/files.h"
 #include "core/tensor.h"
 
 // Writes GGUF, version 3: llama.cpp's file of settings and tensors.

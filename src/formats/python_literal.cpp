@@ -1,11 +1,11 @@
-#include "data/literal.h"
+#include "formats/python_literal.h"
 
 #include <algorithm>
 #include <charconv>
 
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/json.h"
-#include "formats/ascii.h"
 
 namespace lathe {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/files.h"
+#include "core/os/files.h"
 
 // Checks on files and names that come out of someone else's repository.
 namespace lathe {

@@ -11,7 +11,7 @@
 #include "core/progress.h"
 #include "core/tensor.h"
 #include "formats/repository_files.h"
-#include "formats/torch_file.h"
+#include "formats/torch/torch_file.h"
 
 namespace lathe {
 namespace {

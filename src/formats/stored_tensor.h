@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/dtype.h"
-#include "core/files.h"
+#include "core/os/files.h"
 
 namespace lathe {
 

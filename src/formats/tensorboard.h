@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/files.h"
+#include "core/os/files.h"
 
 namespace lathe {
 

@@ -1,2 +1,2 @@
-lathe_module(generate lathe_models)
+lathe_module(generate lathe_checkpoints)
 lathe_tests(generate lathe_generate)

@@ -4,9 +4,9 @@
 #include <span>
 
 #include "models/model.h"
+#include "runtime/cache/kv_cache.h"
+#include "runtime/device_context.h"
 #include "runtime/executor.h"
-#include "runtime/kv_cache.h"
-#include "runtime/machine.h"
 #include "runtime/memory_plan.h"
 
 namespace lathe {

@@ -3,7 +3,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "data/prompts.h"
+#include "data/examples/prompts.h"
 #include "text/utf8.h"
 
 namespace lathe {

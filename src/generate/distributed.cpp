@@ -1,4 +1,4 @@
-#include "generate/team.h"
+#include "generate/distributed.h"
 
 #include <atomic>
 #include <future>

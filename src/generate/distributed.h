@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "core/token_id.h"
 #include "dist/ranks.h"
-#include "text/tokenizer.h"
 
 // Sampling on several ranks. Each has prompts of its own, and only text travels back. Every rank calls each
 // function, and they all work on a rank that runs alone.

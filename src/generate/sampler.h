@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "runtime/machine.h"
-#include "text/tokenizer.h"
+#include "core/token_id.h"
+#include "runtime/device_context.h"
 
 namespace lathe {
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "data/examples/packing.h"
 #include "runtime/memory_plan.h"
 
 namespace lathe {

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "models/model.h"
+#include "runtime/device_context.h"
 #include "runtime/executor.h"
-#include "runtime/machine.h"
 
 namespace lathe {
 

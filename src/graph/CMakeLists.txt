@@ -1,1 +1,1 @@
-lathe_module(graph lathe_ops)
+lathe_module(graph lathe_backends)

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "backends/backend.h"
 #include "graph/parameter.h"
-#include "ops/backend.h"
 
 namespace lathe {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/fp8.h"
 #include "core/tensor.h"
 #include "graph/parameter.h"
+#include "quant/fp8.h"
 
 namespace lathe {
 

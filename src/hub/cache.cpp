@@ -1,4 +1,4 @@
-#include "formats/hub_cache.h"
+#include "hub/cache.h"
 
 #include <fcntl.h>
 #include <nettle/nettle-meta.h>
@@ -9,9 +9,9 @@
 #include <cstring>
 #include <vector>
 
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/progress.h"
-#include "formats/ascii.h"
 #include "formats/repository_files.h"
 
 namespace lathe {

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "core/files.h"
-#include "formats/hub_settings.h"
+#include "core/os/files.h"
+#include "hub/settings.h"
 
 namespace lathe {
 

@@ -1,10 +1,10 @@
-#include "formats/hub_client.h"
+#include "hub/client.h"
 
 #include <thread>
 
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/progress.h"
-#include "formats/ascii.h"
 #include "formats/repository_files.h"
 
 namespace lathe {

@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
-#include "formats/http.h"
-#include "formats/hub_cache.h"
-#include "formats/hub_settings.h"
+#include "hub/cache.h"
+#include "hub/http.h"
+#include "hub/settings.h"
 
 namespace lathe {
 

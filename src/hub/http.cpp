@@ -1,4 +1,4 @@
-#include "formats/http.h"
+#include "hub/http.h"
 
 #include <curl/curl.h>
 #include <dlfcn.h>
@@ -6,8 +6,8 @@
 #include <cmath>
 #include <exception>
 
+#include "core/ascii.h"
 #include "core/error.h"
-#include "formats/ascii.h"
 
 namespace lathe {
 namespace {

@@ -1,14 +1,14 @@
-#include "formats/hub.h"
+#include "hub/hub.h"
 
 #include <functional>
 #include <vector>
 
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/progress.h"
-#include "formats/ascii.h"
-#include "formats/hub_client.h"
 #include "formats/repository_files.h"
 #include "formats/safetensors.h"
+#include "hub/client.h"
 
 namespace lathe {
 namespace {

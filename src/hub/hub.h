@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "core/files.h"
+#include "core/os/files.h"
 
 namespace lathe {
 

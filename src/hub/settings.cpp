@@ -1,11 +1,11 @@
-#include "formats/hub_settings.h"
+#include "hub/settings.h"
 
 #include <pwd.h>
 #include <unistd.h>
 
 #include <cstdlib>
 
-#include "formats/ascii.h"
+#include "core/ascii.h"
 
 namespace lathe {
 namespace {

@@ -1,7 +1,7 @@
 #include "models/architecture.h"
 
-#include "models/lstm.h"
-#include "models/transformer.h"
+#include "models/families/lstm.h"
+#include "models/layers/transformer.h"
 
 namespace lathe {
 

@@ -4,8 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "data/dataset.h"
-#include "formats/hub.h"
+#include "chat/text_format.h"
 #include "models/architecture.h"
 #include "models/weights.h"
 
@@ -20,15 +19,10 @@ struct Model {
   NamedTensors tensors;  // a parameter that is not here starts from random values
   TextFormat text;       // its tokenizer is null if the model came without one
   std::vector<TokenId> stop_tokens;
+  Path tokenizer_folder;  // where a missing tokenizer was looked for, if that is not `name`
 
-  // `name` is a folder, a hub name, a .pth or a program file. With less than ModelFiles::weights, the rest
-  // may be left empty.
-  static Model load(const std::string& name, ModelFiles needed = ModelFiles::weights);
   // With random weights, stored as `stored` while they are frozen.
   static Model from_config(const Json& config, const std::string& origin, DType stored = DType::f32);
-
-  // Completes a load() that stopped short of the weights.
-  void load_weights();
 
   Graph& graph() { return architecture.graph; }
   const Graph& graph() const { return architecture.graph; }
@@ -36,6 +30,7 @@ struct Model {
 
   // Also takes the tokenizer's end tokens as stop tokens.
   void set_text(std::shared_ptr<const Tokenizer> tokenizer, std::optional<ChatTemplate> chat);
+  void add_stop_token(TokenId id);
   // `text`, or an error that says what is missing.
   const TextFormat& required_text() const;
 
@@ -45,11 +40,6 @@ struct Model {
   void check_length(int64_t length, const std::string& where) const;
 
   ParameterStore make_store(Backend& backend, ThreadPool& threads, uint64_t seed) const;
-  // A folder that transformers loads, with the store's master weights.
-  void save(const ParameterStore& store, const Path& folder) const;
 };
-
-// `name` is "bytes", a file, a folder or a hub name.
-TextFormat load_text_format(const std::string& name);
 
 }  // namespace lathe

@@ -1,10 +1,10 @@
-#include "models/shapes.h"
+#include "models/presets.h"
 
 #include "core/error.h"
 #include "core/json.h"
 #include "core/tensor.h"
-#include "models/lstm.h"
-#include "models/transformer.h"
+#include "models/families/lstm.h"
+#include "models/layers/transformer.h"
 
 namespace lathe {
 namespace {

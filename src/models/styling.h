@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "data/prompt_style.h"
+#include "chat/prompt_style.h"
 #include "models/model.h"
 
 namespace lathe {

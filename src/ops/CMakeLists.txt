@@ -1,1 +1,1 @@
-lathe_module(ops lathe_dist)
+lathe_module(ops lathe_quant)

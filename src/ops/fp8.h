@@ -1,7 +1,9 @@
 #pragma once
 
-#include "core/fp8.h"
-#include "ops/backend.h"
+#include "ops/casts.h"
+#include "ops/operands.h"
+#include "ops/weights.h"
+#include "quant/fp8.h"
 
 // What every backend agrees on about FP8 operands.
 namespace lathe {

@@ -1,4 +1,4 @@
-#include "core/blocks.h"
+#include "quant/blocks.h"
 
 namespace lathe {
 namespace {

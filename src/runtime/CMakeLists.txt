@@ -1,2 +1,2 @@
-lathe_module(runtime lathe_graph lathe_backends lathe_packing)
-lathe_tests(runtime lathe_models)
+lathe_module(runtime lathe_graph lathe_data)
+lathe_tests(runtime lathe_checkpoints)

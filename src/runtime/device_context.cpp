@@ -1,6 +1,6 @@
-#include "runtime/machine.h"
+#include "runtime/device_context.h"
 
-#include "backends/backends.h"
+#include "backends/devices.h"
 #include "core/error.h"
 
 namespace lathe {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "backends/backend.h"
 #include "core/threads.h"
-#include "ops/backend.h"
 #include "runtime/trace.h"
 
 namespace lathe {

@@ -4,8 +4,8 @@
 #include <map>
 #include <vector>
 
-#include "data/packing.h"
 #include "graph/program.h"
+#include "runtime/batch.h"
 #include "runtime/parameter_store.h"
 #include "runtime/trace.h"
 

@@ -3,8 +3,8 @@
 #include <functional>
 #include <vector>
 
+#include "backends/backend.h"
 #include "graph/program.h"
-#include "ops/backend.h"
 #include "runtime/shards.h"
 
 namespace lathe {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "ops/backend.h"
+#include "backends/backend.h"
 
 namespace lathe {
 

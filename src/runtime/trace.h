@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "core/files.h"
-#include "ops/backend.h"
+#include "backends/backend.h"
+#include "core/os/files.h"
 
 namespace lathe {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "data/prompts.h"
+#include "data/examples/prompts.h"
 #include "server/parameters.h"
 
 namespace lathe::server {

@@ -2,9 +2,9 @@
 
 #include <utility>
 
+#include "core/ascii.h"
 #include "core/progress.h"
 #include "core/random.h"
-#include "formats/ascii.h"
 #include "server/reply.h"
 
 namespace lathe::server {

@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <cstring>
 
+#include "checkpoints/load.h"
 #include "core/progress.h"
 #include "server/routes.h"
 

@@ -4,8 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "models/adapter.h"
-#include "runtime/machine.h"
+#include "adapters/adapter.h"
+#include "checkpoints/load.h"
+#include "runtime/device_context.h"
 
 namespace lathe::server {
 

@@ -1,4 +1,4 @@
-#include "data/text_file.h"
+#include "text/text_file.h"
 
 #include <iconv.h>
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "formats/byte_stream.h"
+#include "formats/compression.h"
 
 namespace lathe {
 

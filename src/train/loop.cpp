@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
-#include "train/checkpoint_shards.h"
+#include "train/checkpoint/shards.h"
 
 namespace lathe {
 namespace {

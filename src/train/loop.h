@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "core/progress.h"
-#include "train/resume.h"
-#include "train/run_log.h"
+#include "train/checkpoint/resume.h"
+#include "train/log/run_log.h"
 #include "train/trainer.h"
 
 namespace lathe {

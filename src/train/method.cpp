@@ -1,8 +1,8 @@
 #include "train/method.h"
 
 #include "core/error.h"
-#include "graph/adapt.h"
-#include "graph/quantize.h"
+#include "graph/passes/adapt.h"
+#include "graph/passes/quantize.h"
 
 namespace lathe {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "models/adapter.h"
+#include "adapters/adapter.h"
 
 // What fine-tuning trains.
 namespace lathe {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/machine.h"
+#include "runtime/device_context.h"
 #include "runtime/parameter_store.h"
 #include "train/options.h"
 

@@ -1,7 +1,7 @@
 #include "train/plan.h"
 
 #include "core/error.h"
-#include "core/launcher.h"
+#include "core/os/launcher.h"
 #include "core/progress.h"
 
 namespace lathe {

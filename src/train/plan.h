@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "runtime/machine.h"
+#include "runtime/device_context.h"
 #include "runtime/memory_plan.h"
 #include "train/options.h"
 

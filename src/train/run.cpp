@@ -1,8 +1,8 @@
 #include "train/run.h"
 
+#include "checkpoints/save.h"
 #include "core/error.h"
-#include "core/folders.h"
-#include "models/saving.h"
+#include "core/os/folders.h"
 #include "train/loop.h"
 
 namespace lathe {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "data/packing.h"
+#include "data/examples/packing.h"
 #include "models/model.h"
 #include "train/plan.h"
 #include "train/schedule.h"

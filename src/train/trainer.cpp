@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/random.h"
+#include "data/examples/packing.h"
 
 namespace lathe {
 

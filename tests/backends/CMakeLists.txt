@@ -1,7 +1,8 @@
 # The suite runs on whichever backends its program is linked to.
 file(GLOB suite CONFIGURE_DEPENDS *.cpp)
 list(FILTER suite EXCLUDE REGEX "/backends_test.cpp$")
-add_library(lathe_backend_suite OBJECT EXCLUDE_FROM_ALL ${suite})
+add_library(lathe_backend_suite OBJECT EXCLUDE_FROM_ALL)
+lathe_add_sources(lathe_backend_suite ${suite})
 target_include_directories(lathe_backend_suite PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(lathe_backend_suite PRIVATE -O0)
 target_link_libraries(lathe_backend_suite PUBLIC lathe_runtime GTest::gmock_main
@@ -19,7 +20,6 @@ foreach(half 0 1)
 endforeach()
 
 lathe_probe(fp8_probe backends/fp8_probe lathe_backends)
-target_compile_options(fp8_probe PRIVATE -O0)
 
 if(LATHE_CUDA AND NOT LATHE_SANITIZE)
   add_subdirectory(emulated_cuda)

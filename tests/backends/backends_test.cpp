@@ -1,11 +1,11 @@
-#include "backends/backends.h"
+#include "backends/devices.h"
 
 #include <gmock/gmock.h>
 
 #include <cmath>
 
 #include "backends/cpu/backend.h"
-#include "backends/cpu/product.h"
+#include "backends/cpu/matmul/matmul.h"
 #include "core/error.h"
 #include "core/random.h"
 

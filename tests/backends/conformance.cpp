@@ -7,8 +7,8 @@
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
 #include "backends/reference/backend.h"
-#include "core/blocks.h"
 #include "core/random.h"
+#include "quant/blocks.h"
 
 namespace lathe {
 

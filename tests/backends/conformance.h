@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/backend.h"
+#include "backends/backend.h"
 
 namespace lathe {
 

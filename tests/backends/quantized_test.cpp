@@ -4,8 +4,8 @@
 
 #include "backends/conformance.h"
 #include "backends/cpu/backend.h"
-#include "core/blocks.h"
 #include "core/random.h"
+#include "quant/blocks.h"
 
 namespace lathe {
 namespace {

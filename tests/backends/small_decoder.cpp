@@ -3,10 +3,10 @@
 #include <cmath>
 
 #include "core/random.h"
-#include "graph/adapt.h"
 #include "graph/builder.h"
-#include "graph/llama_adapter.h"
-#include "graph/quantize.h"
+#include "graph/passes/adapt.h"
+#include "graph/passes/llama_adapter.h"
+#include "graph/passes/quantize.h"
 
 namespace lathe {
 namespace {

@@ -3,8 +3,8 @@
 #include <optional>
 #include <vector>
 
+#include "runtime/cache/kv_cache.h"
 #include "runtime/executor.h"
-#include "runtime/kv_cache.h"
 
 namespace lathe {
 

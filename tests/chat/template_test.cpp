@@ -1,4 +1,4 @@
-#include "text/chat_template.h"
+#include "chat/template.h"
 
 #include "core/json.h"
 #include "support/files.h"

@@ -9,9 +9,9 @@
 #include "core/dtype.h"
 #include "core/json.h"
 #include "core/limits.h"
+#include "core/os/terminal.h"
 #include "core/progress.h"
 #include "core/random.h"
-#include "core/terminal.h"
 #include "core/threads.h"
 #include "support/files.h"
 

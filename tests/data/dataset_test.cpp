@@ -1,4 +1,4 @@
-#include "data/dataset.h"
+#include "data/examples/dataset.h"
 
 #include <rapidcheck.h>
 

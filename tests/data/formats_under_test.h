@@ -3,7 +3,7 @@
 #include <string>
 
 #include "core/json.h"
-#include "data/prompts.h"
+#include "data/examples/prompts.h"
 #include "support/files.h"
 
 namespace lathe {

@@ -1,4 +1,4 @@
-#include "data/packing.h"
+#include "data/examples/packing.h"
 
 #include <gmock/gmock.h>
 #include <rapidcheck/gtest.h>

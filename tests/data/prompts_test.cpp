@@ -1,4 +1,4 @@
-#include "data/prompts.h"
+#include "data/examples/prompts.h"
 
 #include "core/random.h"
 #include "data/formats_under_test.h"

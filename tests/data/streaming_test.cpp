@@ -1,7 +1,7 @@
 #include "core/random.h"
 #include "data/formats_under_test.h"
-#include "data/plain_text.h"
-#include "data/records.h"
+#include "data/readers/records.h"
+#include "text/tokenizer/plain_text.h"
 
 namespace lathe {
 namespace {

@@ -7,16 +7,21 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 get_filename_component(root ../.. ABSOLUTE)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp ${root}/src/text/*.cpp ${root}/src/text/jinja/*.cpp)
-foreach(name core/json data/cells data/literal data/records data/table data/text_file
-        formats/corpus_file formats/pickle formats/repository_files formats/safetensors
-        formats/stored_tensor formats/tensor_views formats/torch_file formats/zip_directory graph/builder
-        models/config models/listing_reader models/program_file train/checkpoint_manifest
-        train/checkpoint_shards)
-  list(APPEND sources ${root}/src/${name}.cpp)
+# Whole folders, because the libraries hold an object for each folder.
+add_executable(fuzz)
+set_target_properties(fuzz PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+file(GLOB targets CONFIGURE_DEPENDS *.cpp)
+target_sources(fuzz PRIVATE ${targets})
+foreach(folder core formats formats/megatron formats/torch text text/jinja text/jinja/builtins text/tokenizer
+               text/tokenizer/sentencepiece text/tokenizer/stages chat data/readers graph models checkpoints/program
+               train/checkpoint)
+  file(GLOB sources CONFIGURE_DEPENDS ${root}/src/${folder}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/version.cpp$")
+  string(MAKE_C_IDENTIFIER ${folder} group)
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
+  target_sources(fuzz PRIVATE ${sources})
 endforeach()
 
-add_executable(fuzz ${sources})
 target_include_directories(fuzz PRIVATE ${root}/include ${root}/src ${root}/tests)
 target_precompile_headers(fuzz PRIVATE <fmt/core.h> <nlohmann/json.hpp>)
 # The assertions guard mapped files, where ASan sees nothing.
@@ -28,10 +33,7 @@ target_compile_options(fuzz PRIVATE ${sanitizers} -gline-tables-only
                        -fsanitize-coverage-ignorelist=${CMAKE_CURRENT_SOURCE_DIR}/uncovered.txt)
 target_link_options(fuzz PRIVATE ${sanitizers})
 
-foreach(folder train models runtime graph backends ops dist data text formats core)
-  file(GLOB built ${LATHE_BUILD}/src/${folder}/*.a)
-  list(APPEND libraries ${built})
-endforeach()
+file(GLOB libraries ${LATHE_BUILD}/src/*/*.a ${LATHE_BUILD}/src/backends/*/*.a)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(system REQUIRED IMPORTED_TARGET fmt libpcre2-8 libutf8proc libxxhash libzstd nettle sentencepiece
                   yaml-cpp zlib)

@@ -1,6 +1,6 @@
 #include "core/json.h"
 #include "core/progress.h"
-#include "data/records.h"
+#include "data/readers/records.h"
 #include "fuzz/target.h"
 
 namespace lathe::fuzz {

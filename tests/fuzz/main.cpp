@@ -3,7 +3,7 @@
 #include <fstream>
 #include <random>
 
-#include "core/temporary_folder.h"
+#include "core/os/temporary_folder.h"
 #include "fuzz/target.h"
 
 namespace lathe::fuzz {

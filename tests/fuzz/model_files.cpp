@@ -2,16 +2,16 @@
 
 #include <numeric>
 
+#include "checkpoints/program/program_file.h"
+#include "checkpoints/program/serialized_graph.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/little_endian.h"
-#include "formats/corpus_file.h"
+#include "formats/megatron/corpus_file.h"
 #include "formats/safetensors.h"
 #include "fuzz/target.h"
-#include "models/listing.h"
-#include "models/program_file.h"
-#include "train/checkpoint_manifest.h"
-#include "train/checkpoint_shards.h"
+#include "train/checkpoint/manifest.h"
+#include "train/checkpoint/shards.h"
 
 namespace lathe::fuzz {
 namespace {

@@ -1,9 +1,9 @@
+#include "chat/template.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "fuzz/target.h"
 #include "support/sentencepiece.h"
-#include "text/chat_template.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 #include "text/utf8.h"
 
 namespace lathe::fuzz {

@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 
 #include "core/little_endian.h"
-#include "formats/torch_file.h"
+#include "formats/torch/torch_file.h"
 #include "fuzz/target.h"
 
 namespace lathe::fuzz {

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <map>
 
+#include "generate/distributed.h"
 #include "generate/generator.h"
 #include "generate/scorer.h"
-#include "generate/team.h"
 #include "support/files.h"
 #include "support/models.h"
 #include "support/ranks.h"

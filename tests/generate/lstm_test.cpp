@@ -1,6 +1,7 @@
 // The LSTM language model, in each kind of program.
 #include <gtest/gtest.h>
 
+#include "data/examples/packing.h"
 #include "generate/decoder.h"
 #include "lathe/error.h"
 #include "support/models.h"

@@ -1,10 +1,10 @@
-#include "formats/hub.h"
+#include "hub/hub.h"
 
 #include <future>
 
 #include "core/random.h"
-#include "formats/hub_cache.h"
-#include "formats/mock_server.h"
+#include "hub/cache.h"
+#include "hub/mock_server.h"
 #include "support/files.h"
 
 namespace lathe {

@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "formats/ascii.h"
+#include "core/ascii.h"
 #include "lathe/error.h"
 
 namespace lathe {

@@ -2,8 +2,9 @@
 
 #include <cstring>
 
-#include "models/adapter.h"
-#include "models/shapes.h"
+#include "adapters/adapter.h"
+#include "checkpoints/load.h"
+#include "models/presets.h"
 #include "support/files.h"
 #include "support/models.h"
 
@@ -45,7 +46,7 @@ class Files : public testing::Test {
   Files() { save_with_random_weights(tiny_model("llama"), machine, 1, base); }
 
   void save_new_adapter(const LoraOptions& options) {
-    Model model = Model::load(base);
+    Model model = load_model(base);
     add_adapter(model, options);
     make_folder(adapter);
     save_adapter(model, options, model.make_store(*machine.backend, machine.threads, 2), adapter);
@@ -83,8 +84,7 @@ TEST_F(Files, SavedWeightsComeBackExactly) {
   for (const char* family : {"qwen3", "gpt2"}) {
     save_with_random_weights(tiny_model(family), machine, 5, folder / family);
     const ParameterStore before = tiny_model(family).make_store(*machine.backend, machine.threads, 5);
-    const ParameterStore after =
-        Model::load(folder / family).make_store(*machine.backend, machine.threads, 6);
+    const ParameterStore after = load_model(folder / family).make_store(*machine.backend, machine.threads, 6);
     for (int32_t i = 0; i < std::ssize(before.parameters()); ++i) EXPECT_EQ(after.read(i), before.read(i));
   }
 }
@@ -92,7 +92,7 @@ TEST_F(Files, SavedWeightsComeBackExactly) {
 TEST_F(Files, WeightsThatDoNotMatchTheConfigAreRefused) {
   const auto with = [&](const std::string& changes) {
     write_json(base / "config.json", tiny_config("llama", changes));
-    return [&] { Model::load(base); };
+    return [&] { load_model(base); };
   };
   EXPECT_THAT(with(R"({"num_hidden_layers": 3})"), refuses_with("missing: model.layers.2."));
   EXPECT_THAT(with(R"({"num_hidden_layers": 1})"), refuses_with("unused: model.layers.1."));
@@ -103,8 +103,8 @@ TEST_F(Files, WeightsThatDoNotMatchTheConfigAreRefused) {
 TEST_F(Files, EndTokensAreTheUnionOfAllSourcesAndSurviveSaving) {
   change(base / "config.json", R"({"eos_token_id": 7})");
   change(base / "generation_config.json", R"({"eos_token_id": [8, 9]})");
-  EXPECT_THAT(Model::load(base).stop_tokens, testing::UnorderedElementsAre(7, 8, 9, 256));
-  save_with_random_weights(Model::load(base), machine, 1, folder / "copy");
+  EXPECT_THAT(load_model(base).stop_tokens, testing::UnorderedElementsAre(7, 8, 9, 256));
+  save_with_random_weights(load_model(base), machine, 1, folder / "copy");
   EXPECT_EQ(read_json_object(folder / "copy/generation_config.json")["eos_token_id"].size(), 4);
 }
 

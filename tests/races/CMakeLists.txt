@@ -6,13 +6,15 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tsan/lib)
 add_compile_options(-fsanitize=thread -O0 -g1)
 add_link_options(-fsanitize=thread)
 
-set(patterns core/*.cpp data/*.cpp formats/byte_stream*.cpp generate/*.cpp server/*.cpp text/*.cpp text/jinja/*.cpp)
+# Whole folders, because the libraries hold an object for each folder.
+set(patterns core/*.cpp core/os/*.cpp formats/*.cpp text/*.cpp text/jinja/*.cpp text/jinja/builtins/*.cpp
+             text/tokenizer/*.cpp text/tokenizer/*/*.cpp chat/*.cpp data/*/*.cpp generate/*.cpp server/*.cpp)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/src/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns})
 list(FILTER sources EXCLUDE REGEX "/version.cpp$")
-add_library(tsan_objects OBJECT ${sources})
+add_library(tsan_objects OBJECT)
+lathe_add_sources(tsan_objects ${sources})
 target_link_libraries(tsan_objects PUBLIC lathe_server)
-target_precompile_headers(tsan_objects PRIVATE <fmt/format.h> <nlohmann/json.hpp> <thread>)
 
 pkg_check_modules(httplib REQUIRED IMPORTED_TARGET cpp-httplib)
 add_library(tsan_http MODULE ${PROJECT_SOURCE_DIR}/src/server/httplib/listener.cpp)

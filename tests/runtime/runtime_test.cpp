@@ -3,9 +3,10 @@
 
 #include <cmath>
 
+#include "adapters/adapter.h"
 #include "backends/host_backend.h"
+#include "data/examples/packing.h"
 #include "lathe/error.h"
-#include "models/adapter.h"
 #include "runtime/executor.h"
 #include "runtime/memory_plan.h"
 #include "support/models.h"

@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "core/temporary_folder.h"
+#include "core/os/temporary_folder.h"
 
 namespace lathe {
 

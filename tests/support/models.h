@@ -5,12 +5,13 @@
 #include <string>
 #include <vector>
 
+#include "checkpoints/load.h"
 #include "core/json.h"
 #include "core/random.h"
-#include "data/packing.h"
-#include "graph/adapt.h"
+#include "data/examples/packing.h"
+#include "graph/passes/adapt.h"
 #include "models/model.h"
-#include "runtime/machine.h"
+#include "runtime/device_context.h"
 
 namespace lathe {
 
@@ -43,7 +44,7 @@ inline Model tiny_model(const std::string& family, const std::string& changes = 
 inline void save_with_random_weights(Model model, Machine& machine, uint64_t seed, const Path& folder) {
   train_everything(model.graph());
   make_folder(folder);
-  model.save(model.make_store(*machine.backend, machine.threads, seed), folder);
+  save_model(model, model.make_store(*machine.backend, machine.threads, seed), folder);
 }
 
 // The same arithmetic on every machine.

@@ -2,13 +2,13 @@
 #include <numeric>
 #include <set>
 
-#include "data/blend.h"
-#include "formats/corpus_writer.h"
+#include "data/corpus/blend.h"
+#include "formats/megatron/corpus_writer.h"
 #include "support/files.h"
 #include "support/models.h"
-#include "train/loss_curve.h"
-#include "train/pretraining_data.h"
-#include "train/run_log.h"
+#include "train/jobs/pretraining_data.h"
+#include "train/log/loss_curve.h"
+#include "train/log/run_log.h"
 
 namespace lathe {
 namespace {

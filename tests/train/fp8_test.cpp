@@ -3,7 +3,8 @@
 
 #include <map>
 
-#include "models/adapter.h"
+#include "adapters/adapter.h"
+#include "data/examples/packing.h"
 #include "support/models.h"
 #include "support/ranks.h"
 #include "train/trainer.h"

@@ -6,10 +6,11 @@
 #include <cmath>
 #include <fstream>
 
-#include "models/adapter.h"
+#include "adapters/adapter.h"
+#include "data/examples/packing.h"
 #include "support/files.h"
 #include "support/models.h"
-#include "train/checkpoint.h"
+#include "train/checkpoint/checkpoint.h"
 #include "train/trainer.h"
 
 namespace lathe {

@@ -4,12 +4,14 @@
 #include <cmath>
 #include <sstream>
 
-#include "data/prompts.h"
+#include "checkpoints/load.h"
+#include "data/examples/packing.h"
+#include "data/examples/prompts.h"
 #include "generate/generator.h"
 #include "support/files.h"
 #include "support/models.h"
-#include "train/finetune.h"
-#include "train/pretrain.h"
+#include "train/jobs/finetune.h"
+#include "train/jobs/pretrain.h"
 #include "train/trainer.h"
 
 namespace lathe {
@@ -141,7 +143,7 @@ TEST_F(Runs, AnOverfitModelGivesItsAnswersAndThenStops) {
     options.run.out = folder / (method == Method::lora ? "adapter" : "whole");
     finetune(machine, options);
     const Model model =
-        method == Method::lora ? load_with_adapter({"", options.run.out}) : Model::load(options.run.out);
+        method == Method::lora ? load_with_adapter({"", options.run.out}) : load_model(options.run.out);
     EXPECT_EQ(answer(model, "hi").text, "yo");
     EXPECT_EQ(answer(model, "count").text, "1 2 3 4");
     EXPECT_EQ(answer(model, "count").stop_token, 256);
@@ -196,7 +198,7 @@ TEST_F(Runs, AnEndTokenThatTheBaseNeverLearntIsNoticedBeforeTraining) {
   ParameterStore store = model.make_store(*machine.backend, machine.threads, 1);
   options.run.dry_run = true;
   const auto warnings = [&] {
-    model.save(store, options.model);
+    save_model(model, store, options.model);
     testing::internal::CaptureStderr();
     finetune(machine, options);
     return testing::internal::GetCapturedStderr();
@@ -219,7 +221,7 @@ TEST_F(Runs, PretrainingLearnsAText) {
                                     .sequence_length = 32}};
     run.run = {{.batch = 8, .steps = 200, .learning_rate = 0.01}, folder / arch};
     EXPECT_LT(pretrain(machine, run).validation_loss.value(), 0.3);
-    EXPECT_EQ(answer(Model::load(folder / arch), "the lathe t").text, "urns the woo");
+    EXPECT_EQ(answer(load_model(folder / arch), "the lathe t").text, "urns the woo");
   }
 }
 

@@ -1,4 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/simd/[^/]*$")
 # oneDNN is opened at run time, so only its header is needed here. Version 3 has another interface.
 find_file(DNNL_VERSION_HEADER oneapi/dnnl/dnnl_version.h)
 if(DNNL_VERSION_HEADER)
@@ -10,7 +11,7 @@ else()
   message(STATUS "Building without oneDNN 2, which only CPUs with AMX would use.")
   list(FILTER sources EXCLUDE REGEX "onednn.cpp$")
 endif()
-target_sources(lathe_backends PRIVATE ${sources})
+lathe_add_sources(lathe_backends ${sources})
 target_link_libraries(lathe_backends PUBLIC ${CMAKE_DL_LIBS})
 
 # The sources in simd/ are compiled once for each instruction set, and chosen among at run time.

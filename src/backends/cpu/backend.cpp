@@ -2,10 +2,10 @@
 
 #include <cstdlib>
 
-#include "backends/cpu/kernels.h"
-#include "backends/cpu/product.h"
-#include "backends/cpu/quantized_weight.h"
-#include "backends/cpu/weight_product.h"
+#include "backends/cpu/matmul/matmul.h"
+#include "backends/cpu/matmul/quantized_weight.h"
+#include "backends/cpu/matmul/weight_matmul.h"
+#include "backends/cpu/ops/kernels.h"
 #include "backends/host_backend.h"
 #include "core/error.h"
 

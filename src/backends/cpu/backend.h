@@ -3,9 +3,9 @@
 #include <memory>
 #include <vector>
 
+#include "backends/backend.h"
 #include "backends/cpu/vector_kernels.h"
 #include "core/threads.h"
-#include "ops/backend.h"
 
 namespace lathe::cpu {
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "backends/cpu/lookahead.h"
-#include "backends/cpu/onednn.h"
+#include "backends/cpu/matmul/onednn.h"
 #include "backends/cpu/shares.h"
 #include "backends/cpu/vector_kernels.h"
 #include "core/tensor.h"

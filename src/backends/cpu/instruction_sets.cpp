@@ -2,7 +2,7 @@
 #include <string>
 
 #include "backends/cpu/backend.h"
-#include "backends/cpu/quantized_kernels.h"
+#include "backends/cpu/matmul/quantized_kernels.h"
 #include "core/error.h"
 
 #if defined(__x86_64__)

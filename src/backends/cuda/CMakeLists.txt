@@ -3,8 +3,8 @@ if(NOT LATHE_CUDA)
   return()
 endif()
 
-file(GLOB host_sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER host_sources EXCLUDE REGEX "absent.cpp$")
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER host_sources EXCLUDE REGEX "absent.cpp$|/vendor/[^/]*$")
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATH_SUFFIXES include)
 if(NOT NCCL_INCLUDE_DIR)
   message(STATUS "Building without NCCL, so training takes one GPU only. Install it, or set NCCL_INCLUDE_DIR.")
@@ -12,14 +12,15 @@ if(NOT NCCL_INCLUDE_DIR)
 endif()
 
 # The kernels compile as one unit, because nvcc spends more time on the headers than on most of them.
-file(GLOB kernel_sources CONFIGURE_DEPENDS *.cu)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS *.cu)
 list(TRANSFORM kernel_sources REPLACE "(.+)" "#include \"\\1\"  // NOLINT(bugprone-suspicious-include)\n")
 string(JOIN "" all_kernels ${kernel_sources})
 file(GENERATE OUTPUT kernels.cu CONTENT "${all_kernels}")
 
 # The emulation in tests/backends links these same objects, and compiles the same kernels.
-add_library(lathe_cuda_host OBJECT ${host_sources})
-target_link_libraries(lathe_cuda_host PUBLIC lathe_ops)
+add_library(lathe_cuda_host OBJECT)
+lathe_add_sources(lathe_cuda_host ${host_sources})
+target_link_libraries(lathe_cuda_host PUBLIC lathe_ops lathe_dist)
 target_include_directories(lathe_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 set_target_properties(lathe_cuda_host PROPERTIES ALL_KERNELS "${all_kernels}")
 

@@ -4,16 +4,16 @@
 #include <bit>
 #include <cstdlib>
 
-#include "backends/cuda/attention_plans.h"
-#include "backends/cuda/communicator.h"
-#include "backends/cuda/fusion.h"
-#include "backends/cuda/product.h"
-#include "backends/cuda/transfers.h"
-#include "core/blocks.h"
+#include "backends/cuda/matmul/matmul.h"
+#include "backends/cuda/ops/attention/attention_plans.h"
+#include "backends/cuda/runtime/communicator.h"
+#include "backends/cuda/runtime/fusion.h"
+#include "backends/cuda/runtime/transfers.h"
 #include "core/error.h"
-#include "core/launcher.h"
+#include "core/os/launcher.h"
 #include "core/progress.h"
 #include "ops/fp8.h"
+#include "quant/blocks.h"
 
 namespace lathe::cuda {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "backends/cuda/fusion.h"
-#include "backends/cuda/product.h"
+#include "backends/cuda/matmul/matmul.h"
+#include "backends/cuda/runtime/fusion.h"
 
 namespace lathe::cuda {
 namespace {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <span>
 
-#include "ops/backend.h"
+#include "backends/backend.h"
 
 // Runs single ops inside another framework, on its GPU, stream and memory.
 namespace lathe::cuda {

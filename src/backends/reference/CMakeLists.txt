@@ -1,2 +1,2 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-target_sources(lathe_backends PRIVATE ${sources})
+lathe_add_sources(lathe_backends ${sources})

@@ -2,7 +2,7 @@
 
 #include "backends/host_backend.h"
 #include "backends/reference/kernels.h"
-#include "core/blocks.h"
+#include "quant/blocks.h"
 
 namespace lathe::reference {
 namespace {

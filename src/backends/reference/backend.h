@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "ops/backend.h"
+#include "backends/backend.h"
 
 namespace lathe::reference {
 

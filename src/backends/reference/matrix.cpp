@@ -1,6 +1,6 @@
 #include "backends/reference/matrix.h"
 
-#include "core/blocks.h"
+#include "quant/blocks.h"
 
 namespace lathe::reference {
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "checkpoints/save.h"
 #include "formats/gguf.h"
-#include "models/saving.h"
 
 // A model as llama.cpp and Ollama take it.
 namespace lathe {

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/blocks.h"
+#include "checkpoints/gguf/gguf_export.h"
 #include "core/error.h"
 #include "core/progress.h"
-#include "models/gguf_export.h"
+#include "quant/blocks.h"
 
 namespace lathe {
 namespace {

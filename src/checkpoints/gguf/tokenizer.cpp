@@ -1,11 +1,11 @@
 #include <algorithm>
 
+#include "checkpoints/gguf/gguf_export.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "models/gguf_export.h"
-#include "text/gguf_vocabulary.h"
-#include "text/stage.h"
+#include "text/tokenizer/gguf_vocabulary.h"
+#include "text/tokenizer/stages/stage.h"
 
 namespace lathe {
 namespace {

@@ -1,15 +1,15 @@
-#include "models/lit_llama_adapter.h"
+#include "checkpoints/lit_llama/adapter.h"
 
 #include <algorithm>
 
+#include "checkpoints/meta/llama_checkpoint.h"
+#include "checkpoints/meta/llama_names.h"
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "formats/ascii.h"
 #include "formats/tensor_views.h"
-#include "formats/torch_file.h"
-#include "models/llama_checkpoint.h"
-#include "models/llama_names.h"
+#include "formats/torch/torch_file.h"
 #include "models/styling.h"
 
 namespace lathe {

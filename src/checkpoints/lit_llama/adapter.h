@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/adapter_files.h"
+#include "adapters/adapter_files.h"
 #include "models/model.h"
 
 // The LoRA, Adapter and Adapter v2 files of lit-llama.

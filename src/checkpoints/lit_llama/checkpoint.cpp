@@ -1,13 +1,13 @@
 // lit-llama's layout: one file and no config, with matrices that GPTQ may have quantized.
 #include <fmt/ranges.h>
 
+#include "checkpoints/meta/llama_checkpoint.h"
+#include "checkpoints/meta/llama_names.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
 #include "formats/repository_files.h"
 #include "formats/tensor_views.h"
-#include "models/llama_checkpoint.h"
-#include "models/llama_names.h"
 
 namespace lathe {
 namespace {

@@ -1,13 +1,13 @@
-#include "models/llama_checkpoint.h"
+#include "checkpoints/meta/llama_checkpoint.h"
 
 #include <algorithm>
 
+#include "checkpoints/meta/llama_names.h"
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/json.h"
-#include "formats/ascii.h"
 #include "formats/repository_files.h"
-#include "formats/torch_file.h"
-#include "models/llama_names.h"
+#include "formats/torch/torch_file.h"
 
 namespace lathe {
 namespace {
@@ -131,6 +131,7 @@ Model read_llama_checkpoint(const Path& given, ModelFiles needed) {
   }
   Model model = Model::from_config(config, file.string());
   model.pinned_name = model.name;
+  model.tokenizer_folder = file.parent_path();
   if (text.tokenizer) model.set_text(text.tokenizer, text.chat);
   model.tensors = std::move(llama.tensors);
   match_tensors(model.graph().parameters, model.tensors, file.string(),

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "models/model.h"
+#include "checkpoints/hf/hf.h"
 
 // Meta's and lit-llama's .pth files, as the model that transformers would call "llama".
 namespace lathe {

@@ -1,4 +1,4 @@
-#include "models/llama_names.h"
+#include "checkpoints/meta/llama_names.h"
 
 #include <fmt/ranges.h>
 

@@ -1,13 +1,13 @@
 // Meta's layout: params.json, and shards that each have every name and a slice of every matrix.
 #include <fmt/ranges.h>
 
+#include "checkpoints/meta/llama_checkpoint.h"
+#include "checkpoints/meta/llama_names.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "formats/repository_files.h"
 #include "formats/tensor_views.h"
-#include "formats/torch_file.h"
-#include "models/llama_checkpoint.h"
-#include "models/llama_names.h"
+#include "formats/torch/torch_file.h"
 
 namespace lathe {
 namespace {

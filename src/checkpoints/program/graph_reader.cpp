@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <map>
 
+#include "checkpoints/program/serialized_graph.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "graph/builder.h"
-#include "models/listing.h"
 
 namespace lathe {
 namespace {

@@ -1,9 +1,9 @@
 #include <map>
 
+#include "checkpoints/program/serialized_graph.h"
 #include "core/error.h"
 #include "core/json.h"
-#include "graph/adapt.h"
-#include "models/listing.h"
+#include "graph/passes/adapt.h"
 
 namespace lathe {
 namespace {

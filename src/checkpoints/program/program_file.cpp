@@ -1,13 +1,13 @@
-#include "models/program_file.h"
+#include "checkpoints/program/program_file.h"
 
 #include <cstring>
 #include <fstream>
 
+#include "checkpoints/program/serialized_graph.h"
+#include "checkpoints/save.h"
 #include "core/error.h"
 #include "core/json.h"
-#include "core/temporary_folder.h"
-#include "models/listing.h"
-#include "models/saving.h"
+#include "core/os/temporary_folder.h"
 
 namespace lathe {
 namespace {

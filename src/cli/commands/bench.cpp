@@ -5,7 +5,7 @@
 #include "bench/lstm.h"
 #include "bench/workloads.h"
 #include "cli/command.h"
-#include "cli/shared_flags.h"
+#include "cli/flags/shared_flags.h"
 #include "core/json.h"
 #include "lathe/version.h"
 

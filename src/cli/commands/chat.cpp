@@ -2,8 +2,9 @@
 
 #include <iostream>
 
+#include "checkpoints/load.h"
 #include "cli/command.h"
-#include "cli/shared_flags.h"
+#include "cli/flags/shared_flags.h"
 #include "core/error.h"
 #include "core/progress.h"
 #include "generate/dialogue.h"

@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "cli/command.h"
-#include "cli/flag_list.h"
+#include "cli/flags/flag_list.h"
 #include "core/error.h"
 
 namespace lathe::cli {

@@ -2,14 +2,15 @@
 
 #include <csignal>
 
+#include "checkpoints/load.h"
 #include "cli/command.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "data/corpus_jobs.h"
-#include "formats/corpus_file.h"
+#include "data/corpus/corpus_jobs.h"
+#include "formats/megatron/corpus_file.h"
 #include "models/model.h"
-#include "text/merge_files.h"
+#include "text/tokenizer/merge_files.h"
 
 namespace lathe::cli {
 namespace {

@@ -1,12 +1,13 @@
+#include "checkpoints/load.h"
 #include "cli/command.h"
-#include "cli/shared_flags.h"
+#include "cli/flags/shared_flags.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
 #include "generate/decoder.h"
 #include "generate/scorer.h"
-#include "graph/quantize.h"
-#include "models/shapes.h"
+#include "graph/passes/quantize.h"
+#include "models/presets.h"
 
 namespace lathe::cli {
 namespace {
@@ -186,7 +187,7 @@ int explain(Invocation& call) {
   if (o.model.empty() == o.shape.empty()) fail_input("give either --model or --shape.");
 
   const Machine& machine = call.machine();
-  const Model described = o.shape.empty() ? Model::load(o.model, ModelFiles::config)
+  const Model described = o.shape.empty() ? load_model(o.model, ModelFiles::config)
                                           : Model::from_config(config_of(o.shape), o.shape, DType::bf16);
   // The time covers building the graph, every pass, and every plan that was tried.
   const Stopwatch clock;

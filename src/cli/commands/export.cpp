@@ -1,4 +1,4 @@
-#include "models/export.h"
+#include "export/export.h"
 
 #include "cli/command.h"
 #include "core/error.h"

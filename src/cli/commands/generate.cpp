@@ -1,12 +1,13 @@
+#include "checkpoints/load.h"
 #include "cli/command.h"
-#include "cli/shared_flags.h"
+#include "cli/flags/shared_flags.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "data/data_files.h"
-#include "data/prompts.h"
+#include "data/examples/prompts.h"
+#include "data/readers/data_files.h"
+#include "generate/distributed.h"
 #include "generate/generator.h"
-#include "generate/team.h"
 #include "text/utf8.h"
 
 namespace lathe::cli {

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include "backends/backends.h"
 #include "backends/cpu/backend.h"
+#include "backends/devices.h"
 #include "cli/command.h"
 #include "core/json.h"
 #include "core/progress.h"

@@ -1,12 +1,14 @@
 #include <cmath>
 
+#include "checkpoints/load.h"
 #include "cli/command.h"
-#include "cli/shared_flags.h"
+#include "cli/flags/shared_flags.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "data/data_files.h"
-#include "data/prompts.h"
+#include "data/examples/packing.h"
+#include "data/examples/prompts.h"
+#include "data/readers/data_files.h"
 #include "generate/scorer.h"
 
 namespace lathe::cli {

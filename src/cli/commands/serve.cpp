@@ -4,8 +4,8 @@
 #include <random>
 
 #include "cli/command.h"
-#include "cli/run_flags.h"
-#include "cli/shared_flags.h"
+#include "cli/flags/run_flags.h"
+#include "cli/flags/shared_flags.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "server/server.h"

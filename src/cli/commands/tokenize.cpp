@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "checkpoints/load.h"
 #include "cli/command.h"
 #include "core/error.h"
 #include "models/model.h"

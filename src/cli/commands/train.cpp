@@ -1,10 +1,10 @@
 #include "cli/command.h"
-#include "cli/megatron.h"
-#include "cli/run_flags.h"
-#include "cli/shape_flags.h"
-#include "cli/shared_flags.h"
+#include "cli/flags/run_flags.h"
+#include "cli/flags/shape_flags.h"
+#include "cli/flags/shared_flags.h"
+#include "cli/megatron/megatron.h"
 #include "core/error.h"
-#include "train/pretrain.h"
+#include "train/jobs/pretrain.h"
 
 namespace lathe::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "cli/config_file.h"
+#include "cli/flags/config_file.h"
 
 #include <yaml-cpp/yaml.h>
 

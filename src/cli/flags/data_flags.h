@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/flags.h"
+#include "cli/flags/flags.h"
 
 // Flags that name users' data, and say how it is laid out.
 namespace lathe::cli {

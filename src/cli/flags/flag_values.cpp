@@ -1,7 +1,7 @@
 // The flags that hold one text, path or number.
 #include <fmt/format.h>
 
-#include "cli/flags.h"
+#include "cli/flags/flags.h"
 
 namespace lathe::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "cli/flags.h"
+#include "cli/flags/flags.h"
 
 #include <fmt/format.h>
 #include <CLI/CLI.hpp>
@@ -6,8 +6,8 @@
 #include <map>
 #include <set>
 
-#include "cli/config_file.h"
-#include "cli/flag_list.h"
+#include "cli/flags/config_file.h"
+#include "cli/flags/flag_list.h"
 #include "core/error.h"
 #include "core/progress.h"
 

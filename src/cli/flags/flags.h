@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "cli/words.h"
-#include "core/files.h"
+#include "cli/flags/words.h"
+#include "core/os/files.h"
 
 namespace lathe::cli {
 

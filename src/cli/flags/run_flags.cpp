@@ -1,9 +1,9 @@
-#include "cli/run_flags.h"
+#include "cli/flags/run_flags.h"
 
 #include <csignal>
 #include <mutex>
 
-#include "cli/shared_flags.h"
+#include "cli/flags/shared_flags.h"
 #include "core/error.h"
 
 namespace lathe::cli {

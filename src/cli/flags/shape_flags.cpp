@@ -1,6 +1,6 @@
-#include "cli/shape_flags.h"
+#include "cli/flags/shape_flags.h"
 
-#include "cli/shared_flags.h"
+#include "cli/flags/shared_flags.h"
 #include "core/error.h"
 
 namespace lathe::cli {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cli/flags.h"
-#include "train/pretrain.h"
+#include "cli/flags/flags.h"
+#include "train/jobs/pretrain.h"
 
 namespace lathe::cli {
 

@@ -1,4 +1,6 @@
-#include "cli/shared_flags.h"
+#include "cli/flags/shared_flags.h"
+
+#include "checkpoints/load.h"
 
 namespace lathe::cli {
 

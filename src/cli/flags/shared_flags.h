@@ -1,10 +1,11 @@
 #pragma once
 
-#include "cli/data_flags.h"
-#include "cli/flags.h"
+#include "adapters/adapter.h"
+#include "checkpoints/load.h"
+#include "cli/flags/data_flags.h"
+#include "cli/flags/flags.h"
 #include "generate/sampling.h"
-#include "models/adapter.h"
-#include "train/finetune.h"
+#include "train/jobs/finetune.h"
 
 // Flags that several commands have.
 namespace lathe::cli {

@@ -1,4 +1,4 @@
-#include "cli/words.h"
+#include "cli/flags/words.h"
 
 #include <algorithm>
 #include <charconv>

@@ -1,4 +1,4 @@
-#include "cli/deepspeed.h"
+#include "cli/megatron/deepspeed.h"
 
 #include <algorithm>
 #include <cctype>

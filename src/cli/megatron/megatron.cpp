@@ -1,13 +1,13 @@
-#include "cli/megatron.h"
+#include "cli/megatron/megatron.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
 
-#include "cli/deepspeed.h"
-#include "cli/run_flags.h"
-#include "cli/shared_flags.h"
+#include "cli/flags/run_flags.h"
+#include "cli/flags/shared_flags.h"
+#include "cli/megatron/deepspeed.h"
 #include "core/error.h"
 #include "core/progress.h"
 

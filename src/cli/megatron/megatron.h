@@ -1,8 +1,8 @@
 #pragma once
 
 #include "cli/command.h"
-#include "cli/megatron_flags.h"
-#include "train/pretrain.h"
+#include "cli/megatron/megatron_flags.h"
+#include "train/jobs/pretrain.h"
 
 namespace lathe::cli {
 

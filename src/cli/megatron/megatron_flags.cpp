@@ -1,4 +1,4 @@
-#include "cli/megatron_flags.h"
+#include "cli/megatron/megatron_flags.h"
 
 #include <algorithm>
 #include <cctype>

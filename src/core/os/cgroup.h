@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "core/files.h"
+#include "core/os/files.h"
 
 namespace lathe {
 

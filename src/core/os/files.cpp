@@ -1,4 +1,4 @@
-#include "core/files.h"
+#include "core/os/files.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -10,8 +10,8 @@
 #include <cstring>
 
 #include "core/error.h"
-#include "core/folders.h"
 #include "core/limits.h"
+#include "core/os/folders.h"
 #include "core/progress.h"
 
 namespace lathe {

@@ -1,4 +1,4 @@
-#include "core/folders.h"
+#include "core/os/folders.h"
 
 #include <fcntl.h>
 #include <sys/file.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/files.h"
+#include "core/os/files.h"
 
 namespace lathe {
 

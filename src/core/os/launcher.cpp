@@ -1,4 +1,4 @@
-#include "core/launcher.h"
+#include "core/os/launcher.h"
 
 #include <algorithm>
 #include <cstdlib>

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "core/error.h"
-#include "core/files.h"
+#include "core/os/files.h"
 
 namespace lathe {
 

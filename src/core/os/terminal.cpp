@@ -1,4 +1,4 @@
-#include "core/terminal.h"
+#include "core/os/terminal.h"
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-#include "data/blend.h"
+#include "data/corpus/blend.h"
 
 namespace lathe {
 

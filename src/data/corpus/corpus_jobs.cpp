@@ -1,4 +1,4 @@
-#include "data/corpus_jobs.h"
+#include "data/corpus/corpus_jobs.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -11,10 +11,10 @@
 
 #include "core/error.h"
 #include "core/progress.h"
-#include "data/data_files.h"
-#include "data/documents.h"
-#include "data/source_list.h"
-#include "formats/corpus_writer.h"
+#include "data/corpus/documents.h"
+#include "data/corpus/source_list.h"
+#include "data/readers/data_files.h"
+#include "formats/megatron/corpus_writer.h"
 
 namespace lathe {
 namespace {

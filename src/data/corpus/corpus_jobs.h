@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "data/dataset.h"
+#include "data/examples/dataset.h"
 
 // What makes corpora. Both show their progress, and take constant memory.
 namespace lathe {

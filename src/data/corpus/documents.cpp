@@ -1,9 +1,9 @@
-#include "data/documents.h"
+#include "data/corpus/documents.h"
 
 #include "core/error.h"
-#include "data/fields.h"
-#include "data/plain_text.h"
-#include "data/records.h"
+#include "data/readers/records.h"
+#include "formats/fields.h"
+#include "text/tokenizer/plain_text.h"
 
 namespace lathe {
 namespace {

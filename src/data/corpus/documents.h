@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "data/dataset.h"
+#include "data/examples/dataset.h"
 
 namespace lathe {
 

@@ -1,15 +1,15 @@
-#include "data/source_list.h"
+#include "data/corpus/source_list.h"
 
 #include <algorithm>
 #include <cmath>
 #include <set>
 
+#include "core/ascii.h"
 #include "core/error.h"
-#include "data/data_files.h"
-#include "data/text_file.h"
-#include "formats/ascii.h"
-#include "formats/corpus_file.h"
+#include "data/readers/data_files.h"
+#include "formats/megatron/corpus_file.h"
 #include "formats/repository_files.h"
+#include "text/text_file.h"
 
 namespace lathe {
 namespace {

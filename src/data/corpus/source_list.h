@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/files.h"
+#include "core/os/files.h"
 
 // Megatron's ways of saying what to train on.
 namespace lathe {

@@ -1,4 +1,4 @@
-#include "data/token_run.h"
+#include "data/corpus/token_run.h"
 
 #include <algorithm>
 

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "formats/corpus_file.h"
-#include "text/tokenizer.h"
+#include "formats/megatron/corpus_file.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace lathe {
 

@@ -1,15 +1,15 @@
-#include "data/dataset.h"
+#include "data/examples/dataset.h"
 
 #include <algorithm>
 #include <utility>
 
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/progress.h"
-#include "data/data_files.h"
-#include "data/layout.h"
-#include "data/plain_text.h"
-#include "data/records.h"
-#include "formats/ascii.h"
+#include "data/examples/layout.h"
+#include "data/readers/data_files.h"
+#include "data/readers/records.h"
+#include "text/tokenizer/plain_text.h"
 
 namespace lathe {
 namespace {

@@ -5,11 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "core/files.h"
+#include "chat/text_format.h"
+#include "core/os/files.h"
 #include "core/threads.h"
-#include "data/example_store.h"
-#include "text/chat_template.h"
-#include "text/tokenizer.h"
+#include "data/examples/example_store.h"
 
 namespace lathe {
 
@@ -18,13 +17,6 @@ struct RowKeys {
   std::string prompt;
   std::string completion;
   std::string text;
-};
-
-// What turns text into a model's ids. Training and sampling share it, so that they agree on prompts.
-struct TextFormat {
-  std::shared_ptr<const Tokenizer> tokenizer;
-  std::optional<ChatTemplate> chat;
-  std::optional<TokenId> end_of_text;  // ends each example that no chat template ends
 };
 
 struct Dataset {

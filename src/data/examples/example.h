@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "text/tokenizer.h"
+#include "core/token_id.h"
 
 namespace lathe {
 

@@ -1,4 +1,4 @@
-#include "data/example_store.h"
+#include "data/examples/example_store.h"
 
 #include <utility>
 

@@ -5,7 +5,7 @@
 #include <functional>
 #include <vector>
 
-#include "data/example.h"
+#include "data/examples/example.h"
 
 namespace lathe {
 

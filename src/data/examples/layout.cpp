@@ -1,10 +1,10 @@
-#include "data/layout.h"
+#include "data/examples/layout.h"
 
 #include <algorithm>
 
+#include "chat/prompt_style.h"
 #include "core/error.h"
-#include "data/plain_text.h"
-#include "data/prompt_style.h"
+#include "text/tokenizer/plain_text.h"
 
 namespace lathe {
 namespace {

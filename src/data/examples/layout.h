@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "data/dataset.h"
-#include "data/rows.h"
+#include "data/examples/dataset.h"
+#include "data/examples/rows.h"
 
 // How a row's content becomes ids. Training and sampling both come through here, so that they agree.
 namespace lathe {

@@ -1,13 +1,13 @@
-#include "data/prompts.h"
+#include "data/examples/prompts.h"
 
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "data/documents.h"
-#include "data/fields.h"
-#include "data/layout.h"
-#include "data/records.h"
-#include "data/text_file.h"
+#include "data/corpus/documents.h"
+#include "data/examples/layout.h"
+#include "data/readers/records.h"
+#include "formats/fields.h"
+#include "text/text_file.h"
 
 namespace lathe {
 namespace {

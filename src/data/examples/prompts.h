@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/json_fwd.h"
-#include "data/dataset.h"
+#include "data/examples/dataset.h"
 
 namespace lathe {
 

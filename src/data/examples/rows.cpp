@@ -1,10 +1,10 @@
-#include "data/rows.h"
+#include "data/examples/rows.h"
 
 #include <algorithm>
 
+#include "core/ascii.h"
 #include "core/error.h"
-#include "data/fields.h"
-#include "formats/ascii.h"
+#include "formats/fields.h"
 
 namespace lathe {
 namespace {

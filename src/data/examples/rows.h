@@ -4,8 +4,8 @@
 #include <string>
 #include <variant>
 
-#include "data/conversation.h"
-#include "data/dataset.h"
+#include "chat/conversation.h"
+#include "data/examples/dataset.h"
 
 namespace lathe {
 

@@ -1,4 +1,4 @@
-#include "data/cells.h"
+#include "data/readers/cells.h"
 
 #include <csv.h>
 

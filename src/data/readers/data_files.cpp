@@ -1,12 +1,12 @@
-#include "data/data_files.h"
+#include "data/readers/data_files.h"
 
 #include <algorithm>
 #include <map>
 #include <set>
 
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/progress.h"
-#include "formats/ascii.h"
 
 namespace lathe {
 namespace {

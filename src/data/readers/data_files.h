@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/files.h"
+#include "core/os/files.h"
 
 // What the names of users' files and folders say.
 namespace lathe {

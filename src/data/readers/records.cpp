@@ -1,12 +1,12 @@
-#include "data/records.h"
+#include "data/readers/records.h"
 
 #include <algorithm>
 #include <utility>
 
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "formats/ascii.h"
 
 namespace lathe {
 namespace {

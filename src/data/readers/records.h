@@ -7,12 +7,12 @@
 #include <string_view>
 #include <vector>
 
-#include "core/files.h"
 #include "core/json_fwd.h"
+#include "core/os/files.h"
 #include "core/threads.h"
-#include "data/data_files.h"
-#include "data/table.h"
-#include "data/text_file.h"
+#include "data/readers/data_files.h"
+#include "data/readers/table.h"
+#include "text/text_file.h"
 
 namespace lathe {
 

@@ -1,14 +1,14 @@
-#include "data/table.h"
+#include "data/readers/table.h"
 
 #include <algorithm>
 #include <map>
 #include <tuple>
 
+#include "core/ascii.h"
 #include "core/error.h"
-#include "data/fields.h"
-#include "data/literal.h"
-#include "data/rows.h"
-#include "formats/ascii.h"
+#include "data/examples/rows.h"
+#include "formats/fields.h"
+#include "formats/python_literal.h"
 
 namespace lathe {
 namespace {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "core/json_fwd.h"
-#include "data/cells.h"
-#include "data/dataset.h"
+#include "data/examples/dataset.h"
+#include "data/readers/cells.h"
 
 namespace lathe {
 

@@ -1,4 +1,4 @@
-#include "formats/corpus_file.h"
+#include "formats/megatron/corpus_file.h"
 
 #include <algorithm>
 #include <limits>
@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "core/little_endian.h"
 #include "core/progress.h"
-#include "formats/packed_chunks.h"
+#include "formats/megatron/packed_chunks.h"
 #include "formats/repository_files.h"
 
 namespace lathe {

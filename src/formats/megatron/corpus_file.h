@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/files.h"
+#include "core/os/files.h"
 
 // Megatron's indexed dataset. PREFIX.bin holds bare ids; PREFIX.idx cuts them into sequences, and groups
 // those into documents.

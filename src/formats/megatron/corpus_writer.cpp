@@ -1,4 +1,4 @@
-#include "formats/corpus_writer.h"
+#include "formats/megatron/corpus_writer.h"
 
 #include <unistd.h>
 

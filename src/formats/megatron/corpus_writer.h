@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "formats/corpus_file.h"
+#include "formats/megatron/corpus_file.h"
 
 namespace lathe {
 

@@ -1,4 +1,4 @@
-#include "formats/packed_chunks.h"
+#include "formats/megatron/packed_chunks.h"
 
 #include <algorithm>
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "formats/corpus_file.h"
+#include "formats/megatron/corpus_file.h"
 
 // lit-llama's pretraining data: files named PREFIX_0000000000.bin, each a header and then bare ids.
 namespace lathe {

@@ -1,13 +1,13 @@
-#include "formats/torch_file.h"
+#include "formats/torch/torch_file.h"
 
 #include <algorithm>
 
 #include "core/error.h"
 #include "core/little_endian.h"
-#include "formats/pickle.h"
 #include "formats/repository_files.h"
 #include "formats/tensor_views.h"
-#include "formats/zip_directory.h"
+#include "formats/torch/pickle.h"
+#include "formats/torch/zip_directory.h"
 
 namespace lathe {
 namespace {

@@ -1,4 +1,4 @@
-#include "formats/zip_directory.h"
+#include "formats/torch/zip_directory.h"
 
 #include <algorithm>
 

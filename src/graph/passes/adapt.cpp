@@ -1,4 +1,4 @@
-#include "graph/adapt.h"
+#include "graph/passes/adapt.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,7 @@
 #include <map>
 #include <utility>
 
-#include "graph/passes.h"
+#include "graph/passes/passes.h"
 
 namespace lathe {
 namespace {

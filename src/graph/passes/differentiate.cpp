@@ -1,7 +1,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "graph/passes.h"
+#include "graph/passes/passes.h"
 
 namespace lathe {
 namespace {

@@ -1,4 +1,4 @@
-#include "graph/fp8.h"
+#include "graph/passes/fp8.h"
 
 #include <map>
 #include <mutex>

@@ -1,11 +1,11 @@
-#include "graph/llama_adapter.h"
+#include "graph/passes/llama_adapter.h"
 
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
 #include "core/error.h"
-#include "graph/adapt.h"
+#include "graph/passes/adapt.h"
 
 namespace lathe {
 namespace {

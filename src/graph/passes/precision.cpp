@@ -1,7 +1,7 @@
-#include "core/blocks.h"
-#include "core/fp8.h"
-#include "graph/fp8.h"
-#include "graph/passes.h"
+#include "graph/passes/fp8.h"
+#include "graph/passes/passes.h"
+#include "quant/blocks.h"
+#include "quant/fp8.h"
 
 namespace lathe {
 namespace {

@@ -1,9 +1,9 @@
-#include "graph/quantize.h"
+#include "graph/passes/quantize.h"
 
 #include <fmt/format.h>
 
-#include "core/blocks.h"
 #include "core/progress.h"
+#include "quant/blocks.h"
 
 namespace lathe {
 namespace {

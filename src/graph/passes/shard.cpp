@@ -1,6 +1,6 @@
 #include <map>
 
-#include "graph/passes.h"
+#include "graph/passes/passes.h"
 
 namespace lathe {
 namespace {

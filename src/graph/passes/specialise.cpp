@@ -1,6 +1,6 @@
 #include <numeric>
 
-#include "graph/passes.h"
+#include "graph/passes/passes.h"
 
 namespace lathe {
 namespace {

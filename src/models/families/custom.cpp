@@ -1,6 +1,6 @@
 // Lathe's own config, for mixes of parts that transformers has no model for. Tensors have LLaMA's names.
-#include "models/rope.h"
-#include "models/transformer.h"
+#include "models/layers/rope.h"
+#include "models/layers/transformer.h"
 
 namespace lathe {
 namespace {

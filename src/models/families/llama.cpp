@@ -1,6 +1,6 @@
 // LLaMA, and the families that differ from it in a setting or two: Mistral, Qwen2 and Qwen3.
-#include "models/rope.h"
-#include "models/transformer.h"
+#include "models/layers/rope.h"
+#include "models/layers/transformer.h"
 
 namespace lathe {
 namespace {

@@ -1,4 +1,4 @@
-#include "models/lstm.h"
+#include "models/families/lstm.h"
 
 #include <cmath>
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "models/architecture.h"
-#include "models/shapes.h"
+#include "models/presets.h"
 
 // A language model of torch.nn's Embedding, LSTM and Linear. transformers has none, so the config is Lathe's
 // own.

@@ -1,4 +1,4 @@
-#include "models/transformer.h"
+#include "models/layers/transformer.h"
 
 #include <cmath>
 

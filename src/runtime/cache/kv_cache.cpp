@@ -1,4 +1,4 @@
-#include "runtime/kv_cache.h"
+#include "runtime/cache/kv_cache.h"
 
 #include <utility>
 

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "core/token_id.h"
 #include "graph/program.h"
-#include "text/tokenizer.h"
 
 namespace lathe {
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "text/jinja/builtins.h"
+#include "text/jinja/builtins/builtins.h"
 #include "text/jinja/objects.h"
 #include "text/jinja/print.h"
 #include "text/jinja/steps.h"

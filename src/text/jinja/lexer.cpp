@@ -4,7 +4,7 @@
 #include <charconv>
 
 #include "core/error.h"
-#include "text/jinja/strings.h"
+#include "text/jinja/builtins/strings.h"
 #include "text/utf8.h"
 
 namespace lathe::jinja {

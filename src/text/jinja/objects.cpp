@@ -1,7 +1,7 @@
 #include "text/jinja/objects.h"
 
 #include "core/error.h"
-#include "text/jinja/builtins.h"
+#include "text/jinja/builtins/builtins.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/print.h"
 

@@ -1,15 +1,15 @@
-#include "text/gguf_vocabulary.h"
+#include "text/tokenizer/gguf_vocabulary.h"
 
 #include <algorithm>
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/os/temporary_folder.h"
 #include "core/progress.h"
-#include "core/temporary_folder.h"
-#include "text/sentencepiece_fields.h"
-#include "text/tokenizer_file.h"
-#include "text/tokenizer_parts.h"
-#include "text/word_patterns.h"
+#include "text/tokenizer/sentencepiece/fields.h"
+#include "text/tokenizer/stages/word_patterns.h"
+#include "text/tokenizer/tokenizer_file.h"
+#include "text/tokenizer/tokenizer_parts.h"
 
 namespace lathe {
 namespace {

@@ -1,4 +1,4 @@
-#include "text/merge_files.h"
+#include "text/tokenizer/merge_files.h"
 
 #include <algorithm>
 #include <sstream>

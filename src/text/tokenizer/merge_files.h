@@ -1,6 +1,6 @@
 #pragma once
 
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 // GPT-2's tokenizer as it was first published: a vocab.json and a merges.txt.
 namespace lathe {

@@ -1,4 +1,4 @@
-#include "data/plain_text.h"
+#include "text/tokenizer/plain_text.h"
 
 #include <algorithm>
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/threads.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace lathe {
 

@@ -1,13 +1,13 @@
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 #include <algorithm>
 #include <map>
 
 #include "core/error.h"
 #include "core/limits.h"
-#include "text/merge_files.h"
-#include "text/rewriters.h"
-#include "text/tokenizer_parts.h"
+#include "text/tokenizer/merge_files.h"
+#include "text/tokenizer/stages/rewriters.h"
+#include "text/tokenizer/tokenizer_parts.h"
 #include "text/utf8.h"
 
 namespace lathe {

@@ -8,11 +8,10 @@
 #include <string_view>
 #include <vector>
 
-#include "core/files.h"
+#include "core/os/files.h"
+#include "core/token_id.h"
 
 namespace lathe {
-
-using TokenId = int32_t;
 
 // Bytes [begin, end) of a text.
 struct TextSpan {

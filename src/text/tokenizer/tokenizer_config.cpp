@@ -1,4 +1,4 @@
-#include "text/tokenizer_config.h"
+#include "text/tokenizer/tokenizer_config.h"
 
 #include <algorithm>
 #include <charconv>

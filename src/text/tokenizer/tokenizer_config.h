@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "core/files.h"
 #include "core/json_fwd.h"
-#include "text/splitters.h"
+#include "core/os/files.h"
+#include "text/tokenizer/stages/splitters.h"
 
 namespace lathe {
 

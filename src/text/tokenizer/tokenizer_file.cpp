@@ -1,4 +1,4 @@
-#include "text/tokenizer_file.h"
+#include "text/tokenizer/tokenizer_file.h"
 
 #include <algorithm>
 

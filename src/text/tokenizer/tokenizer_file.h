@@ -4,8 +4,8 @@
 #include <string_view>
 
 #include "core/json_fwd.h"
-#include "text/bpe.h"
-#include "text/vocabulary.h"
+#include "text/tokenizer/stages/bpe.h"
+#include "text/tokenizer/vocabulary.h"
 
 namespace lathe {
 

@@ -2,10 +2,10 @@
 
 #include "core/error.h"
 #include "core/json.h"
-#include "text/bpe.h"
-#include "text/rewriters.h"
-#include "text/tokenizer_file.h"
-#include "text/tokenizer_parts.h"
+#include "text/tokenizer/stages/bpe.h"
+#include "text/tokenizer/stages/rewriters.h"
+#include "text/tokenizer/tokenizer_file.h"
+#include "text/tokenizer/tokenizer_parts.h"
 
 namespace lathe {
 namespace {

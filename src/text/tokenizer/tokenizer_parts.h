@@ -5,10 +5,10 @@
 #include <utility>
 #include <vector>
 
-#include "text/splitters.h"
-#include "text/stage.h"
-#include "text/tokenizer_config.h"
-#include "text/vocabulary.h"
+#include "text/tokenizer/stages/splitters.h"
+#include "text/tokenizer/stages/stage.h"
+#include "text/tokenizer/tokenizer_config.h"
+#include "text/tokenizer/vocabulary.h"
 
 namespace lathe {
 

@@ -1,4 +1,4 @@
-#include "train/checkpoint.h"
+#include "train/checkpoint/checkpoint.h"
 
 #include <fnmatch.h>
 
@@ -7,11 +7,11 @@
 #include <set>
 
 #include "core/error.h"
-#include "core/folders.h"
 #include "core/limits.h"
+#include "core/os/folders.h"
 #include "core/progress.h"
-#include "train/checkpoint_manifest.h"
-#include "train/checkpoint_shards.h"
+#include "train/checkpoint/manifest.h"
+#include "train/checkpoint/shards.h"
 
 namespace lathe {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/files.h"
+#include "core/os/files.h"
 #include "dist/ranks.h"
 #include "train/optimizer.h"
 #include "train/run.h"

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "train/checkpoint.h"
+#include "train/checkpoint/checkpoint.h"
 
 // checkpoint.json
 namespace lathe {

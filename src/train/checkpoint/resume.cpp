@@ -1,15 +1,15 @@
-#include "train/resume.h"
+#include "train/checkpoint/resume.h"
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/folders.h"
 #include "core/json.h"
+#include "core/os/folders.h"
 #include "core/progress.h"
 #include "core/random.h"
-#include "train/checkpoint_shards.h"
+#include "train/checkpoint/shards.h"
 
 namespace lathe {
 namespace {

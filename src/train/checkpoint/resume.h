@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "train/checkpoint.h"
+#include "train/checkpoint/checkpoint.h"
 #include "train/run.h"
 
 // Whether a command continues an earlier run.

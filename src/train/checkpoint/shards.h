@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "train/checkpoint.h"
+#include "train/checkpoint/checkpoint.h"
 
 // A checkpoint's safetensors files. Each holds one stretch of every trained parameter's master weights and
 // moments, whatever the ZeRO stage, so any number of ranks can read them.

@@ -1,12 +1,14 @@
-#include "train/finetune.h"
+#include "train/jobs/finetune.h"
 
 #include <algorithm>
 #include <cmath>
 #include <set>
 
+#include "checkpoints/load.h"
 #include "core/error.h"
 #include "core/progress.h"
 #include "core/random.h"
+#include "data/examples/packing.h"
 #include "models/styling.h"
 #include "text/utf8.h"
 
@@ -103,7 +105,7 @@ int64_t default_max_length(const Model& model) {
 
 void save_result(const FinetuneOptions& options, const Model& model, const ParameterStore& store,
                  const Path& folder) {
-  options.method == Method::full ? model.save(store, folder)
+  options.method == Method::full ? save_model(model, store, folder)
                                  : save_adapter(model, options.lora, store, folder);
 }
 
@@ -117,7 +119,7 @@ RunResult finetune(Machine& machine, FinetuneOptions options) {
     fail_input("give --val-data or --val-split, not both.");
 
   // The data is read before the weights are fetched, so that a fault in it shows at once.
-  Model model = Model::load(options.model, ModelFiles::tokenizer);
+  Model model = load_model(options.model, ModelFiles::tokenizer);
   model.check_length(options.max_length, "--max-length");
   apply_prompt_style(model, options.prompt_style);
   const int64_t max_length = options.max_length > 0 ? options.max_length : default_max_length(model);
@@ -141,7 +143,7 @@ RunResult finetune(Machine& machine, FinetuneOptions options) {
   data.is_uneven = true;
   data.at = [&](const Pick& pick) { return examples[pick.example]; };
 
-  model.load_weights();
+  load_weights(model);
   if (adapts) {
     for (const TokenId id : untrained_tokens(model, examples)) {
       warn(

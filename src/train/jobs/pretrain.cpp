@@ -1,11 +1,12 @@
-#include "train/pretrain.h"
+#include "train/jobs/pretrain.h"
 
+#include "checkpoints/load.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "graph/adapt.h"
-#include "models/transformer.h"
-#include "text/merge_files.h"
+#include "graph/passes/adapt.h"
+#include "models/layers/transformer.h"
+#include "text/tokenizer/merge_files.h"
 
 namespace lathe {
 namespace {
@@ -74,7 +75,7 @@ Model chosen_model(const PretrainOptions& options) {
         "describe the model in one way: --model, --shape, or --arch with --layers, --hidden and --heads.");
   }
   if (options.model.empty()) return fresh_model(options);
-  Model model = Model::load(options.model);
+  Model model = load_model(options.model);
   if (TextFormat text = named_text(options); text.tokenizer)
     model.set_text(std::move(text.tokenizer), std::move(text.chat));
   return model;
@@ -99,7 +100,7 @@ RunResult pretrain(Machine& machine, PretrainOptions options) {
   }
   if (options.may_lack_validation && loaded.data.validation.empty()) settings.validate_every = 0;
   return train(machine, model, loaded.data, options.run, loaded.summary,
-               [&](const ParameterStore& store) { model.save(store, options.run.out); });
+               [&](const ParameterStore& store) { save_model(model, store, options.run.out); });
 }
 
 }  // namespace lathe

@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
-#include "models/shapes.h"
-#include "train/pretraining_data.h"
+#include "models/presets.h"
+#include "train/jobs/pretraining_data.h"
 
 namespace lathe {
 

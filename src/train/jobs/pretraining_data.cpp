@@ -1,4 +1,4 @@
-#include "train/pretraining_data.h"
+#include "train/jobs/pretraining_data.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,10 +6,11 @@
 #include "core/error.h"
 #include "core/progress.h"
 #include "core/random.h"
-#include "data/blend.h"
-#include "data/prompts.h"
-#include "data/token_run.h"
-#include "formats/packed_chunks.h"
+#include "data/corpus/blend.h"
+#include "data/corpus/token_run.h"
+#include "data/examples/packing.h"
+#include "data/examples/prompts.h"
+#include "formats/megatron/packed_chunks.h"
 
 namespace lathe {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "data/source_list.h"
+#include "data/corpus/source_list.h"
 #include "train/run.h"
 
 namespace lathe {

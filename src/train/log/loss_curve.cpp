@@ -1,4 +1,4 @@
-#include "train/loss_curve.h"
+#include "train/log/loss_curve.h"
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-#include "train/run_log.h"
+#include "train/log/run_log.h"
 
 #include <algorithm>
 #include <chrono>
@@ -9,7 +9,7 @@
 #include "core/json.h"
 #include "core/random.h"
 #include "formats/tensorboard.h"
-#include "train/loss_curve.h"
+#include "train/log/loss_curve.h"
 
 namespace lathe {
 namespace {

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <memory>
 
-#include "core/files.h"
 #include "core/json_fwd.h"
+#include "core/os/files.h"
 
 namespace lathe {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backends/emulated_cuda/threads.h"
-#include "core/fp8.h"
+#include "quant/fp8.h"
 
 namespace {
 

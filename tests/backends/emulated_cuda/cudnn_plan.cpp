@@ -1,5 +1,5 @@
 // Checks what the backend hands to cuDNN, and leaves the arithmetic to the reference backend.
-#include "backends/cuda/cudnn_plan.h"
+#include "backends/cuda/vendor/cudnn_plan.h"
 
 #include <cstring>
 #include <mutex>

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/backends.h"
+#include "backends/devices.h"
 #include "ops/fp8.h"
 
 using namespace lathe;

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/blocks.h"
+#include "quant/blocks.h"
 
 int main(int count, char** words) {
   using namespace lathe;

@@ -7,11 +7,11 @@
 #include <iostream>
 #include <map>
 
+#include "chat/template.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "text/chat_template.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace lathe {
 namespace {

@@ -1,6 +1,6 @@
-#include "backends/cpu/product.h"
+#include "backends/cpu/matmul/matmul.h"
 
-#include "backends/cpu/factors.h"
+#include "backends/cpu/matmul/operands.h"
 
 namespace lathe::cpu {
 namespace {

@@ -1,4 +1,4 @@
-#include "backends/cpu/onednn.h"
+#include "backends/cpu/matmul/onednn.h"
 
 #include <dlfcn.h>
 #include <oneapi/dnnl/dnnl.h>

@@ -1,4 +1,4 @@
-#include "backends/cpu/onednn.h"
+#include "backends/cpu/matmul/onednn.h"
 
 namespace lathe::cpu {
 

@@ -1,4 +1,4 @@
-#include "backends/cpu/factors.h"
+#include "backends/cpu/matmul/operands.h"
 
 namespace lathe::cpu {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cpu/product.h"
+#include "backends/cpu/matmul/matmul.h"
 
 // Brings parts of a product's factors into the forms that the tiles read.
 namespace lathe::cpu {

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "backends/cpu/vector_kernels.h"
-#include "core/blocks.h"
+#include "quant/blocks.h"
 
 // The innermost loops for int8 and int4 weights, which exist once for each instruction set.
 //

@@ -1,4 +1,4 @@
-#include "backends/cpu/quantized_weight.h"
+#include "backends/cpu/matmul/quantized_weight.h"
 
 #include <cstring>
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backends/cpu/context.h"
-#include "backends/cpu/quantized_kernels.h"
+#include "backends/cpu/matmul/quantized_kernels.h"
 
 namespace lathe::cpu {
 

@@ -1,6 +1,6 @@
-#include "backends/cpu/weight_product.h"
+#include "backends/cpu/matmul/weight_matmul.h"
 
-#include "backends/cpu/quantized_weight.h"
+#include "backends/cpu/matmul/quantized_weight.h"
 
 namespace lathe::cpu {
 namespace {

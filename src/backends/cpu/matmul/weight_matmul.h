@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cpu/product.h"
+#include "backends/cpu/matmul/matmul.h"
 
 // multiply() for a right factor that is a weight, and so may be int8 or int4. Those need a workspace.
 namespace lathe::cpu {

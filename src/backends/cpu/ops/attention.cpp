@@ -1,8 +1,8 @@
 #include <cmath>
 #include <utility>
 
-#include "backends/cpu/attention_tiles.h"
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/ops/attention_tiles.h"
+#include "backends/cpu/ops/kernels.h"
 
 namespace lathe::cpu {
 namespace {

@@ -1,5 +1,5 @@
-#include "backends/cpu/attention_tiles.h"
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/ops/attention_tiles.h"
+#include "backends/cpu/ops/kernels.h"
 
 namespace lathe::cpu {
 namespace {

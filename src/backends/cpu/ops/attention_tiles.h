@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "backends/cpu/context.h"
-#include "backends/cpu/product.h"
+#include "backends/cpu/matmul/matmul.h"
 
 // Attention works on tiles: a span of queries against kTileKeys keys, kBandRows queries at a time.
 // The query heads that share a key head are stacked as rows (token-major), so they share each tile too.

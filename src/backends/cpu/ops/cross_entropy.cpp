@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "backends/cpu/kernels.h"
-#include "backends/cpu/row_sums.h"
-#include "backends/cpu/weight_product.h"
+#include "backends/cpu/matmul/weight_matmul.h"
+#include "backends/cpu/ops/kernels.h"
+#include "backends/cpu/ops/row_sums.h"
 
 namespace lathe::cpu {
 namespace {

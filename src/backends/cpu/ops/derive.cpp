@@ -1,6 +1,6 @@
-#include "backends/cpu/kernels.h"
-#include "backends/cpu/product.h"
-#include "backends/cpu/quantized_weight.h"
+#include "backends/cpu/matmul/matmul.h"
+#include "backends/cpu/matmul/quantized_weight.h"
+#include "backends/cpu/ops/kernels.h"
 
 namespace lathe::cpu {
 

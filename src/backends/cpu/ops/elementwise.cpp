@@ -1,4 +1,4 @@
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/ops/kernels.h"
 
 namespace lathe::cpu {
 

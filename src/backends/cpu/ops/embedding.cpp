@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backends/cpu/kernels.h"
-#include "backends/cpu/product.h"
-#include "backends/cpu/quantized_weight.h"
+#include "backends/cpu/matmul/matmul.h"
+#include "backends/cpu/matmul/quantized_weight.h"
+#include "backends/cpu/ops/kernels.h"
 
 namespace lathe::cpu {
 

@@ -2,9 +2,9 @@
 #include <array>
 #include <cmath>
 
-#include "backends/cpu/kernels.h"
-#include "backends/cpu/lora.h"
-#include "backends/cpu/product.h"
+#include "backends/cpu/matmul/matmul.h"
+#include "backends/cpu/ops/kernels.h"
+#include "backends/cpu/ops/lora.h"
 
 namespace lathe::cpu {
 namespace {

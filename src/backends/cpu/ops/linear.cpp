@@ -1,6 +1,6 @@
-#include "backends/cpu/kernels.h"
-#include "backends/cpu/lora.h"
-#include "backends/cpu/weight_product.h"
+#include "backends/cpu/matmul/weight_matmul.h"
+#include "backends/cpu/ops/kernels.h"
+#include "backends/cpu/ops/lora.h"
 
 namespace lathe::cpu {
 namespace {

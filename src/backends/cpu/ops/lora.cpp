@@ -1,4 +1,4 @@
-#include "backends/cpu/lora.h"
+#include "backends/cpu/ops/lora.h"
 
 namespace lathe::cpu {
 namespace {

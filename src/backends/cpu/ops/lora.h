@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backends/cpu/context.h"
-#include "backends/cpu/product.h"
+#include "backends/cpu/matmul/matmul.h"
 #include "ops/operands.h"
 
 // The low-rank part of a linear op, always in f32. The add_* functions serve as ProductOptions::finish.

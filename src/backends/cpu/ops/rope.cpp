@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/ops/kernels.h"
 
 namespace lathe::cpu {
 

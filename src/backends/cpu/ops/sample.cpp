@@ -3,7 +3,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/ops/kernels.h"
 
 namespace lathe::cpu {
 namespace {

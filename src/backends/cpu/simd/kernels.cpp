@@ -1,8 +1,8 @@
 #include "backends/cpu/simd/elementwise.h"
 #include "backends/cpu/simd/layout.h"
+#include "backends/cpu/simd/matmul.h"
 #include "backends/cpu/simd/norm.h"
 #include "backends/cpu/simd/pack.h"
-#include "backends/cpu/simd/product.h"
 #include "backends/cpu/simd/softmax.h"
 
 #define LATHE_QUOTE(word) #word

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cpu/simd/product.h"
+#include "backends/cpu/simd/matmul.h"
 #include "backends/cpu/simd/shuffles.h"
 
 // Changes of type and layout.

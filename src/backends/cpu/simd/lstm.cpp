@@ -1,4 +1,4 @@
-#include "backends/cpu/lstm_cells.h"
+#include "backends/cpu/ops/lstm/lstm_cells.h"
 #include "backends/cpu/simd/vec.h"
 
 namespace lathe::cpu {

@@ -1,4 +1,4 @@
-#include "backends/cpu/quantized_kernels.h"
+#include "backends/cpu/matmul/quantized_kernels.h"
 #include "backends/cpu/simd/integer.h"
 
 #define LATHE_UNROLL _Pragma("GCC unroll 16")

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "backends/cuda/context.h"
-#include "backends/cuda/numbers.cuh"
+#include "backends/cuda/common/numbers.cuh"
+#include "backends/cuda/runtime/context.h"
 
 // Starting kernels, and what the threads of a block do together. Blocks are one-dimensional and hold whole
 // warps.

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <type_traits>
 
-#include "backends/cuda/platform.cuh"
+#include "backends/cuda/common/platform.cuh"
 #include "core/tensor.h"
 
 // How kernels read and write f32, bf16 and fp16. All arithmetic outside the tensor cores is f32.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/launch.cuh"
+#include "backends/cuda/common/launch.cuh"
 
 // Small matrix products in shared memory, for attention and LoRA.
 namespace lathe::cuda {

@@ -1,5 +1,5 @@
-#include "backends/cuda/blocks.cuh"
-#include "backends/cuda/blocks.h"
+#include "backends/cuda/matmul/blocks.cuh"
+#include "backends/cuda/matmul/blocks.h"
 
 namespace lathe::cuda {
 namespace {

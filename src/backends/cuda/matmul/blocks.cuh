@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backends/cuda/launch.cuh"
-#include "core/blocks.h"
+#include "backends/cuda/common/launch.cuh"
+#include "quant/blocks.h"
 
 // How kernels read int8 and int4 weights.
 namespace lathe::cuda {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/product.h"
+#include "backends/cuda/matmul/matmul.h"
 
 // Weights of type int8 and int4.
 namespace lathe::cuda {

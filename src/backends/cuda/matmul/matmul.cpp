@@ -1,4 +1,4 @@
-#include "backends/cuda/product.h"
+#include "backends/cuda/matmul/matmul.h"
 
 #include <cublasLt.h>
 
@@ -7,10 +7,10 @@
 #include <map>
 #include <optional>
 
-#include "backends/cuda/blocks.h"
-#include "core/blocks.h"
+#include "backends/cuda/matmul/blocks.h"
 #include "core/error.h"
 #include "ops/fp8.h"
+#include "quant/blocks.h"
 
 namespace lathe::cuda {
 namespace {

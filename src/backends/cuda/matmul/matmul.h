@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "backends/cuda/kernels.h"
+#include "backends/cuda/ops/kernels.h"
 
 namespace lathe::cuda {
 

@@ -1,8 +1,8 @@
-#include "backends/cuda/vector_product.h"
+#include "backends/cuda/matmul/matvec.h"
 
-#include "backends/cuda/activation.cuh"
-#include "backends/cuda/norm.cuh"
-#include "backends/cuda/vector_job.cuh"
+#include "backends/cuda/matmul/matvec_job.cuh"
+#include "backends/cuda/ops/activation.cuh"
+#include "backends/cuda/ops/norm.cuh"
 
 namespace lathe::cuda {
 namespace {

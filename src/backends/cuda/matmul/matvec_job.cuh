@@ -1,8 +1,8 @@
 #pragma once
 
-#include "backends/cuda/blocks.cuh"
-#include "backends/cuda/cache.cuh"
-#include "backends/cuda/vector_product.h"
+#include "backends/cuda/matmul/blocks.cuh"
+#include "backends/cuda/matmul/matvec.h"
+#include "backends/cuda/ops/attention/cache.cuh"
 
 // A VectorProduct as its kernel sees it, and how a warp reads each kind of weight.
 namespace lathe::cuda {

@@ -1,7 +1,7 @@
-#include "backends/cuda/activation.cuh"
-#include "backends/cuda/fp8.cuh"
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/launch.cuh"
+#include "backends/cuda/common/launch.cuh"
+#include "backends/cuda/ops/activation.cuh"
+#include "backends/cuda/ops/fp8.cuh"
+#include "backends/cuda/ops/kernels.h"
 
 namespace lathe::cuda {
 namespace {

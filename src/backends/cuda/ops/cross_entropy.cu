@@ -1,9 +1,9 @@
 #include <cfloat>
 
-#include "backends/cuda/blocks.h"
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/launch.cuh"
-#include "backends/cuda/product.h"
+#include "backends/cuda/common/launch.cuh"
+#include "backends/cuda/matmul/blocks.h"
+#include "backends/cuda/matmul/matmul.h"
+#include "backends/cuda/ops/kernels.h"
 
 namespace lathe::cuda {
 namespace {

@@ -1,8 +1,8 @@
-#include "backends/cuda/blocks.h"
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/launch.cuh"
-#include "core/blocks.h"
+#include "backends/cuda/common/launch.cuh"
+#include "backends/cuda/matmul/blocks.h"
+#include "backends/cuda/ops/kernels.h"
 #include "ops/fp8.h"
+#include "quant/blocks.h"
 
 namespace lathe::cuda {
 namespace {

@@ -1,5 +1,5 @@
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/launch.cuh"
+#include "backends/cuda/common/launch.cuh"
+#include "backends/cuda/ops/kernels.h"
 
 namespace lathe::cuda {
 namespace {

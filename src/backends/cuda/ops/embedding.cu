@@ -1,7 +1,7 @@
-#include "backends/cuda/blocks.h"
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/launch.cuh"
-#include "core/blocks.h"
+#include "backends/cuda/common/launch.cuh"
+#include "backends/cuda/matmul/blocks.h"
+#include "backends/cuda/ops/kernels.h"
+#include "quant/blocks.h"
 
 namespace lathe::cuda {
 namespace {

@@ -1,5 +1,5 @@
-#include "backends/cuda/fp8.cuh"
-#include "backends/cuda/kernels.h"
+#include "backends/cuda/ops/fp8.cuh"
+#include "backends/cuda/ops/kernels.h"
 
 namespace lathe::cuda {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/launch.cuh"
+#include "backends/cuda/common/launch.cuh"
 #include "ops/fp8.h"
 
 // No element can be cast before all have been seen, so a cast is two kernels: one finds the peak, and one

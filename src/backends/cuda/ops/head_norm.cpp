@@ -1,5 +1,5 @@
 // Norms of the columns that hold queries and keys, a head at a time.
-#include "backends/cuda/kernels.h"
+#include "backends/cuda/ops/kernels.h"
 
 namespace lathe::cuda {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/context.h"
+#include "backends/cuda/runtime/context.h"
 #include "lathe/error.h"
 #include "ops/operands.h"
 #include "ops/ops.h"

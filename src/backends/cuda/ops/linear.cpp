@@ -1,10 +1,10 @@
-#include "backends/cuda/blocks.h"
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/lora.h"
-#include "backends/cuda/product.h"
-#include "backends/cuda/vector_product.h"
-#include "core/blocks.h"
+#include "backends/cuda/matmul/blocks.h"
+#include "backends/cuda/matmul/matmul.h"
+#include "backends/cuda/matmul/matvec.h"
+#include "backends/cuda/ops/kernels.h"
+#include "backends/cuda/ops/lora.h"
 #include "ops/fp8.h"
+#include "quant/blocks.h"
 
 namespace lathe::cuda {
 namespace {

@@ -1,6 +1,6 @@
-#include "backends/cuda/lora.h"
+#include "backends/cuda/ops/lora.h"
 
-#include "backends/cuda/tiles.cuh"
+#include "backends/cuda/common/tiles.cuh"
 
 namespace lathe::cuda {
 namespace {

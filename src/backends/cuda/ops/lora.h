@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/kernels.h"
+#include "backends/cuda/ops/kernels.h"
 
 // LoRA adds no pass that changes a wide activation. Its update is written first, and the main product adds to
 // it while it is busy multiplying. Backward reads dy once, for two products, and x once.

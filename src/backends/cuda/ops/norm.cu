@@ -1,8 +1,8 @@
 // A block takes a row at a time. Each thread keeps its first pack in registers, which covers rows of up to
 // 8,192 columns in one pass over memory; the rest of a wider row is read again.
-#include "backends/cuda/fp8.cuh"
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/norm.cuh"
+#include "backends/cuda/ops/fp8.cuh"
+#include "backends/cuda/ops/kernels.h"
+#include "backends/cuda/ops/norm.cuh"
 
 namespace lathe::cuda {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/launch.cuh"
+#include "backends/cuda/common/launch.cuh"
 #include "ops/ops.h"
 
 namespace lathe::cuda {

@@ -1,6 +1,6 @@
-#include "backends/cuda/fp8.cuh"
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/launch.cuh"
+#include "backends/cuda/common/launch.cuh"
+#include "backends/cuda/ops/fp8.cuh"
+#include "backends/cuda/ops/kernels.h"
 
 namespace lathe::cuda {
 namespace {

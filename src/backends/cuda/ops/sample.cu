@@ -1,7 +1,7 @@
 // A block draws one token, without sorting: each filter is a threshold on the logits, found by bisection over
 // a short list of candidates. Every sum has a fixed order, so a draw repeats exactly.
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/launch.cuh"
+#include "backends/cuda/common/launch.cuh"
+#include "backends/cuda/ops/kernels.h"
 
 namespace lathe::cuda {
 namespace {

@@ -1,4 +1,4 @@
-#include "backends/cuda/communicator.h"
+#include "backends/cuda/runtime/communicator.h"
 
 #include <nccl.h>
 
@@ -10,7 +10,7 @@
 #include <thread>
 #include <utility>
 
-#include "backends/cuda/transfers.h"
+#include "backends/cuda/runtime/transfers.h"
 #include "core/error.h"
 #include "core/progress.h"
 

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "backends/cuda/context.h"
+#include "backends/cuda/runtime/context.h"
 
 namespace lathe::cuda {
 

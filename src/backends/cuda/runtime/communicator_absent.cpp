@@ -1,5 +1,5 @@
 // Takes the place of communicator.cpp in a build without NCCL's header.
-#include "backends/cuda/communicator.h"
+#include "backends/cuda/runtime/communicator.h"
 #include "core/error.h"
 
 namespace lathe::cuda {

@@ -1,6 +1,6 @@
-#include "backends/cuda/context.h"
+#include "backends/cuda/runtime/context.h"
 
-#include "backends/cuda/communicator.h"
+#include "backends/cuda/runtime/communicator.h"
 #include "core/error.h"
 #include "core/progress.h"
 

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <string_view>
 
-#include "ops/backend.h"
+#include "backends/backend.h"
 
 namespace lathe::cuda {
 

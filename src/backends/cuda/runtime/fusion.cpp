@@ -1,8 +1,8 @@
-#include "backends/cuda/fusion.h"
+#include "backends/cuda/runtime/fusion.h"
 
 #include <algorithm>
 
-#include "backends/cuda/vector_product.h"
+#include "backends/cuda/matmul/matvec.h"
 
 namespace lathe::cuda {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "backends/cuda/context.h"
+#include "backends/cuda/runtime/context.h"
 
 namespace lathe::cuda {
 

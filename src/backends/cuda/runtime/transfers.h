@@ -3,7 +3,7 @@
 #include <array>
 #include <memory>
 
-#include "backends/cuda/context.h"
+#include "backends/cuda/runtime/context.h"
 
 namespace lathe::cuda {
 

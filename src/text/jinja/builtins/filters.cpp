@@ -4,10 +4,10 @@
 #include <set>
 
 #include "core/error.h"
-#include "text/jinja/builtins.h"
+#include "text/jinja/builtins/builtins.h"
+#include "text/jinja/builtins/strings.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/print.h"
-#include "text/jinja/strings.h"
 
 namespace lathe::jinja {
 namespace {

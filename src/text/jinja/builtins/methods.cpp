@@ -1,10 +1,10 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "text/jinja/builtins.h"
+#include "text/jinja/builtins/builtins.h"
+#include "text/jinja/builtins/strings.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/print.h"
-#include "text/jinja/strings.h"
 
 namespace lathe::jinja {
 namespace {

@@ -1,5 +1,5 @@
 #include "core/error.h"
-#include "text/jinja/builtins.h"
+#include "text/jinja/builtins/builtins.h"
 #include "text/jinja/operators.h"
 
 // The tests that follow `is`.

@@ -1,4 +1,4 @@
-#include "text/jinja/strings.h"
+#include "text/jinja/builtins/strings.h"
 
 #include <utf8proc.h>
 

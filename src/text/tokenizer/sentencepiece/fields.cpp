@@ -1,4 +1,4 @@
-#include "text/sentencepiece_fields.h"
+#include "text/tokenizer/sentencepiece/fields.h"
 
 #include <cstring>
 

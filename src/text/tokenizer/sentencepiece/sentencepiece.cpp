@@ -3,10 +3,10 @@
 #include <mutex>
 
 #include "core/error.h"
-#include "text/character_map.h"
-#include "text/rewriters.h"
-#include "text/sentencepiece_fields.h"
-#include "text/tokenizer_parts.h"
+#include "text/tokenizer/sentencepiece/character_map.h"
+#include "text/tokenizer/sentencepiece/fields.h"
+#include "text/tokenizer/stages/rewriters.h"
+#include "text/tokenizer/tokenizer_parts.h"
 #include "text/utf8.h"
 
 namespace lathe {

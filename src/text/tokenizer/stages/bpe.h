@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "text/stage.h"
-#include "text/vocabulary.h"
+#include "text/tokenizer/stages/stage.h"
+#include "text/tokenizer/vocabulary.h"
 
 namespace lathe {
 

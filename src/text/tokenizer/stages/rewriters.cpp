@@ -1,4 +1,4 @@
-#include "text/rewriters.h"
+#include "text/tokenizer/stages/rewriters.h"
 
 #include <utf8proc.h>
 

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "text/pattern.h"
-#include "text/stage.h"
+#include "text/tokenizer/stages/stage.h"
 
 // Stages that change the text. The spans of the tokens still refer to the text as it was.
 namespace lathe {

@@ -1,4 +1,4 @@
-#include "text/splitters.h"
+#include "text/tokenizer/stages/splitters.h"
 
 #include <algorithm>
 #include <array>

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "text/pattern.h"
-#include "text/stage.h"
+#include "text/tokenizer/stages/stage.h"
 
 // Stages that cut the text into pieces.
 namespace lathe {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 // Encoding is a chain of stages. Each cuts up or rewrites a piece of text and hands the results to the rest
 // of the chain; the last one, the model, turns a word into ids. No list of pieces is ever built.

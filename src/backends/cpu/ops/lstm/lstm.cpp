@@ -1,5 +1,5 @@
-#include "backends/cpu/kernels.h"
-#include "backends/cpu/recurrence.h"
+#include "backends/cpu/ops/kernels.h"
+#include "backends/cpu/ops/lstm/recurrence.h"
 
 namespace lathe::cpu {
 namespace {

@@ -1,8 +1,8 @@
-#include "backends/cpu/recurrence.h"
+#include "backends/cpu/ops/lstm/recurrence.h"
 
 #include <numeric>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/ops/kernels.h"
 
 namespace lathe::cpu {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "backends/cpu/lstm_cells.h"
-#include "backends/cpu/product.h"
+#include "backends/cpu/matmul/matmul.h"
+#include "backends/cpu/ops/lstm/lstm_cells.h"
 
 // What the LSTM's forward and backward loops share.
 namespace lathe::cpu {

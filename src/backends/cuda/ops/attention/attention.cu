@@ -1,6 +1,6 @@
-#include "backends/cuda/attention.cuh"
-#include "backends/cuda/attention_plans.h"
-#include "backends/cuda/kernels.h"
+#include "backends/cuda/ops/attention/attention.cuh"
+#include "backends/cuda/ops/attention/attention_plans.h"
+#include "backends/cuda/ops/kernels.h"
 
 namespace lathe::cuda {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backends/cuda/cache.cuh"
-#include "backends/cuda/tiles.cuh"
+#include "backends/cuda/common/tiles.cuh"
+#include "backends/cuda/ops/attention/cache.cuh"
 
 // Our own attention goes tile by tile, and never holds all the scores. The query heads that share a key head
 // are worked on together: a sequence's queries are numbered token * group + head in the group. That fills a

@@ -1,8 +1,8 @@
 // Two kernels, one that owns queries and one that owns keys. Both compute the scores again, and in return no
 // sum is shared between blocks, so the result repeats exactly.
-#include "backends/cuda/attention.cuh"
-#include "backends/cuda/attention_plans.h"
-#include "backends/cuda/kernels.h"
+#include "backends/cuda/ops/attention/attention.cuh"
+#include "backends/cuda/ops/attention/attention_plans.h"
+#include "backends/cuda/ops/kernels.h"
 
 namespace lathe::cuda {
 namespace {

@@ -1,4 +1,4 @@
-#include "backends/cuda/attention_plans.h"
+#include "backends/cuda/ops/attention/attention_plans.h"
 
 #include <algorithm>
 

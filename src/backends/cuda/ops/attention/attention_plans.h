@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "backends/cuda/context.h"
-#include "backends/cuda/cudnn_plan.h"
+#include "backends/cuda/runtime/context.h"
+#include "backends/cuda/vendor/cudnn_plan.h"
 
 namespace lathe::cuda {
 

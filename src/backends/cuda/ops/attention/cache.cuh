@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/numbers.cuh"
+#include "backends/cuda/common/numbers.cuh"
 #include "ops/operands.h"
 #include "ops/ops.h"
 

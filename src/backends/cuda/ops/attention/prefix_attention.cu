@@ -1,5 +1,5 @@
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/launch.cuh"
+#include "backends/cuda/common/launch.cuh"
+#include "backends/cuda/ops/kernels.h"
 
 // A prompt has about ten keys, too few for the tensor cores' tiles, so a warp takes each query by itself.
 namespace lathe::cuda {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/launch.cuh"
+#include "backends/cuda/common/launch.cuh"
+#include "backends/cuda/ops/kernels.h"
 
 // What the LSTM's forward and backward kernels share. There are two paths:
 // - resident: if weight_hh fits a block's shared memory and there is no projection, a block takes a sequence

@@ -1,5 +1,5 @@
-#include "backends/cuda/lstm.cuh"
-#include "backends/cuda/product.h"
+#include "backends/cuda/matmul/matmul.h"
+#include "backends/cuda/ops/lstm/lstm.cuh"
 
 namespace lathe::cuda {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "backends/emulated_cuda/instructions.h"
 #include "backends/emulated_cuda/threads.h"
-#include "core/fp8.h"
+#include "quant/fp8.h"
 
 #undef __device__
 #undef __global__

@@ -1,0 +1,1 @@
+lathe_module(adapters lathe_models)

@@ -1,0 +1,1 @@
+lathe_module(checkpoints lathe_adapters lathe_hub)

@@ -1,0 +1,9 @@
+#pragma once
+
+#include <cstdint>
+
+namespace lathe {
+
+using TokenId = int32_t;
+
+}  // namespace lathe

@@ -1,0 +1,56 @@
+#include "models/saved_tensors.h"
+
+#include <utility>
+
+namespace lathe {
+namespace {
+
+// `values` is the whole parameter.
+void write_piece(const std::vector<float>& values, int64_t stride, const Piece& piece, DType dtype,
+                 void* to) {
+  const int64_t lines = piece.transposed ? piece.cols : piece.rows, length = piece.rows * piece.cols / lines;
+  const float* corner = &values[piece.row * stride + piece.col];
+  std::vector<float> column(piece.transposed ? length : 0);
+  for (int64_t line = 0; line < lines; ++line) {
+    for (int64_t i = 0; i < std::ssize(column); ++i) column[i] = corner[i * stride + line];
+    convert(static_cast<char*>(to) + line * length * size_of(dtype), dtype,
+            piece.transposed ? column.data() : corner + line * stride, DType::f32, length);
+  }
+}
+
+}  // namespace
+
+std::vector<float>& LastParameter::values(int32_t parameter) {
+  if (std::exchange(parameter_, parameter) != parameter) {
+    values_ = std::vector<float>();  // or two would be held at once
+    values_ = read_(parameter);
+  }
+  return values_;
+}
+
+std::vector<TensorToWrite> tensors_to_write(std::span<const Parameter> parameters, bool trained_only,
+                                            std::optional<DType> dtype, ParameterReader read) {
+  const auto last = std::make_shared<LastParameter>(std::move(read));
+  std::vector<TensorToWrite> tensors;
+  for (int32_t index = 0; index < std::ssize(parameters); ++index) {
+    const Parameter& parameter = parameters[index];
+    if (trained_only && !parameter.trained) continue;
+    const DType type = dtype.value_or(parameter.stored);
+    for (const Piece& piece : parameter.pieces) {
+      tensors.push_back({piece.name, type, stored_shape(parameter, piece), [=, &parameter, &piece](void* to) {
+                           write_piece(last->values(index), parameter.cols, piece, type, to);
+                         }});
+    }
+  }
+  return tensors;
+}
+
+void save_trained(const ParameterStore& store, const Path& file,
+                  const std::map<std::string, std::string>& metadata) {
+  write_safetensors(file,
+                    tensors_to_write(store.parameters(), true, DType::f32,
+                                     [&](int32_t index) { return store.read(index); }),
+                    metadata);
+}
+
+}  // namespace lathe

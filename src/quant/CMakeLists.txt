@@ -1,0 +1,1 @@
+lathe_module(quant lathe_core)
