@@ -23,41 +23,41 @@ Sequence::State& Sequence::state() const {
 }
 
 Tokens Sequence::tokens() const {
-  const Engine::Turn turn(state().pool->engine());
+  const Engine::Lock lock(state().pool->engine());
   return state().held->tokens;
 }
 
 int64_t Sequence::length() const {
-  const Engine::Turn turn(state().pool->engine());
+  const Engine::Lock lock(state().pool->engine());
   return std::ssize(state().held->tokens);
 }
 
 Sequence Sequence::fork() const {
   const State& own = state();
-  const Engine::Turn turn(own.pool->engine());
+  const Engine::Lock lock(own.pool->engine());
   return Sequence(std::make_unique<State>(State{own.pool, own.pool->add(own.held.get())}));
 }
 
 void Sequence::truncate(int64_t length) {
-  const Engine::Turn turn(state().pool->engine());
+  const Engine::Lock lock(state().pool->engine());
   HeldSequence& held = *state().held;
   held.tokens.resize(in_range("length", length, 0, static_cast<double>(held.tokens.size())));
   held.written.truncate(length);
 }
 
 Cache::Cache(const Model& model, const CacheSize& size) {
-  const Engine::Turn turn(*model.engine_);
+  const Engine::Lock lock(*model.engine_);
   pool_ = std::make_shared<PagePool>(model.engine_, size);
 }
 
 Sequence Cache::sequence() const {
-  const Engine::Turn turn(pool_->engine());
+  const Engine::Lock lock(pool_->engine());
   return Sequence(std::make_unique<Sequence::State>(Sequence::State{pool_, pool_->add(nullptr)}));
 }
 
 Logits Cache::extend(const std::vector<Extension>& extensions, LogitsOf wanted, const Poll& poll) const {
   const lathe::Model& model = pool_->engine().model;
-  const Engine::Turn turn(pool_->engine(), poll);
+  const Engine::Lock lock(pool_->engine(), poll);
   Logits logits{.vocabulary = model.architecture.vocabulary()};
   const auto rows_of = [&](const Extension& e) { return wanted == LogitsOf::all ? std::ssize(e.tokens) : 1; };
   std::set<const HeldSequence*> seen;

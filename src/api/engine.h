@@ -17,12 +17,12 @@ namespace lathe::api {
 class Engine {
  public:
   // The right to use the engine. All but `model`, which never changes, needs one.
-  class Turn {
+  class Lock {
    public:
-    explicit Turn(Engine& engine, const Poll& poll = {});
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn();
+    explicit Lock(Engine& engine, const Poll& poll = {});
+    Lock(const Lock&) = delete;
+    Lock& operator=(const Lock&) = delete;
+    ~Lock();
 
    private:
     Engine& engine_;
@@ -30,7 +30,8 @@ class Engine {
   };
 
   // `load` gives the model once it has checked that the weights fit the machine.
-  Engine(const Hardware& hardware, uint64_t seed, const std::function<lathe::Model(const Machine&)>& load);
+  Engine(const Hardware& hardware, uint64_t seed,
+         const std::function<lathe::Model(const DeviceContext&)>& load);
 
   // A plan that fits beside the weights, and whatever else the device holds by now.
   DecodePlan plan_beside_weights(const DecodeOptions& options, std::string_view remedy) const;
@@ -41,7 +42,7 @@ class Engine {
   // With whatever it had left to do.
   void drop_generator() { generator_.reset(); }
 
-  Machine machine;
+  DeviceContext device;
   const lathe::Model model;
   ParameterStore store;
 

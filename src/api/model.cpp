@@ -37,10 +37,10 @@ Model::Model(const std::string& name, const Loading& loading, const Hardware& ha
   const ModelChoice choice = model_choice(name, loading);
   const InterruptionScope downloads(poll);
   DecodePlan smallest;
-  engine_ = std::make_shared<Engine>(hardware, 0, [&](const Machine& machine) {
+  engine_ = std::make_shared<Engine>(hardware, 0, [&](const DeviceContext& device) {
     lathe::Model model = load_with_adapter(choice);
-    smallest = plan_decoding(model, machine, {.sequences = 1, .length = 1});
-    require_fit(smallest.memory, *machine.backend, "Try quantize, or a smaller model.");
+    smallest = plan_decoding(model, device, {.sequences = 1, .length = 1});
+    require_fit(smallest.memory, *device.backend, "Try quantize, or a smaller model.");
     return model;
   });
   // Now, so that later plans see the memory that is left.
@@ -88,7 +88,7 @@ std::vector<Sample> Model::generate(const std::vector<Tokens>& prompts, const Sa
   std::vector<Sample> samples(prompts.size() * sampling.n);
   if (samples.empty()) return samples;
 
-  const Engine::Turn turn(*engine_, poll);
+  const Engine::Lock lock(*engine_, poll);
   Generator& generator =
       engine_->generator(std::ssize(samples), longest + sampling.max_new_tokens - 1, sampling.batch);
   try {
@@ -114,13 +114,13 @@ std::vector<Sample> Model::generate(const std::vector<Tokens>& prompts, const Sa
 
 std::vector<std::vector<float>> Model::score(const std::vector<Tokens>& sequences, const Poll& poll) const {
   const int64_t longest = check_all(engine_->model, sequences, "sequence", 1);
-  const Engine::Turn turn(*engine_, poll);
+  const Engine::Lock lock(*engine_, poll);
   Scorer& scorer = engine_->scorer(longest);
   std::vector<std::vector<float>> log_probs;
   // Enough at a time to pack well, and little enough to stop soon when asked.
-  const int64_t stretch = 2 * engine_->machine.backend->full_speed_tokens();
+  const int64_t chunk_tokens = 2 * engine_->device.backend->full_speed_tokens();
   for (size_t first = 0, end = 0; first < sequences.size(); first = end) {
-    for (int64_t tokens = 0; end < sequences.size() && tokens < stretch; ++end)
+    for (int64_t tokens = 0; end < sequences.size() && tokens < chunk_tokens; ++end)
       tokens += std::ssize(sequences[end]);
     for (std::vector<float>& row : scorer.score(std::span(sequences).subspan(first, end - first)))
       log_probs.push_back(std::move(row));

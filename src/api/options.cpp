@@ -28,16 +28,16 @@ std::optional<DType> quantized_type(const std::string& word) {
 
 }  // namespace
 
-MachineOptions machine_options(const Hardware& h) {
+DeviceOptions device_options(const Hardware& h) {
   return {.device = chosen<const char*>(
               "device", h.device,
               {{"auto", "auto"}, {"cpu", "cpu"}, {"cuda", "cuda"}, {"reference", "reference"}}),
-          .arithmetic = chosen<std::optional<DType>>("dtype", h.dtype,
-                                                     {{"auto", std::nullopt},
-                                                      {"f32", DType::f32},
-                                                      {"bf16", DType::bf16},
-                                                      {"fp16", DType::f16},
-                                                      {"fp8", DType::e4m3}}),
+          .compute_dtype = chosen<std::optional<DType>>("dtype", h.dtype,
+                                                        {{"auto", std::nullopt},
+                                                         {"f32", DType::f32},
+                                                         {"bf16", DType::bf16},
+                                                         {"fp16", DType::f16},
+                                                         {"fp8", DType::e4m3}}),
           .threads = static_cast<int>(in_range("threads", h.threads, 0, 1024))};
 }
 

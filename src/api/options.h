@@ -29,7 +29,7 @@ std::optional<T> in_range(std::string_view name, std::optional<T> value, double 
   return value;
 }
 
-MachineOptions machine_options(const Hardware& hardware);
+DeviceOptions device_options(const Hardware& hardware);
 ModelChoice model_choice(const std::string& name, const Loading& loading);
 lathe::Sampling sampling_options(const Sampling& sampling);
 FinetuneOptions finetune_options(const std::string& model, const Training& training, const Finetuning& run);

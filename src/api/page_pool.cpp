@@ -23,7 +23,7 @@ DecodePlan plan_for(const Engine& engine, const CacheSize& size) {
 }  // namespace
 
 PagePool::PagePool(std::shared_ptr<Engine> engine, const CacheSize& size)
-    : engine_(std::move(engine)), decoder_(engine_->machine, engine_->store, plan_for(*engine_, size)) {}
+    : engine_(std::move(engine)), decoder_(engine_->device, engine_->store, plan_for(*engine_, size)) {}
 
 void PagePool::sweep() {
   std::erase_if(sequences_, [](const auto& sequence) { return sequence.use_count() == 1; });
@@ -76,7 +76,7 @@ void PagePool::run_some(std::span<const Job> jobs) {
   const Tensor logits = decoder_.extend(extensions);
   const float* from = logits.row(0);
   for (const std::span<float> to : destinations) {
-    if (!to.empty()) engine_->machine.backend->download(to.data(), from, std::ssize(std::as_bytes(to)));
+    if (!to.empty()) engine_->device.backend->download(to.data(), from, std::ssize(std::as_bytes(to)));
     from += to.size();
   }
 }

@@ -36,7 +36,7 @@ Finetuned finetune(const std::string& model, const Finetuning& run, const Traini
                    const Hardware& hardware, const Poll& poll) {
   FinetuneOptions options = finetune_options(model, training, run);
   if (run.data.empty()) fail_input("name the file of examples with data.");
-  Machine machine(machine_options(hardware));
+  DeviceContext device(device_options(hardware));
   // Until the loop first asks, there is nothing to save, and an exception may pass straight through.
   std::optional<InterruptionScope> downloads(std::in_place, poll);
   std::exception_ptr interruption;
@@ -49,7 +49,7 @@ Finetuned finetune(const std::string& model, const Finetuning& run, const Traini
     }
     return interruption != nullptr;
   };
-  const RunResult result = lathe::finetune(machine, std::move(options));
+  const RunResult result = lathe::finetune(device, std::move(options));
   if (interruption) std::rethrow_exception(interruption);
   return {result.steps, result.loss, result.validation_loss};
 }
@@ -67,16 +67,16 @@ Trainer::Trainer(const std::string& model, const Training& training, const Hardw
   FinetuneOptions& o = state_->options = finetune_options(model, training, {.batch = kExamplesAtOnce});
   const InterruptionScope downloads(poll);
   std::optional<TrainPlan> plan;
-  state_->engine = std::make_shared<Engine>(hardware, training.seed, [&](const Machine& machine) {
+  state_->engine = std::make_shared<Engine>(hardware, training.seed, [&](const DeviceContext& device) {
     lathe::Model loaded = load_model(model);
     o.max_length = length_for(loaded, o.max_length, "max_length");
     apply_prompt_style(loaded, o.prompt_style);
     apply_method(loaded, o.method, o.lora, o.quantize);
-    plan = plan_training(loaded.graph(), machine, o.run.train, o.max_length - 1, false);
-    require_fit(*plan, machine);
+    plan = plan_training(loaded.graph(), device, o.run.train, o.max_length - 1, false);
+    require_fit(*plan, device);
     return loaded;
   });
-  state_->trainer.emplace(state_->engine->machine, state_->engine->store, std::move(*plan), o.run.train);
+  state_->trainer.emplace(state_->engine->device, state_->engine->store, std::move(*plan), o.run.train);
 }
 
 Model Trainer::model() const { return Model(state_->engine); }
@@ -92,7 +92,7 @@ Step Trainer::step(const std::vector<Example>& examples, std::optional<double> l
     by_weight[examples[i].weight].push_back(std::move(whole));
   }
 
-  const Engine::Turn turn(*state_->engine, poll);
+  const Engine::Lock lock(*state_->engine, poll);
   lathe::Trainer& trainer = *state_->trainer;
   ++state_->steps;
   PackedStep step;
@@ -116,7 +116,7 @@ void Trainer::save(const std::filesystem::path& folder, bool overwrite) const {
         folder.string());
   check_output({.out = folder, .overwrite = overwrite}, state_->options.method != Method::full);
   Engine& engine = *state_->engine;
-  const Engine::Turn turn(engine);
+  const Engine::Lock lock(engine);
   make_folder(folder);
   save_result(state_->options, engine.model, engine.store, folder);
 }

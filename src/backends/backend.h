@@ -48,17 +48,17 @@ class Backend {
   virtual std::string description() const = 0;
 
   // The faster of f32 and bf16 on this device.
-  virtual DType default_arithmetic() const = 0;
+  virtual DType default_compute_dtype() const = 0;
   // Throws InputError if the device has no such arithmetic.
-  virtual DType activation_type(DType arithmetic) const = 0;
-  virtual DType cache_type(const Heads&, DType arithmetic) const { return activation_type(arithmetic); }
+  virtual DType activation_type(DType compute_dtype) const = 0;
+  virtual DType cache_type(const Heads&, DType compute_dtype) const { return activation_type(compute_dtype); }
   // How kernels want a weight that is stored as `stored`. They also take its plain layout in the same type.
-  virtual Form weight_form(WeightUse use, DType stored, DType arithmetic) const = 0;
+  virtual Form weight_form(WeightUse use, DType stored, DType compute_dtype) const = 0;
   virtual int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const = 0;
   // The fewest tokens in a micro-batch that keep the device busy.
   virtual int64_t full_speed_tokens() const = 0;
   // Operations a second in matrix products, by the device's data sheet. 0 if unknown.
-  virtual double peak_flops(DType /*arithmetic*/) const { return 0; }
+  virtual double peak_flops(DType /*compute_dtype*/) const { return 0; }
 
   virtual int64_t available_memory() const = 0;
   // Zeroed and aligned to 256 bytes.

@@ -39,18 +39,18 @@ void fill_pages(Backend& backend, const Tensor& layer) {
     backend.upload(layer.address(i, 0), page.data(), layer.cols * size_of(layer.dtype));
 }
 
-double median_milliseconds(Machine& machine, const BenchOptions& options, int64_t window) {
+double median_milliseconds(DeviceContext& device, const BenchOptions& options, int64_t window) {
   const Model model = attention_layer(window);
   const int64_t length = options.cached_tokens + options.new_tokens;
-  DecodePlan plan = plan_decoding(model, machine,
+  DecodePlan plan = plan_decoding(model, device,
                                   {.sequences = options.batch,
                                    .length = length,
                                    .tokens = options.batch * options.new_tokens,
                                    .pages = options.batch * ceil_div(length, kPageTokens)});
-  require_fit(plan.memory, *machine.backend, "Try a lower --cache, --new or --batch.");
-  ParameterStore store = model.make_store(*machine.backend, machine.threads, options.seed);
-  Decoder decoder(machine, store, std::move(plan));
-  fill_pages(*machine.backend, decoder.cache().layers().front());
+  require_fit(plan.memory, *device.backend, "Try a lower --cache, --new or --batch.");
+  ParameterStore store = model.make_store(*device.backend, device.threads, options.seed);
+  Decoder decoder(device, store, std::move(plan));
+  fill_pages(*device.backend, decoder.cache().layers().front());
 
   std::vector<TokenId> ids(length);
   for (int64_t i = 0; i < length; ++i)
@@ -67,7 +67,7 @@ double median_milliseconds(Machine& machine, const BenchOptions& options, int64_
     const Stopwatch clock;
     for (KvCache::Sequence& sequence : sequences) sequence.reserve(options.new_tokens);
     decoder.extend(extensions);
-    machine.backend->synchronize();
+    device.backend->synchronize();
     return clock.seconds() * 1e3;
   };
   extend();
@@ -79,10 +79,10 @@ double median_milliseconds(Machine& machine, const BenchOptions& options, int64_
 
 }  // namespace
 
-Figures bench_extend(Machine& machine, const BenchOptions& options) {
+Figures bench_extend(DeviceContext& device, const BenchOptions& options) {
   // One kernel writes the cache and attends. With a window of one key, little but the write is left of it.
-  return {{"write_ms", median_milliseconds(machine, options, 1)},
-          {"step_ms", median_milliseconds(machine, options, 0)}};
+  return {{"write_ms", median_milliseconds(device, options, 1)},
+          {"step_ms", median_milliseconds(device, options, 0)}};
 }
 
 }  // namespace lathe

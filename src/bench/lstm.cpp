@@ -69,16 +69,16 @@ double median_milliseconds(Backend& backend, int64_t steps, const Step& step) {
 }  // namespace
 
 // The weights are plain, as PyTorch hands them over, so the times include packing them.
-Figures bench_lstm(Machine& machine, const BenchOptions& options) {
-  Backend& backend = *machine.backend;
-  if (size_of(machine.arithmetic) == 1) fail_input("an LSTM has no FP8 products. Use --dtype f32 or bf16.");
+Figures bench_lstm(DeviceContext& device, const BenchOptions& options) {
+  Backend& backend = *device.backend;
+  if (size_of(device.compute_dtype) == 1) fail_input("an LSTM has no FP8 products. Use --dtype f32 or bf16.");
   const int64_t hidden = options.hidden, tokens = options.batch * options.sequence_length, gates = 4 * hidden;
   if (tokens > INT32_MAX) fail_input("an LSTM takes under 2^31 tokens at once. Lower --batch or --seq.");
-  const DType type = backend.activation_type(machine.arithmetic);
+  const DType type = backend.activation_type(device.compute_dtype);
   const float bound = 1 / std::sqrt(static_cast<float>(hidden));
   Matrices m(backend, options.seed);
 
-  const LstmOp op{machine.arithmetic};
+  const LstmOp op{device.compute_dtype};
   const Args<LstmOp> inference{.x = m.uniform(tokens, hidden, 1, type),
                                .offsets = m.offsets(options.batch, options.sequence_length),
                                .weight_ih = m.uniform(gates, hidden, bound, type),

@@ -11,8 +11,8 @@ namespace lathe {
 namespace {
 
 // The shortest of several runs of x [rows, in] * weight [out, in]^T, with the weight stored in bf16.
-double fastest_product(Machine& machine, int64_t rows, int64_t in, int64_t out) {
-  Backend& backend = *machine.backend;
+double fastest_product(DeviceContext& device, int64_t rows, int64_t in, int64_t out) {
+  Backend& backend = *device.backend;
   std::vector<Backend::Memory> memory;
   const auto matrix = [&](int64_t height, int64_t width, Form form) {
     memory.push_back(backend.allocate(backend.weight_bytes(height, width, form)));
@@ -29,13 +29,13 @@ double fastest_product(Machine& machine, int64_t rows, int64_t in, int64_t out) 
     }
     return tensor;
   };
-  const DType activation = backend.activation_type(machine.arithmetic);
+  const DType activation = backend.activation_type(device.compute_dtype);
   const Args<LinearOp> t{
       .x = filled(rows, activation),
-      .weight = matrix(out, in, backend.weight_form(WeightUse::product, DType::bf16, machine.arithmetic)),
+      .weight = matrix(out, in, backend.weight_form(WeightUse::matmul, DType::bf16, device.compute_dtype)),
       .y = matrix(rows, out, {activation})};
   backend.run(DeriveOp{}, {filled(out, DType::bf16), t.weight});
-  const LinearOp op{machine.arithmetic};
+  const LinearOp op{device.compute_dtype};
   const Backend::Memory workspace =
       backend.allocate(backend.workspace_bytes(op, as_list<LinearOp, Tensor>(t), {}));
   double best = HUGE_VAL;
@@ -51,14 +51,14 @@ double fastest_product(Machine& machine, int64_t rows, int64_t in, int64_t out) 
 
 }  // namespace
 
-Figures bench_machine(Machine& machine, const BenchOptions&) {
-  if (is_fp8(machine.arithmetic)) fail_input("bench machine does not time FP8. Use another --dtype.");
-  const int64_t side = machine.backend->is_host() ? 2048 : 8192;
+Figures bench_machine(DeviceContext& device, const BenchOptions&) {
+  if (is_fp8(device.compute_dtype)) fail_input("bench machine does not time FP8. Use another --dtype.");
+  const int64_t side = device.backend->is_host() ? 2048 : 8192;
   constexpr int64_t kIn = 4096, kOut = 131072;  // 1 GiB in bf16
-  const Form form = machine.backend->weight_form(WeightUse::product, DType::bf16, machine.arithmetic);
-  return {{"matmul_gflops", 2 * std::pow(side, 3) / fastest_product(machine, side, side, side) / 1e9},
+  const Form form = device.backend->weight_form(WeightUse::matmul, DType::bf16, device.compute_dtype);
+  return {{"matmul_gflops", 2 * std::pow(side, 3) / fastest_product(device, side, side, side) / 1e9},
           {"read_gb_per_s", static_cast<double>(kIn * kOut * size_of(form.dtype)) /
-                                fastest_product(machine, 1, kIn, kOut) / 1e9}};
+                                fastest_product(device, 1, kIn, kOut) / 1e9}};
 }
 
 }  // namespace lathe

@@ -54,7 +54,7 @@ Figures measure(const BenchOptions& options, int64_t warm_up, const MemoryPlan& 
 
 // A step takes the next `batch` of `lengths`. Each example has one token more, so that every row has a
 // target.
-Figures measure_training(Machine& machine, const Model& model, const BenchOptions& options,
+Figures measure_training(DeviceContext& device, const Model& model, const BenchOptions& options,
                          const std::vector<int64_t>& lengths, int64_t warm_up) {
   const TrainOptions settings{.batch = options.batch,
                               .max_tokens = options.max_tokens,
@@ -62,11 +62,11 @@ Figures measure_training(Machine& machine, const Model& model, const BenchOption
                               .weight_decay = 0.01};
   const int64_t longest = *std::max_element(lengths.begin(), lengths.end());
   model.check_length(longest, "a sequence");
-  TrainPlan plan = plan_training(model.graph(), machine, settings, longest, false);
-  require_fit(plan, machine);
+  TrainPlan plan = plan_training(model.graph(), device, settings, longest, false);
+  require_fit(plan, device);
   const MemoryPlan memory = plan.memory;
-  ParameterStore store = model.make_store(*machine.backend, machine.threads, options.seed);
-  Trainer trainer(machine, store, std::move(plan), settings);
+  ParameterStore store = model.make_store(*device.backend, device.threads, options.seed);
+  Trainer trainer(device, store, std::move(plan), settings);
   return measure(options, warm_up, memory, [&](int64_t step) {
     std::vector<Example> examples;
     for (int64_t i = step * options.batch; i < (step + 1) * options.batch; ++i) {
@@ -97,18 +97,18 @@ int64_t weight_bytes_read(const Program& program, const Backend& backend) {
 }
 
 // Every prompt is new, so none finds its pages in the cache.
-Figures measure_sampling(Machine& machine, const BenchOptions& options, int64_t prompt_length,
+Figures measure_sampling(DeviceContext& device, const BenchOptions& options, int64_t prompt_length,
                          int64_t new_tokens, int64_t counted) {
   Model model = random_model(options);
   if (options.quantize) quantize(model.graph(), *options.quantize);
   const int64_t length = prompt_length + new_tokens - 1;
   model.check_length(length, "a sequence");
-  DecodePlan plan = plan_decoding(model, machine, {options.batch, length, options.max_tokens});
-  require_fit(plan, machine);
+  DecodePlan plan = plan_decoding(model, device, {options.batch, length, options.max_tokens});
+  require_fit(plan, device);
   const MemoryPlan memory = plan.memory;
-  const int64_t weight_bytes = weight_bytes_read(plan.program, *machine.backend);
-  ParameterStore store = model.make_store(*machine.backend, machine.threads, options.seed);
-  Generator generator(machine, model, store, std::move(plan));
+  const int64_t weight_bytes = weight_bytes_read(plan.program, *device.backend);
+  ParameterStore store = model.make_store(*device.backend, device.threads, options.seed);
+  Generator generator(device, model, store, std::move(plan));
   Figures figures = measure(options, 2, memory, [&](int64_t step) {
     for (int64_t i = 0; i < options.batch; ++i) {
       generator.submit({.prompt = random_ids(model, prompt_length, random_bits(options.seed, step, i)),
@@ -144,24 +144,24 @@ std::vector<int64_t> example_lengths(const BenchOptions& options) {
 
 }  // namespace
 
-Figures bench_finetune(Machine& machine, const BenchOptions& options) {
+Figures bench_finetune(DeviceContext& device, const BenchOptions& options) {
   Model model = random_model(options);
   apply_method(model, options.method, {}, options.quantize);
-  return measure_training(machine, model, options, example_lengths(options), 1);
+  return measure_training(device, model, options, example_lengths(options), 1);
 }
 
-Figures bench_pretrain(Machine& machine, const BenchOptions& options) {
+Figures bench_pretrain(DeviceContext& device, const BenchOptions& options) {
   Model model = random_model(options);
   train_everything(model.graph());
-  return measure_training(machine, model, options, {options.sequence_length}, 2);
+  return measure_training(device, model, options, {options.sequence_length}, 2);
 }
 
-Figures bench_generate(Machine& machine, const BenchOptions& options) {
-  return measure_sampling(machine, options, 32, 128, 128);
+Figures bench_generate(DeviceContext& device, const BenchOptions& options) {
+  return measure_sampling(device, options, 32, 128, 128);
 }
 
-Figures bench_prefill(Machine& machine, const BenchOptions& options) {
-  return measure_sampling(machine, options, options.sequence_length, 1, options.sequence_length);
+Figures bench_prefill(DeviceContext& device, const BenchOptions& options) {
+  return measure_sampling(device, options, options.sequence_length, 1, options.sequence_length);
 }
 
 }  // namespace lathe

@@ -29,16 +29,16 @@ struct BenchOptions {
 using Figures = std::vector<std::pair<std::string, double>>;
 
 // The method with its default settings, and every token trained.
-Figures bench_finetune(Machine& machine, const BenchOptions& options);
-Figures bench_pretrain(Machine& machine, const BenchOptions& options);
+Figures bench_finetune(DeviceContext& device, const BenchOptions& options);
+Figures bench_pretrain(DeviceContext& device, const BenchOptions& options);
 // 128 greedy tokens after a prompt of 32.
-Figures bench_generate(Machine& machine, const BenchOptions& options);
+Figures bench_generate(DeviceContext& device, const BenchOptions& options);
 // Prompts into an empty cache, with logits for the last token.
-Figures bench_prefill(Machine& machine, const BenchOptions& options);
+Figures bench_prefill(DeviceContext& device, const BenchOptions& options);
 // One extension of the KV cache, in a layer of width 2,048 with 16 heads. `write_ms` is the QKV projection
 // and the write, with attention cut to each token's own key, and `step_ms` has the whole attention.
-Figures bench_extend(Machine& machine, const BenchOptions& options);
+Figures bench_extend(DeviceContext& device, const BenchOptions& options);
 // The best rates for a large product and for reading memory.
-Figures bench_machine(Machine& machine, const BenchOptions& options);
+Figures bench_machine(DeviceContext& device, const BenchOptions& options);
 
 }  // namespace lathe

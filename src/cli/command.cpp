@@ -19,7 +19,7 @@ bool Invocation::parse() {
   flags.choice("--device", options_.device,
                {{"auto", "auto"}, {"cpu", "cpu"}, {"cuda", "cuda"}, {"reference", "reference"}},
                "Where to run (default: auto)");
-  flags.choice("--dtype", options_.arithmetic,
+  flags.choice("--dtype", options_.compute_dtype,
                {{"f32", DType::f32}, {"bf16", DType::bf16}, {"fp16", DType::f16}, {"fp8", DType::e4m3}},
                "Type of the arithmetic (default: the faster of f32 and bf16)");
   flags.add("--threads", threads, {1, 1024}, "CPU threads (default: the CPUs this process may use)");
@@ -27,12 +27,12 @@ bool Invocation::parse() {
   flags.add("--deterministic", options_.deterministic,
             "On a GPU, give the same bits every time, as the CPU always does");
   flags.add("--trace", trace_file_, "Write a Chrome trace of every instruction");
-  double patience = options_.ranks ? options_.ranks->patience() : 0;
+  double timeout = options_.ranks ? options_.ranks->timeout() : 0;
   if (options_.ranks)
-    flags.add("--rank-timeout", patience, {0.1, 1e7},
+    flags.add("--rank-timeout", timeout, {0.1, 1e7},
               "Under mpirun or srun, seconds until a silent rank counts as lost");
   if (!flags.parse(std::move(arguments_))) return false;
-  if (options_.ranks) options_.ranks->set_patience(patience);
+  if (options_.ranks) options_.ranks->set_timeout(timeout);
   if (options_.ranks && options_.ranks->rank() > 0 && !trace_file_.empty())
     trace_file_.replace_extension(
         fmt::format("rank{}{}", options_.ranks->rank(), trace_file_.extension().string()));
@@ -48,10 +48,10 @@ bool Invocation::parse() {
   return true;
 }
 
-Machine& Invocation::machine() { return machine_ ? *machine_ : machine_.emplace(options_); }
+DeviceContext& Invocation::device() { return device_ ? *device_ : device_.emplace(options_); }
 
 void Invocation::write_trace() {
-  if (options_.trace) machine().trace->write(trace_file_);
+  if (options_.trace) device().trace->write(trace_file_);
 }
 
 void print(std::string_view text) {

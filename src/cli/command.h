@@ -28,7 +28,7 @@ class Invocation {
   // Adds the flags of every command. False if help was printed instead.
   bool parse();
   // Opened on first use.
-  Machine& machine();
+  DeviceContext& device();
   void write_trace();
 
   Flags flags;
@@ -36,9 +36,9 @@ class Invocation {
 
  private:
   std::vector<std::string> arguments_;
-  MachineOptions options_;
+  DeviceOptions options_;
   Path trace_file_;
-  std::optional<Machine> machine_;
+  std::optional<DeviceContext> device_;
 };
 
 struct Command {

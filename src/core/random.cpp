@@ -13,12 +13,11 @@ uint64_t hash_text(std::string_view text) {
   return hash;
 }
 
-void fill_normal(float* out, int64_t first, int64_t count, uint64_t key, float deviation) {
+void fill_normal(float* out, int64_t first, int64_t count, uint64_t key, float stddev) {
   // Box and Muller: two uniform numbers give two normal ones.
   for (int64_t i = 0; i < count; i += 2) {
     const uint64_t bits = random_bits(key, first + i);
-    const float radius =
-        deviation * std::sqrt(-2 * std::log(static_cast<float>((bits >> 40) + 1) * 0x1p-24f));
+    const float radius = stddev * std::sqrt(-2 * std::log(static_cast<float>((bits >> 40) + 1) * 0x1p-24f));
     const float angle = static_cast<float>(bits & 0xffffff) * (0x1p-23f * std::numbers::pi_v<float>);
     const float cosine = std::cos(angle), sine = std::sin(angle);
     out[i] = radius * cosine;

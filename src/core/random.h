@@ -27,7 +27,7 @@ constexpr double to_uniform(uint64_t bits) { return static_cast<double>(bits >> 
 uint64_t hash_text(std::string_view text);
 
 // Elements [first, first + count) of the key's endless sequence; `first` is even.
-void fill_normal(float* out, int64_t first, int64_t count, uint64_t key, float deviation);
+void fill_normal(float* out, int64_t first, int64_t count, uint64_t key, float stddev);
 void fill_uniform(float* out, int64_t first, int64_t count, uint64_t key, float bound);
 
 // Element `index` of a shuffle of [0, size), in constant time and memory.

@@ -62,7 +62,7 @@ class MpiTransport final : public Transport {
   int size() const override { return size_; }
   void interrupt() override { interrupted_ = true; }
 
-  void exchange(std::span<const Parcel> parcels, double patience) override {
+  void exchange(std::span<const Parcel> parcels, double timeout) override {
     std::vector<MPI_Request> requests;
     std::vector<int> peers;
     for (int distance = 1; distance < size_; ++distance) {
@@ -79,7 +79,7 @@ class MpiTransport final : public Transport {
       post(parcels[peer].out, MPI_Isend);
     }
     try {
-      await(requests, peers, patience);
+      await(requests, peers, timeout);
     } catch (const Error&) {
       for (MPI_Request& request : requests) {
         if (request != MPI_REQUEST_NULL) MPI_Cancel(&request);
@@ -111,7 +111,7 @@ class MpiTransport final : public Transport {
   // The first letter of a notice.
   static constexpr char kBadInput = 'i', kOther = 'e', kRelayed = 'r';
 
-  void await(std::vector<MPI_Request>& requests, const std::vector<int>& peers, double patience) {
+  void await(std::vector<MPI_Request>& requests, const std::vector<int>& peers, double timeout) {
     for (const Stopwatch clock;; pause_after(clock.seconds())) {
       int done = 0;
       check(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
@@ -119,7 +119,7 @@ class MpiTransport final : public Transport {
       if (done) return;
       if (interrupted_) fail("the ranks have been disconnected");
       if (hear_failures()) throw_first_failure();
-      if (clock.seconds() > patience) fail_for_silence(requests, peers, patience);
+      if (clock.seconds() > timeout) fail_for_silence(requests, peers, timeout);
     }
   }
 
@@ -147,7 +147,7 @@ class MpiTransport final : public Transport {
   }
 
   [[noreturn]] static void fail_for_silence(std::vector<MPI_Request>& requests, const std::vector<int>& peers,
-                                            double patience) {
+                                            double timeout) {
     std::vector<int> silent;
     for (size_t i = 0; i < requests.size(); ++i) {
       int done = 0;
@@ -156,7 +156,7 @@ class MpiTransport final : public Transport {
     }
     std::sort(silent.begin(), silent.end());
     fail("rank {} gave no answer for {:g} s. If it is only slow, raise --rank-timeout.",
-         fmt::join(silent, ", "), patience);
+         fmt::join(silent, ", "), timeout);
   }
 
   int rank_ = 0, size_ = 1;

@@ -92,7 +92,7 @@ std::shared_ptr<Ranks> Ranks::join() {
 void Ranks::exchange(std::span<const Parcel> parcels) {
   if (courier_ && !courier_->is_current()) return wait(start([&] { exchange(parcels); }));
   std::copy(parcels[rank_].out.begin(), parcels[rank_].out.end(), parcels[rank_].in.begin());
-  if (transport_) transport_->exchange(parcels, patience_);
+  if (transport_) transport_->exchange(parcels, timeout_);
 }
 
 std::vector<std::vector<double>> Ranks::all_gather(const std::vector<double>& mine) {

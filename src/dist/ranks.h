@@ -30,8 +30,8 @@ class Ranks {
   int size() const { return size_; }
 
   // How long a rank waits for another before it names that rank and gives up.
-  double patience() const { return patience_; }
-  void set_patience(double seconds) { patience_ = seconds; }
+  double timeout() const { return timeout_; }
+  void set_timeout(double seconds) { timeout_ = seconds; }
 
   // Everyone's bytes, by rank. They may differ in length.
   std::vector<std::string> all_gather(std::string_view mine);
@@ -61,7 +61,7 @@ class Ranks {
 
   std::unique_ptr<Transport> transport_;
   int rank_ = 0, size_ = 1;
-  double patience_ = 600;
+  double timeout_ = 600;
   std::optional<bool> shows_failure_;
   std::unique_ptr<Courier> courier_;
 };

@@ -22,8 +22,8 @@ class Transport {
   virtual int rank() const = 0;
   virtual int size() const = 0;
   // One parcel for each rank; this rank's own is ignored. Throws if a rank has failed, or names those that
-  // have not answered after `patience` seconds.
-  virtual void exchange(std::span<const Parcel> parcels, double patience) = 0;
+  // have not answered after `timeout` seconds.
+  virtual void exchange(std::span<const Parcel> parcels, double timeout) = 0;
   // Makes a running exchange() throw. Any thread may call it.
   virtual void interrupt() = 0;
   // Tells the other ranks that this one ends with `message`. Returns whether it is the one to show it.

@@ -22,11 +22,12 @@ constexpr int64_t kWindow = 512;
 constexpr size_t kMostTextBytes = 32 << 20;
 
 // Windows from all over the text, each with the BOS that the model expects.
-std::vector<Batch> read_batches(const Model& model, const CalibrationOptions& options, Machine& machine) {
+std::vector<Batch> read_batches(const Model& model, const CalibrationOptions& options,
+                                DeviceContext& device) {
   const Tokenizer& tokenizer = *model.required_text().tokenizer;
   const std::vector<TokenId> opening = encode_opening(tokenizer, "").ids;
   const std::vector<TokenId> ids =
-      encode_long_text(tokenizer, TextStream(options.text).read(kMostTextBytes), machine.threads);
+      encode_long_text(tokenizer, TextStream(options.text).read(kMostTextBytes), device.threads);
   if (ids.size() < opening.size() + 2)
     fail_input("{}: has fewer than two tokens. Calibrate on text like the model's own.",
                options.text.string());
@@ -34,7 +35,7 @@ std::vector<Batch> read_batches(const Model& model, const CalibrationOptions& op
   const int64_t length = std::min({kWindow, model.architecture.context_length, options.tokens});
   std::vector<std::vector<TokenId>> windows = windows_of(ids, length);
   const int64_t count = std::min(std::ssize(windows), options.tokens / length);
-  const int64_t in_batch = std::max<int64_t>(machine.backend->full_speed_tokens() / length, 1);
+  const int64_t in_batch = std::max<int64_t>(device.backend->full_speed_tokens() / length, 1);
   std::vector<Batch> batches(ceil_div(count, in_batch));
   for (int64_t i = 0; i < count; ++i) {
     std::vector<TokenId>& window = windows[i * std::ssize(windows) / count];
@@ -49,16 +50,16 @@ std::vector<Batch> read_batches(const Model& model, const CalibrationOptions& op
 class Calibrator {
  public:
   Calibrator(ParameterReader read, const Model& model, DType stored, std::vector<Batch> batches,
-             Machine& machine, Backend& host)
+             DeviceContext& device, Backend& host)
       : read_(std::move(read)),
         graph_(model.graph()),
         stored_(stored),
         batches_(std::move(batches)),
         streams_(batches_.size()),
-        machine_(machine),
-        device_(*machine.backend),
+        device_(device),
+        backend_(*device.backend),
         host_(host),
-        arithmetic_(stored == DType::f32 ? stored : device_.default_arithmetic()) {
+        compute_dtype_(stored == DType::f32 ? stored : backend_.default_compute_dtype()) {
     specialise(graph_, Purpose::score);  // which also takes the head out of the linear ops
     for (size_t i = 0; i < graph_.nodes.size(); ++i) {
       const Node& node = graph_.nodes[i];
@@ -77,7 +78,7 @@ class Calibrator {
     if (layer == layers_.end()) return read_(index);
     const Parameter& parameter = graph_.parameters[index];
     if (layer->second < start_) fail("{} was asked for after a later layer", parameter.name());
-    const Gptq gptq(advance_to(layer->second), parameter.cols, parameter.name(), host_, machine_.threads);
+    const Gptq gptq(advance_to(layer->second), parameter.cols, parameter.name(), host_, device_.threads);
     std::vector<float> values = read_(index);
     gptq.round(Tensor::dense(values.data(), parameter.rows, parameter.cols), *parameter.quantized, stored_);
     std::vector<std::byte>& kept = rounded_[index];
@@ -119,7 +120,7 @@ class Calibrator {
   // Nodes [start_, end), and then the sum that makes the Hessian of the input of node `end`. The Hessian and
   // the stream are bound in the way of a KV cache's layers.
   Program compile_part(size_t end, Value output) const {
-    Program program{graph_, {.arithmetic = arithmetic_, .limits = {kWindow}}};
+    Program program{graph_, {.compute_dtype = compute_dtype_, .limits = {kWindow}}};
     RowCounts& capacity = program.options.capacity;
     for (const Batch& batch : batches_) {
       capacity.tokens = std::max(capacity.tokens, std::ssize(batch.ids));
@@ -144,8 +145,8 @@ class Calibrator {
       parameter.quantized.reset();
       parameter.stored = parameter.role == Parameter::Role::vector ? DType::f32 : stored_;
     }
-    choose_precision(part, program.options, device_);
-    plan_arena(program, device_);
+    choose_precision(part, program.options, backend_);
+    plan_arena(program, backend_);
     return program;
   }
 
@@ -162,7 +163,7 @@ class Calibrator {
     const auto narrows = last_narrows(end);
     const Program program = compile_part(end, narrows ? narrows->second : Value{});
     const int64_t width = graph_[graph_.nodes[end].get<LinearOp>().x].cols;
-    const Backend::Memory hessian = device_.allocate(4 * width * width);
+    const Backend::Memory hessian = backend_.allocate(4 * width * width);
     run_part(program, Tensor::dense(hessian.get(), width, width), narrows.has_value());
     if (narrows) {
       start_ = narrows->first + 1;
@@ -170,28 +171,28 @@ class Calibrator {
       std::erase_if(rounded_, [&](const auto& entry) { return layers_.at(entry.first) < start_; });
     }
     std::vector<float> values(width * width);
-    device_.download(values.data(), hessian.get(), 4 * width * width);
+    backend_.download(values.data(), hessian.get(), 4 * width * width);
     return values;
   }
 
   void run_part(const Program& program, const Tensor& hessian, bool keeps_output) {
-    const DType type = device_.activation_type(arithmetic_);
+    const DType type = backend_.activation_type(compute_dtype_);
     const int64_t rows = program.options.capacity.tokens, width = stream_ ? graph_[stream_].cols : 1;
-    const Backend::Memory stream = device_.allocate(rows * width * size_of(type));
+    const Backend::Memory stream = backend_.allocate(rows * width * size_of(type));
     const Tensor bound[] = {hessian, Tensor::dense(stream.get(), rows, width, type)};
-    ParameterStore store(device_, program.graph.parameters, [&](const Parameter& parameter, void* to) {
+    ParameterStore store(backend_, program.graph.parameters, [&](const Parameter& parameter, void* to) {
       fill(parameter, static_cast<int32_t>(&parameter - store.parameters().data()), to);
     });
-    Executor executor(program, store, machine_.trace.get(), bound);
+    Executor executor(program, store, device_.trace.get(), bound);
     for (size_t i = 0; i < batches_.size(); ++i) {
       InterruptionScope::poll();
-      if (stream_) device_.upload(stream.get(), streams_[i].data(), std::ssize(streams_[i]));
+      if (stream_) backend_.upload(stream.get(), streams_[i].data(), std::ssize(streams_[i]));
       executor.run(batches_[i]);
       if (!keeps_output) continue;
       streams_[i].resize(executor.output().size() * size_of(type));
-      device_.download(streams_[i].data(), executor.output().data, std::ssize(streams_[i]));
+      backend_.download(streams_[i].data(), executor.output().data, std::ssize(streams_[i]));
     }
-    device_.synchronize();
+    backend_.synchronize();
   }
 
   const ParameterReader read_;
@@ -199,9 +200,9 @@ class Calibrator {
   const DType stored_;
   const std::vector<Batch> batches_;
   std::vector<std::vector<std::byte>> streams_;  // by batch: the value `stream_`, which node `start_` finds
-  Machine& machine_;
-  Backend &device_, &host_;
-  const DType arithmetic_;
+  DeviceContext& device_;
+  Backend &backend_, &host_;
+  const DType compute_dtype_;
   std::map<int32_t, size_t> last_use_;                 // a node, by value
   std::map<int32_t, size_t> layers_;                   // a node, by the parameter to round
   std::map<int32_t, std::vector<std::byte>> rounded_;  // the weights from `start_` on that are done
@@ -212,9 +213,9 @@ class Calibrator {
 }  // namespace
 
 ParameterReader calibrated(ParameterReader read, const Model& model, DType stored,
-                           const CalibrationOptions& options, Machine& machine, Backend& host) {
+                           const CalibrationOptions& options, DeviceContext& device, Backend& host) {
   const auto calibrator = std::make_shared<Calibrator>(std::move(read), model, stored,
-                                                       read_batches(model, options, machine), machine, host);
+                                                       read_batches(model, options, device), device, host);
   return [calibrator](int32_t index) { return calibrator->read(index); };
 }
 

@@ -119,7 +119,7 @@ Path modelfile_beside(const Path& gguf) {
   return Path(gguf.extension() == ".gguf" ? Path(gguf).replace_extension() : gguf) += ".Modelfile";
 }
 
-void export_model(const ExportOptions& options, Machine& machine) {
+void export_model(const ExportOptions& options, DeviceContext& device) {
   check_options(options);
   const Model adapted = load_with_adapter(options.source);
   if (!is_mergeable(adapted)) {
@@ -136,10 +136,10 @@ void export_model(const ExportOptions& options, Machine& machine) {
     note(fmt::format("the merged weights are rounded to {}, like the base's. --dtype f32 keeps them exact.",
                      name_of(dtype)));
 
-  const std::unique_ptr<Backend> host = open_backend("cpu", machine.threads);
-  const MergedWeights weights(adapted, machine.threads);
+  const std::unique_ptr<Backend> host = open_backend("cpu", device.threads);
+  const MergedWeights weights(adapted, device.threads);
   ParameterReader source = [&](int32_t index) { return weights.read(index); };
-  if (calibrates) source = calibrated(std::move(source), base, dtype, options.calibration, machine, *host);
+  if (calibrates) source = calibrated(std::move(source), base, dtype, options.calibration, device, *host);
   Progress progress("export", std::ssize(parameters));
   const ParameterReader read = [&](int32_t index) {
     progress.update(index + 1, parameters[index].name());

@@ -20,7 +20,7 @@ struct ExportOptions {
 };
 
 // Writes the model with its adapter merged in, holding one matrix in memory at a time.
-void export_model(const ExportOptions& options, Machine& machine);
+void export_model(const ExportOptions& options, DeviceContext& device);
 
 // Where export_model() puts the Ollama Modelfile of a GGUF file.
 Path modelfile_beside(const Path& gguf);

@@ -4,22 +4,22 @@
 
 namespace lathe {
 
-int64_t settle_context(int64_t context, const Model& model) {
+int64_t resolve_context(int64_t context, const Model& model) {
   model.check_length(context, "--context");
   if (context > 0) return context;
   return std::min(std::clamp<int64_t>(model.architecture.context_length, 1024, 8192),
                   model.architecture.position_limit());
 }
 
-DecodePlan plan_decoding(const Model& model, const Machine& machine, const DecodeOptions& options,
+DecodePlan plan_decoding(const Model& model, const DeviceContext& device, const DecodeOptions& options,
                          std::span<const Graph> adapted) {
-  const Backend& backend = *machine.backend;
+  const Backend& backend = *device.backend;
   const int64_t pages_each = ceil_div(options.length, kPageTokens);
   const int64_t useful_tokens = std::min(backend.full_speed_tokens(), options.sequences * options.length);
   const int64_t tokens = std::max(options.tokens > 0 ? options.tokens : useful_tokens, options.sequences);
   const CompileOptions how{
       .purpose = Purpose::decode,
-      .arithmetic = machine.arithmetic,
+      .compute_dtype = device.compute_dtype,
       .capacity = {tokens, options.sequences, options.sequences, options.sequences * pages_each},
       .limits = {options.length}};
   DecodePlan plan{compile(model.graph(), how, backend)};
@@ -35,16 +35,16 @@ DecodePlan plan_decoding(const Model& model, const Machine& machine, const Decod
   return plan;
 }
 
-void require_fit(const DecodePlan& plan, const Machine& machine) {
-  require_fit(plan.memory, *machine.backend,
+void require_fit(const DecodePlan& plan, const DeviceContext& device) {
+  require_fit(plan.memory, *device.backend,
               "Try a lower --max-new-tokens, --context or --batch, shorter prompts, or a smaller model.");
 }
 
-Decoder::Decoder(Machine& machine, ParameterStore& store, DecodePlan plan)
-    : store_(store), weights_version_(store.version()), cache_(*machine.backend, plan.program, plan.pages) {
-  executors_.emplace_back(std::move(plan.program), store, machine.trace.get(), cache_.layers());
+Decoder::Decoder(DeviceContext& device, ParameterStore& store, DecodePlan plan)
+    : store_(store), weights_version_(store.version()), cache_(*device.backend, plan.program, plan.pages) {
+  executors_.emplace_back(std::move(plan.program), store, device.trace.get(), cache_.layers());
   for (Program& program : plan.adapted)
-    executors_.emplace_back(std::move(program), store, machine.trace.get(), cache_.layers());
+    executors_.emplace_back(std::move(program), store, device.trace.get(), cache_.layers());
 }
 
 KvCache& Decoder::cache() {

@@ -27,14 +27,14 @@ struct DecodePlan {
 
 // The length to plan for when prompts are not known in advance: `context`, or for 0 the model's, within
 // reason.
-int64_t settle_context(int64_t context, const Model& model);
+int64_t resolve_context(int64_t context, const Model& model);
 
 // Allocates nothing. `adapted` are graphs over the model's own list of parameters.
-DecodePlan plan_decoding(const Model& model, const Machine& machine, const DecodeOptions& options,
+DecodePlan plan_decoding(const Model& model, const DeviceContext& device, const DecodeOptions& options,
                          std::span<const Graph> adapted = {});
 
 // Throws InputError with the bytes needed and the flags that would help.
-void require_fit(const DecodePlan& plan, const Machine& machine);
+void require_fit(const DecodePlan& plan, const DeviceContext& device);
 
 // New tokens for a sequence that has reserved room for them.
 struct Extension {
@@ -46,7 +46,7 @@ struct Extension {
 // A model over a KV cache. Prefill and decoding are both extend().
 class Decoder {
  public:
-  Decoder(Machine& machine, ParameterStore& store, DecodePlan plan);
+  Decoder(DeviceContext& device, ParameterStore& store, DecodePlan plan);
 
   const RowCounts& capacity() const { return executors_.front().program().options.capacity; }
   int64_t longest_sequence() const { return executors_.front().program().options.limits.sequence_length; }

@@ -10,7 +10,7 @@ namespace lathe {
 namespace {
 
 // Ranks meet this often, so that none is taken for lost while it works through its prompts.
-double round_seconds(const Ranks& ranks) { return std::min(0.1, ranks.patience() / 4); }
+double round_seconds(const Ranks& ranks) { return std::min(0.1, ranks.timeout() / 4); }
 
 template <class T>
 void put(std::string& bytes, const T* values, size_t count = 1) {

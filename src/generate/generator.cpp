@@ -9,10 +9,10 @@
 
 namespace lathe {
 
-Generator::Generator(Machine& machine, const Model& model, ParameterStore& store, DecodePlan plan)
+Generator::Generator(DeviceContext& device, const Model& model, ParameterStore& store, DecodePlan plan)
     : model_(model),
-      decoder_(machine, store, std::move(plan)),
-      sampler_(machine, decoder_.capacity().sequences, decoder_.longest_sequence(),
+      decoder_(device, store, std::move(plan)),
+      sampler_(device, decoder_.capacity().sequences, decoder_.longest_sequence(),
                model.architecture.vocabulary()) {
   warn_of_unsupported_defaults(model);
 }
@@ -30,7 +30,7 @@ RequestId Generator::submit(Request request) {
   const auto shared = std::make_shared<const Request>(std::move(request));
   waiting_.push_back({++submitted_,
                       shared,
-                      settle(shared->sampling, model_, shared->samples),
+                      resolve_defaults(shared->sampling, model_, shared->samples),
                       shared->samples,
                       {},
                       shared->prompt,
@@ -162,7 +162,7 @@ void Generator::advance(int32_t adapter) {
     for (int64_t copy = 1; copy < copies; ++copy) jobs.emplace_back(jobs[first]).sample.number += copy;
     for (size_t i = first; i < jobs.size(); ++i) {
       const Request& request = *jobs[i].request;
-      Draw draw = jobs[i].draw;
+      SamplingParams draw = jobs[i].draw;
       draw.uniform = static_cast<float>(random_bits(request.sampling.seed, request.index,
                                                     jobs[i].sample.number, jobs[i].tokens.size()) >>
                                         40) *
@@ -172,12 +172,12 @@ void Generator::advance(int32_t adapter) {
     }
   }
   running_ = std::move(jobs);
-  const std::vector<Drawn> drawn = sampler_.draw(logits);
+  const std::vector<SampledToken> drawn = sampler_.draw(logits);
   for (size_t i = 0; i < drawn.size(); ++i) accept(running_[drawing[i]], drawn[i], logits);
   drop_ended();
 }
 
-void Generator::accept(Job& job, const Drawn& drawn, const Tensor& logits) {
+void Generator::accept(Job& job, const SampledToken& drawn, const Tensor& logits) {
   if (job.cancelled) return;
   if (std::isnan(drawn.log_probs[0]))
     fail("{} gave logits that are not numbers. Check its weights, or try --dtype f32.", model_.name);
@@ -186,7 +186,7 @@ void Generator::accept(Job& job, const Drawn& drawn, const Tensor& logits) {
   job.tokens.push_back(drawn.token);
   sample.ids.push_back(drawn.token);
   sample.log_probs.push_back(drawn.log_probs[static_cast<size_t>(request.sampling.log_probs)]);
-  sample.alternatives = sampler_.likeliest(logits, job.draw.row, drawn, request.sampling.alternatives);
+  sample.top_logprobs = sampler_.likeliest(logits, job.draw.row, drawn, request.sampling.top_logprobs);
 
   std::string chunk;
   const std::vector<TokenId>& stops = model_.stop_tokens;

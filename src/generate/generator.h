@@ -23,7 +23,7 @@ struct Sample {
   Finish finish = Finish::running;
   std::optional<TokenId> stop_token;
   std::optional<std::string> stop_string;
-  std::vector<Alternative> alternatives;  // to the last id
+  std::vector<TopLogprob> top_logprobs;  // to the last id
 };
 
 struct Request {
@@ -54,7 +54,7 @@ struct GeneratorLoad {
 // ones.
 class Generator {
  public:
-  Generator(Machine& machine, const Model& model, ParameterStore& store, DecodePlan plan);
+  Generator(DeviceContext& device, const Model& model, ParameterStore& store, DecodePlan plan);
 
   // Throws InputError if the prompt is empty or longer than the plan allows.
   RequestId submit(Request request);
@@ -78,7 +78,7 @@ class Generator {
   struct Job {
     RequestId id;
     std::shared_ptr<const Request> request;
-    Draw draw;
+    SamplingParams draw;
     int64_t copies;  // samples, numbered on from this one, that still share its prompt
     Sample sample;
     std::vector<TokenId> tokens;  // the prompt and the sample
@@ -95,7 +95,7 @@ class Generator {
   bool is_being_written(const Job& next) const;
   void admit();
   void advance(int32_t adapter);
-  void accept(Job& job, const Drawn& drawn, const Tensor& logits);
+  void accept(Job& job, const SampledToken& drawn, const Tensor& logits);
 
   const Model& model_;
   Decoder decoder_;

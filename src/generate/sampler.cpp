@@ -9,18 +9,18 @@ namespace {
 // `results` holds all the tokens, then all the log-probabilities, so that one download fetches both.
 Args<SampleOp> operands(const Tensor& logits, void* draws, int64_t count, void* seen, int64_t seen_count,
                         void* results) {
-  return {logits, Tensor::dense(draws, count, Draw::kWords, DType::i32),
+  return {logits, Tensor::dense(draws, count, SamplingParams::kWords, DType::i32),
           Tensor::dense(seen, seen_count, 2, DType::i32), Tensor::dense(results, count, 1, DType::i32),
           Tensor::dense(static_cast<float*>(results) + count, count, 3)};
 }
 
 }  // namespace
 
-Sampler::Sampler(Machine& machine, int64_t draws, int64_t length, int64_t vocabulary)
-    : machine_(machine), place_in_seen_(vocabulary) {
-  Backend& backend = *machine.backend;
+Sampler::Sampler(DeviceContext& device, int64_t draws, int64_t length, int64_t vocabulary)
+    : device_(device), place_in_seen_(vocabulary) {
+  Backend& backend = *device.backend;
   const int64_t seen = draws * std::min(length, vocabulary);
-  device_draws_ = backend.allocate(draws * static_cast<int64_t>(sizeof(Draw)));
+  device_draws_ = backend.allocate(draws * static_cast<int64_t>(sizeof(SamplingParams)));
   device_seen_ = backend.allocate(seen * 8);
   results_ = backend.allocate(draws * 16);
   const Args<SampleOp> largest =
@@ -29,7 +29,7 @@ Sampler::Sampler(Machine& machine, int64_t draws, int64_t length, int64_t vocabu
   workspace_ = backend.allocate(backend.workspace_bytes(SampleOp{}, as_list<SampleOp, Tensor>(largest), {}));
 }
 
-void Sampler::add(Draw draw, std::span<const TokenId> tokens, int64_t prompt_length) {
+void Sampler::add(SamplingParams draw, std::span<const TokenId> tokens, int64_t prompt_length) {
   draw.seen_begin = static_cast<int32_t>(seen_.size());
   if (draw.repetition_penalty != 1 || draw.presence_penalty != 0 || draw.frequency_penalty != 0) {
     for (int64_t i = 0; i < std::ssize(tokens); ++i) {
@@ -45,13 +45,13 @@ void Sampler::add(Draw draw, std::span<const TokenId> tokens, int64_t prompt_len
   draws_.push_back(draw);
 }
 
-std::vector<Drawn> Sampler::draw(const Tensor& logits) {
-  Backend& backend = *machine_.backend;
+std::vector<SampledToken> Sampler::draw(const Tensor& logits) {
+  Backend& backend = *device_.backend;
   const int64_t count = std::ssize(draws_);
   if (count == 0) return {};
-  backend.upload(device_draws_.get(), draws_.data(), count * static_cast<int64_t>(sizeof(Draw)));
+  backend.upload(device_draws_.get(), draws_.data(), count * static_cast<int64_t>(sizeof(SamplingParams)));
   backend.upload(device_seen_.get(), seen_.data(), std::ssize(seen_) * 8);
-  Trace::record(machine_.trace.get(), SampleOp::kName, "", [&] {
+  Trace::record(device_.trace.get(), SampleOp::kName, "", [&] {
     backend.run(
         SampleOp{},
         operands(logits, device_draws_.get(), count, device_seen_.get(), std::ssize(seen_), results_.get()),
@@ -62,7 +62,7 @@ std::vector<Drawn> Sampler::draw(const Tensor& logits) {
 
   std::vector<float> words(4 * count);
   backend.download(words.data(), results_.get(), 16 * count);
-  std::vector<Drawn> drawn(count);
+  std::vector<SampledToken> drawn(count);
   for (int64_t i = 0; i < count; ++i) {
     drawn[i].token = std::bit_cast<TokenId>(words[i]);
     std::copy_n(&words[count + 3 * i], 3, drawn[i].log_probs.begin());
@@ -70,12 +70,12 @@ std::vector<Drawn> Sampler::draw(const Tensor& logits) {
   return drawn;
 }
 
-std::vector<Alternative> Sampler::likeliest(const Tensor& logits, int64_t row, const Drawn& drawn,
-                                            int64_t count) {
+std::vector<TopLogprob> Sampler::likeliest(const Tensor& logits, int64_t row, const SampledToken& drawn,
+                                           int64_t count) {
   if (count == 0) return {};
   row_.resize(logits.cols);
-  machine_.backend->download(row_.data(), logits.address(row, 0), 4 * logits.cols);
-  std::vector<Alternative> best;
+  device_.backend->download(row_.data(), logits.address(row, 0), 4 * logits.cols);
+  std::vector<TopLogprob> best;
   for (TokenId token = 0; token < logits.cols; ++token) {
     // Log-probabilities differ as their logits do, so the drawn token's gives all the others.
     const float log_prob = row_[token] - row_[drawn.token] + drawn.log_probs[0];
@@ -83,7 +83,7 @@ std::vector<Alternative> Sampler::likeliest(const Tensor& logits, int64_t row, c
       if (log_prob <= best.back().log_prob) continue;
       best.pop_back();
     }
-    const auto is_less_likely = [&](const Alternative& other) { return other.log_prob < log_prob; };
+    const auto is_less_likely = [&](const TopLogprob& other) { return other.log_prob < log_prob; };
     best.insert(std::find_if(best.begin(), best.end(), is_less_likely), {token, log_prob});
   }
   return best;

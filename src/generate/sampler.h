@@ -9,12 +9,12 @@
 
 namespace lathe {
 
-struct Drawn {
+struct SampledToken {
   TokenId token;
   std::array<float, 3> log_probs;  // by LogProbKind
 };
 
-struct Alternative {
+struct TopLogprob {
   TokenId token;
   float log_prob;  // raw
 };
@@ -23,18 +23,19 @@ struct Alternative {
 class Sampler {
  public:
   // For up to `draws` at a time, from sequences of up to `length` tokens.
-  Sampler(Machine& machine, int64_t draws, int64_t length, int64_t vocabulary);
+  Sampler(DeviceContext& device, int64_t draws, int64_t length, int64_t vocabulary);
 
   // Queues a draw for the sequence `tokens`, of which the first `prompt_length` were given.
-  void add(Draw draw, std::span<const TokenId> tokens, int64_t prompt_length);
+  void add(SamplingParams draw, std::span<const TokenId> tokens, int64_t prompt_length);
   // Makes the queued draws and waits for them.
-  std::vector<Drawn> draw(const Tensor& logits);
+  std::vector<SampledToken> draw(const Tensor& logits);
   // The `count` likeliest tokens, in falling order, of the row of logits that `drawn` came from.
-  std::vector<Alternative> likeliest(const Tensor& logits, int64_t row, const Drawn& drawn, int64_t count);
+  std::vector<TopLogprob> likeliest(const Tensor& logits, int64_t row, const SampledToken& drawn,
+                                    int64_t count);
 
  private:
-  Machine& machine_;
-  std::vector<Draw> draws_;
+  DeviceContext& device_;
+  std::vector<SamplingParams> draws_;
   std::vector<std::array<int32_t, 2>> seen_;
   std::vector<int32_t> place_in_seen_;  // by token; left over from earlier draws unless seen_ agrees
   std::vector<float> row_;

@@ -30,13 +30,13 @@ struct Sampling {
   uint64_t seed = 0;
   LogProbKind log_probs = LogProbKind::raw;
   bool draws = false;        // even if nothing else calls for it
-  int64_t alternatives = 0;  // how many of the likeliest tokens to report at each position
+  int64_t top_logprobs = 0;  // how many of the likeliest tokens to report at each position
 };
 
 void warn_of_unsupported_defaults(const Model& model);
 
 // The settings as the sampling kernel takes them. Decoding is greedy unless the model, a filter or a request
 // for several samples calls for drawing.
-Draw settle(const Sampling& sampling, const Model& model, int64_t samples);
+SamplingParams resolve_defaults(const Sampling& sampling, const Model& model, int64_t samples);
 
 }  // namespace lathe

@@ -17,19 +17,19 @@ Program fitting(Program program, const Backend& backend) {
 
 }  // namespace
 
-Program compile_for_scoring(const Model& model, const Machine& machine, int64_t length) {
-  const int64_t tokens = std::max(length, machine.backend->full_speed_tokens());
+Program compile_for_scoring(const Model& model, const DeviceContext& device, int64_t length) {
+  const int64_t tokens = std::max(length, device.backend->full_speed_tokens());
   return compile(model.graph(),
                  {.purpose = Purpose::score,
-                  .arithmetic = machine.arithmetic,
+                  .compute_dtype = device.compute_dtype,
                   .capacity = {tokens, ceil_div(tokens, 16), tokens},
                   .limits = {length}},
-                 *machine.backend);
+                 *device.backend);
 }
 
-Scorer::Scorer(Machine& machine, const Model& model, ParameterStore& store, int64_t length)
-    : executor_(fitting(compile_for_scoring(model, machine, length), *machine.backend), store,
-                machine.trace.get()) {}
+Scorer::Scorer(DeviceContext& device, const Model& model, ParameterStore& store, int64_t length)
+    : executor_(fitting(compile_for_scoring(model, device, length), *device.backend), store,
+                device.trace.get()) {}
 
 std::vector<std::vector<float>> Scorer::score(std::span<const std::vector<TokenId>> sequences) {
   std::vector<int64_t> lengths;

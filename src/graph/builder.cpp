@@ -25,7 +25,7 @@ Value vector(const Scope& s, int64_t width, float initial) {
 // `slices` have their full names.
 Value sliced_linear(const Scope& s, Value x, const std::vector<Slice>& slices, const LinearStyle& style) {
   Graph& g = s.graph;
-  Parameter weight{.cols = g[x].cols, .initial = {Initial::Kind::normal, style.deviation}};
+  Parameter weight{.cols = g[x].cols, .initial = {Initial::Kind::normal, style.init_std}};
   Parameter bias{.role = Parameter::Role::vector, .rows = 1};
   for (const Slice& slice : slices) {
     weight.pieces.push_back(
@@ -44,12 +44,12 @@ Value sliced_linear(const Scope& s, Value x, const std::vector<Slice>& slices, c
 
 }  // namespace
 
-int32_t table(const Scope& s, int64_t rows, int64_t width, float deviation) {
+int32_t table(const Scope& s, int64_t rows, int64_t width, float init_std) {
   return s.graph.add(Parameter{Parameter::Role::matrix,
                                rows,
                                width,
                                {{(s / "weight").name, 0, rows, 0, width}},
-                               {Initial::Kind::normal, deviation}});
+                               {Initial::Kind::normal, init_std}});
 }
 
 Value embedding(const Scope& s, int32_t table, Input indices) {
@@ -77,7 +77,7 @@ Value norm(const Scope& s, Value x, const NormStyle& style) {
   const Value y = s.graph.like(x);
   emit(s, NormOp{style.kind, style.epsilon},
        {.x = x,
-        .gain = vector(s / "weight", width, 1),
+        .weight = vector(s / "weight", width, 1),
         .bias = style.kind == NormKind::layer ? vector(s / "bias", width, 0) : Value{},
         .y = y});
   return y;

@@ -23,7 +23,7 @@ struct Scope {
 };
 
 struct LinearStyle {
-  float deviation = 0.02f;  // of the initial weights
+  float init_std = 0.02f;  // of the initial weights
   bool bias = false;
   bool stored_transposed = false;
 };
@@ -39,7 +39,7 @@ struct NormStyle {
 };
 
 // A parameter [rows, width] that embedding() and logits() may share.
-int32_t table(const Scope& s, int64_t rows, int64_t width, float deviation);
+int32_t table(const Scope& s, int64_t rows, int64_t width, float init_std);
 Value embedding(const Scope& s, int32_t table, Input indices);
 
 Value linear(const Scope& s, Value x, int64_t width, const LinearStyle& style);

@@ -22,7 +22,7 @@ enum class Recompute : uint8_t {
 
 struct CompileOptions {
   Purpose purpose = Purpose::score;
-  DType arithmetic = DType::f32;
+  DType compute_dtype = DType::f32;
   RowCounts capacity;
   Limits limits;
   Recompute recompute = Recompute::none;

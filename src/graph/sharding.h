@@ -25,19 +25,19 @@ struct Sharding {
   bool weight_passes(const Parameter& parameter) const { return splits(parameter) && stage >= 3; }
 
   // Elements of one stretch. The last ones are filled up with zeros.
-  int64_t stretch(const Parameter& parameter) const {
+  int64_t shard_size(const Parameter& parameter) const {
     return round_up(ceil_div(parameter.size(), ranks), kMultiple);
   }
   // Elements of all stretches, and of what one rank keeps.
-  int64_t whole(const Parameter& parameter) const { return ranks * stretch(parameter); }
+  int64_t whole(const Parameter& parameter) const { return ranks * shard_size(parameter); }
   int64_t kept(const Parameter& parameter) const {
-    return splits(parameter) ? stretch(parameter) : round_up(parameter.size(), kMultiple);
+    return splits(parameter) ? shard_size(parameter) : round_up(parameter.size(), kMultiple);
   }
 };
 
 // The type in which a parameter travels, to be made into copies of `types`. If they all round it alike, the
 // sender can do that and send half as much. FP8 casts start from bf16.
-inline DType travelling_type(const Parameter& parameter, const std::vector<DType>& types) {
+inline DType communication_dtype(const Parameter& parameter, const std::vector<DType>& types) {
   for (const DType narrow : {DType::bf16, DType::f16}) {
     if (std::all_of(types.begin(), types.end(), [&](DType type) { return outside_fp8(type) == narrow; }))
       return narrow;

@@ -22,7 +22,7 @@ Architecture read_architecture(const Config& config) {
   if (type == "llama" || type == "mistral" || type == "qwen2" || type == "qwen3") return read_llama(config);
   if (type == "gpt2") return read_gpt2(config);
   if (type == kLstmType) return read_lstm(config);
-  if (type == kMixType) return read_mix(config);
+  if (type == kCustomType) return read_custom(config);
   config.refuse("model_type", "Lathe supports llama, mistral, qwen2, qwen3 and gpt2.");
 }
 

@@ -84,7 +84,7 @@ Json gpt2_config(const Shape& s) {
           {"attn_pdrop", s.attention_dropout},
           {"embd_pdrop", s.dropout},
           {"resid_pdrop", s.dropout},
-          {"initializer_range", s.deviation},
+          {"initializer_range", s.init_std},
           {"tie_word_embeddings", s.tied}};
 }
 
@@ -100,7 +100,7 @@ Json with_shared_parts(Json config, const Shape& s) {
                      {"max_position_embeddings", s.context_length},
                      {"hidden_act", name_of(s.activation->function)},
                      {"attention_dropout", s.attention_dropout},
-                     {"initializer_range", s.deviation},
+                     {"initializer_range", s.init_std},
                      {"tie_word_embeddings", s.tied}});
   if (s.dropout > 0 || s.scale_output_init)
     config[kTrainingKey] = {{"hidden_dropout", s.dropout}, {"scale_output_init", s.scale_output_init}};
@@ -119,10 +119,10 @@ Json llama_config(const Shape& s) {
                            s);
 }
 
-Json mix_config(const Shape& s) {
+Json custom_config(const Shape& s) {
   const bool rope = s.positions == Positions::rope;
-  Json config{{"model_type", kMixType},
-              {"format_version", kMixVersion},
+  Json config{{"model_type", kCustomType},
+              {"format_version", kCustomVersion},
               {"norm", s.norm == NormKind::rms ? "rmsnorm" : "layernorm"},
               {"norm_eps", s.norm_epsilon},
               {"gated", s.activation->gated},
@@ -151,7 +151,7 @@ Json config_of(const Shape& shape) {
   if (s.norm == NormKind::rms && s.positions == Positions::rope && gated &&
       turning_width(s) == s.head_width && s.hidden % s.heads == 0)
     return llama_config(s);
-  return mix_config(s);
+  return custom_config(s);
 }
 
 Json config_of(const std::string& name) {

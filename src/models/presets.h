@@ -26,7 +26,7 @@ struct Shape {
   int64_t head_width = 0;  // default: the heads fill `hidden`
   double rope_share = 1;   // of each head
   double dropout = 0, attention_dropout = 0;
-  double deviation = 0.02;         // of the initial weights
+  double init_std = 0.02;          // of the initial weights
   bool scale_output_init = false;  // by 1 / sqrt(2 layers), as a gpt always does
 
   // The parts that `arch` decides unless they are set.

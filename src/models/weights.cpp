@@ -27,7 +27,7 @@ void read_rows(const StoredTensor& tensor, const Tensor& to, int64_t begin, int6
 }
 
 // The same from `stored`, which is [to.cols, to.rows].
-void read_turned(std::string_view stored, DType type, const Tensor& to, int64_t begin, int64_t end) {
+void read_transposed(std::string_view stored, DType type, const Tensor& to, int64_t begin, int64_t end) {
   constexpr int64_t kSide = 32;  // a square at a time, so that both sides move whole cache lines
   float square[kSide][kSide], turned[kSide];
   for (int64_t row = begin; row < end; row += kSide) {
@@ -140,7 +140,7 @@ ParameterSource make_source(NamedTensors tensors, uint64_t seed, ThreadPool& thr
       std::string buffer;
       const std::string_view turned = tensor.rows(0, piece.transposed ? tensor.row_count() : 0, buffer);
       threads.for_ranges(piece.rows, 128, [&](int64_t begin, int64_t end, int) {
-        piece.transposed ? read_turned(turned, *tensor.dtype, part, begin, end)
+        piece.transposed ? read_transposed(turned, *tensor.dtype, part, begin, end)
                          : read_rows(tensor, part, begin, end);
       });
       tensor.release();

@@ -48,7 +48,7 @@ struct RopeOp {
 };
 
 // Causal attention inside each sequence; sequence s is rows [offsets[s], offsets[s + 1]).
-// log_sum: f32 [tokens, query heads], the logarithm of each softmax's denominator. row_keys goes with
+// logsumexp: f32 [tokens, query heads], the logarithm of each softmax's denominator. row_keys goes with
 // dropout, whose column is the key's place in its sequence.
 struct AttentionOp {
   Heads heads;
@@ -63,7 +63,7 @@ struct AttentionOp {
   static constexpr std::string_view kName = "attention", kAccess = "rrrww";
   template <class T>
   struct Operands {
-    T qkv, offsets, row_keys, y, log_sum;
+    T qkv, offsets, row_keys, y, logsumexp;
   };
 };
 
@@ -73,7 +73,7 @@ struct AttentionBackwardOp {
   static constexpr std::string_view kName = "attention_backward", kAccess = "rrrrrrw";
   template <class T>
   struct Operands {
-    T qkv, offsets, row_keys, y, log_sum, dy, d_qkv;
+    T qkv, offsets, row_keys, y, logsumexp, dy, d_qkv;
   };
 };
 

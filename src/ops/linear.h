@@ -24,13 +24,13 @@ struct Lora {
   Dropout dropout;  // each slice has its own mask
 };
 
-// y = x * weight^T + bias, with x and weight [out, in] rounded to `arithmetic` and sums in f32 or better.
+// y = x * weight^T + bias, with x and weight [out, in] rounded to `compute_dtype` and sums in f32 or better.
 // Then for slice s, with r its `rank` rows or columns:
 //   low[:, r] = scale * dropout(x) * lora_a[r]^T       lora_a: [slices * rank, in]
 //   y[:, slice] += low[:, r] * lora_b[:, its part]     lora_b: [rank, sum of the slices' widths]
 // bias, the LoRA operands and row_keys are optional. y may be f32 in every precision.
 struct LinearOp {
-  DType arithmetic = DType::f32;
+  DType compute_dtype = DType::f32;
   Lora lora;
 
   static constexpr std::string_view kName = "linear", kAccess = "rrrrrrww";
@@ -57,7 +57,7 @@ struct LinearBackwardOp {
 // backward_weight is the same weight in the form that dx needs. With logit_scale and logit_bias, the logits
 // go through a RescaleOp first; their gradients are present if dx is.
 struct LinearCrossEntropyOp {
-  DType arithmetic = DType::f32;
+  DType compute_dtype = DType::f32;
 
   static constexpr std::string_view kName = "linear_cross_entropy", kAccess = "rrrrrwwurruu";
   template <class T>

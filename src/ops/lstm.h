@@ -23,7 +23,7 @@ namespace lathe {
 //                    fills up a recorded step has a row but no tokens.
 struct LstmOp {
   // Of the product with weight_ih. The recurrence, weight_hh and weight_hr have the type of activations.
-  DType arithmetic = DType::f32;
+  DType compute_dtype = DType::f32;
   bool reverse = false;  // from each sequence's last token to its first; never with a cache
 
   static constexpr std::string_view kName = "lstm", kAccess = "rrrrrrrrrrrrruwwwww";

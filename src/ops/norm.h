@@ -18,18 +18,18 @@ struct NormOp {
   static constexpr std::string_view kName = "norm", kAccess = "rorrww";
   template <class T>
   struct Operands {
-    T x, residual, gain, bias, sum, y;
+    T x, residual, weight, bias, sum, y;
   };
 };
 
-// `x` is what was normalised. dx includes d_sum. d_sum, d_gain and d_bias are optional.
+// `x` is what was normalised. dx includes d_sum. d_sum, d_weight and d_bias are optional.
 struct NormBackwardOp {
   NormOp forward;
 
   static constexpr std::string_view kName = "norm_backward", kAccess = "rrrowuu";
   template <class T>
   struct Operands {
-    T x, gain, dy, d_sum, dx, d_gain, d_bias;
+    T x, weight, dy, d_sum, dx, d_weight, d_bias;
   };
 };
 
@@ -41,7 +41,7 @@ struct HeadNormOp {
   static constexpr std::string_view kName = "head_norm", kAccess = "orrw";
   template <class T>
   struct Operands {
-    T qkv, query_gain, key_gain, y;
+    T qkv, query_weight, key_weight, y;
   };
 };
 
@@ -52,7 +52,7 @@ struct HeadNormBackwardOp {
   static constexpr std::string_view kName = "head_norm_backward", kAccess = "rrrowuu";
   template <class T>
   struct Operands {
-    T qkv, query_gain, key_gain, dy, d_qkv, d_query_gain, d_key_gain;
+    T qkv, query_weight, key_weight, dy, d_qkv, d_query_weight, d_key_weight;
   };
 };
 

@@ -7,7 +7,7 @@
 namespace lathe {
 
 // One row of SampleOp's `draws`.
-struct Draw {
+struct SamplingParams {
   int32_t row = 0;  // of the logits
   float uniform = 0;
   float temperature = 1;  // 0 takes the first of the largest logits
@@ -28,7 +28,7 @@ struct Draw {
     return count > 0 ? logit - presence_penalty - frequency_penalty * static_cast<float>(count) : logit;
   }
 };
-static_assert(sizeof(Draw) == 4 * Draw::kWords);
+static_assert(sizeof(SamplingParams) == 4 * SamplingParams::kWords);
 
 // Draws tokens from f32 logits. In order: penalties, temperature, top-k, top-p (the fewest tokens whose mass
 // reaches it), min-p. A token that ties with one that is kept is kept too. The choice is the first token, in

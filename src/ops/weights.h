@@ -12,6 +12,6 @@ struct Form {
   bool operator==(const Form&) const = default;
 };
 
-enum class WeightUse : uint8_t { product, backward_product, low_rank };
+enum class WeightUse : uint8_t { matmul, backward_matmul, low_rank };
 
 }  // namespace lathe

@@ -102,9 +102,9 @@ static constexpr T fit_int4_scale(const T* values, T extreme) {
       square += weighted * code;
     }
     // The gain is how far the squared error falls below that of a block of zeros.
-    const T scale = cross * inverse_or_zero(square), gain = scale * cross;
-    best_scale = gain > best_gain ? scale : best_scale;
-    best_gain = gain > best_gain ? gain : best_gain;
+    const T scale = cross * inverse_or_zero(square), weight = scale * cross;
+    best_scale = weight > best_gain ? scale : best_scale;
+    best_gain = weight > best_gain ? weight : best_gain;
   }
   return best_scale * unit;
 }

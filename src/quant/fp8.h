@@ -11,7 +11,9 @@ namespace lathe {
 constexpr bool is_fp8(DType type) { return type == DType::e4m3 || type == DType::e5m2; }
 
 // The arithmetic of the products that FP8 leaves alone.
-constexpr DType outside_fp8(DType arithmetic) { return is_fp8(arithmetic) ? DType::bf16 : arithmetic; }
+constexpr DType outside_fp8(DType compute_dtype) {
+  return is_fp8(compute_dtype) ? DType::bf16 : compute_dtype;
+}
 
 constexpr float largest_fp8(DType type) { return type == DType::e4m3 ? 448 : 57344; }
 

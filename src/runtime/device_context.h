@@ -10,23 +10,23 @@
 
 namespace lathe {
 
-struct MachineOptions {
+struct DeviceOptions {
   std::string device = "auto";
-  std::optional<DType> arithmetic;  // default: the device's fastest
-  int threads = 0;                  // default: the CPUs this process may use
+  std::optional<DType> compute_dtype;  // default: the device's fastest
+  int threads = 0;                     // default: the CPUs this process may use
   bool trace = false;
   bool deterministic = false;
   std::shared_ptr<Ranks> ranks;  // default: this process alone
 };
 
 // Where and how work runs.
-struct Machine {
-  explicit Machine(const MachineOptions& options = {});
+struct DeviceContext {
+  explicit DeviceContext(const DeviceOptions& options = {});
 
   const std::shared_ptr<Ranks> ranks;  // never null
   ThreadPool threads;
   const std::unique_ptr<Backend> backend;
-  const DType arithmetic;
+  const DType compute_dtype;
   const std::unique_ptr<Trace> trace;  // may be null
 
   // Such as "cpu (avx2, 8 threads) in f32".

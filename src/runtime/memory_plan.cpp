@@ -22,7 +22,7 @@ std::vector<int64_t> refresh_gathers(const Program& program) {
   std::vector<int64_t> bytes;
   for (const auto& [index, list] : types) {
     const Parameter& parameter = program.graph.parameters[index];
-    bytes.push_back(sharding.whole(parameter) * size_of(travelling_type(parameter, list)));
+    bytes.push_back(sharding.whole(parameter) * size_of(communication_dtype(parameter, list)));
   }
   return bytes;
 }
@@ -74,9 +74,9 @@ MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backen
   int64_t masters = 0, whole_gradients = 0;
   for (const Parameter& parameter : parameters) {
     const bool split = sharding.splits(parameter);
-    if (parameter.trained) masters += 4 * (split ? sharding.stretch(parameter) : parameter.size());
+    if (parameter.trained) masters += 4 * (split ? sharding.shard_size(parameter) : parameter.size());
     if (split && !parameter.trained)
-      plan.frozen_weights += sharding.stretch(parameter) * size_of(parameter.stored);
+      plan.frozen_weights += sharding.shard_size(parameter) * size_of(parameter.stored);
     if (split && !sharding.gradient_passes(parameter)) whole_gradients += 4 * sharding.whole(parameter);
   }
   plan.trained_weights = masters;

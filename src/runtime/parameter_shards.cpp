@@ -5,18 +5,18 @@
 
 namespace lathe {
 
-Stretch ParameterStore::held_by(int64_t rank, int32_t index) const {
+ElementRange ParameterStore::held_by(int64_t rank, int32_t index) const {
   const Parameter& parameter = parameters_[index];
   if (!sharding_.splits(parameter)) return {0, parameter.size()};
-  const int64_t each = sharding_.stretch(parameter), first = std::min(rank * each, parameter.size());
+  const int64_t each = sharding_.shard_size(parameter), first = std::min(rank * each, parameter.size());
   return {first, std::min(each, parameter.size() - first)};
 }
 
-Tensor ParameterStore::own_stretch(int32_t index) const {
+Tensor ParameterStore::own_shard(int32_t index) const {
   const Parameter& parameter = parameters_[index];
   if (parameter.trained) return part_of(masters_, index);
-  return Tensor::dense(entries_[index].frozen_stretch.get(),
-                       sharding_.stretch(parameter) / Sharding::kMultiple, Sharding::kMultiple,
+  return Tensor::dense(entries_[index].frozen_shard.get(),
+                       sharding_.shard_size(parameter) / Sharding::kMultiple, Sharding::kMultiple,
                        parameter.stored);
 }
 
@@ -25,7 +25,7 @@ Tensor ParameterStore::gathering(int32_t index, void* buffer) const {
   const Parameter& parameter = parameters_[index];
   std::vector<DType> types;
   for (const Copy& copy : entries_[index].copies) types.push_back(copy.tensor.dtype);
-  return Tensor::dense(buffer, parameter.rows, parameter.cols, travelling_type(parameter, types));
+  return Tensor::dense(buffer, parameter.rows, parameter.cols, communication_dtype(parameter, types));
 }
 
 void ParameterStore::provide_for_gathers() {
@@ -53,7 +53,7 @@ void ParameterStore::refresh_split() {
     return gathering(behind[turn], static_cast<std::byte*>(gather_buffers_.get()) + turn % 2 * gather_bytes_);
   };
   for (size_t turn = 0; turn <= behind.size(); ++turn) {
-    if (turn < behind.size()) shards_->start_gather(behind[turn], own_stretch(behind[turn]), whole(turn));
+    if (turn < behind.size()) shards_->start_gather(behind[turn], own_shard(behind[turn]), whole(turn));
     if (turn == 0) continue;
     shards_->await_gather(behind[turn - 1]);
     derive_copies(behind[turn - 1], [&] { return whole(turn - 1); });
@@ -64,7 +64,7 @@ void ParameterStore::run(const ShardOp& op, const Args<ShardOp>& t, bool ends_st
   const int32_t index = op.parameter;
   const Parameter& parameter = parameters_[index];
   switch (op.action) {
-    case ShardOp::Action::gather: return shards_->start_gather(index, own_stretch(index), t.fresh);
+    case ShardOp::Action::gather: return shards_->start_gather(index, own_shard(index), t.fresh);
     case ShardOp::Action::arrive: return shards_->await_gather(index);
     case ShardOp::Action::clear: return backend_.zero(t.fresh.data, 4 * sharding_.whole(parameter));
     case ShardOp::Action::collect: return shards_->collect(index, part_of(gradients_, index), t.buffer.data);
@@ -99,12 +99,12 @@ std::vector<float> ParameterStore::read_split(int32_t index) const {
   Ranks& ranks = shards_->ranks();
   if (reads_alone_ && ranks.rank() == 0) ranks.max(index);
   std::vector<float> mine(held_by(ranks.rank(), index).count);
-  backend_.download(mine.data(), own_stretch(index).data, 4 * std::ssize(mine));
+  backend_.download(mine.data(), own_shard(index).data, 4 * std::ssize(mine));
   const auto reads = [&](int rank) { return rank == 0 || !reads_alone_; };
   std::vector<float> values(reads(ranks.rank()) ? parameters_[index].size() : 0);
   std::vector<Parcel> parcels(ranks.size());
   for (int rank = 0; rank < ranks.size(); ++rank) {
-    const Stretch theirs = held_by(rank, index);
+    const ElementRange theirs = held_by(rank, index);
     if (reads(rank)) parcels[rank].out = std::as_bytes(std::span(mine));
     if (reads(ranks.rank()))
       parcels[rank].in = std::as_writable_bytes(std::span(values).subspan(theirs.first, theirs.count));

@@ -45,13 +45,13 @@ class ParameterStore::Staging {
 
   void fill(const Parameter& parameter, const Tensor& to) { fill(parameter, {0, parameter.size()}, to); }
 
-  void fill(const Parameter& parameter, const Stretch& stretch, const Tensor& to) {
-    if (stretch.count == 0) return;
-    if (backend_.is_host() && stretch.count == parameter.size()) return source_(parameter, to.data);
+  void fill(const Parameter& parameter, const ElementRange& range, const Tensor& to) {
+    if (range.count == 0) return;
+    if (backend_.is_host() && range.count == parameter.size()) return source_(parameter, to.data);
     host_.resize(std::max<size_t>(host_.size(), bytes_of(parameter)));
     source_(parameter, host_.data());
     const int64_t element = size_of(parameter.source_type());
-    backend_.upload(to.data, &host_[stretch.first * element], stretch.count * element);
+    backend_.upload(to.data, &host_[range.first * element], range.count * element);
   }
 
   Tensor hold(const Parameter& parameter) {
@@ -107,9 +107,9 @@ void ParameterStore::load(ParameterSource source) {
     Entry& entry = entries_[i];
     entry.version = version_;
     if (sharding_.splits(parameter)) {
-      if (!parameter.trained && !entry.frozen_stretch)
-        entry.frozen_stretch = backend_.allocate(sharding_.stretch(parameter) * size_of(parameter.stored));
-      staging.fill(parameter, held_by(shards_->ranks().rank(), i), own_stretch(i));
+      if (!parameter.trained && !entry.frozen_shard)
+        entry.frozen_shard = backend_.allocate(sharding_.shard_size(parameter) * size_of(parameter.stored));
+      staging.fill(parameter, held_by(shards_->ranks().rank(), i), own_shard(i));
     } else if (parameter.trained) {
       staging.fill(parameter, part_of(masters_, i));
     }
@@ -212,7 +212,7 @@ Tensor ParameterStore::part_of(const Backend::Memory& flat, int32_t index) const
   if (!parameter.trained) fail("{} is frozen, so it has no master copy and no gradient", parameter.name());
   float* data = static_cast<float*>(flat.get()) + entries_[index].offset;
   if (!sharding_.splits(parameter)) return Tensor::dense(data, parameter.rows, parameter.cols);
-  return Tensor::dense(data, sharding_.stretch(parameter) / Sharding::kMultiple, Sharding::kMultiple);
+  return Tensor::dense(data, sharding_.shard_size(parameter) / Sharding::kMultiple, Sharding::kMultiple);
 }
 
 std::vector<float> ParameterStore::read(int32_t index) const {

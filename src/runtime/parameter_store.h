@@ -23,7 +23,7 @@ struct ParameterForm {
 std::vector<ParameterForm> copies_read_by(const Program& program);
 
 // Elements [first, first + count) of a parameter.
-struct Stretch {
+struct ElementRange {
   int64_t first = 0, count = 0;
 };
 
@@ -67,7 +67,7 @@ class ParameterStore {
   int64_t matrix_elements() const { return matrix_elements_; }
   // Where a trained parameter starts in those vectors, and which of its elements a rank has there.
   int64_t offset_of(int32_t parameter) const { return entries_[parameter].offset; }
-  Stretch held_by(int64_t rank, int32_t parameter) const;
+  ElementRange held_by(int64_t rank, int32_t parameter) const;
 
   // These wait for the device.
   std::vector<float> read(int32_t parameter) const;
@@ -92,7 +92,7 @@ class ParameterStore {
     uint64_t version = 0;
     std::vector<Copy> copies;
     // On many ranks.
-    Backend::Memory frozen_stretch, whole_gradient;
+    Backend::Memory frozen_shard, whole_gradient;
   };
   class Staging;
 
@@ -101,7 +101,7 @@ class ParameterStore {
   void derive_copies(int32_t parameter, const std::function<Tensor()>& origin);
 
   // In parameter_shards.cpp.
-  Tensor own_stretch(int32_t parameter) const;
+  Tensor own_shard(int32_t parameter) const;
   Tensor gathering(int32_t parameter, void* buffer) const;
   void provide_for_gathers();
   void refresh_split();

@@ -8,7 +8,7 @@
 namespace lathe::server {
 namespace {
 
-constexpr int64_t kMostSamples = 128, kMostChoices = 1024, kMostAlternatives = 20, kMostTokens = 1 << 24;
+constexpr int64_t kMostSamples = 128, kMostChoices = 1024, kMostTopLogprobs = 20, kMostTokens = 1 << 24;
 constexpr size_t kMostStops = 32, kLongestStop = 256;
 // Handing an object to a template takes time in the square of its keys.
 constexpr int64_t kMostKeys = 20000;
@@ -89,16 +89,16 @@ Sampling read_sampling(Parameters& p, bool chat, uint64_t seed) {
 
 // Returns whether log-probabilities are wanted.
 bool read_log_probs(Parameters& p, bool chat, Sampling& sampling) {
-  const auto count = p.number<int64_t>(chat ? "top_logprobs" : "logprobs", 0, kMostAlternatives);
+  const auto count = p.number<int64_t>(chat ? "top_logprobs" : "logprobs", 0, kMostTopLogprobs);
   const bool wanted = chat ? p.flag("logprobs") : count.has_value();
-  sampling.alternatives = count.value_or(0);
-  if (!wanted && sampling.alternatives > 0) p.refuse("top_logprobs", "set logprobs to true as well.");
+  sampling.top_logprobs = count.value_or(0);
+  if (!wanted && sampling.top_logprobs > 0) p.refuse("top_logprobs", "set logprobs to true as well.");
 
   const auto kind =
       std::find(kLogProbKinds.begin(), kLogProbKinds.end(), p.text("logprobs_kind").value_or("raw"));
   if (kind == kLogProbKinds.end()) p.refuse("logprobs_kind", "expected raw, tempered or filtered.");
   sampling.log_probs = static_cast<LogProbKind>(kind - kLogProbKinds.begin());
-  if (sampling.log_probs != LogProbKind::raw && sampling.alternatives > 0)
+  if (sampling.log_probs != LogProbKind::raw && sampling.top_logprobs > 0)
     p.refuse("logprobs_kind", "the likeliest tokens are reported for raw only.", "unsupported_value");
   return wanted;
 }
@@ -213,7 +213,7 @@ Completion read_completion(const std::string& body, bool chat, const Catalog& ca
     added.prompt = prompt;
     added.sampling.max_new_tokens =
         std::min(added.sampling.max_new_tokens, catalog.context - std::ssize(prompt));
-    entries += added.samples * added.sampling.max_new_tokens * (1 + added.sampling.alternatives);
+    entries += added.samples * added.sampling.max_new_tokens * (1 + added.sampling.top_logprobs);
     ++request.index;
   }
   if (!completion.stream && entries > kMostHeldEntries) {

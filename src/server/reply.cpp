@@ -100,7 +100,7 @@ Json Reply::log_probs(std::span<const Event* const> events) {
   for (const Event* event : events) {
     const std::string bytes = tokenizer_.token_bytes(event->token, starts_text);
     Json likeliest = completion_.chat ? Json::array() : Json::object();
-    for (const Alternative& other : event->alternatives) {
+    for (const TopLogprob& other : event->top_logprobs) {
       const std::string theirs = tokenizer_.token_bytes(other.token, starts_text);
       if (completion_.chat) {
         likeliest.push_back(token_entry(theirs, other.log_prob));

@@ -6,7 +6,7 @@
 
 #include "core/json_fwd.h"
 #include "server/completion.h"
-#include "server/engine.h"
+#include "server/shared_generator.h"
 
 // The JSON that the server sends.
 namespace lathe::server {

@@ -33,9 +33,9 @@ bool is_same_secret(std::string_view given, std::string_view key) {
 
 // A completion under way.
 struct Exchange {
-  Exchange(Engine& engine, Reply started, std::function<bool()> gone)
+  Exchange(SharedGenerator& generator, Reply started, std::function<bool()> gone)
       : reply(std::move(started)),
-        place(engine, reply.completion().requests, reply.completion().stream),
+        place(generator, reply.completion().requests, reply.completion().stream),
         is_gone(std::move(gone)) {}
 
   // The status has been sent by now, so a failure becomes an event.
@@ -52,7 +52,7 @@ struct Exchange {
   }
 
   Reply reply;
-  Engine::Place place;
+  SharedGenerator::RequestHandle place;
   std::function<bool()> is_gone;
   bool closed = false;
 };
@@ -69,7 +69,7 @@ HttpAnswer Routes::answer(const HttpCall& call) {
     if (error.status == 401) answer.headers.emplace_back("WWW-Authenticate", "Bearer");
     if (error.status == 429) answer.headers.emplace_back("Retry-After", "1");
   }
-  if (call.path.starts_with("/v1/")) engine_.count_answer(answer.status);
+  if (call.path.starts_with("/v1/")) generator_.count_answer(answer.status);
   return answer;
 }
 
@@ -95,14 +95,14 @@ HttpAnswer Routes::route(const HttpCall& call) {
     return matches;
   };
   if (is_route("GET", path == "/health")) {
-    if (engine_.is_stopping()) throw shutting_down();
+    if (generator_.is_stopping()) throw shutting_down();
     return {200, R"({"status":"ok"})"};
   }
   check_key(call);
   if (is_route("POST", path == "/v1/chat/completions")) return complete(call, true);
   if (is_route("POST", path == "/v1/completions")) return complete(call, false);
   if (is_route("GET", path == "/metrics"))
-    return {200, engine_.metrics(), "text/plain; version=0.0.4; charset=utf-8"};
+    return {200, generator_.metrics(), "text/plain; version=0.0.4; charset=utf-8"};
   if (is_route("GET", path == "/v1/models")) return {200, models_body(catalog_, started_)};
   if (constexpr std::string_view kOne = "/v1/models/"; is_route("GET", path.starts_with(kOne)))
     return {200, model_body(catalog_, catalog_.adapter_named(path.substr(kOne.size())), started_)};
@@ -117,7 +117,7 @@ HttpAnswer Routes::complete(const HttpCall& call, bool chat) {
   const uint64_t number = completions_++;
   Reply reply(read_completion(call.body, chat, catalog_, random_bits(seed_, number)),
               *catalog_.model.text.tokenizer, random_bits(seed_, number, started_));
-  const auto exchange = std::make_shared<Exchange>(engine_, std::move(reply), call.is_gone);
+  const auto exchange = std::make_shared<Exchange>(generator_, std::move(reply), call.is_gone);
   // A stream too waits here for its first token, so that a failure up to then has its own status.
   const std::vector<Event> events = exchange->place.take(exchange->is_gone);
   if (!exchange->reply.completion().stream) return {200, exchange->reply.whole(events)};

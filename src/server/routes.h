@@ -4,8 +4,8 @@
 #include <ctime>
 
 #include "server/completion.h"
-#include "server/engine.h"
 #include "server/http.h"
+#include "server/shared_generator.h"
 
 namespace lathe::server {
 
@@ -13,8 +13,8 @@ namespace lathe::server {
 class Routes {
  public:
   // An empty `api_key` lets everyone in. `seed` decides those of calls that bring none.
-  Routes(Engine& engine, Catalog catalog, std::string api_key, uint64_t seed)
-      : engine_(engine), catalog_(std::move(catalog)), api_key_(std::move(api_key)), seed_(seed) {}
+  Routes(SharedGenerator& generator, Catalog catalog, std::string api_key, uint64_t seed)
+      : generator_(generator), catalog_(std::move(catalog)), api_key_(std::move(api_key)), seed_(seed) {}
 
   // Every failure becomes an answer.
   HttpAnswer answer(const HttpCall& call);
@@ -24,7 +24,7 @@ class Routes {
   HttpAnswer route(const HttpCall& call);
   HttpAnswer complete(const HttpCall& call, bool chat);
 
-  Engine& engine_;
+  SharedGenerator& generator_;
   const Catalog catalog_;
   const std::string api_key_;
   const uint64_t seed_;

@@ -56,27 +56,27 @@ std::string bind_to_url(Listener& listener, const ServerOptions& options) {
   return fmt::format("http://{}:{}", host.find(':') == std::string::npos ? host : "[" + host + "]", port);
 }
 
-DecodePlan plan_serving(const AdaptedModel& model, const Machine& machine, const ServerOptions& options,
+DecodePlan plan_serving(const AdaptedModel& model, const DeviceContext& device, const ServerOptions& options,
                         int64_t context) {
   if (options.cache_tokens > 0 && options.cache_tokens < context)
     fail_input("--cache-tokens {} is less than the context, {}. Raise it, or lower --context.",
                options.cache_tokens, context);
   DecodeOptions decoding{options.batch, context, 0, ceil_div(options.cache_tokens, kPageTokens)};
-  DecodePlan plan = plan_decoding(model.base, machine, decoding, model.adapted);
-  if (options.cache_tokens == 0 && machine.backend->is_host()) {
-    const int64_t share = (usable_memory(*machine.backend) - plan.memory.total() + plan.memory.kv_cache) / 4;
+  DecodePlan plan = plan_decoding(model.base, device, decoding, model.adapted);
+  if (options.cache_tokens == 0 && device.backend->is_host()) {
+    const int64_t share = (usable_memory(*device.backend) - plan.memory.total() + plan.memory.kv_cache) / 4;
     decoding.pages = std::max<int64_t>(
         std::min({plan.pages, kHostCacheTokens / kPageTokens, share / page_bytes(plan.program)}), 1);
-    plan = plan_decoding(model.base, machine, decoding, model.adapted);
+    plan = plan_decoding(model.base, device, decoding, model.adapted);
   }
-  require_fit(plan.memory, *machine.backend,
+  require_fit(plan.memory, *device.backend,
               "Try a lower --context, --cache-tokens or --batch, or --quantize.");
   return plan;
 }
 
 }  // namespace
 
-void serve(Machine& machine, const ServerOptions& options,
+void serve(DeviceContext& device, const ServerOptions& options,
            const std::function<void(const std::string&)>& on_ready,
            const std::function<bool()>& should_stop) {
   std::vector<ServedModel> served = adapters_of(options);
@@ -93,15 +93,15 @@ void serve(Machine& machine, const ServerOptions& options,
                 {options.model.model.empty() ? model.name : options.model.model, model.name, model.text});
   if (!model.required_text().chat && !served.back().text.chat)
     warn("this model has no chat template, so it may not be tuned for conversation");
-  const int64_t context = settle_context(options.context, model);
-  DecodePlan plan = plan_serving(loaded, machine, options, context);
-  note(fmt::format("{} on {}: context {}, KV cache of {} tokens\n{}", model.name, machine.description(),
+  const int64_t context = resolve_context(options.context, model);
+  DecodePlan plan = plan_serving(loaded, device, options, context);
+  note(fmt::format("{} on {}: context {}, KV cache of {} tokens\n{}", model.name, device.description(),
                    format_count(context), format_count(plan.pages * kPageTokens), plan.memory.table()));
-  ParameterStore store = model.make_store(*machine.backend, machine.threads, 0);
-  Generator generator(machine, model, store, std::move(plan));
+  ParameterStore store = model.make_store(*device.backend, device.threads, 0);
+  Generator generator(device, model, store, std::move(plan));
   generator.claim_memory();  // or it would seem to leak for as long as prefixes fill the cache
 
-  Engine engine(generator, options.queue);
+  SharedGenerator engine(generator, options.queue);
   Routes routes(engine, {model, std::move(served), context}, options.api_key, options.seed);
   const std::unique_ptr<Listener> listener = std::move(bound);  // its threads end before what they use
   listener->start(static_cast<int>(options.queue) + kSpareThreads,

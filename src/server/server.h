@@ -24,7 +24,7 @@ struct ServerOptions {
 };
 
 // Loads the model, tells `on_ready` its URL, and answers until `should_stop`.
-void serve(Machine& machine, const ServerOptions& options,
+void serve(DeviceContext& device, const ServerOptions& options,
            const std::function<void(const std::string&)>& on_ready, const std::function<bool()>& should_stop);
 
 }  // namespace lathe::server

@@ -17,11 +17,11 @@ bool is_due(int64_t step, int64_t every) { return every > 0 && step % every == 0
 
 TrainingLoop::TrainingLoop(const Parts& parts, TrainPlan plan)
     : p_(parts),
-      ranks_(*parts.machine.ranks),
-      arithmetic_(arithmetic_of(plan.program)),
+      ranks_(*parts.device.ranks),
+      flops_(flops_of(plan.program)),
       choices_{plan.program.options.capacity.tokens, plan.program.options.recompute,
-               plan.program.options.sharding.stage, std::string(name_of(parts.machine.arithmetic))},
-      trainer_(parts.machine, parts.store, std::move(plan), parts.options.train) {}
+               plan.program.options.sharding.stage, std::string(name_of(parts.device.compute_dtype))},
+      trainer_(parts.device, parts.store, std::move(plan), parts.options.train) {}
 
 RunResult TrainingLoop::run(const Start& start, const std::function<void(const ParameterStore&)>& save) {
   state_.loss = NAN;
@@ -112,8 +112,8 @@ PackedStep TrainingLoop::pack_step(int64_t step) const {
 bool TrainingLoop::take_step(PackedStep& next, Progress& progress) {
   const Stopwatch clock;
   const int64_t step = state_.step + 1, tokens = next.tokens, trained = next.trained_tokens;
-  const double flops = arithmetic_.per_token * static_cast<double>(tokens) +
-                       arithmetic_.per_squared_length * next.squared_lengths;
+  const double flops =
+      flops_.per_token * static_cast<double>(tokens) + flops_.per_squared_length * next.squared_lengths;
   const double rate = p_.schedule.learning_rate(step, state_.skipped),
                scale = trainer_.optimizer().loss_scale();
   const bool may_overflow = trainer_.optimizer().can_lower_scale();
@@ -139,10 +139,10 @@ bool TrainingLoop::take_step(PackedStep& next, Progress& progress) {
   std::string line = fmt::format("step {}/{}  loss {:.4f}  norm {:.2f}  {} tokens/s  {:.3g} TFLOP/s", step,
                                  p_.schedule.steps(), done.loss, done.gradient_norm,
                                  format_count(std::llround(speed)), flops_on_each / 1e12);
-  if (const double peak = p_.machine.backend->peak_flops(p_.machine.arithmetic); peak > 0)
+  if (const double peak = p_.device.backend->peak_flops(p_.device.compute_dtype); peak > 0)
     line += fmt::format("  {:.0f}% of peak", 100 * flops_on_each / peak);
   line += fmt::format("  skipped {}", state_.skipped);
-  if (p_.machine.arithmetic == DType::f16) {
+  if (p_.device.compute_dtype == DType::f16) {
     row["loss_scale"] = scale;
     line += fmt::format("  scale {:g}", scale);
   }

@@ -13,7 +13,7 @@ namespace lathe {
 class TrainingLoop {
  public:
   struct Parts {
-    Machine& machine;
+    DeviceContext& device;
     ParameterStore& store;
     const TrainingData& data;
     const Schedule& schedule;
@@ -43,7 +43,7 @@ class TrainingLoop {
 
   Parts p_;
   Ranks& ranks_;
-  const Arithmetic arithmetic_;
+  const Flops flops_;
   const PlanChoices choices_;
   Trainer trainer_;
   std::optional<RunLog> log_;  // on the first rank

@@ -4,8 +4,8 @@
 
 namespace lathe {
 
-Optimizer::Optimizer(Machine& machine, ParameterStore& store, const TrainOptions& options)
-    : machine_(machine),
+Optimizer::Optimizer(DeviceContext& device, ParameterStore& store, const TrainOptions& options)
+    : device_(device),
       store_(store),
       op_{.beta1 = static_cast<float>(options.beta1),
           .beta2 = static_cast<float>(options.beta2),
@@ -14,9 +14,9 @@ Optimizer::Optimizer(Machine& machine, ParameterStore& store, const TrainOptions
           .max_norm = static_cast<float>(options.clip),
           .decayed = store.matrix_elements()},
       scaling_(options.loss_scaling),
-      is_dynamic_(machine.arithmetic == DType::f16 && !scaling_.fixed) {
-  if (machine.arithmetic == DType::f16) state_.loss_scale = scaling_.fixed.value_or(scaling_.initial);
-  Backend& backend = *machine.backend;
+      is_dynamic_(device.compute_dtype == DType::f16 && !scaling_.fixed) {
+  if (device.compute_dtype == DType::f16) state_.loss_scale = scaling_.fixed.value_or(scaling_.initial);
+  Backend& backend = *device.backend;
   const Tensor gradients = store.gradients();
   mean_ = backend.allocate(gradients.size() * 4);
   variance_ = backend.allocate(gradients.size() * 4);
@@ -25,14 +25,14 @@ Optimizer::Optimizer(Machine& machine, ParameterStore& store, const TrainOptions
       SumOp{true}, std::array{gradients, Tensor::dense(square_sum_.get(), 1, 1)}, {}));
 }
 
-void Optimizer::restore(const OptimizerState& state, bool same_arithmetic) {
-  if (is_dynamic_ && same_arithmetic) state_ = state;
+void Optimizer::restore(const OptimizerState& state, bool same_compute_dtype) {
+  if (is_dynamic_ && same_compute_dtype) state_ = state;
   state_.updates = state.updates;
 }
 
 // What the ranks split is summed over them. What each of them holds whole counts once.
 void Optimizer::sum_squares(const Tensor& total) {
-  Backend& backend = *machine_.backend;
+  Backend& backend = *device_.backend;
   const Tensor gradients = store_.gradients();
   const auto add = [&](int64_t first, int64_t count) {
     if (count > 0)
@@ -53,16 +53,16 @@ void Optimizer::launch(double learning_rate) {
   op_.learning_rate = static_cast<float>(learning_rate);
   op_.gradient_scale = 1 / loss_scale();
   if (store_.sharding().ranks > 1)
-    Trace::record(machine_.trace.get(), "finish_gradients", "", [&] { store_.finish_gradients(); });
-  Trace::record(machine_.trace.get(), AdamWOp::kName, "", [&] {
+    Trace::record(device_.trace.get(), "finish_gradients", "", [&] { store_.finish_gradients(); });
+  Trace::record(device_.trace.get(), AdamWOp::kName, "", [&] {
     sum_squares(square_sum);
-    machine_.backend->run(op_, {square_sum, store_.update_trained(), store_.gradients(), mean(), variance()});
+    device_.backend->run(op_, {square_sum, store_.update_trained(), store_.gradients(), mean(), variance()});
   });
 }
 
 double Optimizer::finish() {
   float square_sum = 0;
-  machine_.backend->download(&square_sum, square_sum_.get(), 4);
+  device_.backend->download(&square_sum, square_sum_.get(), 4);
   const double norm = std::sqrt(square_sum) / loss_scale();
   state_.updates += std::isfinite(norm);
   if (is_dynamic_) adapt_scale(!std::isfinite(norm));

@@ -18,7 +18,7 @@ struct OptimizerState {
 // not finite, on any rank, changes nothing.
 class Optimizer {
  public:
-  Optimizer(Machine& machine, ParameterStore& store, const TrainOptions& options);
+  Optimizer(DeviceContext& device, ParameterStore& store, const TrainOptions& options);
 
   // What the loss is to be multiplied by before the backward pass.
   float loss_scale() const { return static_cast<float>(state_.loss_scale); }
@@ -35,13 +35,13 @@ class Optimizer {
   Tensor variance() const { return Tensor::dense(variance_.get(), 1, store_.trained().cols); }
   const OptimizerState& state() const { return state_; }
   // The loss scale is taken over only by a run that adapts it, from one in the same arithmetic.
-  void restore(const OptimizerState& state, bool same_arithmetic);
+  void restore(const OptimizerState& state, bool same_compute_dtype);
 
  private:
   void sum_squares(const Tensor& total);
   void adapt_scale(bool overflowed);
 
-  Machine& machine_;
+  DeviceContext& device_;
   ParameterStore& store_;
   AdamWOp op_;
   Backend::Memory mean_, variance_, square_sum_, workspace_;

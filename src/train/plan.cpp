@@ -18,9 +18,9 @@ std::string TrainPlan::summary() const {
                                                 : "");
 }
 
-TrainPlan plan_training(const Graph& graph, const Machine& machine, const TrainOptions& options,
+TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const TrainOptions& options,
                         int64_t longest, bool validates, std::optional<int64_t> ranks) {
-  const Backend& backend = *machine.backend;
+  const Backend& backend = *device.backend;
   if (options.max_tokens > 0 && options.max_tokens < longest) {
     fail_input(
         "--max-tokens {} cannot hold the longest example, which has {} tokens. Raise it, or shorten the "
@@ -28,13 +28,13 @@ TrainPlan plan_training(const Graph& graph, const Machine& machine, const TrainO
         options.max_tokens, longest);
   }
   // Ranks on one machine share its memory, and all of them have to come to the same plan.
-  const int sharers = backend.is_host() && machine.ranks->size() > 1 ? local_ranks() : 1;
+  const int sharers = backend.is_host() && device.ranks->size() > 1 ? local_ranks() : 1;
   const int64_t own = usable_memory(backend) / sharers;
-  const auto usable = static_cast<int64_t>(machine.ranks->min(static_cast<double>(own)));
-  const int64_t size = ranks.value_or(machine.ranks->size());
+  const auto usable = static_cast<int64_t>(device.ranks->min(static_cast<double>(own)));
+  const int64_t size = ranks.value_or(device.ranks->size());
   const auto plan_with = [&](int64_t tokens, Recompute recompute, int64_t stage, bool pack) {
     CompileOptions how{Purpose::train,
-                       machine.arithmetic,
+                       device.compute_dtype,
                        {tokens, std::min(tokens, options.batch), tokens},
                        {longest},
                        options.recompute.value_or(recompute),
@@ -82,9 +82,9 @@ TrainPlan plan_training(const Graph& graph, const Machine& machine, const TrainO
   return plan;
 }
 
-void require_fit(const TrainPlan& plan, const Machine& machine) {
+void require_fit(const TrainPlan& plan, const DeviceContext& device) {
   const bool full = plan.memory.trained_weights > plan.memory.frozen_weights;
-  require_fit(plan.memory, *machine.backend,
+  require_fit(plan.memory, *device.backend,
               full ? "Try more ranks with --zero 3, finetune --method lora, a smaller model, or shorter "
                      "examples (--max-length, --seq) "
                      "with a lower --max-tokens."
@@ -92,7 +92,7 @@ void require_fit(const TrainPlan& plan, const Machine& machine) {
               plan.usable_memory);
 }
 
-Arithmetic arithmetic_of(const Program& program) {
+Flops flops_of(const Program& program) {
   const Graph& graph = program.graph;
   double products = 0, attention = 0;
   const auto count = [&](std::initializer_list<Value> weights) {

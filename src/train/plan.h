@@ -24,17 +24,17 @@ struct TrainPlan {
 // Chooses the fastest token budget, recomputation and ZeRO stage that fit the device, or else the leanest.
 // `longest` is the most rows that an example takes. It plans for the machine's ranks, or for `ranks` devices
 // like this one. Allocates nothing.
-TrainPlan plan_training(const Graph& graph, const Machine& machine, const TrainOptions& options,
+TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const TrainOptions& options,
                         int64_t longest, bool validates, std::optional<int64_t> ranks = {});
 
 // Throws InputError with the bytes needed and the flags that would help.
-void require_fit(const TrainPlan& plan, const Machine& machine);
+void require_fit(const TrainPlan& plan, const DeviceContext& device);
 
 // The arithmetic of training in floating-point operations, leaving out recomputation.
-struct Arithmetic {
+struct Flops {
   double per_token = 0;
   double per_squared_length = 0;  // causal attention, over one sequence
 };
-Arithmetic arithmetic_of(const Program& program);
+Flops flops_of(const Program& program);
 
 }  // namespace lathe

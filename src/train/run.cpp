@@ -13,13 +13,13 @@ namespace fs = std::filesystem;
 // The ranks of a launch that was killed may take a moment to go.
 constexpr double kSecondsForLock = 10;
 
-std::string describe(const Machine& machine, const Model& model, const Schedule& schedule,
+std::string describe(const DeviceContext& device, const Model& model, const Schedule& schedule,
                      const TrainPlan& plan, const TrainOptions& options) {
   return fmt::format(
       "model: {}, {} parameters, {} trained\ndevice: {}\nrun: steps {}, batch {}, epochs {:.3g}, peak "
       "learning rate {:g}\nplan: {}, {} of memory",
       model.name, format_count(model.parameter_count()), format_count(model.parameter_count(true)),
-      machine.description(), format_count(schedule.steps()), options.batch, schedule.epochs(),
+      device.description(), format_count(schedule.steps()), options.batch, schedule.epochs(),
       options.learning_rate.value(), plan.summary(), format_bytes(plan.memory.total()));
 }
 
@@ -32,17 +32,17 @@ void check_for_new_result(const Path& out, bool may_replace) {
 }
 
 // A resumed run makes the choices that it made before, if they still fit, so that it rounds as before.
-TrainPlan plan_for(const Start& start, const Model& model, const Machine& machine, const TrainingData& data,
-                   const TrainOptions& options) {
+TrainPlan plan_for(const Start& start, const Model& model, const DeviceContext& device,
+                   const TrainingData& data, const TrainOptions& options) {
   const auto plan_with = [&](const TrainOptions& settings) {
-    return plan_training(model.graph(), machine, settings, data.longest,
+    return plan_training(model.graph(), device, settings, data.longest,
                          !data.validation.empty() || !data.test.empty());
   };
   if (!start.checkpoint || start.checkpoint->state.step == 0) return plan_with(options);
   const PlanChoices& before = start.checkpoint->plan;
-  if (before.dtype != name_of(machine.arithmetic))
-    warn(fmt::format("the run began in {}, and goes on in {}", before.dtype, name_of(machine.arithmetic)));
-  if (std::ssize(start.checkpoint->checksums) != machine.ranks->size()) return plan_with(options);
+  if (before.dtype != name_of(device.compute_dtype))
+    warn(fmt::format("the run began in {}, and goes on in {}", before.dtype, name_of(device.compute_dtype)));
+  if (std::ssize(start.checkpoint->checksums) != device.ranks->size()) return plan_with(options);
   TrainOptions same = options;
   if (same.max_tokens == 0) same.max_tokens = std::max(before.max_tokens, data.longest);
   same.recompute = options.recompute.value_or(before.recompute);
@@ -59,16 +59,16 @@ void check_output(const RunOptions& options, bool adapter) {
   check_result_folder(options.out, adapter, options.overwrite || has_checkpoint(options.out));
 }
 
-RunResult train(Machine& machine, const Model& model, const TrainingData& data, const RunOptions& options,
-                const std::string& data_summary, const std::function<void(const ParameterStore&)>& save,
-                const Settings& method) {
-  Ranks& ranks = *machine.ranks;
+RunResult train(DeviceContext& device, const Model& model, const TrainingData& data,
+                const RunOptions& options, const std::string& data_summary,
+                const std::function<void(const ParameterStore&)>& save, const Settings& method) {
+  Ranks& ranks = *device.ranks;
   const Schedule schedule(options.train, data.size);
   if (data.validation.empty() && options.train.validate_every > 0)
     fail_input("--val-every needs something to validate on. Add --val-data or --val-split.");
   Settings settings = settings_of(model, data, schedule, options.train);
   settings.insert(settings.end(), method.begin(), method.end());
-  require_agreement(settings, data, options, machine);
+  require_agreement(settings, data, options, device);
 
   std::optional<FolderLock> lock;
   const auto take_lock = [&] {
@@ -85,9 +85,9 @@ RunResult train(Machine& machine, const Model& model, const TrainingData& data, 
     check_for_new_result(options.out, options.overwrite || has_checkpoint(options.out));
     start = choose_start(options, settings, model.graph(), ranks);
   }
-  TrainPlan plan = plan_for(start, model, machine, data, options.train);
-  const std::string summary = data_summary + describe(machine, model, schedule, plan, options.train);
-  require_fit(plan, machine);
+  TrainPlan plan = plan_for(start, model, device, data, options.train);
+  const std::string summary = data_summary + describe(device, model, schedule, plan, options.train);
+  require_fit(plan, device);
   if (options.dry_run) return {.report = summary + "\n" + plan.memory.table()};
   note(summary);
 
@@ -97,11 +97,11 @@ RunResult train(Machine& machine, const Model& model, const TrainingData& data, 
   ranks.barrier();
   if (ranks.rank() == 0) remove_unfinished_files(options.out);
   if (!start.is_own) remove_checkpoints(options.out);
-  ParameterStore store(*machine.backend, model.graph().parameters,
-                       make_source(model.tensors, options.train.seed, machine.threads), &ranks,
+  ParameterStore store(*device.backend, model.graph().parameters,
+                       make_source(model.tensors, options.train.seed, device.threads), &ranks,
                        plan.program.options.sharding.stage);
   const bool replaces_base = ranks.any(is_same_folder(model.name, options.out));
-  TrainingLoop loop({machine, store, data, schedule, options, settings, replaces_base}, std::move(plan));
+  TrainingLoop loop({device, store, data, schedule, options, settings, replaces_base}, std::move(plan));
   try {
     return loop.run(start, save);
   } catch (const std::exception& error) {

@@ -70,8 +70,8 @@ void check_output(const RunOptions& options, bool adapter);
 
 // Plans, trains or resumes, writes the log and checkpoints, and calls `save`. `data_summary` leads the log or
 // the dry run's report. `method` adds to the settings that a resumed run must keep.
-RunResult train(Machine& machine, const Model& model, const TrainingData& data, const RunOptions& options,
-                const std::string& data_summary, const std::function<void(const ParameterStore&)>& save,
-                const Settings& method = {});
+RunResult train(DeviceContext& device, const Model& model, const TrainingData& data,
+                const RunOptions& options, const std::string& data_summary,
+                const std::function<void(const ParameterStore&)>& save, const Settings& method = {});
 
 }  // namespace lathe

@@ -74,7 +74,7 @@ Schedule::Schedule(const TrainOptions& options, int64_t examples) : options_(opt
   warmup_ = batches_of(o.warmup, o.warmup_samples,
                        o.warmup_fraction ? *o.warmup_fraction * horizon_
                                          : batches_in(samples_after(o.megatron_schedule ? 0 : steps_ / 20)));
-  last_stretch_ =
+  final_decay_ =
       o.wsd_steps ? static_cast<double>(*o.wsd_steps) : batches_of({}, o.wsd_samples, horizon_ / 10);
   if (warmup_ > run) {
     warn(fmt::format("--warmup {:g} is longer than the run, so the learning rate never reaches --lr",
@@ -167,7 +167,7 @@ double Schedule::learning_rate(int64_t step, int64_t skipped) const {
                                               done));
     case Decay::wsd:
       return std::lerp(least, peak,
-                       share_left(o.wsd_decay, std::max(1 - (horizon_ - done) / last_stretch_, 0.0)));
+                       share_left(o.wsd_decay, std::max(1 - (horizon_ - done) / final_decay_, 0.0)));
     default: return std::lerp(least, peak, half_cosine(progress));
   }
 }

@@ -51,7 +51,7 @@ class Schedule {
   TrainOptions options_;
   std::vector<Stage> stages_;
   int64_t examples_, samples_ = 0, steps_ = 0;
-  double warmup_ = 0, horizon_ = 0, last_stretch_ = 0;  // in batches
+  double warmup_ = 0, horizon_ = 0, final_decay_ = 0;  // in batches
 };
 
 // As flags spell them.

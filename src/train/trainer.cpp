@@ -9,13 +9,13 @@
 
 namespace lathe {
 
-Trainer::Trainer(Machine& machine, ParameterStore& store, TrainPlan plan, const TrainOptions& options)
-    : ranks_(*machine.ranks),
+Trainer::Trainer(DeviceContext& device, ParameterStore& store, TrainPlan plan, const TrainOptions& options)
+    : ranks_(*device.ranks),
       store_(store),
       seed_(options.seed),
-      executor_(std::move(plan.program), store, machine.trace.get()),
-      optimizer_(machine, store, options) {
-  if (plan.validation) validator_.emplace(std::move(*plan.validation), store, machine.trace.get());
+      executor_(std::move(plan.program), store, device.trace.get()),
+      optimizer_(device, store, options) {
+  if (plan.validation) validator_.emplace(std::move(*plan.validation), store, device.trace.get());
   refreshes_before_ = store.refreshes();
 }
 

@@ -32,7 +32,7 @@ using StopSignal = std::function<bool()>;
 // On many ranks, each makes the same calls with the same arguments, and gets the same results.
 class Trainer {
  public:
-  Trainer(Machine& machine, ParameterStore& store, TrainPlan plan, const TrainOptions& options);
+  Trainer(DeviceContext& device, ParameterStore& store, TrainPlan plan, const TrainOptions& options);
 
   // The ranks get about the same number of tokens. Dropout depends on `step` and on each example's place in
   // `examples`, not on how they are shared out or packed.

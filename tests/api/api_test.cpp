@@ -21,8 +21,8 @@ const std::string& folder_of(bool gpt) {
   static const TempFolder root;
   static const std::string folders[] = {root / "mistral", root / "gpt2"};
   if (!std::filesystem::exists(folders[gpt])) {
-    Machine machine(on_cpu());
-    save_with_random_weights(tiny_model(gpt ? "gpt2" : "mistral"), machine, 1, folders[gpt]);
+    DeviceContext device(on_cpu());
+    save_with_random_weights(tiny_model(gpt ? "gpt2" : "mistral"), device, 1, folders[gpt]);
   }
   return folders[gpt];
 }
@@ -214,8 +214,8 @@ TEST(Api, MisuseIsRefused) {
 
 TEST(Api, TheExampleRaisesItsReward) {
   const TempFolder folder;
-  Machine machine(on_cpu());
-  save_with_random_weights(tiny_model("llama", R"({"hidden_size": 64})"), machine, 1, folder / "model");
+  DeviceContext device(on_cpu());
+  save_with_random_weights(tiny_model("llama", R"({"hidden_size": 64})"), device, 1, folder / "model");
   const Path program =
       std::filesystem::read_symlink("/proc/self/exe").parent_path() / "../examples/reward_loop";
   const std::string line = "'" + program.string() + "' '" + (folder / "model").string() + "' '" +

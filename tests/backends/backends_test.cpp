@@ -71,7 +71,7 @@ class LargeProduct : public testing::TestWithParam<DType> {
       }
     };
     cpu::multiply(context, c, {a, transposed}, {Tensor::dense(b_.data(), kDepth, kCols)},
-                  {.arithmetic = GetParam(), .finish = add_one});
+                  {.compute_dtype = GetParam(), .finish = add_one});
     return result;
   }
 

@@ -22,18 +22,18 @@ std::vector<Subject> subjects() {
   if (sets.front()->lanes < 16) sets.push_back(&cpu::sixteen_lanes::kKernels);
   std::vector<Subject> all;
   for (const cpu::VectorKernels* set : sets) {
-    for (const DType arithmetic : {DType::f32, DType::bf16, DType::f16}) {
-      all.push_back({std::string("cpu_") + set->name + "_" + std::string(name_of(arithmetic)), arithmetic,
-                     [set] { return cpu::open(threads, *set, cpu::Products::own); }});
+    for (const DType compute_dtype : {DType::f32, DType::bf16, DType::f16}) {
+      all.push_back({std::string("cpu_") + set->name + "_" + std::string(name_of(compute_dtype)),
+                     compute_dtype, [set] { return cpu::open(threads, *set, cpu::Products::own); }});
     }
   }
   const cpu::VectorKernels* best = sets.front();
   all.push_back({"cpu_onednn", best->native_bf16 ? DType::bf16 : DType::f32,
                  [best] { return cpu::open(threads, *best, cpu::Products::onednn); }});
   if (cuda::list_devices().empty()) return all;
-  for (const DType arithmetic : {DType::f32, DType::bf16, DType::f16})
-    all.push_back(
-        {"cuda_" + std::string(name_of(arithmetic)), arithmetic, [] { return cuda::open(false); }, false});
+  for (const DType compute_dtype : {DType::f32, DType::bf16, DType::f16})
+    all.push_back({"cuda_" + std::string(name_of(compute_dtype)), compute_dtype,
+                   [] { return cuda::open(false); }, false});
   all.push_back({"cuda_bf16_deterministic", DType::bf16, [] { return cuda::open(true); }});
   return all;
 }
@@ -231,9 +231,9 @@ Operand* Conformance::keep(Operand operand) {
   return operands_.emplace_back(std::make_unique<Operand>(std::move(operand))).get();
 }
 
-const Operand* Conformance::weight(int64_t rows, int64_t cols, Form form, float deviation) {
+const Operand* Conformance::weight(int64_t rows, int64_t cols, Form form, float stddev) {
   Operand* operand = keep({Role::weight, rows, cols, std::vector<float>(rows * cols), {}, form, true});
-  fill_normal(operand->values.data(), 0, rows * cols, draws_++, deviation);
+  fill_normal(operand->values.data(), 0, rows * cols, draws_++, stddev);
   return operand;
 }
 
@@ -241,12 +241,12 @@ const Operand* Conformance::same_weight(const Operand* weight, Form form) {
   return keep({Role::weight, weight->rows, weight->cols, weight->values, {}, form, true});
 }
 
-const Operand* Conformance::activation(int64_t rows, int64_t cols, float deviation) {
-  return keep({Role::activation, rows, cols, weight(rows, cols, {}, deviation)->values});
+const Operand* Conformance::activation(int64_t rows, int64_t cols, float stddev) {
+  return keep({Role::activation, rows, cols, weight(rows, cols, {}, stddev)->values});
 }
 
-const Operand* Conformance::floats(int64_t rows, int64_t cols, float deviation) {
-  return keep({Role::f32, rows, cols, weight(rows, cols, {}, deviation)->values, {}, {}, true});
+const Operand* Conformance::floats(int64_t rows, int64_t cols, float stddev) {
+  return keep({Role::f32, rows, cols, weight(rows, cols, {}, stddev)->values, {}, {}, true});
 }
 
 const Operand* Conformance::floats(std::vector<float> values) {

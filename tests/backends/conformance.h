@@ -14,7 +14,7 @@ namespace lathe {
 // A backend and an arithmetic to check against the reference.
 struct Subject {
   std::string name;
-  DType arithmetic;
+  DType compute_dtype;
   std::function<std::unique_ptr<Backend>()> open;
   bool deterministic = true;
 };
@@ -41,16 +41,16 @@ struct Operand {
 
 class Conformance : public testing::TestWithParam<Subject> {
  protected:
-  DType arithmetic() const { return GetParam().arithmetic; }
-  DType activation_type() const { return backend_->activation_type(arithmetic()); }
+  DType compute_dtype() const { return GetParam().compute_dtype; }
+  DType activation_type() const { return backend_->activation_type(compute_dtype()); }
   Backend& backend() const { return *backend_; }
 
   // Seeded by the test's order of calls.
   int64_t pick(std::initializer_list<int64_t> choices);
-  const Operand* activation(int64_t rows, int64_t cols, float deviation = 1);
-  const Operand* floats(int64_t rows, int64_t cols, float deviation = 1);
+  const Operand* activation(int64_t rows, int64_t cols, float stddev = 1);
+  const Operand* floats(int64_t rows, int64_t cols, float stddev = 1);
   const Operand* floats(std::vector<float> values);
-  const Operand* weight(int64_t rows, int64_t cols, Form form, float deviation);
+  const Operand* weight(int64_t rows, int64_t cols, Form form, float stddev);
   const Operand* same_weight(const Operand* weight, Form form);
   const Operand* indices(std::vector<int32_t> values);
   const Operand* random_indices(int64_t rows, int64_t limit);

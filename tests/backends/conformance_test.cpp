@@ -31,7 +31,7 @@ TEST_P(Conformance, Embedding) {
     const int64_t rows = pick({1, 37, 300}), width = pick({3, 64, 131});
     const Operand* ids = random_indices(rows, 19);
     check(EmbeddingOp{}, {ids, weight(19, width, {stored}, 1), output(rows, width)}, 0);
-    const Form of_head = backend().weight_form(WeightUse::product, stored, arithmetic());
+    const Form of_head = backend().weight_form(WeightUse::matmul, stored, compute_dtype());
     check(EmbeddingOp{}, {random_indices(rows, 150), weight(150, width, of_head, 1), output(rows, width)}, 0);
     check(EmbeddingBackwardOp{}, {ids, activation(rows, width), floats(19, width)}, sum_of(rows));
   }
@@ -54,16 +54,16 @@ TEST_P(Conformance, Norm) {
     const int64_t rows = pick({0, 1, 33, 70}), width = pick({5, 16, 63, 576, 4100});
     const bool layer = round & 1, residual = round & 2, trained = round & 4;
     const NormOp op{layer ? NormKind::layer : NormKind::rms, 1e-5f};
-    const Operand *x = activation(rows, width, 3), *gain = floats(1, width);
+    const Operand *x = activation(rows, width, 3), *weight = floats(1, width);
     check(op,
-          {x, residual ? activation(rows, width) : nullptr, gain, layer ? floats(1, width) : nullptr,
+          {x, residual ? activation(rows, width) : nullptr, weight, layer ? floats(1, width) : nullptr,
            residual ? output(rows, width) : nullptr, output(rows, width)},
           sum_of(width));
-    check(
-        NormBackwardOp{op},
-        {x, gain, activation(rows, width), residual ? activation(rows, width) : nullptr, output(rows, width),
-         trained ? floats(1, width) : nullptr, trained && layer ? floats(1, width) : nullptr},
-        sum_of(width + rows));
+    check(NormBackwardOp{op},
+          {x, weight, activation(rows, width), residual ? activation(rows, width) : nullptr,
+           output(rows, width), trained ? floats(1, width) : nullptr,
+           trained && layer ? floats(1, width) : nullptr},
+          sum_of(width + rows));
   }
 }
 
@@ -71,12 +71,13 @@ TEST_P(Conformance, Norm) {
 TEST_P(Conformance, NormOfVeryWideRows) {
   constexpr int64_t kRows = 11, kWidth = 8300;
   const NormOp op{NormKind::layer, 1e-5f};
-  const Operand *x = activation(kRows, kWidth, 3), *gain = floats(1, kWidth);
-  check(op,
-        {x, activation(kRows, kWidth), gain, floats(1, kWidth), output(kRows, kWidth), output(kRows, kWidth)},
-        sum_of(kWidth));
+  const Operand *x = activation(kRows, kWidth, 3), *weight = floats(1, kWidth);
+  check(
+      op,
+      {x, activation(kRows, kWidth), weight, floats(1, kWidth), output(kRows, kWidth), output(kRows, kWidth)},
+      sum_of(kWidth));
   check(NormBackwardOp{op},
-        {x, gain, activation(kRows, kWidth), activation(kRows, kWidth), output(kRows, kWidth),
+        {x, weight, activation(kRows, kWidth), activation(kRows, kWidth), output(kRows, kWidth),
          floats(1, kWidth), floats(1, kWidth)},
         sum_of(kWidth + kRows));
 }
@@ -113,10 +114,10 @@ TEST_P(Conformance, RopeKeepsFarPositionsApart) {
 TEST_P(Conformance, Activation) {
   for (const Activation function :
        {Activation::silu, Activation::gelu_tanh, Activation::gelu, Activation::relu}) {
-    for (const float deviation : {1.0f, 60.0f}) {
+    for (const float stddev : {1.0f, 60.0f}) {
       for (const bool gated : {false, true}) {
         const int64_t rows = pick({3, 20}), width = pick({7, 64, 1001}), full = gated ? 2 * width : width;
-        const Operand* x = activation(rows, full, deviation);
+        const Operand* x = activation(rows, full, stddev);
         check(ActivationOp{function, gated}, {x, output(rows, width)}, kElementwise);
         check(ActivationBackwardOp{{function, gated}}, {x, activation(rows, width), output(rows, full)},
               2 * kElementwise);
@@ -148,10 +149,10 @@ TEST_P(Conformance, Attention) {
     const int64_t rows = offsets->indices.back();
     const Operand *qkv = activation(rows, heads.total_width(), 1.5f),
                   *keys = op.dropout ? random_indices(rows, kAnyKey) : nullptr;
-    const Operand *y = output(rows, heads.query_width()), *log_sum = output(rows, heads.query, Role::f32);
-    check(op, {qkv, offsets, keys, y, log_sum}, sum_of(rows + heads.width));
+    const Operand *y = output(rows, heads.query_width()), *logsumexp = output(rows, heads.query, Role::f32);
+    check(op, {qkv, offsets, keys, y, logsumexp}, sum_of(rows + heads.width));
     check(AttentionBackwardOp{op},
-          {qkv, offsets, keys, y, log_sum, activation(rows, heads.query_width()),
+          {qkv, offsets, keys, y, logsumexp, activation(rows, heads.query_width()),
            output(rows, heads.total_width())},
           sum_of(rows + heads.width));
   }
@@ -166,7 +167,7 @@ TEST_P(Conformance, CachedAttention) {
                                  .cols = 2 * heads.key_value_width() * kPageTokens,
                                  .dense = true,
                                  .opaque = true,
-                                 .dtype = backend().cache_type(heads, arithmetic())});
+                                 .dtype = backend().cache_type(heads, compute_dtype())});
     const Operand *page_offsets = indices({0, 5, 8}), *pages = indices({7, 2, 5, 0, 8, 1, 6, 3});
     int32_t lengths[2] = {};
     for (const std::vector<int32_t>& added :
@@ -244,11 +245,11 @@ TEST_P(Conformance, Linear) {
     for (const DType stored : {DType::f32, DType::bf16, DType::f16}) {
       const bool plain = ++round % 4 == 0, trained = stored == DType::f32;
       const auto form = [&](WeightUse use) {
-        const Form best = backend().weight_form(use, stored, arithmetic());
+        const Form best = backend().weight_form(use, stored, compute_dtype());
         return plain ? Form{best.dtype} : best;
       };
-      const LinearOp op{arithmetic()};
-      const Operand *x = activation(s.rows, s.in), *w = weight(s.out, s.in, form(WeightUse::product), 0.1f);
+      const LinearOp op{compute_dtype()};
+      const Operand *x = activation(s.rows, s.in), *w = weight(s.out, s.in, form(WeightUse::matmul), 0.1f);
       check(op,
             {.x = x,
              .weight = w,
@@ -257,7 +258,7 @@ TEST_P(Conformance, Linear) {
             sum_of(s.in));
       check(LinearBackwardOp{op},
             {.x = trained ? x : nullptr,
-             .weight = same_weight(w, form(WeightUse::backward_product)),
+             .weight = same_weight(w, form(WeightUse::backward_matmul)),
              .dy = activation(s.rows, s.out),
              .dx = output(s.rows, s.in),
              .d_weight = trained ? floats(s.out, s.in) : nullptr,
@@ -276,12 +277,12 @@ TEST_P(Conformance, OnlyFp16LosesGradientsOutsideItsRange) {
     };
     const Operand* d_weight =
         keep({Role::f32, kWidth, kWidth, std::vector<float>(kWidth * kWidth), {}, {}, true});
-    check(LinearBackwardOp{{arithmetic()}},
+    check(LinearBackwardOp{{compute_dtype()}},
           {.x = filled(kRows, 1), .dy = filled(kRows, upstream), .d_weight = d_weight}, 0);
     return values(d_weight);
   };
   const auto all = [](float value) { return std::vector<float>(kWidth * kWidth, value); };
-  const bool fp16 = arithmetic() == DType::f16;
+  const bool fp16 = compute_dtype() == DType::f16;
   EXPECT_EQ(gradients(0x1p16f), all(fp16 ? INFINITY : kRows * 0x1p16f));
   EXPECT_EQ(gradients(0x1p15f), all(kRows * 0x1p15f));
   EXPECT_EQ(gradients(0x1p-24f), all(kRows * 0x1p-24f));
@@ -294,12 +295,13 @@ TEST_P(Conformance, LinearWithLora) {
     const int64_t rows = large ? 270 : pick({1, 26, 77}), in = large ? 280 : pick({20, 64, 211}),
                   rank = pick({1, 8, 19}), out = 272;
     // The columns between the two slices must stay as they are.
-    const LinearOp op{arithmetic(),
+    const LinearOp op{compute_dtype(),
                       {rank, {{0, 72, 0, 2}, {104, 168, 72, 0.5f}}, {round & 1 ? 0.25f : 0, 9}}};
     const auto form = [&](WeightUse use) {
-      return backend().weight_form(use, use == WeightUse::low_rank ? DType::f32 : DType::bf16, arithmetic());
+      return backend().weight_form(use, use == WeightUse::low_rank ? DType::f32 : DType::bf16,
+                                   compute_dtype());
     };
-    const Operand *x = activation(rows, in), *w = weight(out, in, form(WeightUse::product), 0.1f);
+    const Operand *x = activation(rows, in), *w = weight(out, in, form(WeightUse::matmul), 0.1f);
     const Operand *a = weight(2 * rank, in, form(WeightUse::low_rank), 0.1f),
                   *b = weight(rank, 240, form(WeightUse::low_rank), 0.3f);
     const Operand *keys = op.lora.dropout ? random_indices(rows, kAnyKey) : nullptr,
@@ -307,7 +309,7 @@ TEST_P(Conformance, LinearWithLora) {
     check(op, {x, w, round & 2 ? floats(1, out) : nullptr, a, b, keys, output(rows, out), low}, sum_of(in));
     const bool first_layer = round & 4;
     check(LinearBackwardOp{op},
-          {x, first_layer ? nullptr : same_weight(w, form(WeightUse::backward_product)), a, b, keys, low,
+          {x, first_layer ? nullptr : same_weight(w, form(WeightUse::backward_matmul)), a, b, keys, low,
            activation(rows, out), first_layer ? nullptr : output(rows, in), nullptr, nullptr,
            floats(2 * rank, in), floats(rank, 240)},
           sum_of(out + rows + in));
@@ -330,18 +332,18 @@ TEST_P(Conformance, LinearCrossEntropy) {
                          {33, 24, 300, false, false, true},
                          {0, 8, 16, true, true}}) {
     const auto form = [&](WeightUse use) {
-      return backend().weight_form(use, s.trained ? DType::f32 : DType::bf16, arithmetic());
+      return backend().weight_form(use, s.trained ? DType::f32 : DType::bf16, compute_dtype());
     };
-    const Operand* w = weight(s.vocabulary, s.width, form(WeightUse::product), 0.7f);
+    const Operand* w = weight(s.vocabulary, s.width, form(WeightUse::matmul), 0.7f);
     // The logits' gradient enters two products, which round it to the arithmetic; the reference does not.
     const double tolerance =
-        sum_of(s.vocabulary + s.rows) + (s.gradients && arithmetic() != DType::f32 ? 2 * 0x1p-8 : 0);
-    const auto by_token = [&](bool wanted, float deviation) {
-      return s.rescaled && wanted ? floats(1, s.vocabulary, deviation) : nullptr;
+        sum_of(s.vocabulary + s.rows) + (s.gradients && compute_dtype() != DType::f32 ? 2 * 0x1p-8 : 0);
+    const auto by_token = [&](bool wanted, float stddev) {
+      return s.rescaled && wanted ? floats(1, s.vocabulary, stddev) : nullptr;
     };
-    check(LinearCrossEntropyOp{arithmetic()},
+    check(LinearCrossEntropyOp{compute_dtype()},
           {activation(s.rows, s.width), w,
-           s.gradients ? same_weight(w, form(WeightUse::backward_product)) : nullptr,
+           s.gradients ? same_weight(w, form(WeightUse::backward_matmul)) : nullptr,
            random_indices(s.rows, s.vocabulary), s.gradients ? floats({0.25f}) : nullptr,
            output(s.rows, 1, Role::f32), s.gradients ? output(s.rows, s.width) : nullptr,
            s.trained ? floats(s.vocabulary, s.width, 0.01f) : nullptr, by_token(true, 0.5f),
@@ -353,24 +355,29 @@ TEST_P(Conformance, LinearCrossEntropy) {
 TEST_P(Conformance, Sample) {
   for (const int64_t vocabulary : {5, 1000, 20011}) {
     constexpr int64_t kDraws = 48;
-    Operand* draws =
-        keep({Role::index, kDraws, Draw::kWords, {}, std::vector<int32_t>(kDraws * Draw::kWords), {}, true});
+    Operand* draws = keep({Role::index,
+                           kDraws,
+                           SamplingParams::kWords,
+                           {},
+                           std::vector<int32_t>(kDraws * SamplingParams::kWords),
+                           {},
+                           true});
     for (int32_t i = 0; i < kDraws; ++i) {
       const auto hundredths = [&](std::initializer_list<int64_t> choices) {
         return static_cast<float>(pick(choices)) / 100;
       };
-      const Draw draw{i % 3,
-                      static_cast<float>(to_uniform(random_bits(vocabulary, i))),
-                      hundredths({0, 60, 100, 150}),
-                      static_cast<int32_t>(pick({0, 0, 1, 40})),
-                      hundredths({100, 100, 90, 1}),
-                      hundredths({0, 0, 5}),
-                      hundredths({100, 130}),
-                      hundredths({0, 50}),
-                      hundredths({0, 20}),
-                      0,
-                      i % 4};
-      std::memcpy(&draws->indices[i * Draw::kWords], &draw, sizeof draw);
+      const SamplingParams draw{i % 3,
+                                static_cast<float>(to_uniform(random_bits(vocabulary, i))),
+                                hundredths({0, 60, 100, 150}),
+                                static_cast<int32_t>(pick({0, 0, 1, 40})),
+                                hundredths({100, 100, 90, 1}),
+                                hundredths({0, 0, 5}),
+                                hundredths({100, 130}),
+                                hundredths({0, 50}),
+                                hundredths({0, 20}),
+                                0,
+                                i % 4};
+      std::memcpy(&draws->indices[i * SamplingParams::kWords], &draw, sizeof draw);
     }
     Operand* logits = keep(*floats(3, vocabulary, 3));
     logits->values[1] = logits->values[4] = 20;  // a tie for the first place

@@ -19,7 +19,7 @@ using Codes = std::vector<uint8_t>;
 std::vector<Subject> fp8_subjects() {
   std::vector<Subject> all = subjects();
   std::erase_if(all, [](const Subject& subject) {
-    if (subject.arithmetic != DType::bf16 || subject.name.ends_with("deterministic")) return true;
+    if (subject.compute_dtype != DType::bf16 || subject.name.ends_with("deterministic")) return true;
     try {
       subject.open()->activation_type(DType::e4m3);
       return false;
@@ -52,9 +52,9 @@ class Fp8Ops : public testing::TestWithParam<Subject> {
     return tensor;
   }
 
-  std::vector<float> normal(int64_t count, float deviation = 1) {
+  std::vector<float> normal(int64_t count, float stddev = 1) {
     std::vector<float> values(count);
-    fill_normal(values.data(), 0, count, draws_++, deviation);
+    fill_normal(values.data(), 0, count, draws_++, stddev);
     return values;
   }
   Tensor random(int64_t rows, int64_t cols, DType type) { return put(normal(rows * cols), cols, type); }
@@ -190,15 +190,16 @@ TEST_P(Fp8Ops, FoldingACastIntoItsProducerChangesNothing) {
   constexpr int64_t kRows = 37, kWidth = 96;
   const auto output = [&](int64_t cols) { return blank(kRows, cols, activation_); };
   const Tensor x = random(kRows, kWidth, activation_), other = random(kRows, kWidth, activation_),
-               wide = random(kRows, 2 * kWidth, activation_), gain = random(1, kWidth, DType::f32);
+               wide = random(kRows, 2 * kWidth, activation_), weight = random(1, kWidth, DType::f32);
   for (const bool more : {false, true}) {
     const NormOp norm{more ? NormKind::layer : NormKind::rms, 1e-5f};
     const auto if_more = [&](const Tensor& tensor) { return more ? tensor : Tensor{}; };
     expect_folded_cast(norm, DType::e4m3, [&] {
-      return Args<NormOp>{x, if_more(other), gain, if_more(gain), if_more(output(kWidth)), output(kWidth)};
+      return Args<NormOp>{
+          x, if_more(other), weight, if_more(weight), if_more(output(kWidth)), output(kWidth)};
     });
     expect_folded_cast(NormBackwardOp{norm}, DType::e5m2, [&] {
-      return Args<NormBackwardOp>{x,          gain,           other,
+      return Args<NormBackwardOp>{x,          weight,         other,
                                   if_more(x), output(kWidth), if_more(blank(1, kWidth, DType::f32))};
     });
     const ActivationOp function{more ? Activation::silu : Activation::gelu_tanh, more};
@@ -271,8 +272,8 @@ double relative_distance(const std::vector<float>& actual, const std::vector<flo
 TEST_P(Fp8Ops, WholeProgramsStayWithinTheirRoundingOfBf16) {
   const double bound = std::sqrt(8 * (3 * 0.027 * 0.027 + 0.053 * 0.053));
   for (const DecoderStyle style : {DecoderStyle::rotary, DecoderStyle::learned, DecoderStyle::adapted}) {
-    const auto gradients = [&](DType arithmetic) {
-      SmallDecoder model(*backend_, arithmetic, style, Purpose::train, 64);
+    const auto gradients = [&](DType compute_dtype) {
+      SmallDecoder model(*backend_, compute_dtype, style, Purpose::train, 64);
       model.train({20, 1, 14});
       model.train({3});
       return model.gradients();

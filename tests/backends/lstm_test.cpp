@@ -35,8 +35,8 @@ std::vector<int32_t> many_lengths(int count, int32_t length) {
 
 // Errors fade along a sequence rather than add up. Where products round their inputs, a last-place difference
 // in a gate's gradient can move one term of a sum by a whole 16-bit step.
-double lstm_tolerance(DType arithmetic) {
-  return arithmetic == DType::f32 ? 5e-6 : arithmetic == DType::bf16 ? 0x1p-8 : 0x1p-11;
+double lstm_tolerance(DType compute_dtype) {
+  return compute_dtype == DType::f32 ? 5e-6 : compute_dtype == DType::bf16 ? 0x1p-8 : 0x1p-11;
 }
 
 TEST_P(Conformance, Lstm) {
@@ -61,14 +61,14 @@ TEST_P(Conformance, Lstm) {
     const int64_t tokens = k.offsets().back(), gates = 4 * k.hidden;
     const auto form = [&](WeightUse use, bool recurrent) {
       const Form wanted = recurrent ? backend().weight_form(use, activation_type(), activation_type())
-                                    : backend().weight_form(use, k.stored, arithmetic());
+                                    : backend().weight_form(use, k.stored, compute_dtype());
       return k.plain ? Form{wanted.dtype} : wanted;
     };
     const auto matrix = [&](int64_t rows, int64_t cols, bool recurrent) {
-      return weight(rows, cols, form(WeightUse::product, recurrent), 1 / std::sqrt(static_cast<float>(cols)));
+      return weight(rows, cols, form(WeightUse::matmul, recurrent), 1 / std::sqrt(static_cast<float>(cols)));
     };
     const auto turned = [&](const Operand* forward, bool recurrent) {
-      return forward ? same_weight(forward, form(WeightUse::backward_product, recurrent)) : nullptr;
+      return forward ? same_weight(forward, form(WeightUse::backward_matmul, recurrent)) : nullptr;
     };
     const auto state = [&](int64_t cols) { return k.states ? floats(k.sequences(), cols) : nullptr; };
     const auto new_state = [&](int64_t cols) {
@@ -78,7 +78,7 @@ TEST_P(Conformance, Lstm) {
     std::vector<int32_t> rows(tokens);
     for (int64_t i = 0; i < tokens; ++i) rows[i] = static_cast<int32_t>(shuffled(i, tokens, 1));
 
-    const LstmOp op{arithmetic(), k.reverse};
+    const LstmOp op{compute_dtype(), k.reverse};
     Case<LstmOp> t{.x = activation(tokens, k.input),
                    .offsets = indices(k.offsets()),
                    .rows = k.scattered ? indices(rows) : nullptr,
@@ -92,7 +92,7 @@ TEST_P(Conformance, Lstm) {
                    .y = output(tokens, k.width()),
                    .hn = new_state(k.width()),
                    .cn = new_state(k.hidden)};
-    const double tolerance = lstm_tolerance(arithmetic());
+    const double tolerance = lstm_tolerance(compute_dtype());
     if (k.reverse != k.states) check(op, t, tolerance);
     t.gates = output(tokens, gates, Role::f32);
     t.cells = output(tokens, k.hidden, Role::f32);
@@ -127,13 +127,13 @@ TEST_P(Conformance, Lstm) {
 TEST_P(Conformance, LstmOverCache) {
   constexpr int64_t kInput = 5, kHidden = 11;
   for (const int64_t width : {kHidden, int64_t{4}}) {
-    const Form recurrent = backend().weight_form(WeightUse::product, activation_type(), activation_type());
+    const Form recurrent = backend().weight_form(WeightUse::matmul, activation_type(), activation_type());
     // A new sequence, one that starts a page, one that crosses into another, and a filler without tokens.
-    check(LstmOp{arithmetic()},
+    check(LstmOp{compute_dtype()},
           {.x = activation(7, kInput),
            .offsets = indices({0, 2, 3, 6, 6}),
            .weight_ih = weight(4 * kHidden, kInput,
-                               backend().weight_form(WeightUse::product, DType::f32, arithmetic()), 0.4f),
+                               backend().weight_form(WeightUse::matmul, DType::f32, compute_dtype()), 0.4f),
            .weight_hh = weight(4 * kHidden, width, recurrent, 0.3f),
            .weight_hr = width < kHidden ? weight(width, kHidden, recurrent, 0.3f) : nullptr,
            .positions = indices({0, 1, 64, 62, 63, 64, 0}),
@@ -141,7 +141,7 @@ TEST_P(Conformance, LstmOverCache) {
            .pages = indices({3, 0, 4, 2, 1}),
            .cache = floats(5, kPageTokens * (width + kHidden), 0.3f),
            .y = activation(7, width)},
-          lstm_tolerance(arithmetic()));
+          lstm_tolerance(compute_dtype()));
   }
 }
 

@@ -12,7 +12,7 @@ class Programs : public testing::TestWithParam<Subject> {
   // A result passes through up to 64 ops, each of which rounds or sums a few hundred terms, and their errors
   // add like a random walk.
   static double tolerance() {
-    const DType type = GetParam().arithmetic;
+    const DType type = GetParam().compute_dtype;
     return 8 * (type == DType::bf16 ? 0x1p-8 : type == DType::f16 ? 0x1p-11 : 16 * 0x1p-23);
   }
 
@@ -21,8 +21,8 @@ class Programs : public testing::TestWithParam<Subject> {
     for (const DecoderStyle style :
          {DecoderStyle::rotary, DecoderStyle::learned, DecoderStyle::adapted, DecoderStyle::prompted}) {
       SCOPED_TRACE(testing::Message() << "style " << static_cast<int>(style));
-      SmallDecoder actual(*backend_, GetParam().arithmetic, style, purpose);
-      SmallDecoder expected(*reference_, GetParam().arithmetic, style, purpose);
+      SmallDecoder actual(*backend_, GetParam().compute_dtype, style, purpose);
+      SmallDecoder expected(*reference_, GetParam().compute_dtype, style, purpose);
       check(actual, expected);
     }
   }
@@ -63,7 +63,7 @@ TEST_P(Programs, Decode) {
 TEST_P(Programs, TrainingRepeatsExactly) {
   if (!GetParam().deterministic) GTEST_SKIP() << "it does not promise to";
   const auto gradients = [&] {
-    SmallDecoder model(*backend_, GetParam().arithmetic, DecoderStyle::rotary, Purpose::train);
+    SmallDecoder model(*backend_, GetParam().compute_dtype, DecoderStyle::rotary, Purpose::train);
     model.train({140, 30});
     return model.gradients();
   };

@@ -15,10 +15,10 @@ using Role = Operand::Role;
 constexpr DType kTypes[] = {DType::int8, DType::int4};
 
 // As in conformance_test.cpp, and a backend may or may not round the weights to the arithmetic.
-double product_of(int64_t k, DType arithmetic) {
-  return (8 + 4 * std::sqrt(static_cast<double>(k))) * 0x1p-23 + (arithmetic == DType::f32   ? 0
-                                                                  : arithmetic == DType::f16 ? 0x1p-11
-                                                                                             : 0x1p-8);
+double product_of(int64_t k, DType compute_dtype) {
+  return (8 + 4 * std::sqrt(static_cast<double>(k))) * 0x1p-23 + (compute_dtype == DType::f32   ? 0
+                                                                  : compute_dtype == DType::f16 ? 0x1p-11
+                                                                                                : 0x1p-8);
 }
 
 // Activations that no rounding changes: in each block, a power of two times integers that reach 127.
@@ -39,7 +39,7 @@ Operand exact_activation(int64_t rows, int64_t cols) {
 class Quantized : public Conformance {
  protected:
   Form form(WeightUse use, DType type, bool plain = false) const {
-    return plain ? Form{type} : backend().weight_form(use, type, arithmetic());
+    return plain ? Form{type} : backend().weight_form(use, type, compute_dtype());
   }
 };
 
@@ -48,7 +48,7 @@ TEST_P(Quantized, Embedding) {
   for (const DType type : kTypes) {
     for (const bool plain : {false, true}) {
       constexpr int64_t kRows = 37, kWidth = 160;
-      Operand table = *weight(kRows, kWidth, form(WeightUse::product, type, plain), 1);
+      Operand table = *weight(kRows, kWidth, form(WeightUse::matmul, type, plain), 1);
       // From rows whose scale rounds to zero, through subnormal scales, to large ones.
       for (int64_t i = 0; i < kRows * kWidth; ++i)
         table.values[i] = std::ldexp(table.values[i], static_cast<int>(i / kWidth) - 26);
@@ -77,19 +77,19 @@ TEST_P(Quantized, Linear) {
                          {400, 64, 41}}) {
     for (const DType type : kTypes) {
       const bool plain = ++round % 3 == 0;
-      const LinearOp op{arithmetic()};
-      const Operand* w = weight(s.out, s.in, form(WeightUse::product, type, plain), 0.1f);
+      const LinearOp op{compute_dtype()};
+      const Operand* w = weight(s.out, s.in, form(WeightUse::matmul, type, plain), 0.1f);
       check(op,
             {.x = keep(exact_activation(s.rows, s.in)),
              .weight = w,
              .bias = pick({0, 1}) ? floats(1, s.out) : nullptr,
              .y = output(s.rows, s.out, round % 5 ? Role::activation : Role::f32)},
-            product_of(s.in, arithmetic()));
+            product_of(s.in, compute_dtype()));
       check(LinearBackwardOp{op},
-            {.weight = same_weight(w, form(WeightUse::backward_product, type, plain)),
+            {.weight = same_weight(w, form(WeightUse::backward_matmul, type, plain)),
              .dy = activation(s.rows, s.out),
              .dx = output(s.rows, s.in)},
-            product_of(s.out, arithmetic()));
+            product_of(s.out, compute_dtype()));
     }
   }
 }
@@ -99,14 +99,14 @@ TEST_P(Quantized, ExtremeCodes) {
   constexpr int64_t kWidth = 64;
   for (const DType type : kTypes) {
     Operand x{Role::activation, 2, kWidth, std::vector<float>(2 * kWidth, 127)};
-    Operand w{Role::weight, 2, kWidth, std::vector<float>(2 * kWidth, 1), {}, form(WeightUse::product, type),
+    Operand w{Role::weight, 2, kWidth, std::vector<float>(2 * kWidth, 1), {}, form(WeightUse::matmul, type),
               true};
     std::fill_n(x.values.begin(), kWidth, -127.0f);
     // In int4 the largest magnitude takes the lowest code, and these take the highest.
     std::fill_n(w.values.begin(), kWidth, -0.9f);
     w.values[0] = w.values[kBlockWidth] = 1;
-    check(LinearOp{arithmetic()}, {.x = keep(x), .weight = keep(w), .y = output(2, 2)},
-          product_of(kWidth, arithmetic()));
+    check(LinearOp{compute_dtype()}, {.x = keep(x), .weight = keep(w), .y = output(2, 2)},
+          product_of(kWidth, compute_dtype()));
   }
 }
 
@@ -114,18 +114,18 @@ TEST_P(Quantized, LinearWithLora) {
   for (const DType type : kTypes) {
     const int64_t rows = type == DType::int8 ? 200 : 3, in = 64, rank = 8,
                   out = type == DType::int8 ? 272 : 600;
-    const LinearOp op{arithmetic(), {rank, {{0, 72, 0, 2}, {104, 168, 72, 0.5f}}}};
+    const LinearOp op{compute_dtype(), {rank, {{0, 72, 0, 2}, {104, 168, 72, 0.5f}}}};
     const Form low_rank = form(WeightUse::low_rank, DType::f32);
     const Operand *x = keep(exact_activation(rows, in)),
-                  *w = weight(out, in, form(WeightUse::product, type), 0.1f),
+                  *w = weight(out, in, form(WeightUse::matmul, type), 0.1f),
                   *a = weight(2 * rank, in, low_rank, 0.1f), *b = weight(rank, 240, low_rank, 0.3f),
                   *low = output(rows, 2 * rank);
-    check(op, {x, w, floats(1, out), a, b, nullptr, output(rows, out), low}, product_of(in, arithmetic()));
+    check(op, {x, w, floats(1, out), a, b, nullptr, output(rows, out), low}, product_of(in, compute_dtype()));
     check(
         LinearBackwardOp{op},
-        {x, same_weight(w, form(WeightUse::backward_product, type)), a, b, nullptr, low,
-         activation(rows, out), output(rows, in), nullptr, nullptr, floats(2 * rank, in), floats(rank, 240)},
-        product_of(out + rows + in, arithmetic()));
+        {x, same_weight(w, form(WeightUse::backward_matmul, type)), a, b, nullptr, low, activation(rows, out),
+         output(rows, in), nullptr, nullptr, floats(2 * rank, in), floats(rank, 240)},
+        product_of(out + rows + in, compute_dtype()));
   }
 }
 
@@ -133,14 +133,14 @@ TEST_P(Quantized, LinearCrossEntropy) {
   for (const DType type : kTypes) {
     for (const bool gradients : {false, true}) {
       const int64_t rows = gradients ? 9 : 530, width = 64, vocabulary = gradients ? 1031 : 45;
-      const Operand* w = weight(vocabulary, width, form(WeightUse::product, type), 0.2f);
+      const Operand* w = weight(vocabulary, width, form(WeightUse::matmul, type), 0.2f);
       // The logits' gradient is rounded to the arithmetic too.
-      check(LinearCrossEntropyOp{arithmetic()},
+      check(LinearCrossEntropyOp{compute_dtype()},
             {keep(exact_activation(rows, width)), w,
-             gradients ? same_weight(w, form(WeightUse::backward_product, type)) : nullptr,
+             gradients ? same_weight(w, form(WeightUse::backward_matmul, type)) : nullptr,
              random_indices(rows, vocabulary), gradients ? floats({0.25f}) : nullptr,
              output(rows, 1, Role::f32), gradients ? output(rows, width) : nullptr},
-            2 * product_of(vocabulary + rows, arithmetic()));
+            2 * product_of(vocabulary + rows, compute_dtype()));
     }
   }
 }
@@ -165,7 +165,7 @@ class IntegerProducts : public testing::TestWithParam<std::tuple<const cpu::Vect
   std::vector<float> product(int64_t first_row, int64_t rows, int thread_count) {
     ThreadPool threads(thread_count);
     const auto backend = cpu::open(threads, *std::get<0>(GetParam()));
-    const Form form = backend->weight_form(WeightUse::product, type(), DType::f32);
+    const Form form = backend->weight_form(WeightUse::matmul, type(), DType::f32);
     const Backend::Memory memory = backend->allocate(backend->weight_bytes(kOut, kIn, form));
     const Tensor packed{memory.get(), kOut, kIn, kIn, form.dtype, form.layout};
     backend->run(DeriveOp{}, {Tensor::dense(weight_.data(), kOut, kIn), packed});

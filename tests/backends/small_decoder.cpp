@@ -60,19 +60,19 @@ Graph build(DecoderStyle style, int64_t width, std::optional<DType> quantized) {
 // Nothing starts at zero or one, where a fault could hide.
 void fill(const Parameter& parameter, void* to) {
   auto* values = static_cast<float*>(to);
-  const bool is_gain = parameter.role == Parameter::Role::vector && parameter.initial.scale == 1;
+  const bool is_norm_weight = parameter.role == Parameter::Role::vector && parameter.initial.scale == 1;
   fill_normal(values, 0, parameter.size(), hash_text(parameter.name()), 0.1f);
-  for (int64_t i = 0; i < parameter.size() && is_gain; ++i) values[i] += 1;
+  for (int64_t i = 0; i < parameter.size() && is_norm_weight; ++i) values[i] += 1;
 }
 
 }  // namespace
 
-SmallDecoder::SmallDecoder(Backend& backend, DType arithmetic, DecoderStyle style, Purpose purpose,
+SmallDecoder::SmallDecoder(Backend& backend, DType compute_dtype, DecoderStyle style, Purpose purpose,
                            int64_t width, std::optional<DType> quantized) {
   constexpr int64_t kPages = kSequences * kLongest / kPageTokens;
   Program program =
       compile(build(style, width, quantized),
-              {purpose, arithmetic, {kTokens, kSequences, kTokens, kPages}, {kLongest}}, backend);
+              {purpose, compute_dtype, {kTokens, kSequences, kTokens, kPages}, {kLongest}}, backend);
   store_.emplace(backend, program.graph.parameters, fill);
   cache_.emplace(backend, program, kPages);
   sequences_.assign(kSequences, KvCache::Sequence(*cache_));

@@ -22,7 +22,7 @@ class SmallDecoder {
   static constexpr int64_t kBlocks = 2, kSequences = 12, kLongest = 192;
 
   // With `quantized`, it is frozen apart from LoRA.
-  SmallDecoder(Backend& backend, DType arithmetic, DecoderStyle style, Purpose purpose, int64_t width = 72,
+  SmallDecoder(Backend& backend, DType compute_dtype, DecoderStyle style, Purpose purpose, int64_t width = 72,
                std::optional<DType> quantized = {});
 
   // Adds the gradients of sequences of these lengths.

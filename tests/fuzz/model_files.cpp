@@ -109,7 +109,8 @@ void run_programs(const Parts& parts) {
   };
   const Json program = parse_json(parts[0], "program");
   if (program.contains("instructions")) {
-    for (const Parameter& parameter : read_listing(program["instructions"], 8, "program").graph.parameters) {
+    for (const Parameter& parameter :
+         read_serialized_graph(program["instructions"], 8, "program").graph.parameters) {
       for (const Piece& piece : parameter.pieces) {
         if (piece.rows < 300 && piece.cols < 300)
           add(piece.name, stored_shape(parameter, piece), std::string(4 * piece.rows * piece.cols, '\0'));

@@ -21,21 +21,21 @@ constexpr double kAcrossBatchings = 1e-4;
 struct Loaded {
   explicit Loaded(const std::string& family) : model(tiny_model(family)) {}
 
-  Machine machine{on_cpu()};
+  DeviceContext device{on_cpu()};
   Model model;
-  ParameterStore store = model.make_store(*machine.backend, machine.threads, 1);
+  ParameterStore store = model.make_store(*device.backend, device.threads, 1);
 
   Decoder decoder(const DecodeOptions& options) {
-    return {machine, store, plan_decoding(model, machine, options)};
+    return {device, store, plan_decoding(model, device, options)};
   }
 
   Generator generator(const DecodeOptions& options) {
-    return {machine, model, store, plan_decoding(model, machine, options)};
+    return {device, model, store, plan_decoding(model, device, options)};
   }
 
   // For each of `tokens` after the first `given`.
   std::vector<float> score(const std::vector<TokenId>& tokens, int64_t given) {
-    const std::vector<float> all = Scorer(machine, model, store, 400).score(std::array{tokens})[0];
+    const std::vector<float> all = Scorer(device, model, store, 400).score(std::array{tokens})[0];
     return {all.begin() + given - 1, all.end()};
   }
 
@@ -147,7 +147,7 @@ TEST(KvCache, APrefixIsFoundAgainUntilTheWeightsChange) {
   KvCache::Sequence first(decoder.cache());
   extend(decoder, first, std::span(tokens).first(130));
   EXPECT_EQ(found(), 128);
-  setup.store.load(make_source({}, 2, setup.machine.threads));
+  setup.store.load(make_source({}, 2, setup.device.threads));
   extend(decoder, first, std::span(tokens).subspan(130));
   EXPECT_EQ(found(), 0);
   EXPECT_TRUE(first.is_stale());
@@ -223,7 +223,7 @@ TEST(Generator, AfterTheWeightsChangeRunningAndNewRequestsUseNoOldPages) {
   generator.run();
   submit(1);
   for (int i = 0; i < 3; ++i) generator.step();
-  setup.store.load(make_source({}, 2, setup.machine.threads));
+  setup.store.load(make_source({}, 2, setup.device.threads));
   submit(2);
   generator.run();
 
@@ -302,7 +302,7 @@ TEST(Team, PrintsInOrderThoughReadingAndOneRankOutlastTheOthersPatience) {
   std::string printed;
   on_ranks(4, [&](const std::shared_ptr<Ranks>& ranks) {
     ranks->barrier();
-    ranks->set_patience(0.8);
+    ranks->set_timeout(0.8);
     const DealtPrompts prompts = deal_prompts(*ranks, [] {
       std::this_thread::sleep_for(900ms);
       return std::vector<std::vector<TokenId>>{{'a', 1}, {'b', 90}, {'c', 2}};  // a letter, and how often

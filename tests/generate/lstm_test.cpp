@@ -34,10 +34,10 @@ struct Setting {
 
 Outcome run_packed(const Model& model, const std::vector<std::vector<TokenId>>& texts,
                    const Setting& s = {}) {
-  Machine machine(on_cpu(s.threads));
-  ParameterStore store = model.make_store(*machine.backend, machine.threads, 1);
+  DeviceContext device(on_cpu(s.threads));
+  ParameterStore store = model.make_store(*device.backend, device.threads, 1);
   Executor executor(
-      compile(model.graph(), {s.purpose, DType::f32, {600, 60, 600}, {100}, s.recompute}, *machine.backend),
+      compile(model.graph(), {s.purpose, DType::f32, {600, 60, 600}, {100}, s.recompute}, *device.backend),
       store, nullptr);
   Batch batch;
   for (const std::vector<TokenId>& text : texts) batch.add(fully_trained(text), s.key + text.size());
@@ -93,9 +93,9 @@ TEST(Lstm, TheNumberOfThreadsChangesNoBit) {
 
 TEST(Lstm, ForksRollBacksAndReusedPagesGiveAFreshPassesLogits) {
   const Model model = tiny_lstm(R"({"proj_size": 7})");
-  Machine machine(on_cpu());
-  ParameterStore store = model.make_store(*machine.backend, machine.threads, 1);
-  Decoder decoder(machine, store, plan_decoding(model, machine, {.sequences = 5, .length = 140}));
+  DeviceContext device(on_cpu());
+  ParameterStore store = model.make_store(*device.backend, device.threads, 1);
+  Decoder decoder(device, store, plan_decoding(model, device, {.sequences = 5, .length = 140}));
   const auto extend = [&](KvCache::Sequence& sequence, std::span<const TokenId> tokens) {
     EXPECT_TRUE(sequence.reserve(std::ssize(tokens)));
     const Tensor logits = decoder.extend({{{&sequence, tokens}}});

@@ -43,13 +43,13 @@ TEST(Config, WhatWouldChangeTheResultIsRefusedByName) {
 
 class Files : public testing::Test {
  protected:
-  Files() { save_with_random_weights(tiny_model("llama"), machine, 1, base); }
+  Files() { save_with_random_weights(tiny_model("llama"), device, 1, base); }
 
   void save_new_adapter(const LoraOptions& options) {
     Model model = load_model(base);
     add_adapter(model, options);
     make_folder(adapter);
-    save_adapter(model, options, model.make_store(*machine.backend, machine.threads, 2), adapter);
+    save_adapter(model, options, model.make_store(*device.backend, device.threads, 2), adapter);
   }
 
   // Writes the file again under the names that `rename` gives; an empty name drops the tensor.
@@ -75,16 +75,16 @@ class Files : public testing::Test {
 
   void load() const { load_with_adapter({base, adapter}); }
 
-  Machine machine{on_cpu()};
+  DeviceContext device{on_cpu()};
   TempFolder folder;
   const Path base = folder / "base", adapter = folder / "adapter";
 };
 
 TEST_F(Files, SavedWeightsComeBackExactly) {
   for (const char* family : {"qwen3", "gpt2"}) {
-    save_with_random_weights(tiny_model(family), machine, 5, folder / family);
-    const ParameterStore before = tiny_model(family).make_store(*machine.backend, machine.threads, 5);
-    const ParameterStore after = load_model(folder / family).make_store(*machine.backend, machine.threads, 6);
+    save_with_random_weights(tiny_model(family), device, 5, folder / family);
+    const ParameterStore before = tiny_model(family).make_store(*device.backend, device.threads, 5);
+    const ParameterStore after = load_model(folder / family).make_store(*device.backend, device.threads, 6);
     for (int32_t i = 0; i < std::ssize(before.parameters()); ++i) EXPECT_EQ(after.read(i), before.read(i));
   }
 }
@@ -104,7 +104,7 @@ TEST_F(Files, EndTokensAreTheUnionOfAllSourcesAndSurviveSaving) {
   change(base / "config.json", R"({"eos_token_id": 7})");
   change(base / "generation_config.json", R"({"eos_token_id": [8, 9]})");
   EXPECT_THAT(load_model(base).stop_tokens, testing::UnorderedElementsAre(7, 8, 9, 256));
-  save_with_random_weights(load_model(base), machine, 1, folder / "copy");
+  save_with_random_weights(load_model(base), device, 1, folder / "copy");
   EXPECT_EQ(read_json_object(folder / "copy/generation_config.json")["eos_token_id"].size(), 4);
 }
 
@@ -141,7 +141,7 @@ TEST_F(Files, AnAdapterKnowsItsBase) {
   rewrite(
       base / "model.safetensors", [](const std::string& name) { return name; }, DType::bf16);
   EXPECT_NO_THROW(load());
-  save_with_random_weights(tiny_model("llama"), machine, 99, base);
+  save_with_random_weights(tiny_model("llama"), device, 99, base);
   EXPECT_THAT([&] { load(); }, refuses_with("--any-base"));
   EXPECT_NO_THROW(load_with_adapter({base, adapter, true}));
 }

@@ -21,10 +21,10 @@ class WatchedBackend final : public HostBackend {
 
   std::string name() const override { return "watched"; }
   std::string description() const override { return name(); }
-  DType default_arithmetic() const override { return DType::f32; }
-  DType activation_type(DType arithmetic) const override { return inner_.activation_type(arithmetic); }
-  Form weight_form(WeightUse use, DType stored, DType arithmetic) const override {
-    return inner_.weight_form(use, stored, arithmetic);
+  DType default_compute_dtype() const override { return DType::f32; }
+  DType activation_type(DType compute_dtype) const override { return inner_.activation_type(compute_dtype); }
+  Form weight_form(WeightUse use, DType stored, DType compute_dtype) const override {
+    return inner_.weight_form(use, stored, compute_dtype);
   }
   int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const override {
     return inner_.weight_bytes(rows, cols, form);
@@ -66,10 +66,10 @@ Batch batch_of(const std::vector<int64_t>& lengths, uint64_t key = 0) {
   return batch;
 }
 
-void shift_trained(ParameterStore& store, uint64_t key, float deviation) {
+void shift_trained(ParameterStore& store, uint64_t key, float stddev) {
   const Tensor masters = store.update_trained();
   std::vector<float> shift(masters.size());
-  fill_normal(shift.data(), 0, masters.size(), key, deviation);
+  fill_normal(shift.data(), 0, masters.size(), key, stddev);
   for (int64_t i = 0; i < masters.size(); ++i) masters.row(0)[i] += shift[i];
 }
 
@@ -90,21 +90,21 @@ std::vector<Model> trainable_models() {
   return models;
 }
 
-std::vector<float> gradients_of(const Model& model, Machine& machine, Recompute recompute = Recompute::none,
-                                bool pack = true) {
-  ParameterStore store = model.make_store(*machine.backend, machine.threads, 1);
+std::vector<float> gradients_of(const Model& model, DeviceContext& device,
+                                Recompute recompute = Recompute::none, bool pack = true) {
+  ParameterStore store = model.make_store(*device.backend, device.threads, 1);
   shift_trained(store, 2, 0.05f);
-  Executor(program_for(model, *machine.backend, Purpose::train, recompute, pack), store, nullptr)
+  Executor(program_for(model, *device.backend, Purpose::train, recompute, pack), store, nullptr)
       .run(batch_of({70, 1, 30}));
   return values_of(store.gradients());
 }
 
 TEST(Programs, GradientsAreTheSlopeOfTheLoss) {
-  Machine machine({"reference"});
+  DeviceContext device({"reference"});
   for (const Model& model : trainable_models()) {
-    ParameterStore store = model.make_store(*machine.backend, machine.threads, 1);
+    ParameterStore store = model.make_store(*device.backend, device.threads, 1);
     shift_trained(store, 2, 0.05f);
-    Executor executor(program_for(model, *machine.backend, Purpose::train), store, nullptr);
+    Executor executor(program_for(model, *device.backend, Purpose::train), store, nullptr);
     const auto loss = [&] {
       executor.run(batch_of({7, 3}));
       return executor.take_loss_sum();
@@ -136,7 +136,7 @@ TEST(Programs, GradientsAreTheSlopeOfTheLoss) {
 
 TEST(Programs, RecomputationPackingAndThreadsDoNotChangeABit) {
   ::setenv("LATHE_PRODUCTS", "own", 1);
-  Machine one(on_cpu(1)), three(on_cpu(3));
+  DeviceContext one(on_cpu(1)), three(on_cpu(3));
   ::unsetenv("LATHE_PRODUCTS");
   for (const Model& model : trainable_models()) {
     const std::vector<float> expected = gradients_of(model, one);
@@ -148,15 +148,15 @@ TEST(Programs, RecomputationPackingAndThreadsDoNotChangeABit) {
 }
 
 TEST(Programs, RecomputationSavesMemoryAndFrozenWeightsGetNoGradient) {
-  Machine machine(on_cpu());
+  DeviceContext device(on_cpu());
   Model model = tiny_model("llama", R"({"num_hidden_layers": 12})");
   add_adapter(model, {.targets = {"layers.4.self_attn.q_proj", "layers.11.mlp.up_proj"}});
   const auto bytes = [&](Recompute level) {
-    return program_for(model, *machine.backend, Purpose::train, level).arena_bytes;
+    return program_for(model, *device.backend, Purpose::train, level).arena_bytes;
   };
   EXPECT_LT(bytes(Recompute::cheap), bytes(Recompute::none));
   EXPECT_LT(bytes(Recompute::blocks), bytes(Recompute::none) / 2);
-  const Program program = program_for(model, *machine.backend, Purpose::train);
+  const Program program = program_for(model, *device.backend, Purpose::train);
   for (const Node& node : program.graph.nodes) {
     EXPECT_FALSE(node.backward && node.block >= 0 && node.block < 4) << node.name;
     EXPECT_FALSE(node.is<LinearBackwardOp>() && node.get<LinearBackwardOp>().d_weight) << node.name;
@@ -164,11 +164,11 @@ TEST(Programs, RecomputationSavesMemoryAndFrozenWeightsGetNoGradient) {
 }
 
 TEST(Programs, PackedExamplesCannotSeeTheirNeighbours) {
-  Machine machine(on_cpu());
+  DeviceContext device(on_cpu());
   for (const char* family : {"mistral", "gpt2"}) {
     const Model model = tiny_model(family);
-    ParameterStore store = model.make_store(*machine.backend, machine.threads, 1);
-    Executor executor(program_for(model, *machine.backend, Purpose::score), store, nullptr);
+    ParameterStore store = model.make_store(*device.backend, device.threads, 1);
+    Executor executor(program_for(model, *device.backend, Purpose::score), store, nullptr);
     const auto last_losses = [&](const Batch& batch) {
       executor.run(batch);
       const std::vector<float> losses = executor.read_output();
@@ -183,52 +183,52 @@ TEST(Programs, PackedExamplesCannotSeeTheirNeighbours) {
 }
 
 TEST(Executor, AllocatesItsPlanAndThenNeitherAllocatesNorWaits) {
-  Machine machine(on_cpu());
-  WatchedBackend device(*machine.backend);
+  DeviceContext device(on_cpu());
+  WatchedBackend watched(*device.backend);
   Model model = tiny_model("llama", R"({"hidden_size": 128, "intermediate_size": 256})");
   train_everything(model.graph());
-  const Program program = program_for(model, device, Purpose::train);
-  const MemoryPlan plan = plan_memory({&program}, device);
-  ParameterStore store = model.make_store(device, machine.threads, 1);
+  const Program program = program_for(model, watched, Purpose::train);
+  const MemoryPlan plan = plan_memory({&program}, watched);
+  ParameterStore store = model.make_store(watched, device.threads, 1);
   Executor executor(program, store, nullptr);
-  EXPECT_NEAR(static_cast<double>(device.allocated) / static_cast<double>(plan.total() - plan.optimizer), 1,
+  EXPECT_NEAR(static_cast<double>(watched.allocated) / static_cast<double>(plan.total() - plan.optimizer), 1,
               0.01);
 
-  device.allocated = device.waits = 0;
+  watched.allocated = watched.waits = 0;
   for (const std::vector<int64_t>& lengths : {std::vector<int64_t>{160}, {1}, {}, {3, 50, 9, 77}}) {
     executor.run(batch_of(lengths));
     store.update_trained();
   }
-  EXPECT_EQ(device.allocated, 0);
-  EXPECT_EQ(device.waits, 0);
+  EXPECT_EQ(watched.allocated, 0);
+  EXPECT_EQ(watched.waits, 0);
   EXPECT_THROW(executor.run(batch_of({161})), Error);
 }
 
 RC_GTEST_PROP(ParameterStore, DerivedCopiesAreNeverStale, (bool lora)) {
-  static Machine machine(on_cpu());
-  WatchedBackend device(*machine.backend);
+  static DeviceContext device(on_cpu());
+  WatchedBackend watched(*device.backend);
   Model model = tiny_model("qwen2");
   lora ? add_adapter(model, {}) : train_everything(model.graph());
   uint64_t seed = 1;
-  ParameterStore store = model.make_store(device, machine.threads, seed);
-  Executor executor(program_for(model, device, Purpose::score), store, nullptr);
+  ParameterStore store = model.make_store(watched, device.threads, seed);
+  Executor executor(program_for(model, watched, Purpose::score), store, nullptr);
   for (const int action :
        *rc::gen::resize(6, rc::gen::container<std::vector<int>>(rc::gen::element(0, 1, 2)))) {
     const int64_t before = store.refreshes();
-    if (action == 0) store.load(make_source({}, ++seed, machine.threads));
+    if (action == 0) store.load(make_source({}, ++seed, device.threads));
     if (action == 1) shift_trained(store, seed, 0.1f);
     executor.run(batch_of({9}));
     // Training an adapter leaves the frozen weights' copies alone.
     RC_ASSERT((store.refreshes() > before) == (action == 0 || (action == 1 && !lora)));
 
-    ParameterStore fresh = model.make_store(*machine.backend, machine.threads, seed);
+    ParameterStore fresh = model.make_store(*device.backend, device.threads, seed);
     for (int32_t i = 0; i < std::ssize(store.parameters()); ++i) {
       if (!store.parameters()[i].trained) continue;
       const std::vector<float> values = store.read(i);
       fresh.update_trained();
       std::copy(values.begin(), values.end(), fresh.tensor({i}).row(0));
     }
-    Executor expected(program_for(model, *machine.backend, Purpose::score), fresh, nullptr);
+    Executor expected(program_for(model, *device.backend, Purpose::score), fresh, nullptr);
     expected.run(batch_of({9}));
     RC_ASSERT(executor.read_output() == expected.read_output());
   }
@@ -236,8 +236,8 @@ RC_GTEST_PROP(ParameterStore, DerivedCopiesAreNeverStale, (bool lora)) {
 
 // 48 x 1,024 rows of 50,257 logits pass 2^31.
 TEST(CrossEntropy, TheLastOfManyRowsEqualsThatRowAlone) {
-  Machine machine(on_cpu());
-  Backend& backend = *machine.backend;
+  DeviceContext device(on_cpu());
+  Backend& backend = *device.backend;
   constexpr int64_t kRows = 48 * 1024, kVocabulary = 50257, kWidth = 2;
   std::vector<float> x(kRows * kWidth), weight(kVocabulary * kWidth), losses(kRows);
   std::vector<int32_t> targets(kRows, kVocabulary - 1);

@@ -41,14 +41,14 @@ inline Model tiny_model(const std::string& family, const std::string& changes = 
 }
 
 // Writes the model as a published one would be.
-inline void save_with_random_weights(Model model, Machine& machine, uint64_t seed, const Path& folder) {
+inline void save_with_random_weights(Model model, DeviceContext& device, uint64_t seed, const Path& folder) {
   train_everything(model.graph());
   make_folder(folder);
-  save_model(model, model.make_store(*machine.backend, machine.threads, seed), folder);
+  save_model(model, model.make_store(*device.backend, device.threads, seed), folder);
 }
 
 // The same arithmetic on every machine.
-inline MachineOptions on_cpu(int threads = 2) { return {"cpu", DType::f32, threads}; }
+inline DeviceOptions on_cpu(int threads = 2) { return {"cpu", DType::f32, threads}; }
 
 inline std::vector<TokenId> random_ids(int64_t count, uint64_t key) {
   std::vector<TokenId> ids(count);

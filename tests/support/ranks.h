@@ -34,7 +34,7 @@ class ThreadTransport final : public Transport {
     post_.changed.notify_all();
   }
 
-  void exchange(std::span<const Parcel> parcels, double patience) override {
+  void exchange(std::span<const Parcel> parcels, double timeout) override {
     std::unique_lock lock(post_.mutex);
     for (int peer = 0; peer < size_; ++peer) {
       const std::span<const std::byte> out = parcels[peer].out;
@@ -44,7 +44,7 @@ class ThreadTransport final : public Transport {
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_ || parcels[peer].in.empty()) continue;
       auto& box = post_.boxes[{peer, rank_}];
-      post_.changed.wait_for(lock, std::chrono::duration<double>(patience),
+      post_.changed.wait_for(lock, std::chrono::duration<double>(timeout),
                              [&] { return !box.empty() || post_.closed; });
       if (box.empty()) fail("rank {} gave no answer", peer);
       if (box.front().size() != parcels[peer].in.size()) fail("rank {} is out of step", peer);
@@ -68,7 +68,7 @@ inline void on_ranks(int size, const std::function<void(const std::shared_ptr<Ra
   for (int rank = 0; rank < size; ++rank) {
     threads.emplace_back([&, rank] {
       const auto ranks = std::make_shared<Ranks>(std::make_unique<ThreadTransport>(post, rank, size));
-      ranks->set_patience(30);
+      ranks->set_timeout(30);
       try {
         job(ranks);
       } catch (...) {

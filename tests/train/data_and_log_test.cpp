@@ -64,7 +64,7 @@ TEST(Blend, HoldsItsWeightsAndCountsEachMembersSamples) {
     const int64_t sum = std::accumulate(weights.begin(), weights.end(), int64_t{0});
     const Blend blend(weights);
     for (int64_t sample = 0; sample < sum; ++sample) {
-      const Blend::Draw draw = blend.at(sample);
+      const Blend::SamplingParams draw = blend.at(sample);
       ASSERT_EQ(draw.count, counts[draw.member]++);
       ASSERT_NEAR(counts[draw.member], (sample + 1.0) * weights[draw.member] / sum,
                   std::log2(weights.size()));

@@ -29,11 +29,11 @@ std::vector<Example> eight_examples(uint64_t key) {
 
 using Weights = std::map<std::string, std::vector<float>>;
 
-Weights random_weights(const Model& model, uint64_t key, float deviation) {
+Weights random_weights(const Model& model, uint64_t key, float init_std) {
   Weights weights;
   for (const Parameter& parameter : model.graph().parameters) {
     std::vector<float>& values = weights[parameter.name()] = std::vector<float>(parameter.size());
-    fill_normal(values.data(), 0, parameter.size(), random_bits(key, hash_text(parameter.name())), deviation);
+    fill_normal(values.data(), 0, parameter.size(), random_bits(key, hash_text(parameter.name())), init_std);
   }
   return weights;
 }
@@ -70,10 +70,10 @@ struct Fp8Run {
   ParameterStore store;
   Trainer trainer;
 
-  Fp8Run(Machine& machine, const Model& model, const Weights& weights, const TrainOptions& options)
-      : store(*machine.backend, model.graph().parameters, source_of(weights), machine.ranks.get(),
+  Fp8Run(DeviceContext& device, const Model& model, const Weights& weights, const TrainOptions& options)
+      : store(*device.backend, model.graph().parameters, source_of(weights), device.ranks.get(),
               options.zero.value_or(0)),
-        trainer(machine, store, plan_training(model.graph(), machine, options, kLength, true), options) {}
+        trainer(device, store, plan_training(model.graph(), device, options, kLength, true), options) {}
 
   StepResult step(uint64_t key) {
     trainer.launch(trainer.pack_step(eight_examples(key), 1), 0.03);
@@ -88,18 +88,18 @@ struct Fp8Run {
   }
 };
 
-MachineOptions in_fp8(std::shared_ptr<Ranks> ranks = nullptr) {
-  return {.device = "cpu", .arithmetic = DType::e4m3, .threads = 1, .ranks = std::move(ranks)};
+DeviceOptions in_fp8(std::shared_ptr<Ranks> ranks = nullptr) {
+  return {.device = "cpu", .compute_dtype = DType::e4m3, .threads = 1, .ranks = std::move(ranks)};
 }
 
 TEST(Fp8, EachTrainedWeightIsCastOnceAStepAndAFrozenOneOnceARun) {
-  Machine machine(in_fp8());
+  DeviceContext device(in_fp8());
   for (const bool adapted : {false, true}) {
     const Model model = fp8_model(adapted);
     for (const int64_t micro_batches : {1, 8}) {
       std::vector<std::vector<double>> losses;
       for (const Recompute recompute : {Recompute::none, Recompute::cheap, Recompute::blocks}) {
-        Fp8Run run(machine, model, random_weights(model, 1, 0.2f),
+        Fp8Run run(device, model, random_weights(model, 1, 0.2f),
                    {.max_tokens = 8 * kLength / micro_batches, .recompute = recompute});
         ASSERT_EQ(std::ssize(run.trainer.pack_step(eight_examples(0), 1).batches), micro_batches);
         losses.push_back({run.step(0).loss});
@@ -117,8 +117,8 @@ TEST(Fp8, EachTrainedWeightIsCastOnceAStepAndAFrozenOneOnceARun) {
 }
 
 TEST(Fp8, AFrozenWeightOfABlockHasNoOtherCopy) {
-  const Machine machine(in_fp8());
-  const TrainPlan plan = plan_training(fp8_model(true).graph(), machine, {}, kLength, true);
+  const DeviceContext device(in_fp8());
+  const TrainPlan plan = plan_training(fp8_model(true).graph(), device, {}, kLength, true);
   for (const Program& program : {plan.program, *plan.validation}) {
     std::vector<Form> forms;
     for (const ParameterForm& copy : copies_read_by(program)) {
@@ -130,9 +130,9 @@ TEST(Fp8, AFrozenWeightOfABlockHasNoOtherCopy) {
 }
 
 TEST(Fp8, OtherWidthsStayInBf16AndTheLogSaysSoOnce) {
-  const Machine machine(in_fp8());
+  const DeviceContext device(in_fp8());
   testing::internal::CaptureStderr();
-  const TrainPlan plan = plan_training(fp8_model(false, 40).graph(), machine, {}, kLength, true);
+  const TrainPlan plan = plan_training(fp8_model(false, 40).graph(), device, {}, kLength, true);
   EXPECT_EQ(testing::internal::GetCapturedStderr(),
             "model.layers.0.mlp.down_proj and 1 more stay in bf16, because FP8 needs widths that are "
             "multiples of 16.\n");
@@ -145,9 +145,9 @@ TEST(Fp8, OtherWidthsStayInBf16AndTheLogSaysSoOnce) {
 }
 
 // A store that has just been made has nothing cached, so it stands for a run with caching off.
-void interleave(Machine& machine, const Model& model, const TrainOptions& options, uint64_t seed) {
+void interleave(DeviceContext& device, const Model& model, const TrainOptions& options, uint64_t seed) {
   Weights weights = random_weights(model, seed, 0.2f);
-  Fp8Run run(machine, model, weights, options);
+  Fp8Run run(device, model, weights, options);
   for (uint64_t turn = 0; turn < 12; ++turn) {
     const uint64_t key = random_bits(seed, turn);
     SCOPED_TRACE(testing::Message() << "seed " << seed << ", turn " << turn);
@@ -157,7 +157,7 @@ void interleave(Machine& machine, const Model& model, const TrainOptions& option
       run.store.load(source_of(weights));
       continue;
     }
-    Fp8Run uncached(machine, model, weights, options);
+    Fp8Run uncached(device, model, weights, options);
     if (key % 6 == 2) {
       EXPECT_EQ(run.trainer.evaluate(eight_examples(key)), uncached.trainer.evaluate(eight_examples(key)));
       continue;
@@ -177,8 +177,8 @@ TEST(Fp8, StepsLoadsMergesAndGathersInAnyOrderEqualARunWithoutCaching) {
                                .recompute = static_cast<Recompute>(seed % 3),
                                .zero = std::max<int64_t>(layout - 1, 0)};
     on_ranks(layout == 0 ? 1 : 2 + static_cast<int>(seed / 15), [&](const std::shared_ptr<Ranks>& ranks) {
-      Machine machine(in_fp8(ranks));
-      interleave(machine, model, options, seed);
+      DeviceContext device(in_fp8(ranks));
+      interleave(device, model, options, seed);
     });
   }
 }
@@ -187,8 +187,8 @@ TEST(Fp8, StepsLoadsMergesAndGathersInAnyOrderEqualARunWithoutCaching) {
 TEST(Fp8, EveryZeroStageGivesTheFirstStepOfOneRank) {
   const Model model = fp8_model(false);
   const auto first_step = [&](const std::shared_ptr<Ranks>& ranks, int64_t stage) {
-    Machine machine(in_fp8(ranks));
-    return Fp8Run(machine, model, random_weights(model, 1, 0.2f), {.max_tokens = kLength, .zero = stage})
+    DeviceContext device(in_fp8(ranks));
+    return Fp8Run(device, model, random_weights(model, 1, 0.2f), {.max_tokens = kLength, .zero = stage})
         .step(0);
   };
   const StepResult alone = first_step(nullptr, 0);

@@ -18,8 +18,8 @@ namespace {
 
 using testing::HasSubstr;
 
-MachineOptions on_rank(const std::shared_ptr<Ranks>& ranks, DType arithmetic = DType::f32) {
-  return {.device = "cpu", .arithmetic = arithmetic, .threads = 1, .ranks = ranks};
+DeviceOptions on_rank(const std::shared_ptr<Ranks>& ranks, DType compute_dtype = DType::f32) {
+  return {.device = "cpu", .compute_dtype = compute_dtype, .threads = 1, .ranks = ranks};
 }
 
 RC_GTEST_PROP(Collectives, EveryRankGetsTheSum, ()) {
@@ -41,7 +41,7 @@ RC_GTEST_PROP(Collectives, EveryRankGetsTheSum, ()) {
 struct Job {
   std::string family = "llama", changes = "{}";
   bool lora = false;
-  DType arithmetic = DType::f32;
+  DType compute_dtype = DType::f32;
   Recompute recompute = Recompute::none;
 };
 
@@ -55,7 +55,7 @@ std::vector<float> outcome_of(const Job& job, int size, int64_t stage) {
   }
   std::vector<std::vector<float>> outcomes(size);
   on_ranks(size, [&](const std::shared_ptr<Ranks>& ranks) {
-    Machine machine(on_rank(ranks, job.arithmetic));
+    DeviceContext device(on_rank(ranks, job.compute_dtype));
     Model model = tiny_model(job.family, job.changes);
     job.lora ? add_adapter(model, {.dropout = 0.1}) : train_everything(model.graph());
     const TrainOptions options{.batch = 4,
@@ -64,9 +64,9 @@ std::vector<float> outcome_of(const Job& job, int size, int64_t stage) {
                                .zero = stage,
                                .weight_decay = 0.1,
                                .epsilon = 1e-3};
-    ParameterStore store(*machine.backend, model.graph().parameters, make_source({}, 1, machine.threads),
+    ParameterStore store(*device.backend, model.graph().parameters, make_source({}, 1, device.threads),
                          ranks.get(), stage);
-    Trainer trainer(machine, store, plan_training(model.graph(), machine, options, 208, true), options);
+    Trainer trainer(device, store, plan_training(model.graph(), device, options, 208, true), options);
     std::vector<float>& outcome = outcomes[ranks->rank()];
     for (const size_t count : {4, 3}) {
       trainer.launch(trainer.pack_step(std::span(examples).first(count), 1), 0.01);
@@ -105,17 +105,17 @@ TEST(Zero, EveryStageOnAnyNumberOfRanksTrainsLikeOneRank) {
 
 // With one micro-batch on each rank, the stages add the same numbers in the same order.
 TEST(Zero, WeightsThatTravelInSixteenBitsAreRoundedOnlyOnce) {
-  const Job job{.changes = R"({"tie_word_embeddings": true})", .arithmetic = DType::bf16};
+  const Job job{.changes = R"({"tie_word_embeddings": true})", .compute_dtype = DType::bf16};
   const float whole = outcome_of(job, 4, 0)[0];
   for (const int64_t stage : {1, 3}) EXPECT_EQ(outcome_of(job, 4, stage)[0], whole);
 }
 
 TEST(LossScale, AnOverflowOnOneRankSkipsTheStepOnAllAndFollowsMegatronsRules) {
   on_ranks(3, [&](const std::shared_ptr<Ranks>& ranks) {
-    Machine machine(on_rank(ranks, DType::f16));
-    const Parameter gain{Parameter::Role::vector, 1, 1, {{"gain"}}, {Initial::Kind::constant, 1}, true};
-    ParameterStore store(*machine.backend, {gain}, make_source({}, 0, machine.threads), ranks.get(), 1);
-    Optimizer optimizer(machine, store,
+    DeviceContext device(on_rank(ranks, DType::f16));
+    const Parameter weight{Parameter::Role::vector, 1, 1, {{"gain"}}, {Initial::Kind::constant, 1}, true};
+    ParameterStore store(*device.backend, {weight}, make_source({}, 0, device.threads), ranks.get(), 1);
+    Optimizer optimizer(device, store,
                         {.loss_scaling = {.initial = 16, .least = 4, .window = 2, .hysteresis = 2}});
     std::vector<float> scales;
     for (const bool overflows : {true, false, true, true, true, false, false, true}) {
@@ -148,7 +148,7 @@ class Resuming : public testing::Test {
   RunResult launch(const Launch& how) {
     RunResult result;
     on_ranks(how.ranks, [&](const std::shared_ptr<Ranks>& ranks) {
-      Machine machine(on_rank(ranks));
+      DeviceContext device(on_rank(ranks));
       Model model = tiny_model("gpt2", R"({"resid_pdrop": 0.1, "n_layer": 1, "n_positions": 16})");
       train_everything(model.graph());
       RunOptions own = options;
@@ -161,7 +161,7 @@ class Resuming : public testing::Test {
           .at = [](const Pick& pick) { return fully_trained(random_ids(12, pick.example)); },
           .longest = 11,
           .validation = validation};
-      const RunResult mine = train(machine, model, data, own, "", [&](const ParameterStore& store) {
+      const RunResult mine = train(device, model, data, own, "", [&](const ParameterStore& store) {
         weights.clear();
         for (int32_t i = 0; i < std::ssize(store.parameters()); ++i) {
           for (const float weight : store.read(i)) weights.push_back(weight);
@@ -247,9 +247,9 @@ TEST_F(Resuming, AStopInsideAStepOrAValidationLosesNothing) {
     validation.resize(7, validation[0]);
     const std::vector<float> expected = unbroken({.ranks = ranks, .max_tokens = 11});
     std::atomic<int> asked;
-    int patience = 0, stops = 0;
-    options.should_stop = [&] { return ++asked > patience; };
-    for (; asked = 0, launch({.ranks = ranks, .max_tokens = 11}).stopped_early; ++stops) ++patience;
+    int timeout = 0, stops = 0;
+    options.should_stop = [&] { return ++asked > timeout; };
+    for (; asked = 0, launch({.ranks = ranks, .max_tokens = 11}).stopped_early; ++stops) ++timeout;
     EXPECT_GT(stops, 6);
     EXPECT_TRUE(weights == expected);
     options.should_stop = {};
@@ -318,13 +318,13 @@ TEST_F(Resuming, StepOneMillionIsReachedWithoutReplay) {
   options.train.steps = 1000002;
   launch({.stop_after = 1});
   {
-    Machine machine(on_cpu(1));
+    DeviceContext device(on_cpu(1));
     Model model = tiny_model("gpt2", R"({"n_layer": 1, "n_positions": 16})");
     train_everything(model.graph());
-    ParameterStore store = model.make_store(*machine.backend, machine.threads, 0);
-    Checkpoint late = find_checkpoint(options.out, *machine.ranks).value();
+    ParameterStore store = model.make_store(*device.backend, device.threads, 0);
+    Checkpoint late = find_checkpoint(options.out, *device.ranks).value();
     late.state.step = 1000000;
-    save_checkpoint(options.out, late, store, Optimizer(machine, store, {}), *machine.ranks, 1);
+    save_checkpoint(options.out, late, store, Optimizer(device, store, {}), *device.ranks, 1);
   }
   EXPECT_EQ(launch({}).steps, 1000002);
   EXPECT_EQ(log_in(options.out).size(), 5);

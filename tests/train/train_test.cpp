@@ -45,7 +45,7 @@ TEST(Schedule, WarmsUpThenDecays) {
 }
 
 TEST(Trainer, AStepDoesNotDependOnHowItIsSplit) {
-  Machine machine(on_cpu());
+  DeviceContext device(on_cpu());
   Model model = tiny_model("gpt2", R"({"attn_pdrop": 0.1, "resid_pdrop": 0.1})");
   train_everything(model.graph());
   std::vector<Example> examples;
@@ -56,8 +56,8 @@ TEST(Trainer, AStepDoesNotDependOnHowItIsSplit) {
   // Loss, norm and weights after a whole step and a short last one.
   const auto train_with = [&](int64_t max_tokens, size_t micro_batches) {
     const TrainOptions options{.batch = 4, .max_tokens = max_tokens, .epsilon = 1e-4};
-    ParameterStore store = model.make_store(*machine.backend, machine.threads, 1);
-    Trainer trainer(machine, store, plan_training(model.graph(), machine, options, 209, false), options);
+    ParameterStore store = model.make_store(*device.backend, device.threads, 1);
+    Trainer trainer(device, store, plan_training(model.graph(), device, options, 209, false), options);
     EXPECT_EQ(trainer.pack_step(examples, 1).batches.size(), micro_batches);
     std::vector<float> outcome;
     for (const size_t count : {4, 3}) {
@@ -74,11 +74,11 @@ TEST(Trainer, AStepDoesNotDependOnHowItIsSplit) {
 }
 
 TEST(Optimizer, SmallUpdatesAddUpUnderBf16AndBadStepsChangeNothing) {
-  Machine machine({"cpu", DType::bf16, 1});
-  const Parameter gain{Parameter::Role::vector,      1,    1,          {{"gain"}},
-                       {Initial::Kind::constant, 1}, true, DType::bf16};
-  ParameterStore store(*machine.backend, {gain}, make_source({}, 0, machine.threads));
-  Optimizer optimizer(machine, store, {.weight_decay = 0.5});
+  DeviceContext device({"cpu", DType::bf16, 1});
+  const Parameter weight{Parameter::Role::vector,      1,    1,          {{"gain"}},
+                         {Initial::Kind::constant, 1}, true, DType::bf16};
+  ParameterStore store(*device.backend, {weight}, make_source({}, 0, device.threads));
+  Optimizer optimizer(device, store, {.weight_decay = 0.5});
   const auto step = [&](float gradient) {
     *store.gradient(0).row(0) += gradient;
     optimizer.launch(1e-5);
@@ -91,21 +91,21 @@ TEST(Optimizer, SmallUpdatesAddUpUnderBf16AndBadStepsChangeNothing) {
 }
 
 TEST(Plan, AModelThatCannotFitIsRefusedWithItsNeeds) {
-  const Machine machine(on_cpu());
+  const DeviceContext device(on_cpu());
   Model model =
       Model::from_config(config_of(Shape{.layers = 200, .hidden = 32768, .vocabulary = 1000}), "huge");
   train_everything(model.graph());
-  const TrainPlan plan = plan_training(model.graph(), machine, {}, 128, false);
+  const TrainPlan plan = plan_training(model.graph(), device, {}, 128, false);
   EXPECT_EQ(plan.program.options.recompute, Recompute::blocks);
-  EXPECT_THAT([&] { require_fit(plan, machine); }, refuses_with("GiB", "optimizer", "--method lora"));
-  EXPECT_THAT([&] { plan_training(model.graph(), machine, {.max_tokens = 64}, 128, false); },
+  EXPECT_THAT([&] { require_fit(plan, device); }, refuses_with("GiB", "optimizer", "--method lora"));
+  EXPECT_THAT([&] { plan_training(model.graph(), device, {.max_tokens = 64}, 128, false); },
               refuses_with("--max-tokens 64", "128"));
 }
 
 class Runs : public testing::Test {
  protected:
   Runs() {
-    save_with_random_weights(tiny_model("llama"), machine, 1, folder / "base");
+    save_with_random_weights(tiny_model("llama"), device, 1, folder / "base");
     options.model = folder / "base";
     options.data = {folder.write("rows.jsonl",
                                  "{\"prompt\": \"hi\", \"completion\": \"yo\"}\n{\"prompt\": \"count\", "
@@ -121,8 +121,8 @@ class Runs : public testing::Test {
   }
 
   Sample answer(const Model& model, const std::string& prompt) {
-    ParameterStore store = model.make_store(*machine.backend, machine.threads, 0);
-    Generator generator(machine, model, store, plan_decoding(model, machine, {1, 64}));
+    ParameterStore store = model.make_store(*device.backend, device.threads, 0);
+    Generator generator(device, model, store, plan_decoding(model, device, {1, 64}));
     Sample result;
     generator.submit({.prompt = encode_prompt(prompt, model.text),
                       .sampling = {.max_new_tokens = 12},
@@ -131,7 +131,7 @@ class Runs : public testing::Test {
     return result;
   }
 
-  Machine machine{on_cpu()};
+  DeviceContext device{on_cpu()};
   TempFolder folder;
   FinetuneOptions options;
 };
@@ -141,7 +141,7 @@ TEST_F(Runs, AnOverfitModelGivesItsAnswersAndThenStops) {
   for (const Method method : {Method::lora, Method::full}) {
     options.method = method;
     options.run.out = folder / (method == Method::lora ? "adapter" : "whole");
-    finetune(machine, options);
+    finetune(device, options);
     const Model model =
         method == Method::lora ? load_with_adapter({"", options.run.out}) : load_model(options.run.out);
     EXPECT_EQ(answer(model, "hi").text, "yo");
@@ -152,13 +152,13 @@ TEST_F(Runs, AnOverfitModelGivesItsAnswersAndThenStops) {
 
 TEST_F(Runs, TheSameCommandGivesTheSameBitsAndDoesNotOverwriteUnasked) {
   options.lora.dropout = 0.1;
-  finetune(machine, options);
+  finetune(device, options);
   const std::string first = read_file(folder / "out/adapter_model.safetensors");
-  EXPECT_THAT([&] { finetune(machine, options); }, refuses_with("--overwrite"));
+  EXPECT_THAT([&] { finetune(device, options); }, refuses_with("--overwrite"));
   options.run.overwrite = true;
   options.validation_data = options.data;
   options.run.train.validate_every = 1;
-  finetune(machine, options);
+  finetune(device, options);
   EXPECT_TRUE(read_file(folder / "out/adapter_model.safetensors") == first);
   EXPECT_EQ(metrics().size(), 7);
   EXPECT_EQ(metrics()[3]["weight_refreshes"], 0);
@@ -167,7 +167,7 @@ TEST_F(Runs, TheSameCommandGivesTheSameBitsAndDoesNotOverwriteUnasked) {
 TEST_F(Runs, AStoppedRunKeepsWhatItLearnt) {
   int asked = 0;
   options.run.should_stop = [&] { return ++asked > 2; };
-  const RunResult result = finetune(machine, options);
+  const RunResult result = finetune(device, options);
   EXPECT_TRUE(result.stopped_early);
   EXPECT_EQ(result.steps, 2);
   EXPECT_NO_THROW(load_with_adapter({"", options.run.out}));
@@ -176,18 +176,18 @@ TEST_F(Runs, AStoppedRunKeepsWhatItLearnt) {
 TEST_F(Runs, ADivergedRunFailsAndNeverLogsZero) {
   options.method = Method::full;
   options.run.train = {.batch = 2, .steps = 20, .learning_rate = 1e30, .weight_decay = 1};
-  EXPECT_THAT([&] { finetune(machine, options); }, testing::ThrowsMessage<Error>(HasSubstr("diverged")));
+  EXPECT_THAT([&] { finetune(device, options); }, testing::ThrowsMessage<Error>(HasSubstr("diverged")));
   EXPECT_TRUE(metrics().back()["grad_norm"].is_null());
   for (const Json& row : metrics()) EXPECT_NE(row["loss"], 0);
   EXPECT_FALSE(std::filesystem::exists(folder / "out/model.safetensors"));
   options.run.train.steps = 3;
-  EXPECT_THAT([&] { finetune(machine, options); }, testing::ThrowsMessage<Error>(HasSubstr("last step")));
+  EXPECT_THAT([&] { finetune(device, options); }, testing::ThrowsMessage<Error>(HasSubstr("last step")));
 }
 
 TEST_F(Runs, ADryRunMarksTrainedTokensAndWritesNothing) {
   options.run.dry_run = true;
   EXPECT_THAT(
-      finetune(machine, options).report,
+      finetune(device, options).report,
       testing::AllOf(HasSubstr("hi⟦yo<|endoftext|>⟧"), HasSubstr("11 trained"), HasSubstr("activations")));
   EXPECT_FALSE(std::filesystem::exists(folder / "out"));
 }
@@ -195,12 +195,12 @@ TEST_F(Runs, ADryRunMarksTrainedTokensAndWritesNothing) {
 TEST_F(Runs, AnEndTokenThatTheBaseNeverLearntIsNoticedBeforeTraining) {
   Model model = tiny_model("llama", R"({"vocab_size": 277})");
   train_everything(model.graph());
-  ParameterStore store = model.make_store(*machine.backend, machine.threads, 1);
+  ParameterStore store = model.make_store(*device.backend, device.threads, 1);
   options.run.dry_run = true;
   const auto warnings = [&] {
     save_model(model, store, options.model);
     testing::internal::CaptureStderr();
-    finetune(machine, options);
+    finetune(device, options);
     return testing::internal::GetCapturedStderr();
   };
   EXPECT_EQ(warnings(), "");
@@ -220,7 +220,7 @@ TEST_F(Runs, PretrainingLearnsAText) {
                                     .validation_share = 0.1,
                                     .sequence_length = 32}};
     run.run = {{.batch = 8, .steps = 200, .learning_rate = 0.01}, folder / arch};
-    EXPECT_LT(pretrain(machine, run).validation_loss.value(), 0.3);
+    EXPECT_LT(pretrain(device, run).validation_loss.value(), 0.3);
     EXPECT_EQ(answer(load_model(folder / arch), "the lathe t").text, "urns the woo");
   }
 }

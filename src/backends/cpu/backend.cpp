@@ -26,25 +26,27 @@ class CpuBackend final : public HostBackend {
                        threads, threads == 1 ? "" : "s");
   }
 
-  DType default_arithmetic() const override { return context_.simd.native_bf16 ? DType::bf16 : DType::f32; }
+  DType default_compute_dtype() const override {
+    return context_.simd.native_bf16 ? DType::bf16 : DType::f32;
+  }
 
   // Products round their inputs to the arithmetic, and everything else stays in f32. That is where bf16
   // gains. fp16 gains nothing, but overflows and underflows as it does on a GPU.
   DType activation_type(DType) const override { return DType::f32; }
 
   // Keys are stored in pairs of columns.
-  DType cache_type(const Heads& heads, DType arithmetic) const override {
-    return arithmetic == DType::bf16 && heads.width % 2 == 0 ? DType::bf16 : DType::f32;
+  DType cache_type(const Heads& heads, DType compute_dtype) const override {
+    return compute_dtype == DType::bf16 && heads.width % 2 == 0 ? DType::bf16 : DType::f32;
   }
 
-  Form weight_form(WeightUse use, DType stored, DType arithmetic) const override {
+  Form weight_form(WeightUse use, DType stored, DType compute_dtype) const override {
     if (use == WeightUse::low_rank) return {DType::f32};
     if (is_quantized(stored)) return {stored, Layout::packed};
-    const DType dtype = arithmetic == DType::f32 ? stored : arithmetic;
+    const DType dtype = compute_dtype == DType::f32 ? stored : compute_dtype;
     // One copy of a 16-bit checkpoint serves both directions, at a fiftieth of our tiles' time for turning it
     // over. AMX would wait for that.
     const bool turned_in_use = dtype == DType::bf16 && stored != DType::f32 && !context_.library;
-    return {dtype, use == WeightUse::product || turned_in_use ? Layout::packed : Layout::packed_transposed};
+    return {dtype, use == WeightUse::matmul || turned_in_use ? Layout::packed : Layout::packed_transposed};
   }
 
   int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const override {

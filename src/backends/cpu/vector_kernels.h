@@ -65,7 +65,7 @@ struct NormRow {
   bool centre;
   float epsilon;
   int64_t width;
-  const float* gain;
+  const float* weight;
 };
 
 struct RescaleRow {
@@ -124,16 +124,16 @@ struct VectorKernels {
   void (*rescale_backward)(const RescaleRow&, const float* x, const float* dy, float* dx, float* d_scale,
                            float* d_bias);
 
-  // bias, d_sum, d_gain and d_bias may be null.
+  // bias, d_sum, d_weight and d_bias may be null.
   void (*norm)(const NormRow&, const float* x, const float* bias, float* y);
   void (*norm_backward)(const NormRow&, const float* x, const float* dy, const float* d_sum, float* dx,
-                        float* d_gain, float* d_bias);
+                        float* d_weight, float* d_bias);
 
   // One tile of a running softmax: scores become exp(score - largest), and `sum` and `output` follow the new
   // largest.
   void (*softmax_tile)(const ScoreRow&, float* largest, float* sum, float* output, int64_t width);
   // Scores become weights; the weights' gradients become the scores'.
-  void (*softmax_backward)(const ScoreRow&, float log_sum, float expected, float* gradients);
+  void (*softmax_backward)(const ScoreRow&, float logsumexp, float expected, float* gradients);
   float (*largest)(const float* x, int64_t count);
   // y = exp((x - shift) * factor); returns the sum.
   double (*exponentiate)(const float* x, float shift, float factor, int64_t count, float* y);

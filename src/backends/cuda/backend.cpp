@@ -117,9 +117,9 @@ class CudaBackend final : public Backend {
   std::string name() const override { return "cuda"; }
   std::string description() const override { return fmt::format("cuda ({})", title_); }
 
-  DType default_arithmetic() const override { return DType::bf16; }
-  DType activation_type(DType arithmetic) const override {
-    if (!is_fp8(arithmetic)) return arithmetic;
+  DType default_compute_dtype() const override { return DType::bf16; }
+  DType activation_type(DType compute_dtype) const override {
+    if (!is_fp8(compute_dtype)) return compute_dtype;
     if (context_.device.architecture < kFirstWithFp8) {
       fail_input(
           "--dtype fp8 needs a GPU of capability 8.9 (Ada or Hopper) or later, and this one is older ({}). "
@@ -132,12 +132,12 @@ class CudaBackend final : public Backend {
           "-DCMAKE_CUDA_ARCHITECTURES={}.",
           context_.device.architecture);
     }
-    return outside_fp8(arithmetic);
+    return outside_fp8(compute_dtype);
   }
 
   // cuBLASLt wants both factors in one type.
-  Form weight_form(WeightUse, DType stored, DType arithmetic) const override {
-    return {is_quantized(stored) ? stored : arithmetic};
+  Form weight_form(WeightUse, DType stored, DType compute_dtype) const override {
+    return {is_quantized(stored) ? stored : compute_dtype};
   }
   int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const override {
     return form == kFp8Weight ? fp8_weight_bytes(rows, cols) : plain_bytes(rows, cols, form.dtype);
@@ -151,14 +151,14 @@ class CudaBackend final : public Backend {
   }
 
   // At the highest clock. Cards of the other architectures differ among themselves.
-  double peak_flops(DType arithmetic) const override {
+  double peak_flops(DType compute_dtype) const override {
     const int architecture = context_.device.architecture;
     const double tensor = architecture == 80    ? 2048
                           : architecture == 90  ? 4096
                           : architecture == 100 ? 8192
                                                 : 0;
-    const double per_clock = arithmetic != DType::f32 ? tensor : architecture == 80 ? 128 : 256;
-    return (is_fp8(arithmetic) ? 2 : 1) * per_clock * context_.device.processors * clock_hertz_;
+    const double per_clock = compute_dtype != DType::f32 ? tensor : architecture == 80 ? 128 : 256;
+    return (is_fp8(compute_dtype) ? 2 : 1) * per_clock * context_.device.processors * clock_hertz_;
   }
 
   int64_t available_memory() const override {

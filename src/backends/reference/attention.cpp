@@ -11,7 +11,7 @@ struct Query {
   int64_t row, head, sequence_start, first_row, end_row;
   int64_t column, key_column, value_column;
   std::vector<double> weights;  // softmax, by row - first_row
-  double log_sum = 0;
+  double logsumexp = 0;
 };
 
 Query make_query(const AttentionOp& op, const Matrix& qkv, int64_t start, int64_t row, int64_t head) {
@@ -33,8 +33,8 @@ Query make_query(const AttentionOp& op, const Matrix& qkv, int64_t start, int64_
     largest = std::max(largest, q.weights.back());
   }
   for (const double score : q.weights) sum += std::exp(score - largest);
-  q.log_sum = largest + std::log(sum);
-  for (double& score : q.weights) score = std::exp(score - q.log_sum);
+  q.logsumexp = largest + std::log(sum);
+  for (double& score : q.weights) score = std::exp(score - q.logsumexp);
   return q;
 }
 
@@ -65,13 +65,13 @@ void add_values(const AttentionOp& op, const Matrix& qkv, const Tensor& row_keys
 
 void run(const AttentionOp& op, const Args<AttentionOp>& t) {
   const Matrix qkv(t.qkv);
-  Matrix y(t.y.rows, t.y.cols), log_sum(t.y.rows, op.heads.query);
+  Matrix y(t.y.rows, t.y.cols), logsumexp(t.y.rows, op.heads.query);
   each_query(op, qkv, t.offsets, [&](const Query& q) {
-    log_sum(q.row, q.head) = q.log_sum;
+    logsumexp(q.row, q.head) = q.logsumexp;
     add_values(op, qkv, t.row_keys, q, y, q.row);
   });
   y.store(t.y);
-  log_sum.store(t.log_sum);
+  logsumexp.store(t.logsumexp);
 }
 
 void run(const AttentionBackwardOp& backward, const Args<AttentionBackwardOp>& t) {

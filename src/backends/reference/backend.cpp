@@ -11,7 +11,7 @@ class ReferenceBackend final : public HostBackend {
  public:
   std::string name() const override { return "reference"; }
   std::string description() const override { return "reference (double precision, for checking)"; }
-  DType default_arithmetic() const override { return DType::f32; }
+  DType default_compute_dtype() const override { return DType::f32; }
   DType activation_type(DType) const override { return DType::f32; }
   Form weight_form(WeightUse, DType stored, DType) const override { return {stored}; }
   int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const override {

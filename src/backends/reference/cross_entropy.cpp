@@ -6,7 +6,7 @@
 namespace lathe::reference {
 
 void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t) {
-  const Matrix x = Matrix(t.x).rounded(op.arithmetic), weight = Matrix(t.weight).rounded(op.arithmetic);
+  const Matrix x = Matrix(t.x).rounded(op.compute_dtype), weight = Matrix(t.weight).rounded(op.compute_dtype);
   const Matrix product = x * weight.transposed();
   const Matrix logits = t.logit_scale ? rescaled(product, t.logit_scale, t.logit_bias) : product;
   const double scale = t.dx ? *t.scale.row(0) : 0;

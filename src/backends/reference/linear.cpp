@@ -16,7 +16,7 @@ Matrix scaled_and_dropped(Matrix x, const Lora& lora, int64_t slice, const Tenso
 
 void run(const LinearOp& op, const Args<LinearOp>& t) {
   const Matrix x(t.x), bias(t.bias);
-  Matrix y = x.rounded(op.arithmetic) * Matrix(t.weight).rounded(op.arithmetic).transposed();
+  Matrix y = x.rounded(op.compute_dtype) * Matrix(t.weight).rounded(op.compute_dtype).transposed();
   if (t.bias) y.each([&](int64_t i, int64_t j) { y(i, j) += bias(0, j); });
   const int64_t rank = op.lora.rank;
   for (int64_t s = 0; s < std::ssize(op.lora.slices); ++s) {
@@ -31,10 +31,10 @@ void run(const LinearOp& op, const Args<LinearOp>& t) {
 }
 
 void run(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t) {
-  const DType arithmetic = op.forward.arithmetic;
+  const DType compute_dtype = op.forward.compute_dtype;
   const Matrix x(t.x), dy(t.dy);
-  Matrix dx = t.dx ? dy.rounded(arithmetic) * Matrix(t.weight).rounded(arithmetic) : Matrix(0, 0);
-  if (t.d_weight) (dy.rounded(arithmetic).transposed() * x.rounded(arithmetic)).add_to(t.d_weight);
+  Matrix dx = t.dx ? dy.rounded(compute_dtype) * Matrix(t.weight).rounded(compute_dtype) : Matrix(0, 0);
+  if (t.d_weight) (dy.rounded(compute_dtype).transposed() * x.rounded(compute_dtype)).add_to(t.d_weight);
   Matrix d_bias(1, dy.cols);
   dy.each([&](int64_t i, int64_t j) { d_bias(0, j) += dy(i, j); });
   d_bias.add_to(t.d_bias);

@@ -40,7 +40,7 @@ Tensor cached_state(const Args<LstmOp>& t, int64_t sequence, int64_t position) {
 void run(const LstmOp& op, const Args<LstmOp>& t) {
   const int64_t hidden = t.weight_hh.rows / 4, width = t.y.cols;
   const Matrix inputs =
-      Matrix(t.x).rounded(op.arithmetic) * Matrix(t.weight_ih).rounded(op.arithmetic).transposed();
+      Matrix(t.x).rounded(op.compute_dtype) * Matrix(t.weight_ih).rounded(op.compute_dtype).transposed();
   const Matrix recurrent = Matrix(t.weight_hh).transposed(), projection = Matrix(t.weight_hr).transposed();
   const Matrix bias_ih = row_or_zeros(t.bias_ih, 0, 4 * hidden),
                bias_hh = row_or_zeros(t.bias_hh, 0, 4 * hidden);
@@ -108,11 +108,12 @@ void run(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t) {
     store_row(dh, t.d_h0, s);
     store_row(dc, t.d_c0, s);
   }
-  const DType arithmetic = op.forward.arithmetic;
+  const DType compute_dtype = op.forward.compute_dtype;
   const auto add_gradient = [&](const Tensor& d_weight, const Matrix& d_result, const Matrix& input) {
-    if (d_weight) (d_result.rounded(arithmetic).transposed() * input.rounded(arithmetic)).add_to(d_weight);
+    if (d_weight)
+      (d_result.rounded(compute_dtype).transposed() * input.rounded(compute_dtype)).add_to(d_weight);
   };
-  if (t.dx) (d_gates.rounded(arithmetic) * Matrix(t.weight_ih).rounded(arithmetic)).store(t.dx);
+  if (t.dx) (d_gates.rounded(compute_dtype) * Matrix(t.weight_ih).rounded(compute_dtype)).store(t.dx);
   add_gradient(t.d_weight_ih, d_gates, Matrix(t.x));
   add_gradient(t.d_weight_hh, d_gates, earlier_h);
   add_gradient(t.d_weight_hr, d_projected, outputs);

@@ -8,7 +8,7 @@ namespace {
 
 struct Normalised {
   Matrix values;
-  Matrix inverse_deviation;  // [rows, 1]
+  Matrix rstd;  // [rows, 1]
 };
 
 Normalised normalise(const NormOp& op, const Matrix& x) {
@@ -18,9 +18,8 @@ Normalised normalise(const NormOp& op, const Matrix& x) {
     double mean = 0, variance = 0;
     for (int64_t j = 0; j < x.cols && op.kind == NormKind::layer; ++j) mean += x(i, j) / width;
     for (int64_t j = 0; j < x.cols; ++j) variance += std::pow(x(i, j) - mean, 2) / width;
-    result.inverse_deviation(i, 0) = 1 / std::sqrt(variance + op.epsilon);
-    for (int64_t j = 0; j < x.cols; ++j)
-      result.values(i, j) = (x(i, j) - mean) * result.inverse_deviation(i, 0);
+    result.rstd(i, 0) = 1 / std::sqrt(variance + op.epsilon);
+    for (int64_t j = 0; j < x.cols; ++j) result.values(i, j) = (x(i, j) - mean) * result.rstd(i, 0);
   }
   return result;
 }
@@ -30,29 +29,28 @@ Normalised normalise(const NormOp& op, const Matrix& x) {
 void run(const NormOp& op, const Args<NormOp>& t) {
   if (t.residual) run(AddOp{}, {t.x, t.residual, t.sum});
   Matrix y = normalise(op, Matrix(t.residual ? t.sum : t.x)).values;
-  const Matrix gain(t.gain), bias(t.bias);
-  y.each([&](int64_t i, int64_t j) { y(i, j) = y(i, j) * gain(0, j) + (t.bias ? bias(0, j) : 0); });
+  const Matrix weight(t.weight), bias(t.bias);
+  y.each([&](int64_t i, int64_t j) { y(i, j) = y(i, j) * weight(0, j) + (t.bias ? bias(0, j) : 0); });
   y.store(t.y);
 }
 
 void run(const NormBackwardOp& op, const Args<NormBackwardOp>& t) {
   const Normalised n = normalise(op.forward, Matrix(t.x));
-  const Matrix gain(t.gain), dy(t.dy), d_sum(t.d_sum);
+  const Matrix weight(t.weight), dy(t.dy), d_sum(t.d_sum);
   const auto width = static_cast<double>(dy.cols);
-  Matrix dx(dy.rows, dy.cols), d_gain(1, dy.cols), d_bias(1, dy.cols), mean(dy.rows, 1), along(dy.rows, 1);
+  Matrix dx(dy.rows, dy.cols), d_weight(1, dy.cols), d_bias(1, dy.cols), mean(dy.rows, 1), along(dy.rows, 1);
   dy.each([&](int64_t i, int64_t j) {
-    d_gain(0, j) += dy(i, j) * n.values(i, j);
+    d_weight(0, j) += dy(i, j) * n.values(i, j);
     d_bias(0, j) += dy(i, j);
-    if (op.forward.kind == NormKind::layer) mean(i, 0) += dy(i, j) * gain(0, j) / width;
-    along(i, 0) += dy(i, j) * gain(0, j) * n.values(i, j) / width;
+    if (op.forward.kind == NormKind::layer) mean(i, 0) += dy(i, j) * weight(0, j) / width;
+    along(i, 0) += dy(i, j) * weight(0, j) * n.values(i, j) / width;
   });
   dx.each([&](int64_t i, int64_t j) {
-    dx(i, j) =
-        (dy(i, j) * gain(0, j) - mean(i, 0) - n.values(i, j) * along(i, 0)) * n.inverse_deviation(i, 0);
+    dx(i, j) = (dy(i, j) * weight(0, j) - mean(i, 0) - n.values(i, j) * along(i, 0)) * n.rstd(i, 0);
     if (t.d_sum) dx(i, j) += d_sum(i, j);
   });
   dx.store(t.dx);
-  d_gain.add_to(t.d_gain);
+  d_weight.add_to(t.d_weight);
   d_bias.add_to(t.d_bias);
 }
 
@@ -62,7 +60,7 @@ void run(const HeadNormOp& op, const Args<HeadNormOp>& t) {
   for (int64_t head = 0; head < heads.query + heads.key_value; ++head) {
     const Tensor y = t.y.col_range(head * heads.width, heads.width);
     run(NormOp{NormKind::rms, op.epsilon},
-        {.x = y, .gain = head < heads.query ? t.query_gain : t.key_gain, .y = y});
+        {.x = y, .weight = head < heads.query ? t.query_weight : t.key_weight, .y = y});
   }
 }
 
@@ -74,10 +72,10 @@ void run(const HeadNormBackwardOp& op, const Args<HeadNormBackwardOp>& t) {
     const Tensor dx = t.d_qkv.col_range(head * heads.width, heads.width);
     run(NormBackwardOp{{NormKind::rms, op.forward.epsilon}},
         {.x = t.qkv.col_range(head * heads.width, heads.width),
-         .gain = query ? t.query_gain : t.key_gain,
+         .weight = query ? t.query_weight : t.key_weight,
          .dy = dx,
          .dx = dx,
-         .d_gain = query ? t.d_query_gain : t.d_key_gain});
+         .d_weight = query ? t.d_query_weight : t.d_key_weight});
   }
 }
 

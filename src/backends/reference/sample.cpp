@@ -23,7 +23,7 @@ void remove_below(Row& logits, double least) {
   for (double& logit : logits) logit = logit < least ? -HUGE_VAL : logit;
 }
 
-Row filtered(Row logits, const Draw& draw) {
+Row filtered(Row logits, const SamplingParams& draw) {
   Row sorted = logits;
   std::sort(sorted.rbegin(), sorted.rend());
   if (draw.top_k > 0 && draw.top_k < std::ssize(sorted)) {
@@ -44,7 +44,7 @@ Row filtered(Row logits, const Draw& draw) {
 void run(const SampleOp&, const Args<SampleOp>& t) {
   Matrix log_probs(t.draws.rows, 3);
   for (int64_t i = 0; i < t.draws.rows; ++i) {
-    Draw draw;
+    SamplingParams draw;
     std::memcpy(static_cast<void*>(&draw), t.draws.address(i, 0), sizeof draw);
     const Row raw(t.logits.row(draw.row), t.logits.row(draw.row) + t.logits.cols);
     Row logits = raw;

@@ -190,7 +190,7 @@ class NetworkWriter {
     const bool usual_yarn = type == "yarn" && rope.has("factor") && rope.number("factor") >= 1 &&
                             rope.flag("truncate", true) && rope.number("beta_fast", 32) == 32 &&
                             rope.number("beta_slow", 1) == 1;
-    double gain = op.scale;
+    double attention_factor = op.scale;
     if (type == "linear" || usual_yarn) {
       file_.add_text(key("rope.scaling.type"), type);
       file_.add_real(key("rope.scaling.factor"), rope.number("factor"));
@@ -202,9 +202,10 @@ class NetworkWriter {
       const char* length = "original_max_position_embeddings";
       file_.add_count(key("rope.scaling.original_context_length"),
                       config_.count(length, rope.count(length, model_.architecture.context_length)));
-      gain /= 1 + 0.1 * std::log(rope.number("factor"));
+      attention_factor /= 1 + 0.1 * std::log(rope.number("factor"));
     }
-    if (std::abs(gain - 1) > 1e-6) file_.add_real(key("rope.scaling.attn_factor"), gain);
+    if (std::abs(attention_factor - 1) > 1e-6)
+      file_.add_real(key("rope.scaling.attn_factor"), attention_factor);
   }
 
   // By how much each frequency is slowed, which expresses any scaling.

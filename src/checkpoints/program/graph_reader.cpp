@@ -14,20 +14,20 @@ constexpr int64_t kMostInstructions = 100000, kMostBlocks = 4096, kMostSlices = 
 
 // Builds the graph with the words that models use, so that every result has the width that its operands
 // imply.
-class ListingReader {
+class GraphReader {
  public:
-  ListingReader(int64_t context_length, std::string file)
+  GraphReader(int64_t context_length, std::string file)
       : a_{.context_length = context_length}, file_(std::move(file)) {}
 
-  Architecture run(const Json& listing) {
-    if (!listing.is_array() || listing.empty() || std::ssize(listing) > kMostInstructions)
+  Architecture run(const Json& instructions) {
+    if (!instructions.is_array() || instructions.empty() || std::ssize(instructions) > kMostInstructions)
       fail_input("{}: expected a list of 1 to {} instructions. Export the model again.", file_,
                  kMostInstructions);
-    for (const Json& line : listing) {
+    for (const Json& line : instructions) {
       const std::string where = fmt::format("{}: instruction {}", file_, results_.size());
       if (!line.is_object()) fail_input("{}: is not an object. Export the model again.", where);
       const Config c(line, where);
-      if ((c.text("op") == "logits") != (&line == &listing.back()))
+      if ((c.text("op") == "logits") != (&line == &instructions.back()))
         c.refuse("op", "logits must come last, and only there.");
       const Value value = build(c, line);
       results_.push_back({value, c.text("op") == "rope_table"});
@@ -187,8 +187,9 @@ class ListingReader {
 
 }  // namespace
 
-Architecture read_listing(const Json& listing, int64_t context_length, const std::string& file) {
-  return ListingReader(context_length, file).run(listing);
+Architecture read_serialized_graph(const Json& instructions, int64_t context_length,
+                                   const std::string& file) {
+  return GraphReader(context_length, file).run(instructions);
 }
 
 }  // namespace lathe

@@ -23,12 +23,12 @@ const char* activation_name(Activation function) {
 }
 
 // One entry() for each op that a model can hold.
-class ListingWriter {
+class GraphWriter {
  public:
-  explicit ListingWriter(const Graph& graph) : g_(graph) {}
+  explicit GraphWriter(const Graph& graph) : g_(graph) {}
 
   Json run() {
-    Json listing = Json::array();
+    Json instructions = Json::array();
     // The last two nodes pick the scored rows and multiply them by the head.
     const std::span<const Node> body = std::span(g_.nodes).first(g_.nodes.size() - 2);
     for (const Node& node : body) {
@@ -37,15 +37,15 @@ class ListingWriter {
       line.update(
           std::visit([&]<class Kind>(const Kind& op) { return this->entry(op, node.get<Kind>()); }, node.op));
       node.each_operand([&](Value value, char access) {
-        if (access == 'w') numbers_[value.id] = listing.size();
+        if (access == 'w') numbers_[value.id] = instructions.size();
       });
-      listing.push_back(std::move(line));
+      instructions.push_back(std::move(line));
     }
-    listing.push_back({{"op", "logits"},
-                       {"scope", g_.nodes.back().name},
-                       {"x", number(g_.nodes[body.size()].get<EmbeddingOp>().table)},
-                       {"table", table_entry(g_.nodes.back().get<LinearOp>().weight)}});
-    return listing;
+    instructions.push_back({{"op", "logits"},
+                            {"scope", g_.nodes.back().name},
+                            {"x", number(g_.nodes[body.size()].get<EmbeddingOp>().table)},
+                            {"table", table_entry(g_.nodes.back().get<LinearOp>().weight)}});
+    return instructions;
   }
 
  private:
@@ -77,7 +77,7 @@ class ListingWriter {
   }
   Json entry(const HeadNormOp& op, const Values<HeadNormOp>& t) const {
     return {{"x", number(t.qkv)},
-            {"key_module", module(t.key_gain)},
+            {"key_module", module(t.key_weight)},
             {"heads", heads_entry(op.heads)},
             {"epsilon", op.epsilon}};
   }
@@ -120,6 +120,6 @@ class ListingWriter {
 
 }  // namespace
 
-Json listing_of(const Architecture& architecture) { return ListingWriter(architecture.graph).run(); }
+Json serialize_graph(const Architecture& architecture) { return GraphWriter(architecture.graph).run(); }
 
 }  // namespace lathe

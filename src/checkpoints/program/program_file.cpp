@@ -71,7 +71,7 @@ void write_program_file(const Model& model, std::vector<TensorToWrite> weights, 
       {"config", saved_config(model, weights.front().dtype)},
       {"generation_config", saved_generation_config(model)},
       {"files", model.text.tokenizer ? add_tokenizer_files(*model.text.tokenizer, weights) : Json::object()},
-      {"instructions", listing_of(model.architecture)}};
+      {"instructions", serialize_graph(model.architecture)}};
   write_safetensors(path, weights, {{kProgramKey, to_line(program)}});
 }
 
@@ -91,8 +91,8 @@ Model read_program_file(const Path& path) {
               .pinned_name = name,
               .config = object_at("config"),
               .generation_config = object_at("generation_config"),
-              .architecture = read_listing(program.value("instructions", Json()), c.count("context_length"),
-                                           path.string()),
+              .architecture = read_serialized_graph(program.value("instructions", Json()),
+                                                    c.count("context_length"), path.string()),
               .tensors = std::move(file.tensors),
               .stop_tokens = c.section("generation_config").ids("eos_token_id")};
   take_tokenizer(model, c.section("files"));

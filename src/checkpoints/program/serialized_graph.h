@@ -9,9 +9,9 @@
 namespace lathe {
 
 // The graph has no adapter.
-Json listing_of(const Architecture& architecture);
+Json serialize_graph(const Architecture& architecture);
 
 // Checks every operand, width and attribute. Errors name `file` and the instruction.
-Architecture read_listing(const Json& listing, int64_t context_length, const std::string& file);
+Architecture read_serialized_graph(const Json& instructions, int64_t context_length, const std::string& file);
 
 }  // namespace lathe

@@ -13,7 +13,7 @@ namespace lathe::cli {
 namespace {
 
 struct Workload {
-  Figures (*run)(Machine&, const BenchOptions&) = nullptr;
+  Figures (*run)(DeviceContext&, const BenchOptions&) = nullptr;
   std::string_view own_flags;  // those that some workloads refuse
 };
 
@@ -34,14 +34,14 @@ constexpr int64_t kExtendBatch = 2;
 
 double rounded(double value) { return std::round(value * 1e4) / 1e4; }
 
-void print_line(Json line, const Machine& machine) {
+void print_line(Json line, const DeviceContext& device) {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   // A device allocates its plan and nothing else. The host's figure is the whole process's.
-  line["peak_gib"] = machine.backend->is_host() ? rounded(static_cast<double>(usage.ru_maxrss) / 0x1p20)
-                                                : line.value("planned_gib", 0.0);
-  line["device"] = machine.backend->name();
-  line["dtype"] = name_of(machine.arithmetic);
+  line["peak_gib"] = device.backend->is_host() ? rounded(static_cast<double>(usage.ru_maxrss) / 0x1p20)
+                                               : line.value("planned_gib", 0.0);
+  line["device"] = device.backend->name();
+  line["dtype"] = name_of(device.compute_dtype);
   line["lathe"] = version();
   print(to_line(line) + "\n");
 }
@@ -50,8 +50,8 @@ void print_extend_cases(Invocation& call, BenchOptions o) {
   if (!call.flags.given("--batch")) o.batch = kExtendBatch;
   const auto print_case = [&] {
     Json line{{"cache", o.cached_tokens}, {"new", o.new_tokens}, {"batch", o.batch}};
-    for (const auto& [name, value] : bench_extend(call.machine(), o)) line[name] = value;
-    print_line(std::move(line), call.machine());
+    for (const auto& [name, value] : bench_extend(call.device(), o)) line[name] = value;
+    print_line(std::move(line), call.device());
   };
   if (call.flags.given("--cache") || call.flags.given("--new")) return print_case();
   for (const auto& sizes : kExtendCases) {
@@ -94,8 +94,8 @@ int bench(Invocation& call) {
     return kDone;
   }
   Json line;
-  for (const auto& [name, value] : workload.run(call.machine(), o)) line[name] = rounded(value);
-  print_line(std::move(line), call.machine());
+  for (const auto& [name, value] : workload.run(call.device(), o)) line[name] = rounded(value);
+  print_line(std::move(line), call.device());
   return kDone;
 }
 

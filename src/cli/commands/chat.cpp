@@ -25,15 +25,15 @@ int chat(Invocation& call) {
   if (!call.parse()) return kDone;
   sampling.seed = call.seed;
 
-  Machine& machine = call.machine();
+  DeviceContext& device = call.device();
   const Model model = load_with_adapter(choice);
   if (!model.required_text().chat)
     warn("this model has no chat template, so it may not be tuned for conversation");
-  context = settle_context(context, model);
-  DecodePlan plan = plan_decoding(model, machine, {1, context});
-  require_fit(plan, machine);
-  ParameterStore store = model.make_store(*machine.backend, machine.threads, 0);
-  Generator generator(machine, model, store, std::move(plan));
+  context = resolve_context(context, model);
+  DecodePlan plan = plan_decoding(model, device, {1, context});
+  require_fit(plan, device);
+  ParameterStore store = model.make_store(*device.backend, device.threads, 0);
+  Generator generator(device, model, store, std::move(plan));
   Dialogue dialogue(generator, model.text, system, sampling, context);
 
   const bool interactive = ::isatty(STDIN_FILENO) != 0;

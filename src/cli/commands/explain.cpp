@@ -43,7 +43,7 @@ int64_t length_for(const Options& o, const Model& model) {
 
 // Each rank does the work that one of `plan`'s ranks does.
 std::vector<RankCosts> costs_on_ranks(const Options& o, const Model& model, const Program& plan,
-                                      const Machine& machine) {
+                                      const DeviceContext& device) {
   if (o.purpose != Purpose::train) return {};
   CompileOptions how = plan.options;
   const int64_t micro_batches =
@@ -52,9 +52,9 @@ std::vector<RankCosts> costs_on_ranks(const Options& o, const Model& model, cons
   for (int64_t ranks = 8; ranks <= 1024; ranks *= 2) {
     for (int64_t stage = 0; stage < kStages; ++stage) {
       how.sharding = {ranks, stage};
-      const Program program = compile(model.graph(), how, *machine.backend);
-      costs.push_back({ranks, stage, plan_memory({&program}, *machine.backend),
-                       traffic_per_step(program, micro_batches)});
+      const Program program = compile(model.graph(), how, *device.backend);
+      costs.push_back(
+          {ranks, stage, plan_memory({&program}, *device.backend), traffic_per_step(program, micro_batches)});
     }
   }
   return costs;
@@ -81,7 +81,7 @@ Json json_of(const MemoryPlan& plan) {
 }
 
 // The plan that the command for this purpose would make.
-Compiled compile_for(const Options& o, Model& model, const Machine& machine) {
+Compiled compile_for(const Options& o, Model& model, const DeviceContext& device) {
   model.check_length(o.length, "--seq");
   const int64_t length = length_for(o, model);
   if (o.method != Method::full || o.purpose == Purpose::train) {
@@ -90,15 +90,15 @@ Compiled compile_for(const Options& o, Model& model, const Machine& machine) {
     quantize(model.graph(), *o.quantize);
   }
   if (o.purpose == Purpose::train) {
-    TrainPlan plan = plan_training(model.graph(), machine, o.train, length, false, o.ranks);
+    TrainPlan plan = plan_training(model.graph(), device, o.train, length, false, o.ranks);
     return {std::move(plan.program), plan.memory};
   }
   if (o.purpose == Purpose::decode) {
-    DecodePlan plan = plan_decoding(model, machine, {o.train.batch, length, o.train.max_tokens});
+    DecodePlan plan = plan_decoding(model, device, {o.train.batch, length, o.train.max_tokens});
     return {std::move(plan.program), plan.memory};
   }
-  Program program = compile_for_scoring(model, machine, length);
-  const MemoryPlan memory = plan_memory({&program}, *machine.backend);
+  Program program = compile_for_scoring(model, device, length);
+  const MemoryPlan memory = plan_memory({&program}, *device.backend);
   return {std::move(program), memory};
 }
 
@@ -114,7 +114,7 @@ std::string results_of(const Graph& graph, const Node& node) {
   return text;
 }
 
-void print_text(const Options& o, const Machine& machine, const Model& model, const Compiled& compiled,
+void print_text(const Options& o, const DeviceContext& device, const Model& model, const Compiled& compiled,
                 double milliseconds) {
   const Graph& graph = compiled.program.graph;
   std::string text;
@@ -132,32 +132,32 @@ void print_text(const Options& o, const Machine& machine, const Model& model, co
                   "compiled in {:.1f} ms\n\nMemory ({} available):\n{}{}",
                   text, model.name, format_count(model.parameter_count()),
                   format_count(model.parameter_count(true)), format_count(std::ssize(graph.nodes)),
-                  machine.description(), format_count(compiled.program.options.capacity.tokens), milliseconds,
-                  format_bytes(usable_memory(*machine.backend)), compiled.memory.table(),
-                  table_of(costs_on_ranks(o, model, compiled.program, machine))));
+                  device.description(), format_count(compiled.program.options.capacity.tokens), milliseconds,
+                  format_bytes(usable_memory(*device.backend)), compiled.memory.table(),
+                  table_of(costs_on_ranks(o, model, compiled.program, device))));
 }
 
-void print_json(const Options& o, const Machine& machine, const Model& model, const Compiled& compiled,
+void print_json(const Options& o, const DeviceContext& device, const Model& model, const Compiled& compiled,
                 double milliseconds) {
-  Json listing = Json::array(), ranks = Json::array();
+  Json instructions = Json::array(), ranks = Json::array();
   for (const Node& node : compiled.program.graph.nodes)
-    listing.push_back({{"op", name_of(node.op)}, {"scope", node.name}});
-  for (const RankCosts& cost : costs_on_ranks(o, model, compiled.program, machine))
+    instructions.push_back({{"op", name_of(node.op)}, {"scope", node.name}});
+  for (const RankCosts& cost : costs_on_ranks(o, model, compiled.program, device))
     ranks.push_back({{"ranks", cost.ranks},
                      {"zero", cost.stage},
                      {"memory", json_of(cost.memory)},
                      {"traffic", cost.traffic}});
   print(to_line({{"parameters", model.parameter_count()},
                  {"trained_parameters", model.parameter_count(true)},
-                 {"instructions", listing.size()},
+                 {"instructions", instructions.size()},
                  {"compile_ms", milliseconds},
-                 {"device", machine.backend->name()},
-                 {"dtype", name_of(machine.arithmetic)},
+                 {"device", device.backend->name()},
+                 {"dtype", name_of(device.compute_dtype)},
                  {"max_tokens", compiled.program.options.capacity.tokens},
                  {"memory", json_of(compiled.memory)},
-                 {"fits", compiled.memory.total() <= usable_memory(*machine.backend)},
+                 {"fits", compiled.memory.total() <= usable_memory(*device.backend)},
                  {"ranks", ranks},
-                 {"program", listing}}) +
+                 {"program", instructions}}) +
         "\n");
 }
 
@@ -186,17 +186,17 @@ int explain(Invocation& call) {
   flags.only_if(o.purpose != Purpose::score, {"--max-tokens"}, "with --for score");
   if (o.model.empty() == o.shape.empty()) fail_input("give either --model or --shape.");
 
-  const Machine& machine = call.machine();
+  const DeviceContext& device = call.device();
   const Model described = o.shape.empty() ? load_model(o.model, ModelFiles::config)
                                           : Model::from_config(config_of(o.shape), o.shape, DType::bf16);
   // The time covers building the graph, every pass, and every plan that was tried.
   const Stopwatch clock;
   Model model =
       Model::from_config(*described.config, described.name, described.graph().parameters.front().stored);
-  const Compiled compiled = compile_for(o, model, machine);
+  const Compiled compiled = compile_for(o, model, device);
   const double milliseconds = clock.seconds() * 1e3;
-  o.json ? print_json(o, machine, model, compiled, milliseconds)
-         : print_text(o, machine, model, compiled, milliseconds);
+  o.json ? print_json(o, device, model, compiled, milliseconds)
+         : print_text(o, device, model, compiled, milliseconds);
   return kDone;
 }
 

@@ -26,8 +26,8 @@ int export_weights(Invocation& call) {
   flags.add("--calibration-tokens", o.calibration.tokens, {1, 1 << 24}, "The most tokens to take from it");
   if (!call.parse()) return kDone;
   flags.only_if(!o.calibration.text.empty(), {"--calibration-tokens"}, "without --calibration");
-  if (flags.given("--dtype")) o.dtype = call.machine().arithmetic;
-  export_model(o, call.machine());
+  if (flags.given("--dtype")) o.dtype = call.device().compute_dtype;
+  export_model(o, call.device());
   print(fmt::format("Saved to {}\n", o.out.string()));
   if (o.format == ExportFormat::gguf) {
     print(fmt::format("For Ollama: ollama create NAME -f {}\n", modelfile_beside(o.out).string()));

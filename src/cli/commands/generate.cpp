@@ -69,9 +69,9 @@ std::vector<std::vector<TokenId>> checked_prompts(const Options& o, const Model&
 }
 
 // For this rank's prompts and its share of --batch. Empty if it has no prompts.
-std::optional<DecodePlan> plan_for(const DealtPrompts& prompts, const Model& model, Machine& machine,
+std::optional<DecodePlan> plan_for(const DealtPrompts& prompts, const Model& model, DeviceContext& device,
                                    const Options& o) {
-  Ranks& ranks = *machine.ranks;
+  Ranks& ranks = *device.ranks;
   const int64_t count = std::ssize(prompts.mine);
   std::optional<DecodePlan> plan;
   std::string summary = "no prompts";
@@ -80,10 +80,10 @@ std::optional<DecodePlan> plan_for(const DealtPrompts& prompts, const Model& mod
     for (const auto& entry : prompts.mine) longest = std::max(longest, std::ssize(entry.second));
     const int64_t share = ceil_div(o.batch, std::min<int64_t>(ranks.size(), prompts.total));
     plan = plan_decoding(
-        model, machine,
+        model, device,
         {std::min(count * o.samples, share),
          std::min(longest + o.sampling.max_new_tokens - 1, model.architecture.position_limit())});
-    require_fit(*plan, machine);
+    require_fit(*plan, device);
     summary = fmt::format("{} of {} prompts, KV cache of {} pages ({})", count, prompts.total, plan->pages,
                           format_bytes(plan->memory.kv_cache));
   }
@@ -93,21 +93,20 @@ std::optional<DecodePlan> plan_for(const DealtPrompts& prompts, const Model& mod
   return plan;
 }
 
-void sample_all(Machine& machine, const Options& o) {
+void sample_all(DeviceContext& device, const Options& o) {
   const Model model = load_with_adapter(o.model);
   TextFormat text = model.text;
   if (o.raw) text.chat.reset();
   if (!o.json || !o.sampling.stop.empty()) model.required_text();
-  const DealtPrompts prompts = deal_prompts(*machine.ranks, [&] { return checked_prompts(o, model, text); });
-  std::optional<DecodePlan> plan = plan_for(prompts, model, machine, o);
-  ParameterStore store = model.make_store(*machine.backend, machine.threads, 0);
+  const DealtPrompts prompts = deal_prompts(*device.ranks, [&] { return checked_prompts(o, model, text); });
+  std::optional<DecodePlan> plan = plan_for(prompts, model, device, o);
+  ParameterStore store = model.make_store(*device.backend, device.threads, 0);
   std::optional<Generator> generator;
-  if (plan) generator.emplace(machine, model, store, std::move(*plan));
+  if (plan) generator.emplace(device, model, store, std::move(*plan));
 
   const int64_t total = prompts.total * o.samples;
-  OrderedOutput output(*machine.ranks, [&](std::string_view piece) {
-    print(o.json ? std::string(piece) : for_stdout(piece));
-  });
+  OrderedOutput output(
+      *device.ranks, [&](std::string_view piece) { print(o.json ? std::string(piece) : for_stdout(piece)); });
   const auto show = [&](int64_t index, const Sample& sample, std::string_view chunk) {
     const bool last = sample.finish != Finish::running;
     std::string piece;
@@ -166,7 +165,7 @@ int generate(Invocation& call) {
   flags.only_if(!o.prompt, {"--prompt-key"}, "with --prompt");
   flags.only_if(o.json, {"--logprobs"}, "without --json");
   o.sampling.seed = call.seed;
-  sample_all(call.machine(), o);
+  sample_all(call.device(), o);
   return kDone;
 }
 

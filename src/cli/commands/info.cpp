@@ -13,30 +13,30 @@ int info(Invocation& call) {
   bool json = false;
   call.flags.add("--json", json, "Print one JSON line");
   if (!call.parse()) return kDone;
-  const Machine& machine = call.machine();
+  const DeviceContext& device = call.device();
   std::vector<std::string> sets;
   for (const cpu::VectorKernels* set : cpu::instruction_sets()) sets.emplace_back(set->name);
   const std::vector<std::string> backends = backend_names();
   std::vector<std::string> devices = list_gpus();
   devices.insert(devices.begin(), "cpu");
   const char* chosen = cpu::chosen_instruction_set().name;
-  const int64_t memory = machine.backend->available_memory();
+  const int64_t memory = device.backend->available_memory();
   if (json) {
     print(to_line({{"version", version()},
                    {"backends", backends},
                    {"devices", devices},
-                   {"device", machine.backend->name()},
-                   {"dtype", name_of(machine.arithmetic)},
+                   {"device", device.backend->name()},
+                   {"dtype", name_of(device.compute_dtype)},
                    {"instruction_set", chosen},
                    {"instruction_sets", sets},
-                   {"threads", machine.threads.size()},
+                   {"threads", device.threads.size()},
                    {"available_bytes", memory}}) +
           "\n");
   } else {
     print(
         fmt::format("lathe {}\nbackends:         {}\ndevices:          {}\nin use:           {}, {} "
                     "available\ninstruction set:  {} (of {})\n",
-                    version(), fmt::join(backends, ", "), fmt::join(devices, ", "), machine.description(),
+                    version(), fmt::join(backends, ", "), fmt::join(devices, ", "), device.description(),
                     format_bytes(memory), chosen, fmt::join(sets, ", ")));
   }
   return kDone;

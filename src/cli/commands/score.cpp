@@ -18,29 +18,29 @@ using Sequences = std::vector<std::vector<TokenId>>;
 
 // Calls on_scored(ids, log-probabilities) for each sequence, in order.
 template <class OnScored>
-void score_all(Machine& machine, const Model& model, const Sequences& sequences, bool show_progress,
+void score_all(DeviceContext& device, const Model& model, const Sequences& sequences, bool show_progress,
                const OnScored& on_scored) {
   int64_t longest = 1, total = 0, done = 0;
   for (const std::vector<TokenId>& ids : sequences) {
     longest = std::max(longest, std::ssize(ids) - 1);
     total += std::ssize(ids);
   }
-  ParameterStore store = model.make_store(*machine.backend, machine.threads, 0);
-  Scorer scorer(machine, model, store, longest);
+  ParameterStore store = model.make_store(*device.backend, device.threads, 0);
+  Scorer scorer(device, model, store, longest);
   Progress progress("score", total);
   // Enough at a time to pack well, and little enough to keep results coming.
-  const int64_t stretch = 8 * machine.backend->full_speed_tokens();
+  const int64_t chunk_tokens = 8 * device.backend->full_speed_tokens();
   for (size_t first = 0, end = 0; first < sequences.size(); first = end) {
-    for (const int64_t goal = done + stretch; end < sequences.size() && done < goal; ++end)
+    for (const int64_t goal = done + chunk_tokens; end < sequences.size() && done < goal; ++end)
       done += std::ssize(sequences[end]);
     const auto log_probs = scorer.score(std::span(sequences).subspan(first, end - first));
     for (size_t i = first; i < end; ++i) on_scored(sequences[i], log_probs[i - first]);
-    if (show_progress && total > stretch)
+    if (show_progress && total > chunk_tokens)
       progress.update(done, fmt::format("{}/{} tokens", format_count(done), format_count(total)));
   }
 }
 
-void score_rows(Machine& machine, const Model& model, const std::vector<Path>& files,
+void score_rows(DeviceContext& device, const Model& model, const std::vector<Path>& files,
                 const std::string& key) {
   Sequences sequences;
   for (const Path& file : files) {
@@ -50,13 +50,13 @@ void score_rows(Machine& machine, const Model& model, const std::vector<Path>& f
       sequences.push_back(std::move(row.ids));
     }
   }
-  score_all(machine, model, sequences, !stdout_is_terminal(),
+  score_all(device, model, sequences, !stdout_is_terminal(),
             [](const std::vector<TokenId>& ids, const std::vector<float>& log_probs) {
               print(to_line({{"ids", ids}, {"logprobs", log_probs}}) + "\n");
             });
 }
 
-void score_text(Machine& machine, const Model& model, const std::vector<Path>& files, int64_t window) {
+void score_text(DeviceContext& device, const Model& model, const std::vector<Path>& files, int64_t window) {
   model.check_length(window, "--seq");
   if (window == 0) window = std::min<int64_t>(model.architecture.context_length, 2048);
   Sequences windows;
@@ -70,7 +70,7 @@ void score_text(Machine& machine, const Model& model, const std::vector<Path>& f
     tokens += ids.size() - 1;
   }
   double sum = 0;
-  score_all(machine, model, windows, true,
+  score_all(device, model, windows, true,
             [&](const std::vector<TokenId>&, const std::vector<float>& log_probs) {
               for (const float value : log_probs) sum -= value;
             });
@@ -104,9 +104,9 @@ int score(Invocation& call) {
   call.flags.only_if(rows, {"--prompt-style"}, "on a text file");
   call.flags.only_if(rows, {"--prompt-key"}, "on a text file");
   call.flags.only_if(!rows, {"--seq"}, "on rows, which are scored whole");
-  Machine& machine = call.machine();
+  DeviceContext& device = call.device();
   const Model model = load_with_adapter(choice);
-  rows ? score_rows(machine, model, files, key) : score_text(machine, model, files, window);
+  rows ? score_rows(device, model, files, key) : score_text(device, model, files, window);
   return kDone;
 }
 

@@ -46,7 +46,7 @@ int serve(Invocation& call) {
     should_stop();  // starts catching signals before anyone learns of the server
     print(fmt::format("listening on {}\n", url));
   };
-  server::serve(call.machine(), o, on_ready, should_stop);
+  server::serve(call.device(), o, on_ready, should_stop);
   return kDone;
 }
 

@@ -51,8 +51,8 @@ int finetune(Invocation& call) {
   add_run_flags(flags, o.run, "2e-4 for lora, 2e-5 for full, 3e-3 for adapter, 1e-3 for adapter-v2");
   if (!call.parse()) return kDone;
   check_method_flags(flags, o.method);
-  settle_run_flags(call, o.run.train);
-  return report_run(call, o.run, lathe::finetune(call.machine(), o));
+  resolve_run_flags(call, o.run.train);
+  return report_run(call, o.run, lathe::finetune(call.device(), o));
 }
 
 int pretrain(Invocation& call) {
@@ -73,10 +73,10 @@ int pretrain(Invocation& call) {
   if (!call.parse()) return kDone;
   megatron.translate();
   if (o.sources.data.empty()) fail_input("--data is required. See 'lathe pretrain --help'.");
-  settle_shape_flags(flags, shape, o);
-  settle_run_flags(call, o.run.train);
+  resolve_shape_flags(flags, shape, o);
+  resolve_run_flags(call, o.run.train);
   megatron.finish();
-  return report_run(call, o.run, lathe::pretrain(call.machine(), o));
+  return report_run(call, o.run, lathe::pretrain(call.device(), o));
 }
 
 }  // namespace lathe::cli

@@ -114,7 +114,7 @@ void add_run_flags(Flags& flags, RunOptions& run, const std::string& default_rat
   run.should_stop = should_stop;
 }
 
-void settle_run_flags(const Invocation& call, TrainOptions& t) {
+void resolve_run_flags(const Invocation& call, TrainOptions& t) {
   const Flags& flags = call.flags;
   t.seed = call.seed;
   // A length on the command line replaces the config file's, in whichever unit.
@@ -135,7 +135,7 @@ void settle_run_flags(const Invocation& call, TrainOptions& t) {
 
 int report_run(Invocation& call, const RunOptions& run, const RunResult& result) {
   const int status = result.stopped_early ? kStoppedEarly : kDone;
-  if (call.machine().ranks->rank() > 0) return status;
+  if (call.device().ranks->rank() > 0) return status;
   const auto also = [](const char* name, std::optional<double> loss) {
     return loss ? fmt::format(", {} loss {:.4f}", name, *loss) : "";
   };

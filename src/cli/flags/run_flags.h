@@ -14,7 +14,7 @@ bool should_stop();
 // Also makes signals stop the run.
 void add_run_flags(Flags& flags, RunOptions& run, const std::string& default_rate);
 // After parsing.
-void settle_run_flags(const Invocation& call, TrainOptions& train);
+void resolve_run_flags(const Invocation& call, TrainOptions& train);
 // Prints the result on the first rank, and returns the exit status.
 int report_run(Invocation& call, const RunOptions& run, const RunResult& result);
 

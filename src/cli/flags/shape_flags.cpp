@@ -48,10 +48,10 @@ void add_shape_flags(Flags& flags, Shape& s) {
   flags.choice("--tied-head", s.tied, answers, "The head is the embedding (default: yes)", "yes");
   flags.add("--dropout", s.dropout, kBelowOne, "Of the embeddings, and of what each block adds (default: 0)");
   flags.add("--attention-dropout", s.attention_dropout, kBelowOne, "Of attention's weights (default: 0)");
-  flags.add("--init-std", s.deviation, kAboveZero, "Deviation of the initial weights");
+  flags.add("--init-std", s.init_std, kAboveZero, "Deviation of the initial weights");
 }
 
-void settle_shape_flags(const Flags& flags, const Shape& shape, PretrainOptions& options) {
+void resolve_shape_flags(const Flags& flags, const Shape& shape, PretrainOptions& options) {
   flags.only_if(shape.arch != "lstm",
                 {"--heads", "--kv-heads", "--head-width", "--ffn", "--max-positions", "--norm", "--norm-eps",
                  "--activation", "--positions", "--rope-base", "--rope-share", "--biases", "--tied-head",

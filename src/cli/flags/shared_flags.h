@@ -16,7 +16,7 @@ constexpr Range kSize{1, 1 << 24};
 void add_model_flags(Flags& flags, ModelChoice& choice);
 // Those of them that do not name an adapter.
 void add_base_flags(Flags& flags, ModelChoice& choice);
-// --context, which is 0 until settle_context() has seen the model.
+// --context, which is 0 until resolve_context() has seen the model.
 void add_context_flag(Flags& flags, int64_t& context, const std::string& meaning);
 void add_sampling_flags(Flags& flags, Sampling& sampling);
 void add_quantize_flag(Flags& flags, std::optional<DType>& quantize, const std::string& help);

@@ -160,7 +160,7 @@ void MegatronLaunch::size_batches() {
     const int64_t micro =
         whole("--micro-batch-size", {1, std::floor(kSize.most / static_cast<double>(length))});
     flags_.forward("--micro-batch-size", "--max-tokens", {std::to_string(micro * length)});
-    flags_.fall_back("--batch", std::to_string(micro * accumulation_ * call_.machine().ranks->size()));
+    flags_.fall_back("--batch", std::to_string(micro * accumulation_ * call_.device().ranks->size()));
   } else if (accumulation_ > 1 && !flags_.given("--batch")) {
     fail_input("DeepSpeed's gradient_accumulation_steps counts micro-batches. Give --micro-batch-size.");
   }
@@ -190,7 +190,7 @@ void MegatronLaunch::choose_checkpoint() {
   checkpoints.fresh_optimizer = theirs_.has("--no-load-optim");
   if (theirs_.has("--load")) {
     const Path folder = theirs_.value("--load");
-    Ranks& ranks = *call_.machine().ranks;
+    Ranks& ranks = *call_.device().ranks;
     std::error_code absent;
     if (ranks.any(fs::exists(folder / "latest_checkpointed_iteration.txt", absent))) {
       fail_input(

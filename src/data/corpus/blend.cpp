@@ -6,7 +6,7 @@ Blend::Blend(const std::vector<int64_t>& weights) {
   for (const int64_t weight : weights) sums_.push_back(sums_.back() + weight);
 }
 
-Blend::Draw Blend::at(int64_t sample) const {
+Blend::SamplingParams Blend::at(int64_t sample) const {
   // Halves the members again and again. Of the first n samples of both halves, the left gets its share,
   // rounded.
   size_t first = 0, last = sums_.size() - 1;

@@ -14,11 +14,11 @@ class Blend {
   // Each is above zero.
   explicit Blend(const std::vector<int64_t>& weights);
 
-  struct Draw {
+  struct SamplingParams {
     size_t member = 0;
     int64_t count = 0;  // of the earlier samples that went to it
   };
-  Draw at(int64_t sample) const;
+  SamplingParams at(int64_t sample) const;
 
  private:
   std::vector<int64_t> sums_{0};  // of the weights before each member

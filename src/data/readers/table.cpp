@@ -96,11 +96,11 @@ TableHeader TableHeader::find(std::string_view start, const RowKeys& keys) {
     lines += !is_blank(start.substr(begin, end - begin));
     begin = end + 1;
   }
-  best.settle(start, keys);
+  best.resolve_defaults(start, keys);
   return best;
 }
 
-void TableHeader::settle(std::string_view start, const RowKeys& keys) {
+void TableHeader::resolve_defaults(std::string_view start, const RowKeys& keys) {
   if (width() == 1) dialect_.separator = kNoSeparator;
   const auto is_padded = [&](size_t begin) {
     const std::vector<std::string> cells = read_cells(start.substr(begin), dialect_, true).cells;

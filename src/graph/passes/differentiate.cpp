@@ -106,7 +106,8 @@ class Differentiator {
   void rule(const NormOp& op, const Values<NormOp>& t) {
     const Value gradient = flow_to(t.x, NormBackwardOp{op}, [&](Value dx) {
       return Values<NormBackwardOp>{
-          t.sum ? t.sum : t.x, t.gain, d(t.y), d(t.sum), dx, g_.gradient_of(t.gain), g_.gradient_of(t.bias)};
+          t.sum ? t.sum : t.x,   t.weight, d(t.y), d(t.sum), dx, g_.gradient_of(t.weight),
+          g_.gradient_of(t.bias)};
     });
     contribute(t.residual, gradient);
   }
@@ -114,12 +115,12 @@ class Differentiator {
   void rule(const HeadNormOp& op, const Values<HeadNormOp>& t) {
     flow_to(t.qkv, HeadNormBackwardOp{op}, [&](Value dx) {
       return Values<HeadNormBackwardOp>{t.qkv,
-                                        t.query_gain,
-                                        t.key_gain,
+                                        t.query_weight,
+                                        t.key_weight,
                                         d(t.y),
                                         dx,
-                                        g_.gradient_of(t.query_gain),
-                                        g_.gradient_of(t.key_gain)};
+                                        g_.gradient_of(t.query_weight),
+                                        g_.gradient_of(t.key_weight)};
     });
   }
 
@@ -131,7 +132,7 @@ class Differentiator {
 
   void rule(const AttentionOp& op, const Values<AttentionOp>& t) {
     flow_to(t.qkv, AttentionBackwardOp{op}, [&](Value dx) {
-      return Values<AttentionBackwardOp>{t.qkv, t.offsets, t.row_keys, t.y, t.log_sum, d(t.y), dx};
+      return Values<AttentionBackwardOp>{t.qkv, t.offsets, t.row_keys, t.y, t.logsumexp, d(t.y), dx};
     });
   }
 

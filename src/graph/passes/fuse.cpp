@@ -11,7 +11,7 @@ void fuse(Graph& graph) {
       const auto norm = node.get<NormOp>();
       if (norm.x == add.y) {
         fused.back() =
-            node.with(std::get<NormOp>(node.op), {add.b, add.a, norm.gain, norm.bias, add.y, norm.y});
+            node.with(std::get<NormOp>(node.op), {add.b, add.a, norm.weight, norm.bias, add.y, norm.y});
         continue;
       }
     }

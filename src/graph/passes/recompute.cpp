@@ -46,7 +46,7 @@ class Recomputer {
     const auto t = producer.get<NormOp>();
     if (value == t.sum) return producer.with(AddOp{}, {t.residual, t.x, t.sum});
     return producer.with(std::get<NormOp>(producer.op),
-                         {.x = t.sum, .gain = t.gain, .bias = t.bias, .y = t.y});
+                         {.x = t.sum, .weight = t.weight, .bias = t.bias, .y = t.y});
   }
 
   void append(Node node) {

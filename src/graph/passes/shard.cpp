@@ -77,7 +77,7 @@ class Sharder {
     Buffers buffers;
     for (const auto& [index, types] : passing_weights(node))
       emit(node, Action::gather,
-           buffers[index] = buffer(index, travelling_type(g_.parameters[index], types)));
+           buffers[index] = buffer(index, communication_dtype(g_.parameters[index], types)));
     return buffers;
   }
 
@@ -113,13 +113,13 @@ class Sharder {
     collect(node);
     for (const Value gradient : finished) {
       emit(node, Action::reduce, gradient);
-      if (g_[gradient].storage == Storage::temporary) travelling_.push_back(gradient);
+      if (g_[gradient].storage == Storage::temporary) in_flight_.push_back(gradient);
     }
   }
 
   void collect(const Node& near) {
-    for (const Value gradient : travelling_) emit(near, Action::collect, gradient);
-    travelling_.clear();
+    for (const Value gradient : in_flight_) emit(near, Action::collect, gradient);
+    in_flight_.clear();
   }
 
   Graph& g_;
@@ -128,7 +128,7 @@ class Sharder {
   const std::vector<Node> original_;
   std::map<int32_t, size_t> last_writer_;  // of each gradient
   Buffers gradients_;
-  std::vector<Value> travelling_;
+  std::vector<Value> in_flight_;
 };
 
 }  // namespace

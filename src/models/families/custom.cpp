@@ -18,8 +18,8 @@ RopeTableOp read_partial_rope(const Config& config, const TransformerParts& c) {
 
 }  // namespace
 
-Architecture read_mix(const Config& config) {
-  if (config.count("format_version") != kMixVersion)
+Architecture read_custom(const Config& config) {
+  if (config.count("format_version") != kCustomVersion)
     config.refuse("format_version", "a newer Lathe wrote this model. Update Lathe.");
   TransformerParts c = read_shared_parts(config, 0, config.count("head_dim"));
   const std::string norm = config.text("norm"), positions = config.text("positions");

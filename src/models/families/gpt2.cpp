@@ -3,9 +3,9 @@
 namespace lathe {
 
 Architecture read_gpt2(const Config& config) {
-  TransformerParts c{.names = {.trunk = "transformer",
-                               .words = "wte",
-                               .places = "wpe",
+  TransformerParts c{.names = {.base_prefix = "transformer",
+                               .token_embedding = "wte",
+                               .position_embedding = "wpe",
                                .blocks = "h",
                                .final_norm = "ln_f",
                                .attention_norm = "ln_1",
@@ -27,7 +27,7 @@ Architecture read_gpt2(const Config& config) {
   if (c.width % heads != 0) config.refuse("n_head", "it must divide n_embd.");
   c.heads = {heads, heads, c.width / heads};
   c.norm = {NormKind::layer, static_cast<float>(config.number("layer_norm_epsilon", 1e-5))};
-  c.deviation = static_cast<float>(config.number("initializer_range", 0.02));
+  c.init_std = static_cast<float>(config.number("initializer_range", 0.02));
   c.qkv_bias = c.output_bias = c.mlp_bias = true;
   c.activation = {config.activation("activation_function", "gelu_new")};
   c.embedding_dropout = config.probability("embd_pdrop", 0.1);

@@ -17,7 +17,7 @@ double positive(const Config& config, const std::string& key, std::optional<doub
 
 // Slows each frequency by `factor`, to the degree in [0, 1] that share(index, frequency) gives.
 template <class Share>
-void stretch(RopeTableOp& op, double factor, Share share) {
+void scale_frequencies(RopeTableOp& op, double factor, Share share) {
   for (size_t i = 0; i < op.frequencies.size(); ++i) {
     double& frequency = op.frequencies[i];
     frequency = std::lerp(frequency, frequency / factor,
@@ -38,13 +38,16 @@ void apply_yarn(RopeTableOp& op, const Config& rope, double theta, double factor
   }
   low = std::max(low, 0.0);
   high = std::min(high, width - 1);
-  stretch(op, factor, [&](double i, double) { return (i - low) / (high == low ? 0.001 : high - low); });
+  scale_frequencies(op, factor,
+                    [&](double i, double) { return (i - low) / (high == low ? 0.001 : high - low); });
 
-  const auto gain = [&](double strength) { return factor <= 1 ? 1 : 1 + 0.1 * strength * std::log(factor); };
+  const auto weight = [&](double strength) {
+    return factor <= 1 ? 1 : 1 + 0.1 * strength * std::log(factor);
+  };
   const bool both = rope.is_set("mscale") && rope.is_set("mscale_all_dim");
   op.scale = static_cast<float>(
       rope.number("attention_factor",
-                  both ? gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim")) : gain(1)));
+                  both ? weight(rope.number("mscale")) / weight(rope.number("mscale_all_dim")) : weight(1)));
 }
 
 }  // namespace
@@ -66,10 +69,10 @@ RopeTableOp read_rope(const Config& config, int64_t head_width, int64_t context_
   const auto trained_length =
       static_cast<double>(config.count(length_key, rope.count(length_key, context_length)));
   if (type == "linear") {
-    stretch(op, positive(rope, "factor"), [](double, double) { return 1.0; });
+    scale_frequencies(op, positive(rope, "factor"), [](double, double) { return 1.0; });
   } else if (type == "llama3") {
     const double low = rope.number("low_freq_factor"), high = rope.number("high_freq_factor");
-    stretch(op, positive(rope, "factor"), [&](double, double frequency) {
+    scale_frequencies(op, positive(rope, "factor"), [&](double, double frequency) {
       return (high - trained_length * frequency / kTurn) / (high - low);
     });
   } else if (type == "yarn") {

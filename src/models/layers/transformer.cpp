@@ -6,13 +6,13 @@ namespace lathe {
 namespace {
 
 LinearStyle inner_style(const TransformerParts& c, bool bias) {
-  return {c.deviation, bias, c.stored_transposed};
+  return {c.init_std, bias, c.stored_transposed};
 }
 
 LinearStyle outer_style(const TransformerParts& c, bool bias) {
   // Each block adds to the residual stream twice; smaller weights keep its variance from growing with depth.
   const float shrink = c.scale_output_init ? std::sqrt(2.0f * static_cast<float>(c.layers)) : 1;
-  return {c.deviation / shrink, bias, c.stored_transposed};
+  return {c.init_std / shrink, bias, c.stored_transposed};
 }
 
 Value self_attention(const Scope& s, Value x, Value angles, const TransformerParts& c) {
@@ -55,19 +55,20 @@ Architecture build_transformer(const TransformerParts& c) {
   const TransformerNames& names = c.names;
   Architecture a{.context_length = c.context_length,
                  .context_is_hard_limit = c.learned_positions,
-                 .optional_prefix = std::string(names.trunk) + "."};
-  const Scope root{a.graph}, s = root / names.trunk;
-  a.embedding = table(s / names.words, c.vocabulary, c.width, c.deviation);
+                 .optional_prefix = std::string(names.base_prefix) + "."};
+  const Scope root{a.graph}, s = root / names.base_prefix;
+  a.embedding = table(s / names.token_embedding, c.vocabulary, c.width, c.init_std);
   const Value angles = c.rope ? rope_table(s / "rotary_emb", *c.rope) : Value{};
-  Value x = embedding(s / names.words, a.embedding, Input::ids);
+  Value x = embedding(s / names.token_embedding, a.embedding, Input::ids);
   if (c.learned_positions) {
-    const int32_t places = table(s / names.places, c.context_length, c.width, c.deviation);
-    x = add(s, x, embedding(s / names.places, places, Input::positions));
+    const int32_t position_embedding =
+        table(s / names.position_embedding, c.context_length, c.width, c.init_std);
+    x = add(s, x, embedding(s / names.position_embedding, position_embedding, Input::positions));
   }
   x = dropout(s, x, c.embedding_dropout);
   for (int64_t layer = 0; layer < c.layers; ++layer) x = block((s / names.blocks)[layer], x, angles, c);
   x = norm(s / names.final_norm, x, c.norm);
-  a.head = c.tied ? a.embedding : table(root / "lm_head", c.vocabulary, c.width, c.deviation);
+  a.head = c.tied ? a.embedding : table(root / "lm_head", c.vocabulary, c.width, c.init_std);
   logits(root / "lm_head", x, a.head);
   return a;
 }
@@ -84,7 +85,7 @@ TransformerParts read_shared_parts(const Config& config, int64_t usual_kv_heads,
   if (query % c.heads.key_value != 0)
     config.refuse("num_key_value_heads", "it must divide num_attention_heads.");
   c.tied = config.flag("tie_word_embeddings", false);
-  c.deviation = static_cast<float>(config.number("initializer_range", 0.02));
+  c.init_std = static_cast<float>(config.number("initializer_range", 0.02));
   c.attention_dropout = config.probability("attention_dropout", 0);
   const Config training = config.section(kTrainingKey);
   c.embedding_dropout = c.residual_dropout = training.probability("hidden_dropout", 0);

@@ -12,14 +12,14 @@ namespace lathe {
 
 // A family's tensor names.
 struct TransformerNames {
-  const char *trunk, *words, *places, *blocks, *final_norm;
+  const char *base_prefix, *token_embedding, *position_embedding, *blocks, *final_norm;
   const char *attention_norm, *attention, *qkv, *attention_output;  // without qkv: q_proj, k_proj and v_proj
   const char *mlp_norm, *up, *down;
 };
 
-constexpr TransformerNames kLlamaNames{.trunk = "model",
-                                       .words = "embed_tokens",
-                                       .places = "embed_positions",
+constexpr TransformerNames kLlamaNames{.base_prefix = "model",
+                                       .token_embedding = "embed_tokens",
+                                       .position_embedding = "embed_positions",
                                        .blocks = "layers",
                                        .final_norm = "norm",
                                        .attention_norm = "input_layernorm",
@@ -43,7 +43,7 @@ struct TransformerParts {
   std::vector<int64_t> windows;  // by layer, if any has one
   bool scale_scores = true, scale_by_layer = false;
   float embedding_dropout = 0, attention_dropout = 0, residual_dropout = 0;
-  float deviation = 0.02f;         // of the initial weights
+  float init_std = 0.02f;          // of the initial weights
   bool scale_output_init = false;  // those that write to the residual stream start smaller
 };
 
@@ -52,10 +52,10 @@ Architecture build_transformer(const TransformerParts& parts);
 // Holds what matters only in training and has no key in a LLaMA's config. Other tools pass over it.
 constexpr const char* kTrainingKey = "lathe_training_v1";
 // A mix of parts that transformers has no model for.
-constexpr const char* kMixType = "lathe_transformer";
-constexpr int64_t kMixVersion = 1;
+constexpr const char* kCustomType = "lathe_transformer";
+constexpr int64_t kCustomVersion = 1;
 
-Architecture read_mix(const Config& config);
+Architecture read_custom(const Config& config);
 
 // The settings that the LLaMA family and mixes spell alike: sizes, heads, dropouts and initial weights.
 // A usual value of 0 means as many key heads as query heads, or heads that fill the width.

@@ -14,7 +14,7 @@ using Handling = httplib::Server::HandlerResponse;
 // A body that is refused is still read this far, because many clients listen only once they have sent it all.
 constexpr size_t kLargestDrained = 64 * kLargestBody;
 constexpr time_t kSilenceSeconds = 30;
-constexpr std::chrono::seconds kFarewell{1};
+constexpr std::chrono::seconds kDrainTime{1};
 constexpr int kMostDescriptors = 1 << 16;
 
 // The address and port at one end of a socket, as httplib spells them.
@@ -133,7 +133,7 @@ class HttplibListener final : public Listener {
 
   ~HttplibListener() override {
     server_.stop();
-    if (!listening_.valid() || listening_.wait_for(kFarewell) == std::future_status::ready) return;
+    if (!listening_.valid() || listening_.wait_for(kDrainTime) == std::future_status::ready) return;
     // Clients that are slow to send or to read would keep their threads.
     for (int socket = 0; socket < kMostDescriptors; ++socket) {
       if (end_of(socket, ::getsockname).second == port_) ::shutdown(socket, SHUT_RDWR);

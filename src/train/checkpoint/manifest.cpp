@@ -61,8 +61,8 @@ bool is_consistent(const Checkpoint& c) {
   constexpr int64_t kLargestSide = INT32_MAX;
   const auto is_covered = [&](const SavedParameter& p) {
     return p.rows > 0 && p.cols > 0 && p.rows <= kLargestSide && p.cols <= kLargestSide &&
-           p.stretch >= ceil_div(p.rows * p.cols, std::ssize(c.checksums)) &&
-           p.stretch <= INT64_MAX / std::ssize(c.checksums);
+           p.shard_size >= ceil_div(p.rows * p.cols, std::ssize(c.checksums)) &&
+           p.shard_size <= INT64_MAX / std::ssize(c.checksums);
   };
   return !c.checksums.empty() && c.state.step >= 0 && c.optimizer.updates >= 0 &&
          std::all_of(c.parameters.begin(), c.parameters.end(), is_covered);
@@ -81,7 +81,7 @@ std::string manifest_of(const Checkpoint& c) {
   manifest["parameters"] = Json::array();
   for (const SavedParameter& p : c.parameters)
     manifest["parameters"].push_back(
-        {{"name", p.name}, {"rows", p.rows}, {"cols", p.cols}, {"stretch", p.stretch}});
+        {{"name", p.name}, {"rows", p.rows}, {"cols", p.cols}, {"stretch", p.shard_size}});
   manifest["shards"] = c.checksums;
   const std::string checksum = checksum_of(manifest);
   manifest["checksum"] = checksum;

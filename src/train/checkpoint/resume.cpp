@@ -79,16 +79,16 @@ Settings settings_of(const Model& model, const TrainingData& data, const Schedul
 }
 
 void require_agreement(Settings settings, const TrainingData& data, const RunOptions& options,
-                       const Machine& machine) {
-  Ranks& ranks = *machine.ranks;
+                       const DeviceContext& device) {
+  Ranks& ranks = *device.ranks;
   if (ranks.size() == 1) return;
   const TrainOptions& train = options.train;
   // A resumed run may change these, but its ranks may not differ in them.
   settings.insert(settings.end(),
                   {{"[the validation data]", identity_of(data.validation)},
                    {"[the test data]", identity_of(data.test)},
-                   {"--device", machine.backend->name()},
-                   {"--dtype", std::string(name_of(machine.arithmetic))},
+                   {"--device", device.backend->name()},
+                   {"--dtype", std::string(name_of(device.compute_dtype))},
                    {"--zero", std::to_string(train.zero.value_or(-1))},
                    {"--max-tokens", std::to_string(train.max_tokens)},
                    {"--recompute", train.recompute ? std::to_string(static_cast<int>(*train.recompute)) : ""},

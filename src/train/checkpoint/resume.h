@@ -14,7 +14,7 @@ Settings settings_of(const Model& model, const TrainingData& data, const Schedul
 
 // Throws InputError if the ranks were given different settings.
 void require_agreement(Settings settings, const TrainingData& data, const RunOptions& options,
-                       const Machine& machine);
+                       const DeviceContext& device);
 
 struct Start {
   std::optional<Checkpoint> checkpoint;  // with the state to go on from

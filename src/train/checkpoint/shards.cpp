@@ -18,18 +18,18 @@ std::string tensor_name(size_t field, const SavedParameter& parameter) {
   return fmt::format("{}/{}", kFields[field], parameter.name);
 }
 
-Stretch overlap(const Stretch& a, const Stretch& b) {
+ElementRange overlap(const ElementRange& a, const ElementRange& b) {
   const int64_t first = std::max(a.first, b.first);
   return {first, std::max<int64_t>(std::min(a.first + a.count, b.first + b.count) - first, 0)};
 }
 
-Stretch stretch_in(int64_t shard, const SavedParameter& parameter) {
-  return overlap({shard * parameter.stretch, parameter.stretch}, {0, parameter.rows * parameter.cols});
+ElementRange range_in(int64_t shard, const SavedParameter& parameter) {
+  return overlap({shard * parameter.shard_size, parameter.shard_size}, {0, parameter.rows * parameter.cols});
 }
 
 // The bytes of `part`, in memory that holds `held`.
 template <class Byte>
-std::span<Byte> bytes_within(std::span<Byte> memory, const Stretch& held, const Stretch& part) {
+std::span<Byte> bytes_within(std::span<Byte> memory, const ElementRange& held, const ElementRange& part) {
   return part.count == 0 ? std::span<Byte>() : memory.subspan(4 * (part.first - held.first), 4 * part.count);
 }
 
@@ -68,14 +68,14 @@ class Distributor {
 
   // `wanted` is by rank.
   std::vector<std::byte> fetch(const std::string& name, const SavedParameter& parameter,
-                               const std::vector<Stretch>& wanted) {
-    const Stretch& mine = wanted[ranks_.rank()];
+                               const std::vector<ElementRange>& wanted) {
+    const ElementRange& mine = wanted[ranks_.rank()];
     std::vector<std::byte> values(4 * mine.count);
     for (const std::map<int, int64_t>& round : rounds_) {
       std::vector<Parcel> parcels(ranks_.size());
       const StoredTensor* own = nullptr;
       for (const auto& [reader, shard] : round) {
-        const Stretch stored = stretch_in(shard, parameter);
+        const ElementRange stored = range_in(shard, parameter);
         parcels[reader].in = bytes_within(std::span(values), mine, overlap(stored, mine));
         if (reader != ranks_.rank() || stored.count == 0) continue;
         own = &files_.at(shard).tensors.at(name);
@@ -106,7 +106,7 @@ std::vector<SavedParameter> saved_parameters(const ParameterStore& store) {
   for (const Parameter& parameter : store.parameters()) {
     if (parameter.trained)
       saved.push_back(
-          {parameter.name(), parameter.rows, parameter.cols, store.sharding().stretch(parameter)});
+          {parameter.name(), parameter.rows, parameter.cols, store.sharding().shard_size(parameter)});
   }
   return saved;
 }
@@ -118,7 +118,7 @@ std::string write_shard(const Checkpoint& checkpoint, const ParameterStore& stor
   Checksum checksum;
   std::vector<TensorToWrite> tensors;
   for (size_t i = 0; i < indices.size(); ++i) {
-    const Stretch part = stretch_in(ranks.rank(), checkpoint.parameters[i]);
+    const ElementRange part = range_in(ranks.rank(), checkpoint.parameters[i]);
     const int64_t place =
         store.offset_of(indices[i]) + part.first - store.held_by(ranks.rank(), indices[i]).first;
     for (size_t field = 0; field < kFields.size() && part.count > 0; ++field) {
@@ -145,7 +145,7 @@ std::string fault_in_shard(const Checkpoint& checkpoint, int64_t shard) {
   }
   Checksum checksum;
   for (const SavedParameter& parameter : checkpoint.parameters) {
-    const int64_t bytes = 4 * stretch_in(shard, parameter).count;
+    const int64_t bytes = 4 * range_in(shard, parameter).count;
     for (size_t field = 0; field < kFields.size() && bytes > 0; ++field) {
       const auto found = file.tensors.find(tensor_name(field, parameter));
       if (found == file.tensors.end() || std::ssize(found->second.bytes) != bytes)
@@ -185,7 +185,7 @@ void load_shards(const Checkpoint& checkpoint, ParameterStore& store, Optimizer*
   if (optimizer) vectors.insert(vectors.end(), {optimizer->mean(), optimizer->variance()});
   Distributor distributor(checkpoint, ranks);
   const std::vector<int32_t> indices = trained_indices(store.parameters());
-  std::vector<Stretch> wanted(ranks.size());
+  std::vector<ElementRange> wanted(ranks.size());
   for (size_t i = 0; i < indices.size(); ++i) {
     for (int rank = 0; rank < ranks.size(); ++rank) wanted[rank] = store.held_by(rank, indices[i]);
     for (size_t field = 0; field < vectors.size(); ++field) {

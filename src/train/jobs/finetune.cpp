@@ -109,7 +109,7 @@ void save_result(const FinetuneOptions& options, const Model& model, const Param
                                  : save_adapter(model, options.lora, store, folder);
 }
 
-RunResult finetune(Machine& machine, FinetuneOptions options) {
+RunResult finetune(DeviceContext& device, FinetuneOptions options) {
   const bool lora = options.method == Method::lora, adapts = options.method != Method::full;
   check_method(options.method, options.quantize);
   TrainOptions& settings = options.run.train;
@@ -125,7 +125,7 @@ RunResult finetune(Machine& machine, FinetuneOptions options) {
   const int64_t max_length = options.max_length > 0 ? options.max_length : default_max_length(model);
   TrainingData data;
   const auto load = [&](const std::vector<Path>& paths) {
-    Dataset dataset = load_dataset(paths, options.keys, model.required_text(), max_length, machine.threads);
+    Dataset dataset = load_dataset(paths, options.keys, model.required_text(), max_length, device.threads);
     for (size_t index = 0; index < dataset.examples.size(); ++index) {
       const Example example = dataset.examples[index];
       model.check_ids(example.ids, dataset.place_of(index) + ": this row");
@@ -173,7 +173,7 @@ RunResult finetune(Machine& machine, FinetuneOptions options) {
                    {"[the list of --lora-targets]", std::to_string(hash_of_trained_names(model.graph()))}});
   }
   return train(
-      machine, model, data, options.run, summary,
+      device, model, data, options.run, summary,
       [&](const ParameterStore& store) { save_result(options, model, store, options.run.out); }, method);
 }
 

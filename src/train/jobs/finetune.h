@@ -26,6 +26,6 @@ int64_t default_max_length(const Model& model);
 void save_result(const FinetuneOptions& options, const Model& model, const ParameterStore& store,
                  const Path& folder);
 
-RunResult finetune(Machine& machine, FinetuneOptions options);
+RunResult finetune(DeviceContext& device, FinetuneOptions options);
 
 }  // namespace lathe

@@ -83,23 +83,23 @@ Model chosen_model(const PretrainOptions& options) {
 
 }  // namespace
 
-RunResult pretrain(Machine& machine, PretrainOptions options) {
+RunResult pretrain(DeviceContext& device, PretrainOptions options) {
   TrainOptions& settings = options.run.train;
   settings.learning_rate = settings.learning_rate.value_or(options.model.empty() ? 1e-3 : 1e-4);
   check_output(options.run, false);
   Model model = chosen_model(options);
   train_everything(model.graph());
   model.check_length(options.sources.sequence_length, "--seq");
-  if (model.config->value("model_type", "") == kMixType)
+  if (model.config->value("model_type", "") == kCustomType)
     note("transformers has no model with this mix of parts, so it is saved in a form that only Lathe loads");
 
-  PretrainingData loaded = load_pretraining_data(options.sources, model, settings, machine.threads);
+  PretrainingData loaded = load_pretraining_data(options.sources, model, settings, device.threads);
   if (options.skip_held_out) {
     loaded.data.validation.clear();
     loaded.data.test.clear();
   }
   if (options.may_lack_validation && loaded.data.validation.empty()) settings.validate_every = 0;
-  return train(machine, model, loaded.data, options.run, loaded.summary,
+  return train(device, model, loaded.data, options.run, loaded.summary,
                [&](const ParameterStore& store) { save_model(model, store, options.run.out); });
 }
 

@@ -25,6 +25,6 @@ struct PretrainOptions {
   RunOptions run{.train = {.batch = 16, .weight_decay = 0.1, .beta2 = 0.95}};
 };
 
-RunResult pretrain(Machine& machine, PretrainOptions options);
+RunResult pretrain(DeviceContext& device, PretrainOptions options);
 
 }  // namespace lathe

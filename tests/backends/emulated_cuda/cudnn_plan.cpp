@@ -42,13 +42,13 @@ class EmulatedPlan final : public CudnnPlan {
     const Tensor offsets = Tensor::dense(bounds, 2, 1, DType::i32),
                  qkv = part(t.qkv, layout.qkv_starts, shape.qkv_stride);
     const Tensor y = part(t.y, layout.y_starts, shape.y_stride);
-    const Tensor log_sum = part(t.log_sum, layout.log_sum_starts, shape.query_heads);
-    if (!shape.backward) return reference::run(op, {qkv, offsets, {}, y, log_sum});
+    const Tensor logsumexp = part(t.logsumexp, layout.logsumexp_starts, shape.query_heads);
+    if (!shape.backward) return reference::run(op, {qkv, offsets, {}, y, logsumexp});
     reference::run(AttentionBackwardOp{op}, {qkv,
                                              offsets,
                                              {},
                                              y,
-                                             log_sum,
+                                             logsumexp,
                                              part(t.dy, layout.y_starts, shape.y_stride),
                                              part(t.d_qkv, layout.qkv_starts, shape.qkv_stride)});
   }

@@ -91,7 +91,7 @@ TEST_F(CudaRanks, ASilentPeerEndsTheWaitWithAnError) {
   for (const bool joins : {true, false}) {
     const auto job = [&](Ranks& ranks) {
       const std::unique_ptr<Backend> backend = cuda::open(false);
-      ranks.set_patience(0.3);
+      ranks.set_timeout(0.3);
       emulation::peers_answer = joins;
       const std::unique_ptr<Communicator> link = backend->connect(ranks);
       emulation::peers_answer = false;

@@ -28,18 +28,18 @@ int64_t even_piece(int64_t total, int64_t largest, int64_t unit) {
 // How many rows one block covers: enough to hide the fetching of the next panels, or to pay for widening
 // these. If each thread can have rows of its own, it gets them: activations then stay in one core's cache
 // from op to op.
-int64_t block_height(const Context& c, int64_t m, DType arithmetic) {
-  const int64_t most = c.library ? 516 : arithmetic == DType::bf16 ? 132 : 258, threads = c.thread_count();
-  const int64_t least = arithmetic == DType::bf16 ? kOwnRows : kWidenRows;
+int64_t block_height(const Context& c, int64_t m, DType compute_dtype) {
+  const int64_t most = c.library ? 516 : compute_dtype == DType::bf16 ? 132 : 258, threads = c.thread_count();
+  const int64_t least = compute_dtype == DType::bf16 ? kOwnRows : kWidenRows;
   if (c.library || m < least * threads) return even_piece(m, most, 6);
   const int64_t own = ceil_div(m, threads);
   return ceil_div(own, ceil_div(own, most));
 }
 
 // How much of k one block covers. This alone decides the order of a sum, so it must not depend on the rows.
-int64_t block_depth(const Context& c, const Factor& b, DType arithmetic) {
+int64_t block_depth(const Context& c, const Factor& b, DType compute_dtype) {
   if (c.library) return b.is_ready() ? even_piece(b.rows(), kMostLibraryDepth, 32) : kLibraryDepth;
-  return even_piece(b.rows(), kBlockWords * values_in_word(arithmetic), 32);
+  return even_piece(b.rows(), kBlockWords * values_in_word(compute_dtype), 32);
 }
 
 // Numbers the strips of a result: down each block, then along each row of blocks. Threads take whole blocks
@@ -77,7 +77,7 @@ struct Pass {
   Block part;
   Panels panels;
   int64_t depth;  // of a block
-  DType arithmetic;
+  DType compute_dtype;
   bool accumulate;
   bool packed_here;
 
@@ -86,10 +86,10 @@ struct Pass {
     const VectorKernels& simd = c.simd;
     const int64_t rows = std::min(depth, part.rows - k);
     Panels b = panels.from(simd, k, block.col);
-    if (b.dtype == DType::bf16 && arithmetic == DType::f32 && block.rows >= kWidenRows)
+    if (b.dtype == DType::bf16 && compute_dtype == DType::f32 && block.rows >= kWidenRows)
       b = widened(c, thread, b, rows, block.cols);
     const auto rows_from = [&](int64_t row) {
-      return Product{.a = left.row(row) + k / values_in_word(arithmetic),
+      return Product{.a = left.row(row) + k / values_in_word(compute_dtype),
                      .a_row = left.stride,
                      .a_step = 1,
                      .b = b.first,
@@ -101,7 +101,7 @@ struct Pass {
                      .n = block.cols,
                      .k = rows,
                      .accumulate = accumulate || k > 0,
-                     .format = arithmetic == DType::bf16 ? PanelFormat::bf16_dot : panel_format(b.dtype),
+                     .format = compute_dtype == DType::bf16 ? PanelFormat::bf16_dot : panel_format(b.dtype),
                      .upcoming = after(simd, block, k)};
     };
     // oneDNN builds code for each depth, and only a weight's depth is the same at every step.
@@ -125,20 +125,21 @@ void multiply(Context& c, const Tensor& result, const Factor& a, const Factor& b
               const ProductOptions& options) {
   const int64_t k = a.cols(), n = result.cols;
   if (result.size() == 0 || k == 0) return;
-  const DType arithmetic = options.arithmetic;
+  const DType compute_dtype = options.compute_dtype;
   const bool packs = !b.is_ready();
   const Lookahead::Pieces next = result.rows <= kFewRows ? c.lookahead.after(b.matrix) : Lookahead::Pieces{};
-  const int64_t height = block_height(c, result.rows, arithmetic), depth = block_depth(c, b, arithmetic);
+  const int64_t height = block_height(c, result.rows, compute_dtype),
+                depth = block_depth(c, b, compute_dtype);
   const int64_t pass_blocks =
-      std::max<int64_t>(kLeftWords * values_in_word(arithmetic) / (height * depth), 1);
+      std::max<int64_t>(kLeftWords * values_in_word(compute_dtype) / (height * depth), 1);
   const int64_t pass_depth = std::min(k, pass_blocks * depth);
   const int64_t pass_cols =
-      packs ? even_piece(n, kPackedBytes / (pass_depth * size_of(arithmetic)), kBlockCols) : n;
+      packs ? even_piece(n, kPackedBytes / (pass_depth * size_of(compute_dtype)), kBlockCols) : n;
   for (int64_t col = 0; col < n; col += pass_cols) {
     for (int64_t row = 0; row < k; row += pass_depth) {
       const Block part{row, std::min(pass_depth, k - row), col, std::min(pass_cols, n - col)};
-      const Pass pass{result, part,       panels_of(c, b, part, arithmetic),
-                      depth,  arithmetic, options.accumulate || row > 0,
+      const Pass pass{result, part,          panels_of(c, b, part, compute_dtype),
+                      depth,  compute_dtype, options.accumulate || row > 0,
                       packs};
       const Strips strips(result.rows, part.cols, height);
       // A thread goes along a row of blocks, and keeps their rows of the left factor from one to the next.
@@ -149,7 +150,7 @@ void multiply(Context& c, const Tensor& result, const Factor& a, const Factor& b
         c.fetch_when_idle(thread, next);
         if (block.row < top || block.row + block.rows > top + left.rows) {
           top = block.row;
-          left = left_words(c, thread, a, {top, block.rows, row, part.rows}, arithmetic);
+          left = left_words(c, thread, a, {top, block.rows, row, part.rows}, compute_dtype);
         }
         for (int64_t at = 0; at < part.rows; at += depth)
           pass.multiply(c, thread, left.row_range(block.row - top, block.rows), block, at);

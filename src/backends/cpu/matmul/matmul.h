@@ -37,7 +37,7 @@ struct Block {
 };
 
 struct ProductOptions {
-  DType arithmetic = DType::f32;
+  DType compute_dtype = DType::f32;
   bool accumulate = false;
   void* workspace = nullptr;  // for multiply_by_weight() alone
   // Called on each finished block while it is still in cache.

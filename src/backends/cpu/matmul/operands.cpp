@@ -10,14 +10,14 @@ PanelFormat panel_format(DType dtype) {
   return dtype == DType::f32 ? PanelFormat::f32 : dtype == DType::f16 ? PanelFormat::f16 : PanelFormat::bf16;
 }
 
-Panels panels_of(Context& c, const Factor& b, const Block& part, DType arithmetic) {
+Panels panels_of(Context& c, const Factor& b, const Block& part, DType compute_dtype) {
   const Tensor& matrix = b.matrix;
   const auto held = [&](int64_t depth) {
     return Panels{static_cast<char*>(matrix.data), panel_bytes(c.simd, depth, matrix.dtype), matrix.dtype};
   };
   if (b.is_ready()) return held(b.rows()).from(c.simd, part.row, part.col);
   const bool turns = matrix.layout != Layout::plain;
-  const DType dtype = turns ? matrix.dtype : arithmetic;
+  const DType dtype = turns ? matrix.dtype : compute_dtype;
   const int64_t stride = panel_bytes(c.simd, part.rows, dtype);
   const Panels panels{
       reinterpret_cast<char*>(c.right_scratch(ceil_div(part.cols, c.simd.panel_width) * stride / 4)), stride,
@@ -37,7 +37,7 @@ Panels panels_of(Context& c, const Factor& b, const Block& part, DType arithmeti
     const int64_t row = part.row + own.row, col = part.col + own.col;
     c.simd.pack({b.transposed ? matrix.address(col, row) : matrix.address(row, col), matrix.dtype,
                  b.transposed ? 1 : matrix.stride, b.transposed ? matrix.stride : 1, own.rows, own.cols,
-                 panels.from(c.simd, own.row, own.col).first, stride, panel_format(arithmetic)});
+                 panels.from(c.simd, own.row, own.col).first, stride, panel_format(compute_dtype)});
   });
   return panels;
 }
@@ -50,24 +50,24 @@ Panels widened(Context& c, int thread, const Panels& panels, int64_t rows, int64
   return {reinterpret_cast<char*>(copy), floats * 4, DType::f32};
 }
 
-Tensor left_words(Context& c, int thread, const Factor& a, const Block& part, DType arithmetic) {
-  if (!a.transposed && arithmetic == DType::f32)
+Tensor left_words(Context& c, int thread, const Factor& a, const Block& part, DType compute_dtype) {
+  if (!a.transposed && compute_dtype == DType::f32)
     return a.matrix.row_range(part.row, part.rows).col_range(part.col, part.cols);
   const VectorKernels& simd = c.simd;
-  const int64_t count = ceil_div(part.cols, values_in_word(arithmetic));
+  const int64_t count = ceil_div(part.cols, values_in_word(compute_dtype));
   const int64_t stride = c.library ? count : padded_stride(count);  // oneDNN reads dense rows only
   const Tensor words{c.left_scratch(thread, part.rows * stride), part.rows, count, stride};
   if (a.transposed) {
     const float* from = a.matrix.row(part.col) + part.row;
-    if (arithmetic == DType::bf16) {
+    if (compute_dtype == DType::bf16) {
       simd.transpose_to_bf16(from, a.matrix.stride, part.cols, part.rows, words.data, stride);
       return words;
     }
     simd.transpose(from, a.matrix.stride, part.cols, part.rows, words.data, stride);
   }
-  for (int64_t i = 0; i < part.rows && arithmetic != DType::f32; ++i) {
+  for (int64_t i = 0; i < part.rows && compute_dtype != DType::f32; ++i) {
     const float* from = a.transposed ? words.row(i) : a.matrix.row(part.row + i) + part.col;
-    if (arithmetic == DType::f16) {
+    if (compute_dtype == DType::f16) {
       simd.round_to_f16(from, part.cols, words.row(i));
     } else {
       words.row<uint32_t>(i)[count - 1] = 0;

@@ -60,7 +60,7 @@ void multiply_widened(Context& c, const Tensor& dx, const Tensor& dy, const Tens
       weight.kernels.decode(matrix.dtype, weight.panel(first / weight.panel_width + i, thread), weight.blocks,
                             slab.row(0) + i * weight.panel_width, slab.stride);
     });
-    ProductOptions part{options.arithmetic, first > 0};
+    ProductOptions part{options.compute_dtype, first > 0};
     if (first + rows == matrix.rows) part.finish = options.finish;
     multiply(c, dx, {dy.col_range(first, rows)}, {slab.col_range(0, rows), true}, part);
   }

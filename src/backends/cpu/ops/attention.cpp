@@ -40,7 +40,7 @@ void attend(Context& c, int thread, const AttentionOp& op, const Args<AttentionO
             TileAt tile_at) {
   const VectorKernels& simd = c.simd;
   const int64_t width = op.heads.width, rows = span.rows();
-  Carver scratch(c, thread, 2 * rows * (width + 1) + kTileKeys * (kBandRows + 2 * width));
+  BumpAllocator scratch(c, thread, 2 * rows * (width + 1) + kTileKeys * (kBandRows + 2 * width));
   const Tensor queries = scratch.take(rows, width), outputs = scratch.take(rows, width);
   const Tensor all_scores = scratch.take(kBandRows, kTileKeys);
   const KeyTile spare{scratch.take(width, kTileKeys), scratch.take(kTileKeys, width)};
@@ -72,7 +72,8 @@ void attend(Context& c, int thread, const AttentionOp& op, const Args<AttentionO
   }
   for (int64_t row = 0; row < rows; ++row) {
     simd.scale(outputs.row(row), 1 / sums[row], width, t.y.row(span.row_of(row)) + span.head_of(row) * width);
-    if (t.log_sum) t.log_sum.row(span.row_of(row))[span.head_of(row)] = largest[row] + std::log(sums[row]);
+    if (t.logsumexp)
+      t.logsumexp.row(span.row_of(row))[span.head_of(row)] = largest[row] + std::log(sums[row]);
   }
 }
 

@@ -21,7 +21,7 @@ void differentiate(Context& c, int thread, const AttentionOp& op, const Args<Att
                    const Span& span, const Tensor& sums) {
   const VectorKernels& simd = c.simd;
   const int64_t width = op.heads.width, rows = span.rows();
-  Carver scratch(c, thread, rows * (3 * width + 1) + kTileKeys * (2 * kBandRows + 3 * width));
+  BumpAllocator scratch(c, thread, rows * (3 * width + 1) + kTileKeys * (2 * kBandRows + 3 * width));
   const Tensor queries = scratch.take(rows, width), d_outputs = scratch.take(rows, width),
                d_queries = scratch.take(rows, width);
   const Tensor all_weights = scratch.take(kBandRows, kTileKeys),
@@ -61,7 +61,7 @@ void differentiate(Context& c, int thread, const AttentionOp& op, const Args<Att
         };
         drop(gradients.row(i));
         simd.softmax_backward(visible_scores(op, span.position_of(row), band, weights, i),
-                              t.log_sum.row(token)[head], expected[row], gradients.row(i));
+                              t.logsumexp.row(token)[head], expected[row], gradients.row(i));
         drop(weights.row(i));
       }
       const Tensor d_tile = sums.row_range(key, band.keys);

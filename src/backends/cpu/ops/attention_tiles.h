@@ -68,9 +68,9 @@ inline void stack_heads(const VectorKernels& simd, const Span& span, const Tenso
 }
 
 // Hands out consecutive matrices from a thread's scratch.
-class Carver {
+class BumpAllocator {
  public:
-  Carver(Context& c, int thread, int64_t floats) : next_(c.scratch(thread, floats + kSlack)) {}
+  BumpAllocator(Context& c, int thread, int64_t floats) : next_(c.scratch(thread, floats + kSlack)) {}
 
   Tensor take(int64_t rows, int64_t cols) {
     const Tensor matrix = Tensor::dense(next_, rows, cols);

@@ -48,7 +48,7 @@ int64_t workspace(const LinearCrossEntropyOp&, const Args<LinearCrossEntropyOp>&
 void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, Context& c) {
   if (t.x.rows == 0) return;
   const Tensor room = logits_chunk(t, c.workspace);
-  const ProductOptions write{op.arithmetic, false, room.row(room.rows)}, add{op.arithmetic, true};
+  const ProductOptions write{op.compute_dtype, false, room.row(room.rows)}, add{op.compute_dtype, true};
   const int64_t chunk = ceil_div(t.x.rows, ceil_div(t.x.rows, room.rows));
   for (int64_t first = 0; first < t.x.rows; first += chunk) {
     const int64_t rows = std::min(chunk, t.x.rows - first);

@@ -23,7 +23,8 @@ void run(const LinearOp& op, const Args<LinearOp>& t, Context& c) {
     }
     add_lora_output(c, op.lora, t, block);
   };
-  multiply_by_weight(c, t.y, t.x, {t.weight, true}, {op.arithmetic, false, c.workspace, std::cref(finish)});
+  multiply_by_weight(c, t.y, t.x, {t.weight, true},
+                     {op.compute_dtype, false, c.workspace, std::cref(finish)});
 }
 
 int64_t workspace(const LinearBackwardOp&, const Args<LinearBackwardOp>& t, const VectorKernels&) {
@@ -42,8 +43,8 @@ void run(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, Context& c
   };
   if (t.dx)
     multiply_by_weight(c, t.dx, t.dy, {t.weight},
-                       {op.forward.arithmetic, false, workspace, std::cref(finish)});
-  if (t.d_weight) multiply(c, t.d_weight, {t.dy, true}, {t.x}, {op.forward.arithmetic, true});
+                       {op.forward.compute_dtype, false, workspace, std::cref(finish)});
+  if (t.d_weight) multiply(c, t.d_weight, {t.dy, true}, {t.x}, {op.forward.compute_dtype, true});
   c.for_ranges(t.d_bias.cols, 256, [&](int64_t begin, int64_t end, int) {
     float* sum = t.d_bias.row(0) + begin;
     for (int64_t row = 0; row < t.dy.rows; ++row) c.simd.add(sum, t.dy.row(row) + begin, end - begin, sum);

@@ -10,7 +10,8 @@ namespace {
 
 // The least weight that top-k, top-p and min-p keep. The largest weight is 1. `spare` has room for all of
 // them.
-float least_kept(const Draw& draw, const float* weights, int64_t count, double total, float* spare) {
+float least_kept(const SamplingParams& draw, const float* weights, int64_t count, double total,
+                 float* spare) {
   float least = 0;
   float* end = spare;
   if (draw.top_k > 0 && draw.top_k < count) {
@@ -46,7 +47,7 @@ int64_t first_with(const VectorKernels& simd, const float* logits, int64_t count
 
 void draw_one(Context& c, int thread, const Args<SampleOp>& t, int64_t index) {
   const VectorKernels& simd = c.simd;
-  Draw draw;
+  SamplingParams draw;
   std::memcpy(static_cast<void*>(&draw), t.draws.address(index, 0), sizeof draw);
   const int64_t count = t.logits.cols;
   float *weights = c.scratch(thread, 3 * count), *spare = weights + count, *penalised = spare + count;

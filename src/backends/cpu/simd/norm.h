@@ -7,7 +7,7 @@ namespace lathe::cpu {
 namespace {
 
 struct Moments {
-  float mean, inverse_deviation;
+  float mean, rstd;
 };
 
 // Recomputed in backward: the row is in cache anyway, so saving them would gain nothing.
@@ -24,30 +24,29 @@ LATHE_INLINE Moments moments_of(const NormRow& row, const float* x) {
 
 void norm(const NormRow& row, const float* x, const float* bias, float* y) {
   const Moments m = moments_of(row, x);
-  const float* gain = row.gain;
+  const float* weight = row.weight;
   each_vector(row.width, [=](auto at) {
-    at.put(y, fma((at(x) - m.mean) * m.inverse_deviation, at(gain), bias ? at(bias) : Vec{}));
+    at.put(y, fma((at(x) - m.mean) * m.rstd, at(weight), bias ? at(bias) : Vec{}));
   });
 }
 
 void norm_backward(const NormRow& row, const float* x, const float* dy, const float* d_sum, float* dx,
-                   float* d_gain, float* d_bias) {
+                   float* d_weight, float* d_bias) {
   const Moments m = moments_of(row, x);
-  const float* gain = row.gain;
+  const float* weight = row.weight;
   Vec total{}, along{};
   each_vector(row.width, [&](auto at) {
-    const Vec normalised = (at(x) - m.mean) * m.inverse_deviation, gradient = at(dy),
-              scaled = gradient * at(gain);
+    const Vec normalised = (at(x) - m.mean) * m.rstd, gradient = at(dy), scaled = gradient * at(weight);
     total += scaled;
     along = fma(scaled, normalised, along);
-    if (d_gain) at.put(d_gain, fma(gradient, normalised, at(d_gain)));
+    if (d_weight) at.put(d_weight, fma(gradient, normalised, at(d_weight)));
     if (d_bias) at.put(d_bias, gradient + at(d_bias));
   });
   const float offset = row.centre ? sum_of(total) / static_cast<float>(row.width) : 0;
-  const float slope = sum_of(along) / static_cast<float>(row.width) * m.inverse_deviation;
+  const float slope = sum_of(along) / static_cast<float>(row.width) * m.rstd;
   each_vector(row.width, [=](auto at) {
-    const Vec own = fma(at(x) - m.mean, splat(-slope), fma(at(dy), at(gain), splat(-offset)));
-    at.put(dx, fma(own, splat(m.inverse_deviation), d_sum ? at(d_sum) : Vec{}));
+    const Vec own = fma(at(x) - m.mean, splat(-slope), fma(at(dy), at(weight), splat(-offset)));
+    at.put(dx, fma(own, splat(m.rstd), d_sum ? at(d_sum) : Vec{}));
   });
 }
 

@@ -37,11 +37,11 @@ void softmax_tile(const ScoreRow& tile_row, float* running_peak, float* sum, flo
   *running_peak = peak;
 }
 
-void softmax_backward(const ScoreRow& tile_row, float log_sum, float expected, float* gradients) {
+void softmax_backward(const ScoreRow& tile_row, float logsumexp, float expected, float* gradients) {
   const ScoreRow row = tile_row;
   const bool all_visible = row.first <= 0 && row.end >= row.count;
   for (int64_t i = 0; i < row.count; i += kLanes) {
-    const Vec weights = exp(load(row.scores + i) - log_sum),
+    const Vec weights = exp(load(row.scores + i) - logsumexp),
               d_scores = weights * (load(gradients + i) - expected);
     store(row.scores + i, all_visible ? weights : where_visible(row, i, weights, 0));
     store(gradients + i, all_visible ? d_scores : where_visible(row, i, d_scores, 0));

@@ -21,11 +21,11 @@ __device__ void stage_input(const VectorJob<T>& job, T* staged) {
   }
   await_copies();
   __syncthreads();
-  if (!job.norm_gain) return;
+  if (!job.norm_weight) return;
   for (int row = 0; row < job.rows; ++row) {
     T* x = staged + row * job.depth;
     normalise_row<true>(
-        job.norm, job.depth, [&](int col) { return load_aligned(x + col).widened(); }, job.norm_gain.data,
+        job.norm, job.depth, [&](int col) { return load_aligned(x + col).widened(); }, job.norm_weight.data,
         job.norm_bias.data, [&](int col, int count, const Floats& y) { store(x + col, count, y); });
   }
   __syncthreads();
@@ -69,8 +69,8 @@ __global__ void __launch_bounds__(kProductWarps* kWarp, kBlocksPerProcessor + 1)
   int pair = static_cast<int>(blockIdx.x) * kProductWarps + warp_index();
   Batch batch;
   if (pair < job.pairs) batch.fetch(job, pair, 0);
-  if (job.norm_gain && blockIdx.x == 0)
-    each_own_pack(job.depth, [&](int col, int) { prefetch_to_l2(job.norm_gain.at(0, col)); });
+  if (job.norm_weight && blockIdx.x == 0)
+    each_own_pack(job.depth, [&](int col, int) { prefetch_to_l2(job.norm_weight.at(0, col)); });
   T* slot = job.cache.memory && row < job.rows ? job.cache.slot_of_row(row) : nullptr;
   await_earlier_kernels();
   // Only now, or a whole step's kernels would crowd in to wait.

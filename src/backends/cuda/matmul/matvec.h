@@ -13,7 +13,7 @@ struct VectorProduct {
 
   // First, x is normalised.
   NormOp norm;
-  Tensor norm_gain, norm_bias;
+  Tensor norm_weight, norm_bias;
 
   // Last comes one of: adding a residual; an activation; or, for queries, keys and values, RoPE and the cache
   // write, each optional.

@@ -19,7 +19,7 @@ struct VectorJob {
   int rows, depth, outputs;
 
   NormOp norm;
-  View<float> norm_gain, norm_bias;
+  View<float> norm_weight, norm_bias;
   View<T> residual;
   bool activated;
   ActivationOp activation;
@@ -40,7 +40,7 @@ struct VectorJob {
         depth(static_cast<int>(p.x.cols)),
         outputs(static_cast<int>(p.weight.rows)),
         norm(p.norm),
-        norm_gain(p.norm_gain),
+        norm_weight(p.norm_weight),
         norm_bias(p.norm_bias),
         residual(p.residual),
         activated(p.activation.has_value()),

@@ -47,18 +47,18 @@ struct LogitChunk {
   Tensor product;  // before a RescaleOp. It is `logits` unless backward needs both
   void *room, *rescale_room = nullptr;
 
-  LogitChunk(const Args<LinearCrossEntropyOp>& t, const Context& c, Carver& carver)
-      : room(carver.take(room_for_blocks(t.weight, t.x.dtype, c.device))) {
+  LogitChunk(const Args<LinearCrossEntropyOp>& t, const Context& c, BumpAllocator& allocator)
+      : room(allocator.take(room_for_blocks(t.weight, t.x.dtype, c.device))) {
     const int64_t vocabulary = t.weight.rows, stride = round_up(vocabulary, 64);
     // Each chunk reads and writes all of d_weight, which takes thousands of rows to hide behind the product.
     const int64_t affordable =
         c.device.memory_bytes / 24 / (stride * ((t.d_logit_scale ? 8 : 4) + size_of(t.x.dtype)));
     const int64_t rows = std::min(t.x.rows, std::clamp<int64_t>(affordable / 256 * 256, 256, 8192));
-    product = logits = carver.take(rows, stride);
-    if (t.dx) d_logits = carver.take(rows, stride, t.x.dtype);
+    product = logits = allocator.take(rows, stride);
+    if (t.dx) d_logits = allocator.take(rows, stride, t.x.dtype);
     if (t.d_logit_scale) {
-      product = carver.take(rows, stride);
-      rescale_room = carver.take(workspace(RescaleBackwardOp{}, {.x = product}, c));
+      product = allocator.take(rows, stride);
+      rescale_room = allocator.take(workspace(RescaleBackwardOp{}, {.x = product}, c));
     }
     product.cols = logits.cols = d_logits.cols = vocabulary;
   }
@@ -67,14 +67,14 @@ struct LogitChunk {
 }  // namespace
 
 int64_t workspace(const LinearCrossEntropyOp&, const Args<LinearCrossEntropyOp>& t, const Context& c) {
-  Carver carver;
-  const LogitChunk chunk(t, c, carver);
-  return carver.used();
+  BumpAllocator allocator;
+  const LogitChunk chunk(t, c, allocator);
+  return allocator.used();
 }
 
 void run(const LinearCrossEntropyOp&, const Args<LinearCrossEntropyOp>& t, Context& c) {
-  Carver carver(c.launch.workspace);
-  const LogitChunk chunk(t, c, carver);
+  BumpAllocator allocator(c.launch.workspace);
+  const LogitChunk chunk(t, c, allocator);
   const int64_t vocabulary = t.weight.rows;
   const int64_t kept =
       t.dx ? kPack * std::min(ceil_div(vocabulary, kPack), c.device.shared_bytes / 4 / kPack) : 0;

@@ -15,12 +15,12 @@ Tensor value_columns(const Heads& heads, const Tensor& qkv) {
 }  // namespace
 
 void run(const HeadNormOp& op, const Args<HeadNormOp>& t, Context& c) {
-  const auto part = [&](auto columns, const Tensor& gain) {
+  const auto part = [&](auto columns, const Tensor& weight) {
     run(NormOp{NormKind::rms, op.epsilon},
-        {.x = columns(op.heads, t.qkv), .gain = gain, .y = columns(op.heads, t.y)}, c);
+        {.x = columns(op.heads, t.qkv), .weight = weight, .y = columns(op.heads, t.y)}, c);
   };
-  part(query_columns, t.query_gain);
-  part(key_columns, t.key_gain);
+  part(query_columns, t.query_weight);
+  part(key_columns, t.key_weight);
   copy_matrix(value_columns(op.heads, t.qkv), value_columns(op.heads, t.y), c);
 }
 
@@ -28,24 +28,24 @@ void run(const HeadNormOp& op, const Args<HeadNormOp>& t, Context& c) {
 int64_t workspace(const HeadNormBackwardOp& op, const Args<HeadNormBackwardOp>& t, const Context& c) {
   return workspace(NormBackwardOp{},
                    {.x = query_columns(op.forward.heads, t.qkv),
-                    .gain = t.query_gain,
-                    .d_gain = t.d_query_gain ? t.d_query_gain : t.d_key_gain},
+                    .weight = t.query_weight,
+                    .d_weight = t.d_query_weight ? t.d_query_weight : t.d_key_weight},
                    c);
 }
 
 void run(const HeadNormBackwardOp& op, const Args<HeadNormBackwardOp>& t, Context& c) {
   const Heads& heads = op.forward.heads;
-  const auto part = [&](auto columns, const Tensor& gain, const Tensor& d_gain) {
+  const auto part = [&](auto columns, const Tensor& weight, const Tensor& d_weight) {
     run(NormBackwardOp{{NormKind::rms, op.forward.epsilon}},
         {.x = columns(heads, t.qkv),
-         .gain = gain,
+         .weight = weight,
          .dy = columns(heads, t.dy),
          .dx = columns(heads, t.d_qkv),
-         .d_gain = d_gain},
+         .d_weight = d_weight},
         c);
   };
-  part(query_columns, t.query_gain, t.d_query_gain);
-  part(key_columns, t.key_gain, t.d_key_gain);
+  part(query_columns, t.query_weight, t.d_query_weight);
+  part(key_columns, t.key_weight, t.d_key_weight);
   copy_matrix(value_columns(heads, t.dy), value_columns(heads, t.d_qkv), c);
 }
 

@@ -73,7 +73,7 @@ int64_t workspace(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, const Conte
 void run(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, Context& c) {
   if (t.x.cast.rows == 0) return;
   Args<LinearOp> plain = t.linear;
-  plain.x.dtype = op.linear.arithmetic;  // even if it is absent, x tells the type of activations
+  plain.x.dtype = op.linear.compute_dtype;  // even if it is absent, x tells the type of activations
   const Fp8<Tensor> weight = fp8_parts(plain.weight);
   multiply_into_output(op.linear.lora, plain,
                        fp8_product(Flow::forward, t.x.cast, t.x.scale, weight.cast, weight.scale, plain.y),

@@ -184,14 +184,14 @@ struct Contraction {
   Tensor wide, factor, low;
   Tensor low_result, d_factor;
 
-  // Takes the partial sums from `carver`; without a context, that is all it does.
-  void run(Carver& carver, Context* c) const {
+  // Takes the partial sums from `allocator`; without a context, that is all it does.
+  void run(BumpAllocator& allocator, Context* c) const {
     const Grid shape{.x = side.count * ceil_div(side.rank, kRanks),
                      .y = ceil_div(side.widest, kRegionCols),
                      .z = ceil_div(wide.rows, kRegionRows),
                      .threads = kLoraThreads};
-    const Tensor low_partials = low_result ? carver.take(shape.y, low_result.size()) : Tensor{};
-    const Tensor factor_partials = d_factor ? carver.take(shape.z, d_factor.size()) : Tensor{};
+    const Tensor low_partials = low_result ? allocator.take(shape.y, low_result.size()) : Tensor{};
+    const Tensor factor_partials = d_factor ? allocator.take(shape.z, d_factor.size()) : Tensor{};
     if (!c) return;
     with_type(wide.dtype, [&]<class T>(T) {
       Grid grid = shape;
@@ -220,21 +220,21 @@ void expand(const Side& side, DType activations, const Tensor& low, const Tensor
 
 int64_t contract_forward(const Lora& lora, const Args<LinearOp>& t, Context* c) {
   if (lora.slices.empty()) return 0;
-  Carver carver(c ? c->launch.workspace : nullptr);
-  Contraction{Side::of_input(lora, t.x.cols, t.row_keys), t.x, t.lora_a, {}, t.low, {}}.run(carver, c);
-  return carver.used();
+  BumpAllocator allocator(c ? c->launch.workspace : nullptr);
+  Contraction{Side::of_input(lora, t.x.cols, t.row_keys), t.x, t.lora_a, {}, t.low, {}}.run(allocator, c);
+  return allocator.used();
 }
 
 int64_t contract_backward(const Lora& lora, const Args<LinearBackwardOp>& t, Context* c) {
   if (lora.slices.empty()) return 0;
-  Carver carver(c ? c->launch.workspace : nullptr);
+  BumpAllocator allocator(c ? c->launch.workspace : nullptr);
   // It includes the slices' scales. While only sizes are wanted, `low` stands in for it.
-  const Tensor taken = carver.take(t.low.rows, t.low.cols, t.dy.dtype), d_low = c ? taken : t.low;
+  const Tensor taken = allocator.take(t.low.rows, t.low.cols, t.dy.dtype), d_low = c ? taken : t.low;
   const Side input = Side::of_input(lora, t.lora_a.cols, t.row_keys);
-  Contraction{Side::of_output(lora), t.dy, t.lora_b, t.low, d_low, t.d_lora_b}.run(carver, c);
-  if (t.d_lora_a) Contraction{input, t.x, {}, d_low, {}, t.d_lora_a}.run(carver, c);
+  Contraction{Side::of_output(lora), t.dy, t.lora_b, t.low, d_low, t.d_lora_b}.run(allocator, c);
+  if (t.d_lora_a) Contraction{input, t.x, {}, d_low, {}, t.d_lora_a}.run(allocator, c);
   if (t.dx && c) expand(input, t.dy.dtype, d_low, t.lora_a, {}, t.dx, *c);
-  return carver.used();
+  return allocator.used();
 }
 
 }  // namespace

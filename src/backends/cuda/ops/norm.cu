@@ -24,7 +24,7 @@ struct Segments {
 // Before a cast to FP8 it is given `peak` and `moments`, and maybe no `ys`.
 template <class T, bool kWide>
 __global__ void __launch_bounds__(kMostThreads)
-    norm_kernel(NormOp op, Segments segments, View<T> xs, View<T> residuals, View<float> gain,
+    norm_kernel(NormOp op, Segments segments, View<T> xs, View<T> residuals, View<float> weight,
                 View<float> bias, View<T> sums, View<T> ys, uint32_t* peak, RowMoments* moments) {
   take_turn();
   const int cols = segments.cols, first = thread_index() * kPack;
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kMostThreads)
   const auto values = [&](int col) { return col == first ? held : load(source + col, cols - col); };
   T* y = segments.in(ys, blockIdx.x);
   float own_peak = 0;
-  const RowMoments found = normalise_row<kWide>(op, cols, values, gain.data, bias.data,
+  const RowMoments found = normalise_row<kWide>(op, cols, values, weight.data, bias.data,
                                                 [&](int col, int count, const Floats& result) {
                                                   if (y) store(y + col, count, result);
                                                   if (peak) own_peak = peak_with(own_peak, result);
@@ -62,12 +62,12 @@ struct Normalised {
   static constexpr int kMostParts = 1;
 
   View<Bf16> x;
-  View<float> gain, bias;
+  View<float> weight, bias;
   const RowMoments* moments;
 
   __device__ void get(int64_t row, int col, Floats (&y)[1]) const {
     y[0] = moments[row].normalised(load_aligned(x.at(row, col)).widened(),
-                                   load_aligned(gain.at(0, col)).widened(),
+                                   load_aligned(weight.at(0, col)).widened(),
                                    bias ? load_aligned(bias.at(0, col)).widened() : Floats{});
   }
 };
@@ -75,11 +75,11 @@ struct Normalised {
 // Block b leaves its share of the gain's and the bias's gradients in row b of their partials.
 template <class T, bool kWide, bool kPeak>
 __global__ void __launch_bounds__(kMostThreads)
-    norm_backward_kernel(NormOp op, Segments segments, View<T> xs, View<float> gain, View<T> dys,
-                         View<T> d_sums, View<T> dxs, View<float> gain_partials, View<float> bias_partials,
+    norm_backward_kernel(NormOp op, Segments segments, View<T> xs, View<float> weight, View<T> dys,
+                         View<T> d_sums, View<T> dxs, View<float> weight_partials, View<float> bias_partials,
                          uint32_t* peak) {
   const int cols = segments.cols, first = thread_index() * kPack;
-  Floats held_d_gain, held_d_bias;
+  Floats held_d_weight, held_d_bias;
   float own_peak = 0;
   const auto accumulate = [&](View<float> partials, Floats& held, int col, bool fresh, const Floats& terms) {
     if (!partials) return;
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kMostThreads)
     float sums[3] = {};  // of centred^2, of dy * gain, and of dy * gain * centred
     each_own_pack<kWide>(cols, [&](int col, int count) {
       const Floats values = read(x, held_x, col), upstream = read(dy, held_dy, col);
-      const Floats gains = load(gain.data + col, count);
+      const Floats gains = load(weight.data + col, count);
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
         const float centred = i < count ? values[i] - mean : 0;
@@ -113,12 +113,12 @@ __global__ void __launch_bounds__(kMostThreads)
       }
     });
     block_reduce(sums);
-    const float factor = inverse_deviation(op, sums[0], cols);
+    const float factor = rstd(op, sums[0], cols);
     const float shift = op.kind == NormKind::layer ? sums[1] / static_cast<float>(cols) : 0;
     const float along = sums[2] * factor / static_cast<float>(cols);
 
     each_own_pack<kWide>(cols, [&](int col, int count) {
-      const Floats upstream = read(dy, held_dy, col), gains = load(gain.data + col, count);
+      const Floats upstream = read(dy, held_dy, col), gains = load(weight.data + col, count);
       Floats terms = read(x, held_x, col), dx = d_sum ? read(d_sum, held_d_sum, col) : Floats{};
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
@@ -128,37 +128,37 @@ __global__ void __launch_bounds__(kMostThreads)
       }
       store(segments.in(dxs, segment) + col, count, dx);
       if (kPeak) own_peak = peak_with(own_peak, dx);
-      accumulate(gain_partials, held_d_gain, col, segment == blockIdx.x, terms);
+      accumulate(weight_partials, held_d_weight, col, segment == blockIdx.x, terms);
       accumulate(bias_partials, held_d_bias, col, segment == blockIdx.x, upstream);
     });
   }
-  if (gain_partials) store(gain_partials.at(blockIdx.x, first), cols - first, held_d_gain);
+  if (weight_partials) store(weight_partials.at(blockIdx.x, first), cols - first, held_d_weight);
   if (bias_partials) store(bias_partials.at(blockIdx.x, first), cols - first, held_d_bias);
   if (kPeak) note_peak(own_peak, peak);
 }
 
 // Only such rows pay the registers that going round again costs.
-bool is_wide(const Tensor& gain) { return gain.cols > kMostThreads * kPack; }
+bool is_wide(const Tensor& weight) { return weight.cols > kMostThreads * kPack; }
 
 struct NormPartials {
   int64_t blocks;
-  Tensor gain, bias;
+  Tensor weight, bias;
 
   // At 64 registers a thread, a processor holds 1,024 threads.
-  NormPartials(const Args<NormBackwardOp>& t, const Device& device, Carver& carver)
-      : blocks(std::min<int64_t>(t.x.size() / t.gain.cols,
-                                 device.processors * (kMostThreads / threads_for_row(t.gain.cols)))) {
-    if (t.d_gain) gain = carver.take(blocks, t.gain.cols);
-    if (t.d_bias) bias = carver.take(blocks, t.gain.cols);
+  NormPartials(const Args<NormBackwardOp>& t, const Device& device, BumpAllocator& allocator)
+      : blocks(std::min<int64_t>(t.x.size() / t.weight.cols,
+                                 device.processors * (kMostThreads / threads_for_row(t.weight.cols)))) {
+    if (t.d_weight) weight = allocator.take(blocks, t.weight.cols);
+    if (t.d_bias) bias = allocator.take(blocks, t.weight.cols);
   }
 };
 
 void launch_norm(const NormOp& op, const Args<NormOp>& t, uint32_t* peak, RowMoments* moments, Context& c) {
-  const Segments segments(t.x, t.gain.cols);
+  const Segments segments(t.x, t.weight.cols);
   const Grid grid{.x = segments.count, .threads = threads_for_row(segments.cols), .awaits = true};
   with_type(t.x.dtype, [&]<class T>(T) {
-    launch(c, is_wide(t.gain) ? norm_kernel<T, true> : norm_kernel<T, false>, grid, op, segments, t.x,
-           t.residual, t.gain, t.bias, t.sum, t.y, peak, moments);
+    launch(c, is_wide(t.weight) ? norm_kernel<T, true> : norm_kernel<T, false>, grid, op, segments, t.x,
+           t.residual, t.weight, t.bias, t.sum, t.y, peak, moments);
   });
 }
 
@@ -166,13 +166,13 @@ template <class T, bool kPeak>
 void launch_norm_backward(const NormBackwardOp& op, const Args<NormBackwardOp>& t, uint32_t* peak,
                           Context& c) {
   if (t.x.rows == 0) return;
-  Carver carver(c.launch.workspace);
-  const NormPartials partials(t, c.device, carver);
-  const Grid grid{.x = partials.blocks, .threads = threads_for_row(t.gain.cols)};
-  launch(c, is_wide(t.gain) ? norm_backward_kernel<T, true, kPeak> : norm_backward_kernel<T, false, kPeak>,
-         grid, op.forward, Segments(t.x, t.gain.cols), t.x, t.gain, t.dy, t.d_sum, t.dx, partials.gain,
+  BumpAllocator allocator(c.launch.workspace);
+  const NormPartials partials(t, c.device, allocator);
+  const Grid grid{.x = partials.blocks, .threads = threads_for_row(t.weight.cols)};
+  launch(c, is_wide(t.weight) ? norm_backward_kernel<T, true, kPeak> : norm_backward_kernel<T, false, kPeak>,
+         grid, op.forward, Segments(t.x, t.weight.cols), t.x, t.weight, t.dy, t.d_sum, t.dx, partials.weight,
          partials.bias, peak);
-  if (t.d_gain) sum_partials(partials.gain, t.d_gain, Write::add, c);
+  if (t.d_weight) sum_partials(partials.weight, t.d_weight, Write::add, c);
   if (t.d_bias) sum_partials(partials.bias, t.d_bias, Write::add, c);
 }
 
@@ -190,13 +190,13 @@ void run(const CastingOp<NormOp>& op, const Args<CastingOp<NormOp>>& t, Context&
   auto* moments = static_cast<RowMoments*>(c.launch.workspace);
   if (!op.keeps_result) p.y = {};
   launch_norm(op.producer, p, caster.peak(), moments, c);
-  p.y ? caster.cast_stored(p.y) : caster.cast(Normalised{p.sum ? p.sum : p.x, p.gain, p.bias, moments});
+  p.y ? caster.cast_stored(p.y) : caster.cast(Normalised{p.sum ? p.sum : p.x, p.weight, p.bias, moments});
 }
 
 int64_t workspace(const NormBackwardOp&, const Args<NormBackwardOp>& t, const Context& c) {
-  Carver carver;
-  const NormPartials partials(t, c.device, carver);
-  return carver.used();
+  BumpAllocator allocator;
+  const NormPartials partials(t, c.device, allocator);
+  return allocator.used();
 }
 
 void run(const NormBackwardOp& op, const Args<NormBackwardOp>& t, Context& c) {

@@ -18,23 +18,23 @@ __device__ float row_mean(const NormOp& op, int cols, Values values) {
   return block_reduce(sum) / static_cast<float>(cols);
 }
 
-__device__ inline float inverse_deviation(const NormOp& op, float squares, int cols) {
+__device__ inline float rstd(const NormOp& op, float squares, int cols) {
   return 1 / sqrtf(squares / static_cast<float>(cols) + op.epsilon);
 }
 
 struct RowMoments {
-  float mean, inverse_deviation;
+  float mean, rstd;
 
   __device__ Floats normalised(Floats x, const Floats& gains, const Floats& biases) const {
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) x[i] = (x[i] - mean) * inverse_deviation * gains[i] + biases[i];
+    for (int i = 0; i < kPack; ++i) x[i] = (x[i] - mean) * rstd * gains[i] + biases[i];
     return x;
   }
 };
 
 // The whole block normalises one row, and calls take(col, elements left, pack). `bias` may be null.
 template <bool kWide, class Values, class Take>
-__device__ RowMoments normalise_row(const NormOp& op, int cols, Values values, const float* gain,
+__device__ RowMoments normalise_row(const NormOp& op, int cols, Values values, const float* weight,
                                     const float* bias, Take take) {
   const float mean = row_mean<kWide>(op, cols, values);
   float squares = 0;
@@ -43,9 +43,9 @@ __device__ RowMoments normalise_row(const NormOp& op, int cols, Values values, c
 #pragma unroll
     for (int i = 0; i < kPack; ++i) squares += i < count ? (x[i] - mean) * (x[i] - mean) : 0;
   });
-  const RowMoments moments{mean, inverse_deviation(op, block_reduce(squares), cols)};
+  const RowMoments moments{mean, rstd(op, block_reduce(squares), cols)};
   each_own_pack<kWide>(cols, [&](int col, int count) {
-    const Floats gains = load(gain + col, count), biases = bias ? load(bias + col, count) : Floats{};
+    const Floats gains = load(weight + col, count), biases = bias ? load(bias + col, count) : Floats{};
     take(col, count, moments.normalised(values(col), gains, biases));
   });
   return moments;

@@ -93,7 +93,7 @@ class Candidates {
 };
 
 // The least logit that top-k, top-p and min-p keep.
-__device__ float least_kept(const Draw& draw, const float* logits, int count, const Peak& peak,
+__device__ float least_kept(const SamplingParams& draw, const float* logits, int count, const Peak& peak,
                             float* memory) {
   const float by_min_p = peak.logit + draw.temperature * logf(draw.min_p);
   const bool has_top_k = draw.top_k > 0 && draw.top_k < count;
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kMostThreads)
                   View<float> memory, View<int32_t> tokens, View<float> log_probs) {
   float *penalised = memory.at(blockIdx.x), *candidates = penalised + memory.stride / 2;
   for (int index = static_cast<int>(blockIdx.x); index < draw_count; index += static_cast<int>(gridDim.x)) {
-    const Draw draw = *reinterpret_cast<const Draw*>(draws.at(index));
+    const SamplingParams draw = *reinterpret_cast<const SamplingParams*>(draws.at(index));
     const float *raw = all_logits.at(draw.row), *logits = raw;
     const Peak raw_peak = find_peak(raw, count);
     Peak peak = raw_peak;

@@ -54,11 +54,11 @@ Stream make_urgent_stream() {
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(Ranks& ranks, Member self)
-      : self_(std::move(self)), rank_(ranks.rank()), patience_(ranks.patience()) {
+      : self_(std::move(self)), rank_(ranks.rank()), timeout_(ranks.timeout()) {
     const ncclUniqueId id = introduce(ranks, self_.uuid);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    settle(ncclCommInitRankConfig(&nccl_, ranks.size(), id, rank_, &config));
+    resolve_defaults(ncclCommInitRankConfig(&nccl_, ranks.size(), id, rank_, &config));
     self_.lost->throw_if_so();
     watcher_ = std::thread([this] { watch(); });
   }
@@ -73,7 +73,7 @@ class NcclCommunicator final : public Communicator {
     lock.unlock();
     closed_.notify_one();
     watcher_.join();
-    if (nccl_ && !failing) settle(ncclCommFinalize(nccl_));
+    if (nccl_ && !failing) resolve_defaults(ncclCommFinalize(nccl_));
     if (nccl_) (failing ? ncclCommAbort : ncclCommDestroy)(nccl_);
   }
 
@@ -126,7 +126,7 @@ class NcclCommunicator final : public Communicator {
     self_.lost->throw_if_so();
     ended_ = std::max(ended_, started_ + 1 - kSlots);
 
-    settle(collective());
+    resolve_defaults(collective());
     self_.lost->throw_if_so();
     mark(stream_, slot.ended);
     return ++started_;
@@ -139,8 +139,8 @@ class NcclCommunicator final : public Communicator {
   }
 
   // Waits for the host's part of a call.
-  void settle(ncclResult_t status) {
-    for (const Stopwatch clock; status == ncclInProgress && clock.seconds() < patience_; status = state())
+  void resolve_defaults(ncclResult_t status) {
+    for (const Stopwatch clock; status == ncclInProgress && clock.seconds() < timeout_; status = state())
       std::this_thread::yield();
     if (status != ncclSuccess) give_up(status);
   }
@@ -151,7 +151,7 @@ class NcclCommunicator final : public Communicator {
             ? fmt::format(
                   "the GPU of rank {} waited {} s for the others, so a rank has died or stalled. If it is "
                   "only slow, raise --rank-timeout.",
-                  rank_, patience_)
+                  rank_, timeout_)
             : fmt::format("NCCL failed on rank {}: {}. NCCL_DEBUG=WARN shows why.", rank_,
                           ncclGetErrorString(status));
     self_.lost->happened = true;
@@ -168,14 +168,14 @@ class NcclCommunicator final : public Communicator {
          seen = ended_) {
       while (ended_ < started_ && happened(slot_of(ended_ + 1).ended)) ++ended_;
       if (ended_ != seen || ended_ == started_ || !happened(slot_of(ended_ + 1).ready)) clock = {};
-      const ncclResult_t status = clock.seconds() > patience_ ? ncclInProgress : state();
+      const ncclResult_t status = clock.seconds() > timeout_ ? ncclInProgress : state();
       if (status != ncclSuccess) give_up(status);
     }
   }
 
   const Member self_;
   const int rank_;
-  const double patience_;
+  const double timeout_;
   const Stream stream_ = make_urgent_stream();
   const std::array<Slot, kSlots> slots_;
 

@@ -52,9 +52,9 @@ struct Context {
 };
 
 // Hands out parts of a workspace. Without a base it only adds up their sizes.
-class Carver {
+class BumpAllocator {
  public:
-  explicit Carver(void* base = nullptr) : base_(static_cast<std::byte*>(base)) {}
+  explicit BumpAllocator(void* base = nullptr) : base_(static_cast<std::byte*>(base)) {}
 
   void* take(int64_t bytes) {
     void* part = base_ ? base_ + used_ : nullptr;

@@ -57,7 +57,7 @@ class Fuser {
       if (n.residual || !consumes(index, 0, n.y)) return false;
       p.x = n.x;
       p.norm = *norm;
-      p.norm_gain = n.gain;
+      p.norm_weight = n.weight;
       p.norm_bias = n.bias;
     }
     if (p.x.rows == 0 || !suits_vector_product(p.x, p.weight, c_.device) || !can_write(p, p.y)) return false;
@@ -83,7 +83,7 @@ class Fuser {
     if (other.data == p.y.data || !can_write(p, t.sum)) return false;
     p.residual = other;
     p.y = t.sum;
-    const auto rest = as_list<NormOp, Tensor>({.x = t.sum, .gain = t.gain, .bias = t.bias, .y = t.y});
+    const auto rest = as_list<NormOp, Tensor>({.x = t.sum, .weight = t.weight, .bias = t.bias, .y = t.y});
     program_[next_].operands.assign(rest.begin(), rest.end());
     return true;
   }

@@ -5,7 +5,7 @@ namespace lathe::cpu {
 namespace {
 
 bool has_f32_inputs(const LstmOp& op, const Args<LstmOp>& t) {
-  return op.arithmetic == DType::f32 && t.weight_ih.dtype == DType::f32;
+  return op.compute_dtype == DType::f32 && t.weight_ih.dtype == DType::f32;
 }
 
 // The parts of the workspace. Those of a step have a row for each rank.
@@ -65,7 +65,7 @@ void run(const LstmOp& op, const Args<LstmOp>& t, Context& c) {
   if (by_step) {
     pack(c, t.weight_ih, b.weight_ih);
   } else {
-    multiply(c, b.inputs, {t.x}, {t.weight_ih, true}, {op.arithmetic});
+    multiply(c, b.inputs, {t.x}, {t.weight_ih, true}, {op.compute_dtype});
   }
 
   const auto start = [&](int64_t rank) {

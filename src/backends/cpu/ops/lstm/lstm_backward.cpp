@@ -10,8 +10,8 @@ constexpr int64_t kMostParts = 16, kLeastPartRows = 512;
 // The gates' gradients of so many tokens come from memory once, and stay in L2 for all of their products.
 constexpr int64_t kPartDepth = 256;
 
-bool multiplies_in_parts(DType arithmetic, const Args<LstmBackwardOp>& t) {
-  return arithmetic == DType::f32 && t.weight_ih.dtype == DType::f32 && fits_cache(t.weight_hh.size()) &&
+bool multiplies_in_parts(DType compute_dtype, const Args<LstmBackwardOp>& t) {
+  return compute_dtype == DType::f32 && t.weight_ih.dtype == DType::f32 && fits_cache(t.weight_hh.size()) &&
          fits_cache(std::max(t.weight_ih.size(), t.d_weight_ih.size()));
 }
 
@@ -25,7 +25,7 @@ struct WeightGradient {
 
 // The parts of the workspace.
 struct BackwardBuffers {
-  BackwardBuffers(DType arithmetic, const Args<LstmBackwardOp>& t, const VectorKernels& simd,
+  BackwardBuffers(DType compute_dtype, const Args<LstmBackwardOp>& t, const VectorKernels& simd,
                   Buffers& buffers) {
     const int64_t sequences = t.offsets.rows - 1, tokens = t.y.rows, hidden = t.cells.cols, width = t.y.cols;
     order = buffers.take(1, sequences);
@@ -45,7 +45,7 @@ struct BackwardBuffers {
     gradients = {{{t.d_weight_ih, d_gates, t.x},
                   {t.d_weight_hh, d_gates, earlier_h},
                   {t.d_weight_hr, d_projected, outputs}}};
-    if (!multiplies_in_parts(arithmetic, t)) return;
+    if (!multiplies_in_parts(compute_dtype, t)) return;
     weight_ih = buffers.take_packed(t.weight_ih, Layout::packed_transposed, simd);
     for (WeightGradient& gradient : gradients)
       gradient.parts = buffers.take(kMostParts, gradient.d_weight.size());
@@ -134,27 +134,27 @@ void multiply_in_parts(const Args<LstmBackwardOp>& t, const BackwardBuffers& b, 
 
 int64_t workspace(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t, const VectorKernels& simd) {
   Buffers buffers(nullptr);
-  const BackwardBuffers sized(op.forward.arithmetic, t, simd, buffers);
+  const BackwardBuffers sized(op.forward.compute_dtype, t, simd, buffers);
   return buffers.bytes();
 }
 
 void run(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t, Context& c) {
   if (t.y.rows == 0) return;
-  const DType arithmetic = op.forward.arithmetic;
+  const DType compute_dtype = op.forward.compute_dtype;
   Buffers buffers(c.workspace);
-  const BackwardBuffers b(arithmetic, t, c.simd, buffers);
+  const BackwardBuffers b(compute_dtype, t, c.simd, buffers);
   const Ranking ranking(op.forward, t.offsets, t.rows, b.order);
   pack(c, t.weight_hh, b.weight_hh);
   pack(c, t.weight_hr, b.weight_hr);
   const auto run_cohort = [&](Cohort& cohort) { run_steps(cohort, ranking, t, b, c.simd); };
   Cohort::split(c, ranking, t.weight_hh, std::cref(run_cohort));
 
-  if (multiplies_in_parts(arithmetic, t)) {
+  if (multiplies_in_parts(compute_dtype, t)) {
     multiply_in_parts(t, b, c);
   } else {
-    if (t.dx) multiply(c, t.dx, {b.d_gates}, {t.weight_ih}, {arithmetic});
+    if (t.dx) multiply(c, t.dx, {b.d_gates}, {t.weight_ih}, {compute_dtype});
     for (const WeightGradient& g : b.gradients) {
-      if (g.d_weight) multiply(c, g.d_weight, {g.dy, true}, {g.x}, {arithmetic, true});
+      if (g.d_weight) multiply(c, g.d_weight, {g.dy, true}, {g.x}, {compute_dtype, true});
     }
   }
   for (const Tensor& d_bias : {t.d_bias_ih, t.d_bias_hh}) {

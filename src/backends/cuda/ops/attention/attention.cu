@@ -6,12 +6,12 @@ namespace lathe::cuda {
 namespace {
 
 // A block takes a tile of queries over a share of their keys, which come from the cache if there is one. With
-// one share it writes y. With more, share z writes `parts` and `log_sums` in its own run of `rows` rows.
+// one share it writes y. With more, share z writes `parts` and `logsumexps` in its own run of `rows` rows.
 // Three blocks fit a processor's registers, and so does one beside the two of a matrix-vector product.
 template <class Shape, class T = typename Shape::T>
 __global__ void __launch_bounds__(Shape::kThreads, 3)
     attention_kernel(const __grid_constant__ Packed<T> batch, Cache<T> cache, int64_t rows, View<T> y,
-                     View<float> parts, View<float> log_sums) {
+                     View<float> parts, View<float> logsumexps) {
   constexpr int kRows = Shape::kRows, kWidth = Shape::kWidth;
   release_next_kernel();
   std::byte* next = shared_memory();
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
     const auto& q = mine[half];
     if (!q.exists) continue;
     const int64_t row = blockIdx.z * rows + q.row;
-    if (log_sums && lane_index() % 4 == 0) *log_sums.at(row, q.head) = peak[half] / kLog2E + logf(sum);
+    if (logsumexps && lane_index() % 4 == 0) *logsumexps.at(row, q.head) = peak[half] / kLog2E + logf(sum);
     if (!parts) {
       result.store_row(half, y.at(row, q.head * batch.width), batch.width, 1 / sum);
     } else if (sum != 0) {
@@ -101,13 +101,13 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
 
 // A block for each query, and a lane for each share. Shares without keys wrote no part, and weigh nothing.
 template <class T>
-__global__ void join_shares_kernel(View<float> parts, View<float> log_sums, int shares, int width,
+__global__ void join_shares_kernel(View<float> parts, View<float> logsumexps, int shares, int width,
                                    View<T> y) {
   take_turn();
   const int64_t row = blockIdx.x, rows = gridDim.x, col = blockIdx.y * width + thread_index();
-  const float log_sum =
-      lane_index() < shares ? *log_sums.at(lane_index() * rows + row, blockIdx.y) : -INFINITY;
-  const float own_weight = expf(log_sum - warp_reduce<Largest>(log_sum));
+  const float logsumexp =
+      lane_index() < shares ? *logsumexps.at(lane_index() * rows + row, blockIdx.y) : -INFINITY;
+  const float own_weight = expf(logsumexp - warp_reduce<Largest>(logsumexp));
   float sum = 0;
 #pragma unroll 8
   for (int share = 0; share < shares; ++share) {
@@ -139,7 +139,7 @@ __global__ void ragged_layout_kernel(AttentionShape shape, View<int32_t> offsets
     if (s < shape.sequences) layout.lengths[s] = offsets[min(s + 1, live)] - start;
     layout.qkv_starts[s] = start * shape.qkv_stride;
     layout.y_starts[s] = start * shape.y_stride;
-    layout.log_sum_starts[s] = start * shape.query_heads;
+    layout.logsumexp_starts[s] = start * shape.query_heads;
   }
 }
 
@@ -167,7 +167,7 @@ void run(const AttentionOp& op, const Args<AttentionOp>& t, Context& c) {
   if (t.qkv.rows == 0 || c.attention_plans->run(op, t, c)) return;
   with_tiling(t.qkv.dtype, op.heads.width, [&]<class Shape>(Shape) {
     launch(c, attention_kernel<Shape>, forward_grid<Shape>(op, t.qkv, t.offsets),
-           {op, t.qkv, t.offsets, t.row_keys}, {}, t.qkv.rows, t.y, {}, t.log_sum);
+           {op, t.qkv, t.offsets, t.row_keys}, {}, t.qkv.rows, t.y, {}, t.logsumexp);
   });
 }
 
@@ -181,14 +181,14 @@ void attend_over_cache(const AttentionOp& op, const Args<CachedAttentionOp>& t, 
     const int64_t most = std::min({int64_t{kWarp}, ceil_div(c.launch.limits.sequence_length, Shape::kRows),
                                    Context::kScratchBytes / (8 * t.y.size())});
     grid.z = std::max<int64_t>(std::min(2 * c.device.processors / (grid.x * grid.y), most), 1);
-    Carver carver(c.scratch);
-    const Tensor parts = grid.z > 1 ? carver.take(grid.z * t.y.rows, t.y.cols) : Tensor{};
-    const Tensor log_sums = grid.z > 1 ? carver.take(grid.z * t.y.rows, op.heads.query) : Tensor{};
+    BumpAllocator allocator(c.scratch);
+    const Tensor parts = grid.z > 1 ? allocator.take(grid.z * t.y.rows, t.y.cols) : Tensor{};
+    const Tensor logsumexps = grid.z > 1 ? allocator.take(grid.z * t.y.rows, op.heads.query) : Tensor{};
     launch(c, attention_kernel<Shape>, grid, {op, t.qkv, t.offsets, {}}, {op.heads, t}, t.y.rows, t.y, parts,
-           log_sums);
+           logsumexps);
     if (!parts) return;
     launch(c, join_shares_kernel<T>,
-           Grid{.x = t.y.rows, .y = op.heads.query, .threads = Shape::kWidth}.awaiting(), parts, log_sums,
+           Grid{.x = t.y.rows, .y = op.heads.query, .threads = Shape::kWidth}.awaiting(), parts, logsumexps,
            grid.z, op.heads.width, t.y);
   });
 }

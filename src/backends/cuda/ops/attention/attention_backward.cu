@@ -40,9 +40,9 @@ struct BackwardTiles {
 
 // What the gradient of a score needs to know about its query.
 struct QueryState {
-  int position;    // -1 if there is no such query, which then sees nothing
-  float log_sum;   // in powers of two
-  float expected;  // dy . y: the mean of the weights' gradients under the softmax
+  int position;     // -1 if there is no such query, which then sees nothing
+  float logsumexp;  // in powers of two
+  float expected;   // dy . y: the mean of the weights' gradients under the softmax
   uint32_t mask_stream;
 };
 
@@ -50,7 +50,8 @@ struct QueryState {
 template <class T>
 __device__ void differentiate(const Packed<T>& batch, const QueryState& q, DropoutMask mask, int key,
                               float& score, float& gradient) {
-  const float weight = batch.sees(q.position, key) ? exp2f(score * (batch.op.scale * kLog2E) - q.log_sum) : 0;
+  const float weight =
+      batch.sees(q.position, key) ? exp2f(score * (batch.op.scale * kLog2E) - q.logsumexp) : 0;
   mask.stream = q.mask_stream;
   const float factor = batch.op.dropout ? dropout_factor(mask, key) : 1;
   gradient = weight * (factor * gradient - q.expected);
@@ -60,7 +61,7 @@ __device__ void differentiate(const Packed<T>& batch, const QueryState& q, Dropo
 // It also fills `expected`, for the kernel that follows.
 template <class Shape, class T = typename Shape::T>
 __global__ void __launch_bounds__(Shape::kThreads)
-    query_gradient_kernel(const __grid_constant__ Packed<T> batch, View<T> y, View<float> log_sums,
+    query_gradient_kernel(const __grid_constant__ Packed<T> batch, View<T> y, View<float> logsumexps,
                           View<T> dy, View<float> expected, View<T> d_qkv) {
   constexpr int kRows = Shape::kRows, kWidth = Shape::kWidth;
   const BackwardTiles<Shape> tiles(shared_memory());
@@ -84,7 +85,7 @@ __global__ void __launch_bounds__(Shape::kThreads)
     sum = warp_reduce<Plus, 4>(sum);
     states[half] = {-1, 0, 0, 0};
     if (!q.exists) continue;
-    states[half] = {q.token, *log_sums.at(q.row, q.head) * kLog2E, sum, batch.mask(q).stream};
+    states[half] = {q.token, *logsumexps.at(q.row, q.head) * kLog2E, sum, batch.mask(q).stream};
     if (lane_index() % 4 == 0) *expected.at(q.row, q.head) = sum;
   }
 
@@ -117,7 +118,7 @@ __global__ void __launch_bounds__(Shape::kThreads)
 // Here the scores are transposed: a row for each key.
 template <class Shape, class T = typename Shape::T>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
-    key_gradient_kernel(const __grid_constant__ Packed<T> batch, View<float> log_sums, View<T> dy,
+    key_gradient_kernel(const __grid_constant__ Packed<T> batch, View<float> logsumexps, View<T> dy,
                         View<float> expected, View<T> d_qkv) {
   constexpr int kRows = Shape::kRows, kWidth = Shape::kWidth;
   __shared__ QueryState states[kRows];
@@ -136,7 +137,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     tiles.fill_queries(batch, place, first, dy);
     if (thread_index() < kRows) {
       const auto q = batch.query(place, first + thread_index());
-      states[thread_index()] = q.exists ? QueryState{q.token, *log_sums.at(q.row, q.head) * kLog2E,
+      states[thread_index()] = q.exists ? QueryState{q.token, *logsumexps.at(q.row, q.head) * kLog2E,
                                                      *expected.at(q.row, q.head), batch.mask(q).stream}
                                         : QueryState{-1, 0, 0, 0};
     }
@@ -167,22 +168,22 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 }  // namespace
 
 int64_t workspace(const AttentionBackwardOp& op, const Args<AttentionBackwardOp>& t, const Context& c) {
-  return std::max(4 * t.log_sum.size(), c.attention_plans->workspace(op, t, c));
+  return std::max(4 * t.logsumexp.size(), c.attention_plans->workspace(op, t, c));
 }
 
 void run(const AttentionBackwardOp& backward, const Args<AttentionBackwardOp>& t, Context& c) {
   if (t.qkv.rows == 0 || c.attention_plans->run(backward, t, c)) return;
   const AttentionOp& op = backward.forward;
-  const Tensor expected = Tensor::dense(c.launch.workspace, t.log_sum.rows, t.log_sum.cols);
+  const Tensor expected = Tensor::dense(c.launch.workspace, t.logsumexp.rows, t.logsumexp.cols);
   with_tiling(t.qkv.dtype, op.heads.width, [&]<class Shape>(Shape) {
     const Packed<typename Shape::T> batch(op, t.qkv, t.offsets, t.row_keys);
     Grid grid{.x = tile_count(t.qkv, t.offsets, op.heads.group(), Shape::kRows),
               .y = op.heads.key_value,
               .threads = Shape::kThreads,
               .shared_bytes = BackwardTiles<Shape>::kBytes};
-    launch(c, query_gradient_kernel<Shape>, grid, batch, t.y, t.log_sum, t.dy, expected, t.d_qkv);
+    launch(c, query_gradient_kernel<Shape>, grid, batch, t.y, t.logsumexp, t.dy, expected, t.d_qkv);
     grid.x = tile_count(t.qkv, t.offsets, 1, Shape::kRows);
-    launch(c, key_gradient_kernel<Shape>, grid, batch, t.log_sum, t.dy, expected, t.d_qkv);
+    launch(c, key_gradient_kernel<Shape>, grid, batch, t.logsumexp, t.dy, expected, t.d_qkv);
   });
 }
 

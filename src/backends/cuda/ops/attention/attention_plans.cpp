@@ -14,7 +14,7 @@ constexpr int64_t kFewSequences = 128;
 
 // Forward's operands are a subset of backward's.
 Args<AttentionBackwardOp> widened(const Args<AttentionOp>& t) {
-  return {t.qkv, t.offsets, t.row_keys, t.y, t.log_sum};
+  return {t.qkv, t.offsets, t.row_keys, t.y, t.logsumexp};
 }
 
 AttentionShape shape_of(const AttentionOp& op, const Args<AttentionBackwardOp>& t, const Launch& launch) {
@@ -37,9 +37,9 @@ AttentionShape shape_of(const AttentionOp& op, const Args<AttentionBackwardOp>& 
           .y_stride = t.y.stride};
 }
 
-RaggedLayout carve_layout(const AttentionShape& shape, Carver& carver) {
-  const auto starts = [&] { return static_cast<int64_t*>(carver.take(8 * (shape.sequences + 1))); };
-  return {static_cast<int32_t*>(carver.take(4 * shape.sequences)), starts(), starts(), starts()};
+RaggedLayout carve_layout(const AttentionShape& shape, BumpAllocator& allocator) {
+  const auto starts = [&] { return static_cast<int64_t*>(allocator.take(8 * (shape.sequences + 1))); };
+  return {static_cast<int32_t*>(allocator.take(4 * shape.sequences)), starts(), starts(), starts()};
 }
 
 // What cudnn-frontend sets aside for backward: the queries' gradient in f32, a sum for each query, and for
@@ -67,9 +67,9 @@ bool AttentionPlans::suits_cudnn(const AttentionOp& op, const Operands& t, const
 int64_t AttentionPlans::workspace_for(const AttentionOp& op, const Operands& t, const Context& c) const {
   if (!suits_cudnn(op, t, c)) return 0;
   const AttentionShape shape = shape_of(op, t, {});
-  Carver carver;
-  carve_layout(shape, carver);
-  return carver.used() + foreseen_bytes(shape);
+  BumpAllocator allocator;
+  carve_layout(shape, allocator);
+  return allocator.used() + foreseen_bytes(shape);
 }
 
 int64_t AttentionPlans::workspace(const AttentionOp& op, const Args<AttentionOp>& t, const Context& c) const {
@@ -120,15 +120,15 @@ void AttentionPlans::finish_planning(Entry& entry) {
 
 bool AttentionPlans::run_plan(const AttentionOp& op, const Operands& t, Context& c) {
   const bool aligned = has_aligned_rows(t.qkv) && has_aligned_rows(t.y) && has_aligned_rows(t.dy) &&
-                       has_aligned_rows(t.d_qkv) && t.log_sum.stride == op.heads.query;
+                       has_aligned_rows(t.d_qkv) && t.logsumexp.stride == op.heads.query;
   if (!suits_cudnn(op, t, c) || !aligned) return false;
   Entry& entry = entry_for(shape_of(op, t, c.launch), c.device);
   if (entry.pending.valid()) finish_planning(entry);
   if (!entry.plan) return false;
-  Carver carver(c.launch.workspace);
-  const RaggedLayout layout = carve_layout(entry.shape, carver);
+  BumpAllocator allocator(c.launch.workspace);
+  const RaggedLayout layout = carve_layout(entry.shape, allocator);
   write_ragged_layout(entry.shape, t.offsets, layout, c);
-  entry.plan->run(t, layout, entry.own_workspace ? entry.own_workspace.get() : carver.take(0), c.stream);
+  entry.plan->run(t, layout, entry.own_workspace ? entry.own_workspace.get() : allocator.take(0), c.stream);
   c.after_own_kernel = false;
   return true;
 }

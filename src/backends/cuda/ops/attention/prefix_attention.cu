@@ -141,12 +141,12 @@ Grid prompt_grid(const Heads& heads, int64_t rows, int64_t length, int64_t array
 struct PromptWorkspace {
   Tensor weights, gradients, gate_terms, gate_partials, prefix_partials;
 
-  PromptWorkspace(const Args<PrefixAttentionBackwardOp>& t, Carver& carver)
-      : weights(carver.take(t.dy.rows, t.gate.cols * t.prefix.rows)),
-        gradients(carver.take(weights.rows, weights.cols)),
-        gate_terms(carver.take(t.dy.rows, t.gate.cols)),
-        gate_partials(carver.take(row_sum_parts(t.dy.rows), t.gate.cols)),
-        prefix_partials(carver.take(ceil_div(t.dy.rows, kTokensAtOnce), t.prefix.size())) {}
+  PromptWorkspace(const Args<PrefixAttentionBackwardOp>& t, BumpAllocator& allocator)
+      : weights(allocator.take(t.dy.rows, t.gate.cols * t.prefix.rows)),
+        gradients(allocator.take(weights.rows, weights.cols)),
+        gate_terms(allocator.take(t.dy.rows, t.gate.cols)),
+        gate_partials(allocator.take(row_sum_parts(t.dy.rows), t.gate.cols)),
+        prefix_partials(allocator.take(ceil_div(t.dy.rows, kTokensAtOnce), t.prefix.size())) {}
 };
 
 }  // namespace
@@ -160,14 +160,14 @@ void run(const PrefixAttentionOp& op, const Args<PrefixAttentionOp>& t, Context&
 
 int64_t workspace(const PrefixAttentionBackwardOp&, const Args<PrefixAttentionBackwardOp>& t,
                   const Context&) {
-  Carver carver;
-  const PromptWorkspace parts(t, carver);
-  return carver.used();
+  BumpAllocator allocator;
+  const PromptWorkspace parts(t, allocator);
+  return allocator.used();
 }
 
 void run(const PrefixAttentionBackwardOp& op, const Args<PrefixAttentionBackwardOp>& t, Context& c) {
-  Carver carver(c.launch.workspace);
-  const PromptWorkspace w(t, carver);
+  BumpAllocator allocator(c.launch.workspace);
+  const PromptWorkspace w(t, allocator);
   const Heads& heads = op.forward.heads;
   const int64_t rows = t.dy.rows, length = t.prefix.rows;
   copy_matrix(t.d_earlier, t.d_qkv, c);

@@ -8,13 +8,13 @@ namespace {
 struct LstmBuffers {
   Tensor inputs, h, c, products, output;
 
-  LstmBuffers(const Args<LstmOp>& t, Carver& carver) {
+  LstmBuffers(const Args<LstmOp>& t, BumpAllocator& allocator) {
     const int64_t sequences = t.offsets.rows - 1, hidden = t.weight_hh.rows / 4;
-    h = carver.take(sequences, t.y.cols, t.y.dtype);
-    c = carver.take(sequences, hidden);
-    products = carver.take(sequences, 4 * hidden);
-    output = t.weight_hr ? carver.take(sequences, hidden, t.y.dtype) : h;
-    inputs = t.gates ? t.gates : carver.take(t.x.rows, 4 * hidden);
+    h = allocator.take(sequences, t.y.cols, t.y.dtype);
+    c = allocator.take(sequences, hidden);
+    products = allocator.take(sequences, 4 * hidden);
+    output = t.weight_hr ? allocator.take(sequences, hidden, t.y.dtype) : h;
+    inputs = t.gates ? t.gates : allocator.take(t.x.rows, 4 * hidden);
   }
 };
 
@@ -157,15 +157,15 @@ __global__ void put_projected_kernel(LstmForward<T> p, int step, View<T> h) {
 }  // namespace
 
 int64_t workspace(const LstmOp&, const Args<LstmOp>& t, const Context&) {
-  Carver carver;
-  const LstmBuffers sized(t, carver);
-  return carver.used();
+  BumpAllocator allocator;
+  const LstmBuffers sized(t, allocator);
+  return allocator.used();
 }
 
 void run(const LstmOp& op, const Args<LstmOp>& t, Context& c) {
   if (t.x.rows == 0) return;
-  Carver carver(c.launch.workspace);
-  const LstmBuffers b(t, carver);
+  BumpAllocator allocator(c.launch.workspace);
+  const LstmBuffers b(t, allocator);
   multiply({Flow::forward, t.x, t.weight_ih, b.inputs}, c);
   with_type(t.y.dtype, [&]<class T>(T) {
     const LstmForward<T> p(op, t, b.inputs);

@@ -10,20 +10,20 @@ struct LstmGradientBuffers {
   Tensor d_gates, earlier_h, outputs, d_projected;  // by token
   Tensor partials;
 
-  LstmGradientBuffers(const Args<LstmBackwardOp>& t, Carver& carver) {
+  LstmGradientBuffers(const Args<LstmBackwardOp>& t, BumpAllocator& allocator) {
     const int64_t sequences = t.offsets.rows - 1, tokens = t.y.rows, hidden = t.cells.cols, width = t.y.cols;
     const DType type = t.y.dtype;
-    dh = t.d_h0 ? t.d_h0 : carver.take(sequences, width);
-    dc = t.d_c0 ? t.d_c0 : carver.take(sequences, hidden);
-    dz = carver.take(sequences, 4 * hidden, type);
-    d_gates = carver.take(tokens, 4 * hidden, type);
-    earlier_h = carver.take(tokens, width, type);
-    partials = carver.take(row_sum_parts(tokens), 4 * hidden);
+    dh = t.d_h0 ? t.d_h0 : allocator.take(sequences, width);
+    dc = t.d_c0 ? t.d_c0 : allocator.take(sequences, hidden);
+    dz = allocator.take(sequences, 4 * hidden, type);
+    d_gates = allocator.take(tokens, 4 * hidden, type);
+    earlier_h = allocator.take(tokens, width, type);
+    partials = allocator.take(row_sum_parts(tokens), 4 * hidden);
     if (!t.weight_hr) return;
-    d_step = carver.take(sequences, width, type);
-    d_output = carver.take(sequences, hidden);
-    outputs = carver.take(tokens, hidden, type);
-    d_projected = carver.take(tokens, width, type);
+    d_step = allocator.take(sequences, width, type);
+    d_output = allocator.take(sequences, hidden);
+    outputs = allocator.take(tokens, hidden, type);
+    d_projected = allocator.take(tokens, width, type);
   }
 };
 
@@ -141,15 +141,15 @@ __global__ void lstm_step_backward_kernel(LstmBackward<T> p, int step, View<floa
 }  // namespace
 
 int64_t workspace(const LstmBackwardOp&, const Args<LstmBackwardOp>& t, const Context&) {
-  Carver carver;
-  const LstmGradientBuffers sized(t, carver);
-  return carver.used();
+  BumpAllocator allocator;
+  const LstmGradientBuffers sized(t, allocator);
+  return allocator.used();
 }
 
 void run(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t, Context& c) {
   if (t.y.rows == 0) return;
-  Carver carver(c.launch.workspace);
-  const LstmGradientBuffers b(t, carver);
+  BumpAllocator allocator(c.launch.workspace);
+  const LstmGradientBuffers b(t, allocator);
   with_type(t.y.dtype, [&]<class T>(T) {
     const LstmBackward<T> p(op.forward, t, b);
     if (const Resident<T> block(p.hidden); block.suits(t.weight_hr, c.device))

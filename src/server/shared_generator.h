@@ -16,7 +16,7 @@ struct Event {
   int64_t choice = 0;  // samples are numbered through a call's requests
   TokenId token = 0;
   float log_prob = 0;
-  std::vector<Alternative> alternatives;
+  std::vector<TopLogprob> top_logprobs;
   std::string text;  // that the token completed
   Finish finish = Finish::running;
   std::optional<TokenId> stop_token;
@@ -24,29 +24,29 @@ struct Event {
 };
 
 // Shares a generator among threads. Only the one in run() touches it, and so the device.
-class Engine {
-  struct Order;
+class SharedGenerator {
+  struct PendingRequest;
 
  public:
   // A place in the queue. Destroying it cancels what is unfinished.
-  class Place {
+  class RequestHandle {
    public:
     // Throws ApiError if the queue is full or the engine is stopping. The requests have one sample count.
-    Place(Engine& engine, std::vector<Request> requests, bool streamed);
-    Place(const Place&) = delete;
-    Place& operator=(const Place&) = delete;
-    ~Place();
+    RequestHandle(SharedGenerator& engine, std::vector<Request> requests, bool streamed);
+    RequestHandle(const RequestHandle&) = delete;
+    RequestHandle& operator=(const RequestHandle&) = delete;
+    ~RequestHandle();
 
     // Waits for the next events or, unless streamed, for all. Empty after the last. Throws ApiError if
     // sampling failed or `is_gone` comes true.
     std::vector<Event> take(const std::function<bool()>& is_gone);
 
    private:
-    Engine& engine_;
-    std::shared_ptr<Order> order_;
+    SharedGenerator& engine_;
+    std::shared_ptr<PendingRequest> pending_;
   };
 
-  Engine(Generator& generator, int64_t most_requests)
+  SharedGenerator(Generator& generator, int64_t most_requests)
       : generator_(generator), most_requests_(most_requests) {}
 
   // Samples until `should_stop`. Then it takes no more, and fails what has not ended after `grace` seconds.
@@ -58,16 +58,16 @@ class Engine {
 
  private:
   // These need the lock.
-  void submit(Order& order);
-  void publish(Order& order);
-  void end(Order& order, std::optional<ApiError> failure);
-  void tend_orders();
+  void submit(PendingRequest& pending);
+  void publish(PendingRequest& pending);
+  void end(PendingRequest& pending, std::optional<ApiError> failure);
+  void poll_requests();
 
   Generator& generator_;
   const int64_t most_requests_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::list<std::shared_ptr<Order>> orders_;
+  std::list<std::shared_ptr<PendingRequest>> requests_;
   bool stopping_ = false;
   Metrics metrics_;
 };
