@@ -54,7 +54,7 @@ class Matrices {
 };
 
 template <class Step>
-double median_milliseconds(Backend& backend, int64_t steps, const Step& step) {
+double median_lstm_milliseconds(Backend& backend, int64_t steps, const Step& step) {
   std::vector<double> times;
   for (int64_t i = -ceil_div(steps, 5); i < steps; ++i) {
     backend.synchronize();
@@ -111,8 +111,8 @@ Figures bench_lstm(DeviceContext& device, const BenchOptions& options) {
   const Launch how{m.bytes(workspace), limits};
 
   const double forward =
-      median_milliseconds(backend, options.steps, [&] { backend.run(op, inference, how); });
-  const double both = median_milliseconds(backend, options.steps, [&] {
+      median_lstm_milliseconds(backend, options.steps, [&] { backend.run(op, inference, how); });
+  const double both = median_lstm_milliseconds(backend, options.steps, [&] {
     backend.run(op, t, how);
     backend.run(LstmBackwardOp{op}, backward, how);
   });

@@ -1,1 +1,2 @@
 lathe_module(quant lathe_core)
+lathe_probe(blocks_probe quant/probe lathe_quant)

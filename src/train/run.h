@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "data/examples/example_store.h"
 #include "data/examples/packing.h"
 #include "models/model.h"
 #include "train/plan.h"

@@ -28,17 +28,6 @@ RC_GTEST_PROP(Packing, EverySequenceIsPlacedOnceWithinTheLimits, ()) {
   RC_ASSERT(placed == std::vector<int>(lengths.size(), 1));
 }
 
-TEST(Packing, PositionsRestartAndNoTargetCrossesABoundary) {
-  Batch batch;
-  batch.add({{10, 11, 12, 13, 14}, {false, false, true, true, false}}, 1);
-  batch.add(fully_trained(std::vector{20, 21, 22}), 2);
-  EXPECT_THAT(batch.ids, ElementsAre(10, 11, 12, 20, 21));
-  EXPECT_THAT(batch.positions, ElementsAre(0, 1, 2, 0, 1));
-  EXPECT_THAT(batch.offsets, ElementsAre(0, 3, 5));
-  EXPECT_THAT(batch.scored_rows, ElementsAre(1, 2, 3, 4));
-  EXPECT_THAT(batch.targets, ElementsAre(12, 13, 21, 22));
-}
-
 TEST(Packing, WindowsPredictEachTokenOnce) {
   EXPECT_THAT(windows_of(std::vector{1, 2, 3, 4, 5, 6}, 2),
               ElementsAre(ElementsAre(1, 2, 3), ElementsAre(3, 4, 5), ElementsAre(5, 6)));

@@ -12,7 +12,7 @@
 namespace lathe::cli {
 namespace {
 
-struct Options {
+struct ExplainOptions {
   std::string model, shape;
   Purpose purpose = Purpose::train;
   Method method = Method::full;
@@ -37,12 +37,12 @@ struct RankCosts {
 
 constexpr int64_t kStages = 4;
 
-int64_t length_for(const Options& o, const Model& model) {
+int64_t length_for(const ExplainOptions& o, const Model& model) {
   return o.length > 0 ? o.length : std::min<int64_t>(model.architecture.context_length, 512);
 }
 
 // Each rank does the work that one of `plan`'s ranks does.
-std::vector<RankCosts> costs_on_ranks(const Options& o, const Model& model, const Program& plan,
+std::vector<RankCosts> costs_on_ranks(const ExplainOptions& o, const Model& model, const Program& plan,
                                       const DeviceContext& device) {
   if (o.purpose != Purpose::train) return {};
   CompileOptions how = plan.options;
@@ -81,7 +81,7 @@ Json json_of(const MemoryPlan& plan) {
 }
 
 // The plan that the command for this purpose would make.
-Compiled compile_for(const Options& o, Model& model, const DeviceContext& device) {
+Compiled compile_for(const ExplainOptions& o, Model& model, const DeviceContext& device) {
   model.check_length(o.length, "--seq");
   const int64_t length = length_for(o, model);
   if (o.method != Method::full || o.purpose == Purpose::train) {
@@ -114,8 +114,8 @@ std::string results_of(const Graph& graph, const Node& node) {
   return text;
 }
 
-void print_text(const Options& o, const DeviceContext& device, const Model& model, const Compiled& compiled,
-                double milliseconds) {
+void print_text(const ExplainOptions& o, const DeviceContext& device, const Model& model,
+                const Compiled& compiled, double milliseconds) {
   const Graph& graph = compiled.program.graph;
   std::string text;
   bool skipping = false;
@@ -137,8 +137,8 @@ void print_text(const Options& o, const DeviceContext& device, const Model& mode
                   table_of(costs_on_ranks(o, model, compiled.program, device))));
 }
 
-void print_json(const Options& o, const DeviceContext& device, const Model& model, const Compiled& compiled,
-                double milliseconds) {
+void print_json(const ExplainOptions& o, const DeviceContext& device, const Model& model,
+                const Compiled& compiled, double milliseconds) {
   Json instructions = Json::array(), ranks = Json::array();
   for (const Node& node : compiled.program.graph.nodes)
     instructions.push_back({{"op", name_of(node.op)}, {"scope", node.name}});
@@ -164,7 +164,7 @@ void print_json(const Options& o, const DeviceContext& device, const Model& mode
 }  // namespace
 
 int explain(Invocation& call) {
-  Options o;
+  ExplainOptions o;
   Flags& flags = call.flags;
   flags.add("--model", o.model, "A folder or a hub name; only its config is read");
   flags.add("--shape", o.shape, "Or a preset, such as llama-7b, or a config.json");

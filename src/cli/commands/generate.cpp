@@ -13,7 +13,7 @@
 namespace lathe::cli {
 namespace {
 
-struct Options {
+struct GenerateOptions {
   ModelChoice model;
   std::optional<std::string> prompt;
   std::vector<Path> inputs;
@@ -54,7 +54,7 @@ std::string json_line(int64_t index, const std::vector<TokenId>& prompt, const S
          "\n";
 }
 
-std::vector<std::vector<TokenId>> checked_prompts(const Options& o, const Model& model,
+std::vector<std::vector<TokenId>> checked_prompts(const GenerateOptions& o, const Model& model,
                                                   const TextFormat& text) {
   if (o.prompt) return {typed_prompt(*o.prompt, o.system, model, text)};
   std::vector<std::vector<TokenId>> prompts;
@@ -70,7 +70,7 @@ std::vector<std::vector<TokenId>> checked_prompts(const Options& o, const Model&
 
 // For this rank's prompts and its share of --batch. Empty if it has no prompts.
 std::optional<DecodePlan> plan_for(const DealtPrompts& prompts, const Model& model, DeviceContext& device,
-                                   const Options& o) {
+                                   const GenerateOptions& o) {
   Ranks& ranks = *device.ranks;
   const int64_t count = std::ssize(prompts.mine);
   std::optional<DecodePlan> plan;
@@ -93,7 +93,7 @@ std::optional<DecodePlan> plan_for(const DealtPrompts& prompts, const Model& mod
   return plan;
 }
 
-void sample_all(DeviceContext& device, const Options& o) {
+void sample_all(DeviceContext& device, const GenerateOptions& o) {
   const Model model = load_with_adapter(o.model);
   TextFormat text = model.text;
   if (o.raw) text.chat.reset();
@@ -141,7 +141,7 @@ void sample_all(DeviceContext& device, const Options& o) {
 }  // namespace
 
 int generate(Invocation& call) {
-  Options o;
+  GenerateOptions o;
   Flags& flags = call.flags;
   add_model_flags(flags, o.model);
   flags.add("--prompt", o.prompt, "One prompt; a user's turn if the model has a chat template");

@@ -14,7 +14,7 @@ using Kind = Pickled::Kind;
 constexpr const char* kSaveTensorsAlone =
     "Save the tensors alone, with torch.save(model.state_dict(), path).";
 
-[[noreturn]] void fail_damaged(std::string_view cause) {
+[[noreturn]] void fail_pickle(std::string_view cause) {
   fail_input("is damaged: its pickle {}. Download or copy it again.", cause);
 }
 
@@ -117,7 +117,7 @@ class PickleMachine {
   }
 
   std::string_view take(size_t count) {
-    if (count > bytes_.size() - at_) fail_damaged("ends early");
+    if (count > bytes_.size() - at_) fail_pickle("ends early");
     at_ += count;
     return bytes_.substr(at_ - count, count);
   }
@@ -170,7 +170,7 @@ class PickleMachine {
   }
 
   int32_t top() const {
-    if (stack_.empty()) fail_damaged("takes more objects than it has made");
+    if (stack_.empty()) fail_pickle("takes more objects than it has made");
     return stack_.back();
   }
 
@@ -178,26 +178,26 @@ class PickleMachine {
 
   std::vector<int32_t> pop(size_t count) {
     if (count + (marks_.empty() ? 0 : marks_.back()) > stack_.size())
-      fail_damaged("takes more objects than it has made");
+      fail_pickle("takes more objects than it has made");
     std::vector<int32_t> popped(stack_.end() - static_cast<ptrdiff_t>(count), stack_.end());
     stack_.resize(stack_.size() - count);
     return popped;
   }
 
   std::vector<int32_t> pop_to_mark() {
-    if (marks_.empty()) fail_damaged("closes a container that is not open");
+    if (marks_.empty()) fail_pickle("closes a container that is not open");
     const size_t count = stack_.size() - marks_.back();
     marks_.pop_back();
     return pop(count);
   }
 
   Pickled& checked(int32_t place, Kind kind) {
-    if (objects_[place].kind != kind) fail_damaged("applies an operation to the wrong kind of object");
+    if (objects_[place].kind != kind) fail_pickle("applies an operation to the wrong kind of object");
     return objects_[place];
   }
 
   void extend(Kind kind, const std::vector<int32_t>& added) {
-    if (kind == Kind::dictionary && added.size() % 2 != 0) fail_damaged("has a key without a value");
+    if (kind == Kind::dictionary && added.size() % 2 != 0) fail_pickle("has a key without a value");
     std::vector<int32_t>& items = checked(top(), kind).items;
     items.insert(items.end(), added.begin(), added.end());
   }
@@ -206,7 +206,7 @@ class PickleMachine {
 
   void recall(size_t slot) {
     const auto found = memo_.find(slot);
-    if (found == memo_.end()) fail_damaged("refers to an object that it has not made");
+    if (found == memo_.end()) fail_pickle("refers to an object that it has not made");
     stack_.push_back(found->second);
   }
 
@@ -223,7 +223,7 @@ class PickleMachine {
 
 const Pickled& Pickle::item(const Pickled& object, size_t index, Kind kind) const {
   if (index >= object.items.size() || objects[object.items[index]].kind != kind)
-    fail_damaged("describes a tensor wrongly");
+    fail_pickle("describes a tensor wrongly");
   return objects[object.items[index]];
 }
 

@@ -20,12 +20,12 @@ constexpr uint64_t kLongestComment = 0xffff;
 constexpr uint64_t kInZip64Field = 0xffffffff;
 constexpr uint64_t kMostEntries = 1 << 20;
 
-[[noreturn]] void fail_damaged() {
+[[noreturn]] void fail_directory() {
   fail_input("is damaged: its ZIP directory does not fit its contents. Download or copy it again.");
 }
 
 std::string_view part_of(std::string_view bytes, uint64_t at, uint64_t size) {
-  if (at > bytes.size() || size > bytes.size() - at) fail_damaged();
+  if (at > bytes.size() || size > bytes.size() - at) fail_directory();
   return bytes.substr(at, size);
 }
 
@@ -36,7 +36,7 @@ uint64_t field(std::string_view bytes, uint64_t at) {
 
 std::string_view record_at(std::string_view archive, uint64_t at, const ZipRecord& kind) {
   const std::string_view record = part_of(archive, at, kind.size);
-  if (!record.starts_with(kind.signature)) fail_damaged();
+  if (!record.starts_with(kind.signature)) fail_directory();
   return record;
 }
 
@@ -94,7 +94,7 @@ std::map<std::string_view, std::string_view> read_zip_directory(std::string_view
     // The local header's extra field is not the directory's: PyTorch pads with it.
     const std::string_view local = record_at(archive, start, kLocal);
     start += kLocal.size + field<uint16_t>(local, 26) + field<uint16_t>(local, 28);
-    if (size != packed_size || !entries.emplace(name, part_of(archive, start, size)).second) fail_damaged();
+    if (size != packed_size || !entries.emplace(name, part_of(archive, start, size)).second) fail_directory();
   }
   return entries;
 }

@@ -10,7 +10,7 @@
 namespace lathe::jinja {
 namespace {
 
-using Kind = Token::Kind;
+using TokenKind = Token::Kind;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_name_part(char c) {
@@ -32,14 +32,14 @@ class Lexer {
       read_text(std::min(tag, source_.size()));
       if (at_ < source_.size()) read_tag();
     }
-    add(Kind::end, "");
+    add(TokenKind::end, "");
     return std::move(tokens_);
   }
 
  private:
   std::string_view rest() const { return std::string_view(source_).substr(at_); }
   char peek(size_t ahead = 0) const { return at_ + ahead < source_.size() ? source_[at_ + ahead] : '\0'; }
-  void add(Kind kind, std::string_view text) { tokens_.push_back({kind, std::string(text), line_}); }
+  void add(TokenKind kind, std::string_view text) { tokens_.push_back({kind, std::string(text), line_}); }
   [[noreturn]] void fail_here(std::string_view cause) const { fail_input("{}:{}: {}", file_, line_, cause); }
 
   std::string_view take(size_t count) {
@@ -62,7 +62,7 @@ class Lexer {
           trim_end(text, [](char32_t code) { return code != '\n' && is_python_space(code); });
       if (kept.empty() ? starts_line : kept.ends_with('\n')) text = kept;
     }
-    if (!text.empty()) add(Kind::text, text);
+    if (!text.empty()) add(TokenKind::text, text);
   }
 
   void take_opening() { take(peek(2) == '-' || peek(2) == '+' ? 3 : 2); }
@@ -108,14 +108,14 @@ class Lexer {
     const bool block = peek(1) == '%';
     const std::string_view closing = block ? "%}" : "}}";
     const int first_line = line_;
-    add(block ? Kind::block_begin : Kind::print_begin, rest().substr(0, 2));
+    add(block ? TokenKind::block_begin : TokenKind::print_begin, rest().substr(0, 2));
     take_opening();
     open_braces_ = 0;
     for (skip_spaces(); open_braces_ > 0 || !take_closing(closing, block); skip_spaces()) {
       if (rest().empty()) fail_input("{}:{}: the tag is never closed with {}", file_, first_line, closing);
       read_token();
     }
-    tokens_.push_back({Kind::tag_end, std::string(closing), tokens_.back().line});
+    tokens_.push_back({TokenKind::tag_end, std::string(closing), tokens_.back().line});
   }
 
   void read_token() {
@@ -124,12 +124,12 @@ class Lexer {
     if (is_digit(c)) return read_number();
     size_t size = 0;
     while (is_name_part(peek(size))) ++size;
-    if (size > 0) return add(Kind::name, take(size));
+    if (size > 0) return add(TokenKind::name, take(size));
     for (const std::string_view pair : {"==", "!=", "<=", ">=", "//", "**"}) {
-      if (rest().starts_with(pair)) return add(Kind::symbol, take(2));
+      if (rest().starts_with(pair)) return add(TokenKind::symbol, take(2));
     }
     open_braces_ += (c == '{') - (c == '}');
-    add(Kind::symbol, take(character_at(source_, at_).size));
+    add(TokenKind::symbol, take(character_at(source_, at_).size));
   }
 
   void read_number() {
@@ -146,7 +146,7 @@ class Lexer {
       if ((peek(size) == 'e' || peek(size) == 'E') && is_digit(peek(exponent))) size = exponent;
       skip_digits();
     }
-    add(size == whole ? Kind::integer : Kind::real, replace_all(take(size), "_", ""));
+    add(size == whole ? TokenKind::integer : TokenKind::real, replace_all(take(size), "_", ""));
   }
 
   void read_string() {
@@ -163,7 +163,7 @@ class Lexer {
       }
     }
     take(1);
-    tokens_.push_back({Kind::string, std::move(text), first_line});
+    tokens_.push_back({TokenKind::string, std::move(text), first_line});
   }
 
   void read_escape(std::string& text) {

@@ -14,7 +14,7 @@
 namespace lathe::jinja {
 namespace {
 
-using Kind = Value::Kind;
+using ValueKind = Value::Kind;
 
 // fmt, like Python, prints the shortest digits and turns to an exponent at 1e16 and below 1e-4.
 std::string float_text(double number) {
@@ -99,8 +99,8 @@ class JsonWriter {
 
  private:
   static std::string scalar_text(const Value& value) {
-    if (value.kind() == Kind::none) return "null";
-    if (value.kind() == Kind::boolean) return value.is_true() ? "true" : "false";
+    if (value.kind() == ValueKind::none) return "null";
+    if (value.kind() == ValueKind::boolean) return value.is_true() ? "true" : "false";
     if (!value.is_number()) value.fail_expected("a value that JSON can hold");
     if (std::isinf(value.number())) return value.number() > 0 ? "Infinity" : "-Infinity";
     return std::isnan(value.number()) ? "NaN" : to_text(value);
@@ -159,13 +159,13 @@ const Value& format_field(std::string_view name, const Arguments& arguments, siz
 
 std::string to_text(const Value& value) {
   switch (value.kind()) {
-    case Kind::undefined: return "";
-    case Kind::none: return "None";
-    case Kind::boolean: return value.is_true() ? "True" : "False";
-    case Kind::integer: return std::to_string(value.integer());
-    case Kind::real: return float_text(value.number());
-    case Kind::string: return value.string();
-    case Kind::object: return fmt::format("<{}>", value.type_name());
+    case ValueKind::undefined: return "";
+    case ValueKind::none: return "None";
+    case ValueKind::boolean: return value.is_true() ? "True" : "False";
+    case ValueKind::integer: return std::to_string(value.integer());
+    case ValueKind::real: return float_text(value.number());
+    case ValueKind::string: return value.string();
+    case ValueKind::object: return fmt::format("<{}>", value.type_name());
     default: return to_repr(value);
   }
 }

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "data/examples/dataset.h"
 #include "train/method.h"
 #include "train/run.h"
 

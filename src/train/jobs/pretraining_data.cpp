@@ -85,7 +85,8 @@ Members open_members(const std::vector<std::string>& words, const std::string& t
 }
 
 // Moves the ends of the `training` members to the other two.
-void hold_out(const PretrainingSources& sources, Members& training, Members& validation, Members& test) {
+void hold_out_sources(const PretrainingSources& sources, Members& training, Members& validation,
+                      Members& test) {
   for (Member& member : training) {
     const TokenRun whole = member.tokens;
     const int64_t size = whole.size();
@@ -267,7 +268,7 @@ PretrainingData load_pretraining_data(const PretrainingSources& sources, const M
   if (!sources.split.empty() && !(validation.empty() && test.empty())) {
     warn("--split is ignored, because validation or test data is named");
   } else {
-    hold_out(sources, training, validation, test);
+    hold_out_sources(sources, training, validation, test);
   }
   PretrainingData result = training_windows(std::move(training), cutter, options);
   const int64_t cap = sources.validation_sequences;

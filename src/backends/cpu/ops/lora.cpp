@@ -4,7 +4,7 @@ namespace lathe::cpu {
 namespace {
 
 // Rows taken at a time: few enough for the hardware to prefetch them all.
-constexpr int64_t kBandRows = 24;
+constexpr int64_t kLoraBandRows = 24;
 
 Tensor part(const Tensor& matrix, const Block& block) {
   return matrix.row_range(block.row, block.rows).col_range(block.col, block.cols);
@@ -51,7 +51,7 @@ Tensor low_part(const Tensor& low, const Lora& lora, int64_t slice, const Block&
 }  // namespace
 
 void project_down(Context& c, const Lora& lora, const Args<LinearOp>& t) {
-  c.for_ranges(t.x.rows, kBandRows, [&](int64_t begin, int64_t end, int thread) {
+  c.for_ranges(t.x.rows, kLoraBandRows, [&](int64_t begin, int64_t end, int thread) {
     const Block band{begin, end - begin, 0, t.x.cols};
     for (int64_t s = 0; s < std::ssize(lora.slices); ++s) {
       dot_rows_here(c.simd, low_part(t.low, lora, s, band),
@@ -70,7 +70,7 @@ void add_lora_output(Context& c, const Lora& lora, const Args<LinearOp>& t, cons
 
 void project_gradient_down(Context& c, const Lora& lora, const Args<LinearBackwardOp>& t,
                            const Tensor& d_low) {
-  c.for_ranges(t.dy.rows, kBandRows, [&](int64_t begin, int64_t end, int) {
+  c.for_ranges(t.dy.rows, kLoraBandRows, [&](int64_t begin, int64_t end, int) {
     each_slice_in(lora, {begin, end - begin, 0, t.dy.cols},
                   [&](int64_t s, const Block& own, int64_t b_column) {
                     dot_rows_here(c.simd, low_part(d_low, lora, s, own), part(t.dy, own),
@@ -99,8 +99,8 @@ void add_lora_gradients(Context& c, const Lora& lora, const Args<LinearBackwardO
   c.for_each(b_tasks + ceil_div(t.x.cols, kCols), [&](int64_t task, int thread) {
     const bool for_b = task < b_tasks;
     const int64_t col = (for_b ? task : task - b_tasks) * kCols;
-    for (int64_t row = 0; row < t.dy.rows; row += kBandRows) {
-      const Block band{row, std::min(kBandRows, t.dy.rows - row), col,
+    for (int64_t row = 0; row < t.dy.rows; row += kLoraBandRows) {
+      const Block band{row, std::min(kLoraBandRows, t.dy.rows - row), col,
                        std::min(kCols, (for_b ? t.dy : t.x).cols - col)};
       if (for_b) {
         each_slice_in(lora, band, [&](int64_t s, const Block& own, int64_t b_column) {

@@ -34,7 +34,7 @@ Value parts(Self self, Args args) {
 }
 
 template <Case wanted>
-Value in_case(Self self, Args) {
+Value convert_case(Self self, Args) {
   return change_case(self.string(), wanted);
 }
 
@@ -82,7 +82,7 @@ Value is_digits(Self self, Args) {
 
 const std::vector<Builtin>& string_methods() {
   static const std::vector<Builtin> kMethods = {
-      {"capitalize", {}, in_case<Case::capitalized>},
+      {"capitalize", {}, convert_case<Case::capitalized>},
       {"count",
        {"sub"},
        [](Self s, Args a) -> Value {
@@ -97,7 +97,7 @@ const std::vector<Builtin>& string_methods() {
        {},
        [](Self s, Args) -> Value { return s.is_true() && strip(s.string(), {}, Side::left).empty(); }},
       {"join", {"iterable"}, [](Self s, Args a) -> Value { return join(iterated(a[0]).list(), s.string()); }},
-      {"lower", {}, in_case<Case::lower>},
+      {"lower", {}, convert_case<Case::lower>},
       {"lstrip", {"chars"}, stripped<Side::left>},
       {"removeprefix", {"prefix"}, without_affix<Side::left>},
       {"removesuffix", {"suffix"}, without_affix<Side::right>},
@@ -111,8 +111,8 @@ const std::vector<Builtin>& string_methods() {
       {"splitlines", {}, [](Self s, Args) { return Value(split_lines(s.string())); }},
       {"startswith", {"prefix"}, has_affix<Side::left>},
       {"strip", {"chars"}, stripped<Side::both>},
-      {"title", {}, in_case<Case::title>},
-      {"upper", {}, in_case<Case::upper>},
+      {"title", {}, convert_case<Case::title>},
+      {"upper", {}, convert_case<Case::upper>},
   };
   return kMethods;
 }
