@@ -55,7 +55,7 @@ tsan: configure ## Run the thread pool, the loader and the server under ThreadSa
 	RC_PARAMS=seed=1 $(BUILD)/tsan/tsan_tests --gtest_brief=1 --gtest_filter='Threads.*:Blocks.*'
 	TSAN_OPTIONS="halt_on_error=1 suppressions='$(CURDIR)/tests/races/suppressions.txt'" \
 	  LATHE_BUILD="$(abspath $(BUILD))/tsan" "$(PYTHON)" -m pytest \
-	  tests/cli/test_loading_threads.py tests/cli/test_serve.py $(PYTEST_FLAGS)
+	  tests/data/test_loading_threads.py tests/server/test_serve.py $(PYTEST_FLAGS)
 
 # The short pass would spend longer on optimising than it could gain.
 FUZZ_BUILD = $(BUILD)/fuzz$(if $(SECONDS),-long)
@@ -79,7 +79,7 @@ parity: parity-programs ## Compare with transformers and PEFT, and test the comm
 parity-long: ## Run the checks that take minutes, and tune a real model with Lathe and with PEFT (SHARED=DIR)
 	$(if $(SHARED),,$(error Name the folder that holds data/gsm8k-train.jsonl: make parity-long SHARED=DIR))
 	$(MAKE) parity PYTEST_FLAGS="-m long -s $(PYTEST_FLAGS)"
-	"$(PYTHON)" tests/parity/gsm8k_lora.py --lathe $(LATHE) --data "$(SHARED)/data/gsm8k-train.jsonl" \
+	"$(PYTHON)" tests/train/gsm8k_lora.py --lathe $(LATHE) --data "$(SHARED)/data/gsm8k-train.jsonl" \
 	  --work $(BUILD)/parity-long
 
 bench: all ## Time Lathe and its rivals in turn, and draw the README's charts [SHARED=DIR] [LLAMA_CPP=DIR] [BENCH_FLAGS=--help]

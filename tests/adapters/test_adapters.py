@@ -4,35 +4,16 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
-from program import lathe, refusal, write_rows
+from lora import GROUPED, ROWS, save_peft_adapter, tune
+from peft import PeftModel, get_peft_model_state_dict
+from program import lathe, refusal
 from safetensors.torch import load_file, save_file
-from scoring import F32_TOLERANCE, assert_close, lathe_log_probs, random_rows, reference_log_probs
+from scoring import F32_TOLERANCE, assert_close, lathe_log_probs, reference_log_probs
 from tiny_models import FAMILIES, VARIANTS, edit_json, load, save_tiny_model
 
-ROWS = random_rows((2, 17, 70))
 WEIGHTS = "adapter_model.safetensors"
-# Four query heads, two key-value heads, and heads that are not width / heads wide.
-GROUPED = "llama-wide-heads"
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-
-
-def tune(base, folder, **flags):
-    data = write_rows(folder / "rows.jsonl", [{"prompt": "Turn the", "completion": " handle slowly."}])
-    lathe("finetune", model=base, data=data, out=folder, steps=3, batch=1, lr=1e-2, **flags)
-    return folder
-
-
-def save_peft_adapter(base, folder, **settings):
-    torch.manual_seed(0)
-    config = LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
-    model = get_peft_model(load(base), config).eval()
-    for name, weight in model.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(weight, std=0.1)
-    model.save_pretrained(folder)
-    return model
 
 
 def check_adapter(base, folder, peft_model, merged_folder):

@@ -7,19 +7,20 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from gradients import UNEVEN, check_gradients, finetune, second_step, trained
 from launching import mpirun, needs_mpi, run
 from llama_adapter import WEIGHTS, adapted, save
+from lora import ROWS
 from peft import AdaptionPromptConfig, get_peft_model
-from program import command_line, lathe, metrics_of, refusal, write_rows
+from program import ROOT, command_line, lathe, metrics_of, refusal, write_rows
 from safetensors.torch import load_file, save_file
 from scoring import F32_TOLERANCE, assert_close, lathe_log_probs, reference_log_probs, run_on_ids
 from serving import Server
-from test_adapters import ROWS
-from test_training import REVEAL_GRADIENT, UNEVEN, check_gradients, finetune, trained
 from tiny_models import VOCABULARY, edit_json, llama, load, save_tiny_model
 
 METHODS = ["adapter", "adapter-v2"]
-FIXTURES = Path(__file__).parent
+ADAPTER_V1 = Path(__file__).parent / "adapter_v1"
+PROGRAM_V1 = ROOT / "tests/export/program_v1"
 # Grouped heads, a tied head, biases, head norms, windows, and a fused matrix that is stored transposed.
 MODELS = ["deep", "qwen3-biases-windows", "gpt2-layer-scaled"]
 DEEP = llama(
@@ -51,12 +52,6 @@ def test_scores_and_samples_match_pytorch(base, tmp_path, name, method):
         assert_close(
             sample["logprobs"], reference_log_probs(model, [sample["prompt_ids"] + sample["ids"]])[-5:]
         )
-
-
-def second_step(model, folder, method, rows=UNEVEN, **flags):
-    """The gates start at zero, and so do the prompts' gradients. Gives the results of steps 1 and 2."""
-    flags |= REVEAL_GRADIENT | {"model": model, "method": method, "beta1": 0, "schedule": "constant"}
-    return [finetune(folder / str(steps), rows, steps=steps, **flags) for steps in (1, 2)]
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -132,8 +127,8 @@ def test_a_server_keeps_each_adapter_to_itself(base, random_adapters):
 
 
 def test_format_version_1_still_loads():
-    expected = json.loads((FIXTURES / "adapter_v1/expected.json").read_text())
-    flags = {"model": FIXTURES / "program_v1/transformer.lathe", "adapter": FIXTURES / "adapter_v1"}
+    expected = json.loads((ADAPTER_V1 / "expected.json").read_text())
+    flags = {"model": PROGRAM_V1 / "transformer.lathe", "adapter": ADAPTER_V1}
     assert_close(lathe_log_probs([expected["ids"]], **flags), expected["logprobs"], 1e-4)
 
 
@@ -169,7 +164,7 @@ def test_an_adapter_knows_its_base_and_its_prompt_style(base, tmp_path):
 
 
 def test_a_model_without_attention_is_refused():
-    message = refusal("explain", model=FIXTURES / "program_v1/lstm.lathe", method="adapter")
+    message = refusal("explain", model=PROGRAM_V1 / "lstm.lathe", method="adapter")
     assert "--method full" in message
 
 

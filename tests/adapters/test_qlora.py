@@ -5,13 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from gradients import UNEVEN, check_gradients, finetune, loss_of, second_step, trained
 from llama_adapter import adapted
 from peft import PeftModel
 from program import lathe, metrics_of, refusal, rows_of, write_rows
+from quantized import load_quantized
 from safetensors import safe_open
-from test_llama_adapter import second_step
-from test_quantization import load_quantized
-from test_training import UNEVEN, check_gradients, finetune, loss_of, trained
 
 ROWS = UNEVEN[:3]
 

@@ -1,8 +1,6 @@
 """FP8 conversions against PyTorch's, and FP8 training against bf16."""
 
-import os
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +17,7 @@ on_the_host = pytest.mark.skipif(
 
 
 def probe(name, task, values=None):
-    program = Path(os.environ.get("LATHE_BUILD", PROGRAM.parent)) / "tests" / "fp8_probe"
+    program = PROGRAM.parent / "tests/fp8_probe"
     sent = b"" if values is None else values.contiguous().numpy().tobytes()
     done = subprocess.run([program, name, str(task)], input=sent, capture_output=True, check=True)
     return torch.frombuffer(bytearray(done.stdout), dtype=torch.uint8)

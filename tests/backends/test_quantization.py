@@ -1,15 +1,14 @@
 """int8 and int4 against the gguf package's blocks, and against transformers on the weights they hold."""
 
-import subprocess
-
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType, quants
+from gguf import quants
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from program import PROGRAM, lathe
+from program import lathe
+from quantized import BLOCK, GGUF_TYPES, encode, load_quantized
 from scoring import (
     F32_TOLERANCE,
     assert_scores_like,
@@ -18,22 +17,8 @@ from scoring import (
     reference_log_probs,
     run_on_ids,
 )
-from tiny_models import load
-from transformers.pytorch_utils import Conv1D
 
-BLOCK = 32
-GGUF_TYPES = {"int8": GGMLQuantizationType.Q8_0, "int4": GGMLQuantizationType.Q4_0}
 MODELS = ["llama-biases", "qwen3", "gpt2"]
-
-
-def encode(matrix, kind):
-    """Lathe's blocks as GGUF's bytes, and the values that Lathe reads from them."""
-    line = [PROGRAM.parent / "tests/blocks_probe", kind, *map(str, matrix.shape)]
-    output = subprocess.run(line, input=matrix.tobytes(), capture_output=True, check=True).stdout
-    blocks, values = output[: -matrix.nbytes], output[-matrix.nbytes :]
-    return np.frombuffer(blocks, np.uint8).reshape(len(matrix), -1), np.frombuffer(values, "f").reshape(
-        matrix.shape
-    )
 
 
 def through_gguf(matrix, kind):
@@ -70,31 +55,6 @@ def test_our_blocks_lose_less_than_ggufs(kind, freedom):
         np.square(values - matrix).sum() for values in (encode(matrix, kind)[1], through_gguf(matrix, kind))
     )
     assert ours < theirs
-
-
-def round_inputs(_, inputs):
-    blocks = inputs[0].unflatten(-1, (-1, BLOCK))
-    step = blocks.abs().amax(-1, keepdim=True) / 127
-    return ((blocks / step).round() * step).flatten(-2)
-
-
-@torch.no_grad()
-def load_quantized(folder, kind, rounded_inputs=False):
-    model = load(folder)
-    tables = {model.get_input_embeddings(), model.get_output_embeddings()}
-    products = {module for module in model.modules() if isinstance(module, torch.nn.Linear | Conv1D)}
-    quantized = {}
-    for module in tables | products:
-        weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-        if weight.shape[1] % BLOCK == 0:
-            own_kind = "int8" if module in tables else kind
-            blocks, _ = encode(weight.detach().numpy(), own_kind)
-            quantized[weight] = torch.tensor(quants.dequantize(blocks, GGUF_TYPES[own_kind]))
-            if rounded_inputs and module in products:
-                module.register_forward_pre_hook(round_inputs)
-    for weight, values in quantized.items():
-        weight.copy_(values)
-    return model
 
 
 @pytest.mark.parametrize("kind", GGUF_TYPES)

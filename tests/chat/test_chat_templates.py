@@ -16,9 +16,7 @@ from transformers import AutoTokenizer
 
 Chat = list[dict[str, Any]]
 
-TEMPLATES = {
-    path.stem: path.read_text() for path in (Path(__file__).parent / "chat_templates").glob("*.jinja")
-}
+TEMPLATES = {path.stem: path.read_text() for path in (Path(__file__).parent / "templates").glob("*.jinja")}
 ENDS = {"headers": "<|done|>", "brackets": "</s>", "thoughts": "<|done|>", "lines": "</s>"}
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 TOOLS = [{"type": "function", "function": {"name": "weigh", "parameters": {"kg": 1.5, "é": None}}}]

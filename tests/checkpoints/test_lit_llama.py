@@ -21,8 +21,7 @@ from interleaved_llama import (
 )
 from program import ROOT, lathe, metrics_of, refusal, rows_of, write_rows
 from scoring import assert_close, assert_scores_like, lathe_log_probs, random_rows, reference_log_probs
-from test_model_files import POINTER
-from tiny_models import byte_tokenizer, edit_json, load
+from tiny_models import LFS_POINTER, byte_tokenizer, edit_json, load
 from transformers import AutoTokenizer
 
 SHAPE = Shape()
@@ -178,7 +177,7 @@ FAULTS = {
     "shards from one model": lambda at: resave(
         at / "consolidated.01.pth", lambda shard: {name: shard[name].half() for name in shard}
     ),
-    "git lfs pull": lambda at: (at / "consolidated.01.pth").write_text(POINTER),
+    "git lfs pull": lambda at: (at / "consolidated.01.pth").write_text(LFS_POINTER),
     "consolidated.01.pth: is incomplete": lambda at: cut(at / "consolidated.01.pth"),
     "neither Meta's": lambda at: torch.save({"a": torch.ones(1)}, at / "consolidated.00.pth"),
 }

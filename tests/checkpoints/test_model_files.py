@@ -6,9 +6,7 @@ import pytest
 from program import refusal
 from safetensors.torch import load_file, save_file
 from scoring import assert_scores_like
-from tiny_models import VARIANTS, edit_json, load, save_tiny_model
-
-POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 123456\n"
+from tiny_models import LFS_POINTER, VARIANTS, edit_json, load, save_tiny_model
 
 
 def refusal_of(folder):
@@ -43,7 +41,7 @@ def test_unsupported_settings_are_refused_by_name(tiny, tmp_path, name, key, val
     ("damage", "cause"),
     [
         pytest.param(lambda shard: shard.write_bytes(shard.read_bytes()[:-1]), "bytes", id="cut"),
-        pytest.param(lambda shard: shard.write_text(POINTER), "git lfs pull", id="pointer"),
+        pytest.param(lambda shard: shard.write_text(LFS_POINTER), "git lfs pull", id="pointer"),
         pytest.param(lambda shard: shard.unlink(), "missing", id="removed"),
     ],
 )

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from gguf_files import lathe_ids, save_sentencepiece, settings_of
+from lora import GROUPED, ROWS, save_peft_adapter, tune
 from program import command_line, lathe, metrics_of, refusal, write_rows
 from safetensors import safe_open
 from scoring import (
@@ -21,7 +22,6 @@ from scoring import (
     reference_log_probs,
     run_on_ids,
 )
-from test_adapters import GROUPED, ROWS, save_peft_adapter, tune
 from tiny_models import FAMILIES, VARIANTS, edit_json, load, save_tiny_model
 from transformers import AutoTokenizer, GenerationConfig
 

@@ -7,41 +7,28 @@ import shutil
 import pytest
 import sentencepiece
 import torch
-from gguf import MODEL_ARCH, TensorNameMap, TokenType
+from gguf import TokenType
 from gguf_files import (
     AWKWARD,
     BYTE_LEVEL,
     TURNS,
+    expected_tensors,
     export,
     save_byte_level,
     save_sentencepiece,
     settings_of,
     tensors_of,
 )
+from lora import ROWS, save_peft_adapter
 from program import lathe, refusal
+from quantized import encode
 from scoring import assert_close, reference_log_probs
-from test_adapters import ROWS, save_peft_adapter
-from test_quantization import encode
 from tiny_models import POSITIONS, edit_json, load
 from tokenizers import normalizers
 from tokenizers import pre_tokenizers as pre
 from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-
-
-def expected_tensors(model):
-    """The model's tensors under llama.cpp's names and in its layout."""
-    family = {"mistral": "llama"}.get(model.config.model_type, model.config.model_type)
-    names = TensorNameMap(MODEL_ARCH[family.upper()], model.config.num_hidden_layers)
-    tensors = {}
-    for name, values in model.named_parameters():
-        if family == "llama" and re.search("[qk]_proj", name):
-            halves = values.unflatten(0, (-1, 2, model.config.head_dim // 2))
-            values = halves.transpose(1, 2).reshape(values.shape)
-        transposed = family == "gpt2" and ".c_" in name and values.ndim == 2
-        tensors[names.get_name(name, (".weight", ".bias"))] = (values.T if transposed else values).detach()
-    return tensors
 
 
 @pytest.mark.parametrize("name", ["llama-biases", "llama-wide-heads", "mistral", "qwen2", "qwen3", "gpt2"])

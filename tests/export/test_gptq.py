@@ -5,12 +5,11 @@ import json
 import numpy as np
 import pytest
 import torch
-from gguf_files import PROSE, export, lathe_ids, tensors_of
+from gguf_files import PROSE, expected_tensors, export, lathe_ids, tensors_of
+from lora import ROWS, save_peft_adapter
 from program import lathe, refusal
+from quantized import encode
 from scoring import assert_close, lathe_log_probs
-from test_adapters import ROWS, save_peft_adapter
-from test_gguf import expected_tensors
-from test_quantization import encode
 from text_probe import SMOLLM2, shared_data
 from tiny_models import POSITIONS, gpt2, llama, load, save_tiny_model
 from transformers.pytorch_utils import Conv1D

@@ -15,14 +15,13 @@ import struct
 import subprocess
 import time
 from http.client import HTTPConnection
-from pathlib import Path
 
 import numpy as np
 import pytest
 from gguf_files import BYTE_LEVEL, PROSE, TURNS, export, save_byte_level, save_sentencepiece
-from program import lathe
+from lora import tune
+from program import ROOT, lathe
 from scoring import assert_close, lathe_log_probs, reference_log_probs
-from test_adapters import tune
 from text_probe import GPT2, SMOLLM2, shared_data
 from tiny_models import POSITIONS, VARIANTS, edit_json, load, save_tiny_model, scaled
 from transformers import AutoTokenizer
@@ -176,7 +175,7 @@ def ask(ollama, messages, **more):
 
 @pytest.mark.parametrize("style", ["turns", "alpaca", "headers", "lines"])
 def test_ollama_lays_out_chats_as_the_model_does(tmp_path, ollama, style):
-    file = Path(__file__).parent / f"chat_templates/{style}.jinja"
+    file = ROOT / f"tests/chat/templates/{style}.jinja"
     template = file.read_text() if file.exists() else TURNS
     model = save_byte_level(tmp_path / "model", template=template, **BYTE_LEVEL["gpt-2"])
     if style == "alpaca":

@@ -25,7 +25,7 @@ SKIPPED = {
     r"^sudo ": "changes the system; test_packaging.py does it on request",
     r"^make (test|parity|sanitize|lint|fuzz)": "is a suite of its own",
     r"^make bench|^python bench/": "is a benchmark that takes minutes",
-    r"^pip install \.": "compiles all of Lathe again; tests/python/test_install.py does it",
+    r"^pip install \.": "compiles all of Lathe again; test_install.py does it",
 }
 # What `mpirun` needs to start two ranks on any one machine, as root too.
 LOCAL_MPI = {

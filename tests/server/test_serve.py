@@ -1,6 +1,6 @@
 """lathe serve under the official client. Nothing here needs PyTorch.
 
-Expected samples come from lathe generate, which tests/parity compares with transformers.
+Expected samples come from lathe generate, which tests/models compares with transformers.
 """
 
 import gzip

@@ -1,19 +1,19 @@
 """Exports to GGUF, and small models with the tokenizers and chat templates that matter there."""
 
 import json
-from pathlib import Path
+import re
 
 import sentencepiece
 import torch
-from gguf import GGUFReader, quants
-from program import lathe
+from gguf import MODEL_ARCH, GGUFReader, TensorNameMap, quants
+from program import ROOT, lathe
 from tiny_models import DECODER, edit_json
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 PROSE = (
-    Path(__file__).parents[2].joinpath("LICENSE").read_text()
+    (ROOT / "LICENSE").read_text()
     + "It's 1234567.50 for camelCase, I'LL say;\n\n/usr/bin  -v\t\r\n café 日本語 🙂 2024 20 202 " * 9
 )
 SPECIAL = ["<unk>", "<s>", "</s>", "<|turn|>", "<|done|>"]
@@ -122,3 +122,17 @@ def tensors_of(file):
 
 def lathe_ids(model, text, **flags):
     return json.loads(lathe("tokenize", model=model, text=text, **flags).stdout)
+
+
+def expected_tensors(model):
+    """The model's tensors under llama.cpp's names and in its layout."""
+    family = {"mistral": "llama"}.get(model.config.model_type, model.config.model_type)
+    names = TensorNameMap(MODEL_ARCH[family.upper()], model.config.num_hidden_layers)
+    tensors = {}
+    for name, values in model.named_parameters():
+        if family == "llama" and re.search("[qk]_proj", name):
+            halves = values.unflatten(0, (-1, 2, model.config.head_dim // 2))
+            values = halves.transpose(1, 2).reshape(values.shape)
+        transposed = family == "gpt2" and ".c_" in name and values.ndim == 2
+        tensors[names.get_name(name, (".weight", ".bias"))] = (values.T if transposed else values).detach()
+    return tensors

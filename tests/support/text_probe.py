@@ -10,6 +10,7 @@ from typing import Any
 
 import pytest
 from huggingface_hub import snapshot_download
+from program import PROGRAM
 
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,7 +36,7 @@ class Probe:
 
 @contextmanager
 def start_probe() -> Iterator[Probe]:
-    program = Path(os.environ["LATHE_BUILD"]) / "tests" / "text_probe"
+    program = PROGRAM.parent / "tests/text_probe"
     with subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield Probe(process)
 

@@ -3,8 +3,14 @@
 import json
 
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+# Tiny models gain nothing from threads, and idle ones would spin on the cores that Lathe is using.
+torch.set_num_threads(1)
 
 END = 256
 # No size is a multiple of a vector or a tile, apart from the multiples of 8 that GPU products need.
@@ -20,6 +26,8 @@ DECODER = {
 }
 GPT2 = {"n_embd": 96, "n_layer": 2, "n_head": 3, "n_positions": POSITIONS}
 NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+# What a clone without Git LFS holds in place of the weights.
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 123456\n"
 
 
 def llama(**settings):
