@@ -1,13 +1,19 @@
-"""Makes `import lathe` find the package in the build folder, here and in the processes that tests start."""
+"""What all the Python tests share. Their helpers are in tests/support.
+
+The environment gives LATHE_BUILD (the build folder), LATHE_DEVICE (--device; the references always run on
+the CPU) and SHARED (the folder of reference data).
+"""
 
 import functools
 import os
 import sys
-from pathlib import Path
 
 import pytest
 from program import PROGRAM
 
+pytest_plugins = ["prerequisites", "pytester"]
+
+# `import lathe` finds the package in the build folder, here and in the processes that tests start.
 PACKAGES = str(PROGRAM.parent / "python")
 sys.path.insert(0, PACKAGES)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PACKAGES, os.environ.get("PYTHONPATH")]))
@@ -21,28 +27,5 @@ def tiny(tmp_path_factory):
     @functools.cache
     def folder_of(name):
         return save_tiny_model(tmp_path_factory.mktemp(name), **VARIANTS[name])
-
-    return folder_of
-
-
-@pytest.fixture(scope="session")
-def hub_model():
-    """hub_model(name) is a published model's folder in the standard cache."""
-    from huggingface_hub import snapshot_download
-
-    def folder_of(name):
-        try:
-            folder = Path(
-                snapshot_download(
-                    name,
-                    allow_patterns=["*config.json", "tokenizer*", "model.safetensors"],
-                    ignore_patterns=["*/*"],
-                )
-            )
-        except Exception as error:  # each HTTP library under the hub client has its own errors
-            pytest.skip(f"{name} cannot be downloaded: {error}")
-        if not (folder / "model.safetensors").exists():
-            pytest.skip(f"{name} cannot be downloaded, and the cache lacks its weights")
-        return folder
 
     return folder_of

@@ -1,5 +1,6 @@
 """LLaMA-Adapter v1 and v2, against plain PyTorch, PEFT and LitGPT."""
 
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -8,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from gradients import UNEVEN, check_gradients, finetune, second_step, trained
-from launching import mpirun, needs_mpi, run
+from launching import mpirun, run
 from llama_adapter import WEIGHTS, adapted, save
 from lora import ROWS
 from peft import AdaptionPromptConfig, get_peft_model
@@ -87,7 +88,7 @@ def test_the_size_at_7b_and_the_depth_of_backward(method, count, layers):
     assert len({scope.split(".")[2] for scope in differentiated}) == layers
 
 
-@needs_mpi
+@pytest.mark.needs("mpirun")
 @pytest.mark.parametrize("zero", [1, 3])
 def test_ranks_and_a_resume_give_the_losses_of_an_unbroken_run(base, tmp_path, zero):
     rows = write_rows(tmp_path / "rows.jsonl", UNEVEN[:3])
@@ -219,9 +220,9 @@ def joined_for_litgpt(name, tensors):
 @pytest.mark.long
 @pytest.mark.parametrize("method", METHODS)
 def test_logits_and_gradients_match_litgpt(tmp_path, method):
-    """Install LitGPT apart, as it needs an older hub client. It lays out the prompt's keys and values group
-    by group, unlike the tokens', so it follows the paper only where there is one group."""
-    theirs = pytest.importorskip("litgpt." + method.replace("-", "_"))
+    """LitGPT lays out the prompt's keys and values group by group, unlike the tokens', so it follows the
+    paper only where there is one group."""
+    theirs = importlib.import_module("litgpt." + method.replace("-", "_"))
     base = save_tiny_model(tmp_path / "base", **llama(num_hidden_layers=4, num_key_value_heads=1))
     first, second = second_step(base, tmp_path, method)
     shape = {"n_layer": 4, "n_head": 6, "n_query_groups": 1, "n_embd": 96, "intermediate_size": 136}

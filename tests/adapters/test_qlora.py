@@ -1,14 +1,12 @@
 """Adapters that are trained beside quantized weights."""
 
-import os
-from pathlib import Path
-
 import pytest
 import torch
 from gradients import UNEVEN, check_gradients, finetune, loss_of, second_step, trained
 from llama_adapter import adapted
 from peft import PeftModel
 from program import lathe, metrics_of, refusal, rows_of, write_rows
+from published import SMOLLM2, hub_model, shared_data
 from quantized import load_quantized
 from safetensors import safe_open
 
@@ -65,13 +63,10 @@ def test_a_full_fine_tune_cannot_be_quantized(tiny, tmp_path):
 
 
 @pytest.mark.long
-def test_qlora_learns_as_lora_does(hub_model, tmp_path):
-    data = Path(os.environ.get("SHARED", "shared")) / "data/gsm8k-train.jsonl"
-    if not data.exists():
-        pytest.skip(f"{data} is missing")
-    rows = rows_of(data.read_text())
+def test_qlora_learns_as_lora_does(tmp_path):
+    rows = rows_of(shared_data("gsm8k-train.jsonl").read_text())
     flags = {
-        "model": hub_model("HuggingFaceTB/SmolLM2-135M-Instruct"),
+        "model": hub_model(SMOLLM2),
         "dtype": None,
         "steps": 60,
         "batch": 3,

@@ -4,16 +4,15 @@ import subprocess
 
 import pytest
 import torch
-from program import DEVICE, PROGRAM, lathe, metrics_of
+from program import PROGRAM, lathe, metrics_of
+from published import shared_data
 from scoring import lathe_log_probs, random_rows, reference_log_probs, run_on_ids
-from text_probe import shared_data
 from tiny_models import load
 
 FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 each_format = pytest.mark.parametrize("name", FORMATS)
-on_the_host = pytest.mark.skipif(
-    DEVICE != "cpu", reason="the conformance suite holds devices to the host's codec"
-)
+# The conformance suite holds other devices to the host's codec.
+on_the_host = pytest.mark.needs("cpu")
 
 
 def probe(name, task, values=None):

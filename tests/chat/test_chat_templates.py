@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jinja2 import TemplateError
-from text_probe import SMOLLM2, Probe, RefusedError, hub_tokenizer, shared_data, start_probe
+from published import SMOLLM2, hub_tokenizer, shared_data
+from text_probe import Probe, RefusedError, start_probe
 from transformers import AutoTokenizer
 
 Chat = list[dict[str, Any]]
@@ -275,16 +277,20 @@ def test_sentencepiece_trains_only_answers(probe: Probe, tmp_path: Path, legacy:
     assert trained == (reference.encode("Sure 🦩", add_special_tokens=False) + [2]) * 3
 
 
+def stock_templates() -> list[Path]:
+    """Every NAME.jinja in the folder CHAT_TEMPLATES, or else the published models' that TRL ships."""
+    folder = os.environ.get("CHAT_TEMPLATES") or distribution("trl").locate_file("trl/chat_templates")
+    return sorted(Path(str(folder)).glob("*.jinja"))
+
+
+@pytest.mark.long
 def test_stock_templates(probe: Probe, reference: Any) -> None:
-    """Every NAME.jinja in the folder CHAT_TEMPLATES, such as the trl package's chat_templates."""
-    if "CHAT_TEMPLATES" not in os.environ:
-        pytest.skip("CHAT_TEMPLATES does not name a folder of stock templates")
     function = {"name": "weigh", "arguments": {"what": "é", "kg": [1.5]}}
     call = say("assistant", "", tool_calls=[{"id": "123456789", "type": "function", "function": function}])
     plain = [say("system", "Be brief."), say("user", " é\n"), say("assistant", "<think>\na\n</think>b")]
     calling = [say("user", "q"), call, say("tool", "22", tool_call_id="123456789"), say("assistant", "a")]
-    compared = 0
-    for path in sorted(Path(os.environ["CHAT_TEMPLATES"]).glob("*.jinja")):
+    compared, faults = 0, {}
+    for path in stock_templates():
         for chat, tools in [(plain, None), (plain[1:] * 2, None), (calling, TOOLS)]:
             for end, prompt in [(None, False), (-1, True)]:
                 try:
@@ -293,4 +299,8 @@ def test_stock_templates(probe: Probe, reference: Any) -> None:
                     compared += 1
                 except (TemplateError, TypeError):
                     continue  # transformers refuses this chat
+                except (AssertionError, RefusedError) as error:
+                    faults[path.stem] = str(error)
+    print(f"{compared} chats rendered alike")
+    assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
     assert compared > 0

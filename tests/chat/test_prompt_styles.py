@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import os
 import shutil
-from pathlib import Path
 
 import pytest
 import sentencepiece
 from program import lathe, refusal, rows_of, write_rows
+from published import shared_data
 from sampling_models import BOS, END, save_random
 from serving import Server
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
@@ -55,9 +54,7 @@ def test_alpaca_is_lit_llamas_layout(model, data):
 
 @pytest.mark.parametrize("legacy", [True, False, None])
 def test_alpaca_has_the_ids_that_sentencepiece_gives_the_whole_text(model, data, tmp_path, legacy):
-    if "SHARED" not in os.environ:
-        pytest.skip("SHARED is not set")
-    pieces = Path(os.environ["SHARED"], "data/tokenizers/mistral-v1/tokenizer.model")
+    pieces = shared_data("tokenizers/mistral-v1/tokenizer.model")
     llama = tmp_path / "llama"
     config = LlamaConfig(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
     LlamaForCausalLM(config).save_pretrained(llama)

@@ -4,7 +4,6 @@ import os
 import pty
 import re
 import select
-import shutil
 import subprocess
 import time
 
@@ -75,10 +74,10 @@ SHELLS = {
 }
 
 
-@pytest.mark.parametrize("shell", SHELLS)
+@pytest.mark.parametrize(
+    "shell", ["bash", *(pytest.param(name, marks=pytest.mark.needs(name)) for name in ("zsh", "fish"))]
+)
 def test_the_tab_key_in_a_real_shell(shell, tmp_path):
-    if not shutil.which(shell):
-        pytest.skip(f"{shell} is not installed")
     flags, setup = SHELLS[shell]
     (tmp_path / "rows.jsonl").touch()
     # Control-A goes to the start of the line, so the completed words are printed and not run.

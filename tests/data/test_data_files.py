@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -15,6 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from program import command_line, lathe, metrics_of, refusal, rows_of, write_rows
+from published import shared_data
 from safetensors.numpy import load_file, save_file
 from sampling_models import END, save_random
 
@@ -349,12 +349,6 @@ EXAMPLE_FILES = {
 }
 
 
-def shared(name):
-    if "SHARED" not in os.environ:
-        pytest.skip("SHARED is not set")
-    return Path(os.environ["SHARED"], "data", name)
-
-
 def read_rows(path):
     with path.open(encoding="utf-8", newline="") as file:
         if path.suffix == ".csv":
@@ -379,18 +373,18 @@ def first_step(out, command, paths, **flags):
 def test_published_examples_train_however_they_are_saved(model, tmp_path, name):
     keys, count = EXAMPLE_FILES[name]
     flags = keys | {"model": model, "max_length": 8192}
-    original = first_step(tmp_path / "out", "finetune", [shared(name)], **flags)
+    original = first_step(tmp_path / "out", "finetune", [shared_data(name)], **flags)
     assert f" {count:,} examples" in original[2] and "0 cut at 8192 tokens, 0 dropped" in original[2]
-    for paths in rows_saved_again(tmp_path, read_rows(shared(name))):
+    for paths in rows_saved_again(tmp_path, read_rows(shared_data(name))):
         assert first_step(tmp_path / "out", "finetune", paths, **flags) == original, paths
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["tinyshakespeare.txt", "wikitext2-valid.txt", "botchan.txt"])
 def test_published_texts_train_however_they_are_saved(model, tmp_path, name):
-    saved = list(text_saved_again(tmp_path, shared(name).read_text("utf-8-sig"), ".txt"))
+    saved = list(text_saved_again(tmp_path, shared_data(name).read_text("utf-8-sig"), ".txt"))
     for command, flags in (("pretrain", {"seq": 64}), ("finetune", {"max_length": 64})):
-        original = first_step(tmp_path / "out", command, [shared(name)], model=model, **flags)
+        original = first_step(tmp_path / "out", command, [shared_data(name)], model=model, **flags)
         for path in saved:
             assert first_step(tmp_path / "out", command, [path], model=model, **flags) == original, path
 
@@ -401,7 +395,7 @@ def test_published_prompts_are_sampled_however_they_are_saved(model, tmp_path):
         flags = {"model": model, "prompt_key": "turns.0", "max_new_tokens": 2, "json": True}
         return rows_of(lathe("generate", "--input", *paths, **flags).stdout)
 
-    source = shared("mt_bench-question.jsonl")
+    source = shared_data("mt_bench-question.jsonl")
     original = samples([source])
     assert len(original) == 80
     for paths in rows_saved_again(tmp_path, read_rows(source)):

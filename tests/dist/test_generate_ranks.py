@@ -5,9 +5,12 @@ import re
 import subprocess
 
 import pytest
-from launching import mpirun, needs_mpi
+from launching import mpirun
 from program import DEVICE, command_line, lathe, rows_of
 from sampling_models import save_random
+
+# Four ranks cannot share a GPU.
+pytestmark = pytest.mark.needs("mpirun", "cpu")
 
 
 @pytest.fixture
@@ -18,15 +21,12 @@ def model(tmp_path, monkeypatch):
 
 
 def on_four_ranks(stdin="", status=0, **flags):
-    if DEVICE != "cpu":
-        pytest.skip("needs a device that four ranks can share")
     line = mpirun(4) + command_line("generate", **flags)
     done = subprocess.run(line, input=stdin, capture_output=True, encoding="utf-8", timeout=120)
     assert done.returncode == status, done.stderr
     return done
 
 
-@needs_mpi
 def test_four_ranks_print_what_one_prints_from_a_quarter_of_the_cache_each(model):
     lines = "".join(json.dumps({"prompt": f"question {i} " * (1 + i % 5)}) + "\n" for i in range(40))
     flags = {
@@ -44,7 +44,6 @@ def test_four_ranks_print_what_one_prints_from_a_quarter_of_the_cache_each(model
     assert [4 * int(share) for share in shares] == [int(whole)] * 4
 
 
-@needs_mpi
 def test_ranks_without_prompts_wait_and_a_bad_row_is_named_once(model):
     flags = {"model": model, "prompt": "Hello", "n": 2, "max_new_tokens": 20}
     assert on_four_ranks(**flags).stdout == lathe("generate", **flags).stdout

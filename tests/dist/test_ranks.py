@@ -7,11 +7,12 @@ import subprocess
 import sys
 
 import pytest
-from launching import has_steps, mpirun, needs_mpi, rank_process, run, started, wait_until
+from launching import has_steps, mpirun, rank_process, run, started, wait_until
 from megatron_launch import LLAMA_ARGS, NO_LLAMA, launch, write_corpus
 from program import DEVICE, PROGRAM, command_line, lathe, metrics_of, write_rows
+from prerequisites import can_mount
 
-pytestmark = needs_mpi
+pytestmark = pytest.mark.needs("mpirun")
 
 SHAPE = {"layers": 2, "hidden": 64, "heads": 2, "seq": 31, "batch": 6}
 
@@ -92,8 +93,7 @@ def launch_cold(mode, folder):
     words = launch(folder, write_corpus(data / "corpus"), mode, ranks=4, accumulation=2)
     line = [*mpirun(4), str(PROGRAM), "pretrain", "--device", DEVICE, *words]
     read_only = ["unshare", "--mount", "sh", "-c", f'mount --bind -o ro {data} {data} && exec "$@"', "sh"]
-    can_mount = subprocess.run([*read_only, "true"], capture_output=True).returncode == 0
-    assert "recomputing each block, ZeRO-1 on 4 ranks" in run(read_only * can_mount + line).stderr
+    assert "recomputing each block, ZeRO-1 on 4 ranks" in run(read_only + line if can_mount() else line).stderr
     assert sorted(file.name for file in data.iterdir()) == ["corpus.bin", "corpus.idx"]
     return [row["loss"] for row in metrics_of(folder / "run")]
 
@@ -161,13 +161,9 @@ def test_a_lost_rank_is_named(fate, text, tmp_path):
 def two_hosts():
     """Two network namespaces, joined by one link."""
     names = [f"lathe{os.getpid()}{side}" for side in "ab"]
-    if (
-        not shutil.which("ip")
-        or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode
-    ):
-        pytest.skip("network namespaces cannot be made here")
     try:
-        run(["ip", "netns", "add", names[1]])
+        for name in names:
+            run(["ip", "netns", "add", name])
         run(f"ip link add wire netns {names[0]} type veth peer name wire netns {names[1]}".split())
         for number, name in enumerate(names, 1):
             for words in (f"address add 192.0.2.{number}/24 dev wire", "link set wire up", "link set lo up"):
@@ -178,6 +174,7 @@ def two_hosts():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
+@pytest.mark.needs("ip", "netns")
 def test_two_hosts_with_their_own_folders_train_and_resume(two_hosts, text, alone, tmp_path):
     # It stands in for ssh: the first word is the host.
     shell = tmp_path / "remote-shell"

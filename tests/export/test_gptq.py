@@ -8,9 +8,9 @@ import torch
 from gguf_files import PROSE, expected_tensors, export, lathe_ids, tensors_of
 from lora import ROWS, save_peft_adapter
 from program import lathe, refusal
+from published import SMOLLM2, hub_model, shared_data
 from quantized import encode
 from scoring import assert_close, lathe_log_probs
-from text_probe import SMOLLM2, shared_data
 from tiny_models import POSITIONS, gpt2, llama, load, save_tiny_model
 from transformers.pytorch_utils import Conv1D
 
@@ -125,7 +125,7 @@ def test_faults_are_named(tiny, tmp_path, text):
 
 
 @pytest.mark.long
-def test_gptq_beats_plain_rounding_on_a_real_model(hub_model, tmp_path):
+def test_gptq_beats_plain_rounding_on_a_real_model(tmp_path):
     model, scored = hub_model(SMOLLM2), tmp_path / "every eighth line.txt"
     scored.write_text("".join(shared_data("wikitext2-valid.txt").read_text().splitlines(True)[::8]))
     calibration = {"calibration": shared_data("botchan.txt"), "calibration_tokens": 16384}

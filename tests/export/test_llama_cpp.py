@@ -7,9 +7,7 @@ a prefix of its own, or Ollama loads the other's ggml and crashes.
 import contextlib
 import json
 import math
-import os
 import re
-import shutil
 import socket
 import struct
 import subprocess
@@ -20,9 +18,10 @@ import numpy as np
 import pytest
 from gguf_files import BYTE_LEVEL, PROSE, TURNS, export, save_byte_level, save_sentencepiece
 from lora import tune
+from prerequisites import find_program, require
 from program import ROOT, lathe
+from published import GPT2, SMOLLM2, hub_model, shared_data
 from scoring import assert_close, lathe_log_probs, reference_log_probs
-from text_probe import GPT2, SMOLLM2, shared_data
 from tiny_models import POSITIONS, VARIANTS, edit_json, load, save_tiny_model, scaled
 from transformers import AutoTokenizer
 
@@ -44,8 +43,8 @@ TEXTS = [PROSE.strip(), "a<|turn|>word<|done|> two  spaces<think it>\n\n1 22 333
 
 
 def program(name):
-    found = shutil.which(name, path=os.environ.get("LLAMA_CPP")) or shutil.which(name)
-    return found or pytest.skip(f"{name} is neither in LLAMA_CPP nor on the PATH")
+    require("ollama" if name == "ollama" else "llama.cpp")
+    return find_program(name)
 
 
 def run(*words, **options):
@@ -108,12 +107,13 @@ def test_sentencepiece_tokenizers_agree(tmp_path, legacy, converted):
         assert_tokenizes_alike(model, file, text if legacy else "<|turn|>" + text, tmp_path)
 
 
-def test_gpt2_tokenizes_alike(hub_model, tmp_path):
+def test_gpt2_tokenizes_alike(tmp_path):
     file = export(hub_model(GPT2), tmp_path / "model.gguf", quantize="int8")
     assert_tokenizes_alike(hub_model(GPT2), file, TEXTS[0] + "<|endoftext|>" + TEXTS[1], tmp_path)
 
 
-def test_a_tuned_real_model(hub_model, tmp_path):
+@pytest.mark.needs("llama.cpp")
+def test_a_tuned_real_model(tmp_path):
     text, adapter = shared_data("wikitext2-valid.txt"), tmp_path / "adapter"
     data = {"data": shared_data("gsm8k-train.jsonl"), "prompt_key": "question", "completion_key": "answer"}
     lathe("finetune", model=hub_model(SMOLLM2), out=adapter, steps=6, batch=2, lr=2e-3, dtype=None, **data)
@@ -190,7 +190,7 @@ def test_ollama_lays_out_chats_as_the_model_does(tmp_path, ollama, style):
         assert theirs == ours.removeprefix("<s>")
 
 
-def test_ollama_answers_as_lathe_does(hub_model, tmp_path, ollama):
+def test_ollama_answers_as_lathe_does(tmp_path, ollama):
     model, question = hub_model(SMOLLM2), "What is the capital of France?"
     modelfile = export(model, tmp_path / "model.gguf", dtype="fp16").with_suffix(".Modelfile")
     run(program("ollama"), "create", "tiny", "-f", modelfile, env=ollama)

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from program import lathe, rows_of, write_rows
+from published import GPT2, SMOLLM2, hub_model
 from scoring import (
     assert_close,
     assert_scores_like,
@@ -17,7 +18,6 @@ from scoring import (
 from tiny_models import END, FAMILIES, VARIANTS, byte_tokenizer, edit_json, load, save_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-PUBLISHED = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 PROSE = [
     "A lathe turns the work against a fixed tool, and so makes things round.",
     "def area(radius):\n    return 3.14159 * radius ** 2  # naïve, 円\n",
@@ -111,8 +111,8 @@ def test_samples_score_as_they_were_drawn(tiny, name):
         assert_close(sample["logprobs"], row["logprobs"][-len(sample["ids"]) :])
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_published_weights(hub_model, tmp_path, name):
+@pytest.mark.parametrize("name", [GPT2, SMOLLM2])
+def test_published_weights(tmp_path, name):
     folder = hub_model(name)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

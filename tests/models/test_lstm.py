@@ -1,12 +1,12 @@
 """The LSTM language model in the real commands, against one made of torch.nn's layers."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
 import torch
 from program import DEVICE, lathe, metrics_of, refusal, write_rows
+from published import shared_data
 from safetensors.torch import load_file, save_file
 from scoring import assert_close, lathe_log_probs, random_rows, run_on_ids
 
@@ -121,11 +121,10 @@ def test_every_length_runs_the_same_few_kernels(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.skipif("SHARED" not in os.environ, reason="needs the reference data in SHARED")
 def test_a_character_model_reaches_pytorchs_validation_loss(tmp_path):
     """Each side draws its own initial weights and batches. Lathe runs in the device's default type."""
     steps, batch, seq, hidden, rate = 1000, 32, 64, 128, 3e-3
-    file = Path(os.environ["SHARED"]) / "data/tinyshakespeare.txt"
+    file = shared_data("tinyshakespeare.txt")
     run = {"steps": steps, "batch": batch, "seq": seq, "lr": rate, "warmup": 0, "schedule": "constant"}
     run |= {"weight_decay": 0, "beta1": 0.9, "beta2": 0.999, "clip": 1, "val_split": 0.1, "dtype": None}
     lathe("pretrain", data=file, out=tmp_path, tokenizer="bytes", arch="lstm", layers=1, hidden=hidden, **run)

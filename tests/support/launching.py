@@ -2,15 +2,10 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
 import time
 from pathlib import Path
-
-import pytest
-
-needs_mpi = pytest.mark.skipif(not shutil.which("mpirun"), reason="mpirun is not installed")
 
 
 def mpirun(ranks, *options):

@@ -12,7 +12,8 @@ import pytest
 import sentencepiece
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from text_probe import GPT2, SMOLLM2, Probe, hub_tokenizer, shared_data, start_probe
+from published import GPT2, SMOLLM2, hub_tokenizer, shared_data
+from text_probe import Probe, start_probe
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 from transformers import AutoTokenizer

@@ -5,7 +5,7 @@ import shutil
 import xml.etree.ElementTree
 
 import pytest
-from launching import mpirun, needs_mpi, run
+from launching import mpirun, run
 from megatron_launch import write_corpus
 from program import command_line, lathe, metrics_of, write_rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -38,7 +38,7 @@ def test_a_preset_grows_to_the_ids_of_a_corpus(tmp_path):
     assert json.loads((tmp_path / "out/config.json").read_text())["vocab_size"] == 2000
 
 
-@needs_mpi
+@pytest.mark.needs("mpirun")
 def test_eight_ranks_with_their_own_read_only_copies_need_no_index_cache(tmp_path):
     for name, rows in (("web", 60), ("code", 9)):
         corpus_of(tmp_path / "data", name, rows)

@@ -2,13 +2,12 @@
 
 import json
 import math
-import os
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from program import lathe, metrics_of, rows_of
+from published import shared_data
 from safetensors.torch import load_file, save_file
 from scoring import assert_close, assert_scores_like, lathe_log_probs, random_rows
 from tiny_models import load
@@ -251,9 +250,7 @@ def train_in_pytorch(config, tokens):
 @pytest.mark.long
 @pytest.mark.parametrize("arch", ["gpt", "llama"])
 def test_a_thousand_steps_reach_pytorchs_validation_loss(tmp_path, arch):
-    book = Path(os.environ.get("SHARED", "shared")) / "data" / "tinyshakespeare.txt"
-    if not book.exists():
-        pytest.skip(f"{book} is missing")
+    book = shared_data("tinyshakespeare.txt")
     shape = {"arch": arch, "layers": 2, "hidden": 64, "heads": 4, "seq": LENGTH}
     lathe("pretrain", data=book, val_split=0.1, out=tmp_path, steps=STEPS, batch=BATCH, lr=PEAK, **shape)
     ours = metrics_of(tmp_path, "val_loss")[-1]["val_loss"]

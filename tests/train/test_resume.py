@@ -6,12 +6,11 @@ import random
 import resource
 import shutil
 import signal
-import subprocess
 import time
 from pathlib import Path
 
 import pytest
-from launching import has_steps, mpirun, needs_mpi, run, started, wait_until
+from launching import has_steps, mpirun, run, started, wait_until
 from program import command_line, lathe, metrics_of, refusal, rows_of, write_rows
 from safetensors.numpy import load_file
 
@@ -100,7 +99,7 @@ def test_a_kill_at_each_stage_of_a_save_leaves_a_checkpoint(text, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("ranks, kills", [(1, 100), pytest.param(3, 20, marks=needs_mpi)])
+@pytest.mark.parametrize("ranks, kills", [(1, 100), pytest.param(3, 20, marks=pytest.mark.needs("mpirun"))])
 def test_many_kills_change_no_bit(ranks, kills, text, tmp_path):
     interrupted_saves = kill_and_resume(mpirun(ranks), kills, text, tmp_path)
     print(f"{interrupted_saves} of {kills} kills fell inside a save")
@@ -124,16 +123,14 @@ def test_a_failed_write_leaves_the_last_checkpoint_whole(text, tmp_path):
     assert result_in(out) == result_in(tmp_path / "unbroken")
 
 
+@pytest.mark.needs("mount")
 def test_a_full_disk_leaves_the_last_checkpoint_whole(text, tmp_path):
     flags = {"data": text, "steps": 9, "save_every": 3, "keep": 1, **SHAPE}
     lathe("pretrain", out=tmp_path / "unbroken", **flags)
     disk = tmp_path / "disk"
     disk.mkdir()
     # Room for one checkpoint and a half.
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=2200k", "tmpfs", disk], capture_output=True
-    ).returncode:
-        pytest.skip("a small disk cannot be mounted here")
+    run(["mount", "-t", "tmpfs", "-o", "size=2200k", "tmpfs", str(disk)])
     try:
         assert "No space left" in lathe("pretrain", out=disk, status=1, **flags).stderr
         run(["mount", "-o", "remount,size=20m", str(disk)])

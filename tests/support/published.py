@@ -1,0 +1,31 @@
+"""Published models and reference data. A download that fails is a failure, and not a reason to skip."""
+
+import functools
+import os
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from prerequisites import require
+
+GPT2 = "openai-community/gpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def shared_data(name: str) -> Path:
+    require("shared")
+    return Path(os.environ["SHARED"]) / "data" / name
+
+
+@functools.cache
+def hub_tokenizer(name: str) -> Path:
+    patterns = ["tokenizer*", "special_tokens_map.json", "config.json"]
+    return Path(snapshot_download(name, allow_patterns=patterns))
+
+
+@functools.cache
+def hub_model(name: str) -> Path:
+    """The model's folder in the standard cache, whose locks make it safe for several processes."""
+    patterns = ["*config.json", "tokenizer*", "model.safetensors"]
+    folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    assert (folder / "model.safetensors").exists(), f"{name} cannot be downloaded, and is not in the cache"
+    return folder
