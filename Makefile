@@ -14,8 +14,8 @@ PYTHON = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lathe/venv/bin/python
 LATHE = $(BUILD)/lathe
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all configure install deb demo test sanitize tsan fuzz parity-programs parity parity-long bench gpu-check \
-  lint format clean help
+.PHONY: all configure install deb demo test sanitize tsan fuzz parity-programs parity parity-long check-long \
+  bench gpu-check lint format clean help
 
 all: configure ## Build build/lathe
 	cmake --build $(BUILD) --target lathe
@@ -71,16 +71,22 @@ parity-programs: configure
 	grep -q lathe_python $(BUILD)/build.ninja || cmake -S . -B $(BUILD)  # to find nanobind, now installed
 	cmake --build $(BUILD) --target lathe lathe_python blocks_probe fp8_probe text_probe
 
-parity: parity-programs ## Compare with transformers and PEFT, and test the command line and the Python package [SHARED=DIR]
+# A file's tests share fixtures, so one worker takes them all. Each worker imports PyTorch, hence the limit.
+parity: parity-programs ## Run the Python tests: parity with transformers and PEFT, commands, server, package [SHARED=DIR]
+	scripts/install-packages test
 	$(if $(SHARED),,@echo "Without SHARED=DIR, the tests that read its tokenizers and texts are skipped.")
 	env -u SHARED $(if $(SHARED),SHARED="$(abspath $(SHARED))") LATHE_BUILD="$(abspath $(BUILD))" \
-	  "$(PYTHON)" -m pytest $(PYTEST_FLAGS)
+	  "$(PYTHON)" -m pytest -n auto --maxprocesses 8 --dist loadfile $(PYTEST_FLAGS)
 
-parity-long: ## Run the checks that take minutes, and tune a real model with Lathe and with PEFT (SHARED=DIR)
-	$(if $(SHARED),,$(error Name the folder that holds data/gsm8k-train.jsonl: make parity-long SHARED=DIR))
-	$(MAKE) parity PYTEST_FLAGS="-m long -s $(PYTEST_FLAGS)"
-	"$(PYTHON)" tests/train/gsm8k_lora.py --lathe $(LATHE) --data "$(SHARED)/data/gsm8k-train.jsonl" \
-	  --work $(BUILD)/parity-long
+# One at a time: these fill the cores, the memory or the disk, and some print their speed.
+parity-long: ## Run the long Python tests, and with SHARED=DIR tune a real model with Lathe and with PEFT
+	scripts/install-python test long
+	$(MAKE) parity PYTEST_FLAGS="-n 0 -m long -s --durations 20 $(PYTEST_FLAGS)"
+	$(if $(SHARED),"$(PYTHON)" tests/train/gsm8k_lora.py --lathe $(LATHE) --work $(BUILD)/parity-long \
+	  --data "$(SHARED)/data/gsm8k-train.jsonl",@echo "Without SHARED=DIR, the GSM8K comparison is skipped.")
+
+check-long: ## Run everything slow: sanitize, tsan, fuzz and parity-long [SHARED=DIR] [LLAMA_CPP=DIR]
+	$(MAKE) --keep-going sanitize tsan fuzz parity-long
 
 bench: all ## Time Lathe and its rivals in turn, and draw the README's charts [SHARED=DIR] [LLAMA_CPP=DIR] [BENCH_FLAGS=--help]
 	scripts/install-python $(if $(SHARED),test)
