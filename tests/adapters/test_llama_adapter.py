@@ -100,7 +100,7 @@ def test_ranks_and_a_resume_give_the_losses_of_an_unbroken_run(base, tmp_path, z
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp8"])
-def test_narrow_arithmetic_learns_as_f32_does(base, tmp_path, dtype):
+def test_a_narrow_compute_dtype_learns_as_f32_does(base, tmp_path, dtype):
     def fall(dtype):
         out = finetune(
             tmp_path / dtype,

@@ -31,7 +31,7 @@ def test_gradients_are_those_of_the_quantized_model(tiny, tmp_path, method, kind
     start, result, metrics = step_on("reference")
     check_gradients(start, result, ROWS, metrics)
 
-    # The CPU also rounds each product's inputs, by up to 1/254 of a block's largest.
+    # The CPU also rounds each matmul's inputs, by up to 1/254 of a block's largest.
     start, result, _ = step_on("cpu")
     flat, weights = torch.nn.utils.parameters_to_vector, list(trained(start).values())
     exact = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss_of(start, ROWS), weights)])

@@ -33,7 +33,7 @@ def saturated_codes(values, name):
 
 
 def cast(matrix, name):
-    """The codes, and the factor that takes them back to values."""
+    """The codes, and the inverse scale, which takes them back to values."""
     matrix = matrix.bfloat16().float()
     peak = matrix.abs().max()
     scale = torch.tensor(torch.finfo(FORMATS[name]).max) / peak if peak > 0 else torch.tensor(1.0)
@@ -69,16 +69,16 @@ def test_a_cast_and_its_transpose_are_pytorchs(name, size):
     rows, padded, cols = 77, 80, 48
     matrix = torch.randn(rows, cols, generator=torch.Generator().manual_seed(0)) * size
     scale, codes, transposed = probe(name, cols, matrix).split([4, rows * cols, cols * padded])
-    expected, factor = cast(matrix, name)
-    assert scale.view(torch.float32).item() == factor.item()
-    assert (factor == 1) == (size == 0)
+    expected, inverse_scale = cast(matrix, name)
+    assert scale.view(torch.float32).item() == inverse_scale.item()
+    assert (inverse_scale == 1) == (size == 0)
     assert torch.equal(codes.view(rows, cols), expected)
     assert torch.equal(transposed.view(cols, padded), torch.nn.functional.pad(expected.T, (0, padded - rows)))
 
 
 def through_e4m3(tensor):
-    codes, factor = cast(tensor, "e4m3")
-    return codes.view(FORMATS["e4m3"]).float() * factor
+    codes, inverse_scale = cast(tensor, "e4m3")
+    return codes.view(FORMATS["e4m3"]).float() * inverse_scale
 
 
 @on_the_host

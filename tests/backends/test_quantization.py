@@ -73,11 +73,11 @@ def test_the_cpu_also_rounds_inputs(tiny, name, kind):
     samples = run_on_ids("generate", rows, max_new_tokens=2, ignore_eos=True, json=True, **flags)
     rows = [sample["prompt_ids"] + sample["ids"] for sample in samples]
     expected = reference_log_probs(model, rows).view(len(rows), -1)
-    scored, drawn = (
+    scored, sampled = (
         lathe_log_probs(rows, **flags).view_as(expected),
         [sample["logprobs"] for sample in samples],
     )
-    for errors in (scored - expected, torch.tensor(drawn) - expected[:, -2:]):
+    for errors in (scored - expected, torch.tensor(sampled) - expected[:, -2:]):
         assert errors.abs().median() < F32_TOLERANCE
 
 

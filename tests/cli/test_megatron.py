@@ -38,7 +38,7 @@ def column(folder, key):
     return [row[key] for row in metrics_of(folder)]
 
 
-def deviation_of(folder, name):
+def std_of(folder, name):
     file = (folder / "model.safetensors").read_bytes()
     start = 8 + int.from_bytes(file[:8], "little")
     begin, end = json.loads(file[8:start])[name]["data_offsets"]
@@ -69,7 +69,7 @@ def test_the_launch_works_in_both_modes(corpus, tmp_path, mode, expected, output
     assert config_of(run).items() >= (expected | {"vocab_size": 384}).items()
     assert column(run, "tokens") == [8 * SEQ] * 4
     assert column(run, "loss")[0] == pytest.approx(math.log(384), abs=0.05)
-    assert deviation_of(run, output) == pytest.approx(0.02 / math.sqrt(2 * 2), rel=0.05)
+    assert std_of(run, output) == pytest.approx(0.02 / math.sqrt(2 * 2), rel=0.05)
     assert f"up to {SEQ} tokens, recomputing each block" in log
     assert column(run, "loss_scale")[0] == 2**16
     [ignored] = [line for line in log.split("\n") if line.startswith("ignored")]
@@ -92,7 +92,7 @@ def test_a_skipped_step_does_not_advance_the_rate(pretrain):
     assert column(run, "lr") == pytest.approx(rates)
 
 
-def megatron_rate(n, style, warmup, horizon, first=0.0, last_stretch=0):
+def megatron_rate(n, style, warmup, horizon, first=0.0, wsd_samples=0):
     """After n samples, from a peak of 0.01 to a floor of 0.001."""
     if warmup > 0 and n <= warmup:
         return first + (0.01 - first) * n / warmup
@@ -102,7 +102,7 @@ def megatron_rate(n, style, warmup, horizon, first=0.0, last_stretch=0):
         return 0.001
     if style == "root":
         return max(0.001, 0.01 * math.sqrt(max(warmup, 1) / max(n, 1)))
-    u = max(1 - (horizon - n) / last_stretch, 0) if last_stretch else (n - warmup) / (horizon - warmup)
+    u = max(1 - (horizon - n) / wsd_samples, 0) if wsd_samples else (n - warmup) / (horizon - warmup)
     left = {
         "linear": 1 - u,
         "cosine": (1 + math.cos(math.pi * u)) / 2,

@@ -141,11 +141,11 @@ def test_a_programs_names_stay_text_in_a_trace(model, tmp_path):
     program, scope = tmp_path / "model.lathe", f'"}}\\{HOSTILE}'
     lathe("export", model=model, format="program", out=program)
     with safe_open(program, "np") as file:
-        listing = json.loads(file.metadata()["lathe_program"])
-    for instruction in listing["instructions"]:
+        graph = json.loads(file.metadata()["lathe_program"])
+    for instruction in graph["instructions"]:
         if instruction["op"] == "activation":
             instruction["scope"] = scope
-    save_file(load_file(program), tmp_path / "named.lathe", {"lathe_program": json.dumps(listing)})
+    save_file(load_file(program), tmp_path / "named.lathe", {"lathe_program": json.dumps(graph)})
     lathe("generate", model=tmp_path / "named.lathe", prompt="a", max_new_tokens=1, trace=tmp_path / "trace")
     events = json.loads((tmp_path / "trace").read_text())["traceEvents"]
     assert scope in [event["args"].get("scope") for event in events]

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.needs("mpirun", "cpu")
 
 @pytest.fixture
 def model(tmp_path, monkeypatch):
-    # Lathe's own sums, unlike oneDNN's, do not depend on the batch.
+    # Lathe's own matmuls, unlike oneDNN's, give the same result in any batch.
     monkeypatch.setenv("LATHE_PRODUCTS", "own")
     return save_random(tmp_path)
 

@@ -157,8 +157,8 @@ def split(program):
     return header, json.loads(header["__metadata__"]["lathe_program"]), data[end:]
 
 
-def join(file, header, listing, data):
-    text = json.dumps(header | {"__metadata__": {"lathe_program": json.dumps(listing)}}).encode()
+def join(file, header, graph, data):
+    text = json.dumps(header | {"__metadata__": {"lathe_program": json.dumps(graph)}}).encode()
     file.write_bytes(struct.pack("<Q", len(text)) + text + data)
     return file
 
@@ -168,13 +168,13 @@ def test_faults_are_named(tiny, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"ids": [1, 2, 3]}])
 
     def message(change):
-        header, listing, data = split(program)
-        change(header, listing)
-        return refusal("score", model=join(tmp_path / "changed.lathe", header, listing, data), input=rows)
+        header, graph, data = split(program)
+        change(header, graph)
+        return refusal("score", model=join(tmp_path / "changed.lathe", header, graph, data), input=rows)
 
-    assert "Upgrade Lathe" in message(lambda _, listing: listing.update(version=2))
-    assert "instruction 3" in message(lambda _, listing: listing["instructions"][3].update(x=3))
-    assert "columns" in message(lambda _, listing: listing["instructions"][4]["heads"].update(query=8))
+    assert "Upgrade Lathe" in message(lambda _, graph: graph.update(version=2))
+    assert "instruction 3" in message(lambda _, graph: graph["instructions"][3].update(x=3))
+    assert "columns" in message(lambda _, graph: graph["instructions"][4]["heads"].update(query=8))
     assert "lm_head.weight" in message(lambda header, _: header["lm_head.weight"]["shape"].reverse())
     assert "changed.lathe" in message(
         lambda header, _: header["lm_head.weight"].update(data_offsets=[0, 2**40])
@@ -185,11 +185,11 @@ def test_faults_are_named(tiny, tmp_path):
     assert "model.lathe" in refusal("score", model=program, input=rows)
 
 
-def places_in(value):
+def entries_in(value):
     for key in value if isinstance(value, dict) else range(len(value)):
         yield value, key
         if isinstance(value[key], dict | list):
-            yield from places_in(value[key])
+            yield from entries_in(value[key])
 
 
 @pytest.mark.parametrize("name", ["transformer", "gpt", "lstm"])
@@ -198,11 +198,11 @@ def test_any_changed_value_runs_or_is_refused(tmp_path, name):
     rows = write_rows(tmp_path / "rows.jsonl", [{"ids": ids} for ids in random_rows((2, 9), 16)])
     statuses = set()
     for _ in range(100):
-        header, listing, data = split(FIXTURES / f"{name}.lathe")
-        holder, key = chance.choice(list(places_in(listing["instructions"])))
+        header, graph, data = split(FIXTURES / f"{name}.lathe")
+        holder, key = chance.choice(list(entries_in(graph["instructions"])))
         near = [holder[key] + step for step in (-2, -1, 1, 2)] * 3 if type(holder[key]) is int else []
         holder[key] = chance.choice([0, -1, 2**24, 2**62, None, True, "add", [], {}, *near])
-        file = join(tmp_path / "changed.lathe", header, listing, data)
+        file = join(tmp_path / "changed.lathe", header, graph, data)
         command = chance.choice([["score"], ["generate", "--max-new-tokens", "2", "--json"]])
         done = subprocess.run(command_line(*command, model=file, input=rows), capture_output=True, text=True)
         assert done.returncode in (0, 2), (holder, key, done.stderr)

@@ -102,7 +102,7 @@ def test_greedy_samples_of_unequal_prompts(tiny, name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_samples_score_as_they_were_drawn(tiny, name):
+def test_samples_score_as_they_were_sampled(tiny, name):
     flags = {"n": 3, "temperature": 0.6, "top_p": 0.9, "max_new_tokens": 40, "ignore_eos": True, "json": True}
     samples = run_on_ids("generate", random_rows((2, 40)), model=tiny(name), **flags)
     assert len({tuple(row["ids"]) for row in samples}) == 6

@@ -36,8 +36,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 
 @pytest.fixture(scope="module", autouse=True)
-def own_products():
-    """Their sums, unlike oneDNN's, do not depend on the batch."""
+def own_matmuls():
+    """Lathe's own matmuls, unlike oneDNN's, give the same result in any batch."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LATHE_PRODUCTS", "own")
         yield
@@ -294,7 +294,7 @@ def test_log_probabilities_hold_each_tokens_raw_bytes(scripted):
     assert listed.text_offset == [0, 1, 1, 2]
 
 
-def test_ids_are_those_drawn_and_not_those_of_their_text(scripted):
+def test_ids_are_those_sampled_and_not_those_of_their_text(scripted):
     [choice] = scripted.complete("M", logprobs=0).choices
     assert (choice.text, choice.token_ids) == ("ab", [ord("a"), ord("b"), END])
     assert len(choice.logprobs.token_logprobs) == 3

@@ -37,17 +37,17 @@ def adapted(model, method, folder=None):
     model.set_attn_implementation("prompted")
     torch.manual_seed(0)
 
-    def random(*shape, mean=0.0, deviation=0.3):
-        return torch.nn.Parameter(mean + deviation * torch.randn(shape))
+    def random(*shape, mean=0.0, std=0.3):
+        return torch.nn.Parameter(mean + std * torch.randn(shape))
 
     attentions = [module for name, module in model.named_modules() if name.endswith((".self_attn", ".attn"))]
     for module in attentions[min(2, len(attentions) - 1) :]:
-        module.adapter_prompt = random(LENGTH, model.config.hidden_size, deviation=1)
+        module.adapter_prompt = random(LENGTH, model.config.hidden_size, std=1)
         module.adapter_gate = random(model.config.num_attention_heads)
     for module in model.modules() if method == "adapter-v2" else ():
         if isinstance(module, torch.nn.Linear | Conv1D):
             width = module.nf if isinstance(module, Conv1D) else module.out_features
-            module.adapter_scale, module.adapter_bias = random(width, mean=1, deviation=0.1), random(width)
+            module.adapter_scale, module.adapter_bias = random(width, mean=1, std=0.1), random(width)
             module.register_forward_hook(lambda m, _, y: m.adapter_scale * (y + m.adapter_bias))
         elif type(module).__name__.endswith("Norm"):
             for weight in module.parameters():

@@ -33,15 +33,15 @@ def round_inputs(_, inputs):
 def load_quantized(folder, kind, rounded_inputs=False):
     model = load(folder)
     tables = {model.get_input_embeddings(), model.get_output_embeddings()}
-    products = {module for module in model.modules() if isinstance(module, torch.nn.Linear | Conv1D)}
+    linears = {module for module in model.modules() if isinstance(module, torch.nn.Linear | Conv1D)}
     quantized = {}
-    for module in tables | products:
+    for module in tables | linears:
         weight = module.weight.T if isinstance(module, Conv1D) else module.weight
         if weight.shape[1] % BLOCK == 0:
             own_kind = "int8" if module in tables else kind
             blocks, _ = encode(weight.detach().numpy(), own_kind)
             quantized[weight] = torch.tensor(quants.dequantize(blocks, GGUF_TYPES[own_kind]))
-            if rounded_inputs and module in products:
+            if rounded_inputs and module in linears:
                 module.register_forward_pre_hook(round_inputs)
     for weight, values in quantized.items():
         weight.copy_(values)

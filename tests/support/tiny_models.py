@@ -13,7 +13,7 @@ transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
 
 END = 256
-# No size is a multiple of a vector or a tile, apart from the multiples of 8 that GPU products need.
+# No size is a multiple of a vector or a tile, apart from the multiples of 8 that GPU matmuls need.
 VOCABULARY = 301
 POSITIONS = 320
 DECODER = {
@@ -92,8 +92,8 @@ def save_tiny_model(folder, seed=0, storage=torch.float32, shard_size="1GB", **s
     model = AutoModelForCausalLM.from_config(config)
     torch.manual_seed(seed)
     for name, weight in model.named_parameters():
-        is_gain = weight.ndim == 1 and name.endswith("weight")
-        torch.nn.init.normal_(weight, float(is_gain), 0.15)
+        is_norm_weight = weight.ndim == 1 and name.endswith("weight")
+        torch.nn.init.normal_(weight, float(is_norm_weight), 0.15)
     model.to(storage).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return folder

@@ -33,7 +33,7 @@ FUNCTIONS["gelu-tanh"] = lambda x: F.gelu(x, approximate="tanh")
 
 
 def pretrain(folder, **flags):
-    """Large weights, and steps that move gains and biases, so that every part matters."""
+    """Large weights, and steps that move norm weights and biases, so that every part matters."""
     folder.mkdir(exist_ok=True)
     (folder / "text.txt").write_text(TEXT, encoding="utf-8")
     run = {"init_std": 0.2, "steps": 3, "batch": 2, "lr": 0.03}
@@ -41,7 +41,7 @@ def pretrain(folder, **flags):
     return folder
 
 
-def turn(x, base, share):
+def rope(x, base, share):
     """RoPE as Megatron has it, on a head's leading columns. Lathe keeps those at the start of each half."""
     width, half = x.shape[-1], int(x.shape[-1] * share) // 2
     first, rest, second, others = x.split([half, width // 2 - half] * 2, -1)
@@ -50,7 +50,7 @@ def turn(x, base, share):
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest, others], -1)
 
 
-def mix_log_probs(weights, ids, flags):
+def custom_log_probs(weights, ids, flags):
     """What the flags describe, in plain PyTorch. It has to use every tensor."""
     part, unused = SIZES | PARTS[flags["arch"]] | flags, dict(weights)
 
@@ -60,10 +60,10 @@ def mix_log_probs(weights, ids, flags):
         )
 
     def norm(x, name):
-        gain, epsilon = unused.pop(f"{name}.weight"), part.get("norm_eps", 1e-5)
+        weight, epsilon = unused.pop(f"{name}.weight"), part.get("norm_eps", 1e-5)
         if part["norm"] == "rmsnorm":
-            return F.rms_norm(x, gain.shape, gain, epsilon)
-        return F.layer_norm(x, gain.shape, gain, unused.pop(f"{name}.bias"), epsilon)
+            return F.rms_norm(x, weight.shape, weight, epsilon)
+        return F.layer_norm(x, weight.shape, weight, unused.pop(f"{name}.bias"), epsilon)
 
     ids, table = torch.tensor(ids), unused.pop("model.embed_tokens.weight")
     x = table[ids[:-1]]
@@ -78,7 +78,7 @@ def mix_log_probs(weights, ids, flags):
         )
         assert (len(q), len(k)) == (part["heads"], part.get("kv_heads", part["heads"]))
         if part["positions"] == "rope":
-            q, k = (turn(t, part.get("rope_base", 1e4), part.get("rope_share", 1)) for t in (q, k))
+            q, k = (rope(t, part.get("rope_base", 1e4), part.get("rope_share", 1)) for t in (q, k))
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + linear(mixed.transpose(0, 1).flatten(1), f"{block}.self_attn.o_proj")
         h, function = norm(x, f"{block}.post_attention_layernorm"), FUNCTIONS[part["activation"]]
@@ -98,7 +98,7 @@ def mix_log_probs(weights, ids, flags):
 
 def assert_computes(folder, flags):
     weights = load_file(folder / "model.safetensors")
-    expected = torch.cat([mix_log_probs(weights, ids, flags) for ids in ROWS])
+    expected = torch.cat([custom_log_probs(weights, ids, flags) for ids in ROWS])
     assert_close(lathe_log_probs(ROWS, model=folder), expected)
 
 
@@ -158,7 +158,7 @@ def test_dropout_acts_in_training_only(tmp_path, dropout):
     assert abs(metrics_of(plain)[0]["loss"] - metrics_of(dropped)[0]["loss"]) > 1e-3
 
 
-# Users' models hold this config and the tensor names of mix_log_probs(), so neither may change.
+# Users' models hold this config and the tensor names of custom_log_probs(), so neither may change.
 MIX_VERSION_1 = """{"model_type": "lathe_transformer", "format_version": 1, "norm": "layernorm",
     "norm_eps": 0.01, "gated": false, "bias": true, "positions": "rope", "rope_theta": 50.0, "rotary_dim": 4,
     "vocab_size": 257, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4,
@@ -167,7 +167,7 @@ MIX_VERSION_1 = """{"model_type": "lathe_transformer", "format_version": 1, "nor
     "tie_word_embeddings": true, "lathe_training_v1": {"hidden_dropout": 0.1, "scale_output_init": true}}"""
 
 
-def test_version_one_of_a_mix_loads_in_every_command(tmp_path):
+def test_version_one_of_a_custom_architecture_loads_in_every_command(tmp_path):
     shapes = {"input_layernorm": (48,), "post_attention_layernorm": (48,), "mlp.up_proj": (72, 48)}
     shapes |= {"mlp.down_proj": (48, 72), "self_attn.q_proj": (64, 48), "self_attn.o_proj": (48, 64)}
     shapes |= {"self_attn.k_proj": (32, 48), "self_attn.v_proj": (32, 48)}
@@ -190,7 +190,7 @@ def test_version_one_of_a_mix_loads_in_every_command(tmp_path):
         "pretrain", model=tmp_path, tokenizer="bytes", data=tmp_path / "text.txt", seq=16, steps=1, out=again
     )
     [sample] = rows_of(lathe("generate", model=again, prompt="Round", max_new_tokens=9, json=True).stdout)
-    scored = mix_log_probs(
+    scored = custom_log_probs(
         load_file(again / "model.safetensors"), sample["prompt_ids"] + sample["ids"], flags
     )
     assert_close(sample["logprobs"], scored[-len(sample["ids"]) :])

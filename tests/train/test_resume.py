@@ -65,8 +65,8 @@ def test_updates_too_small_for_bf16_outlast_a_resume(text, tmp_path):
     lathe("pretrain", out=tmp_path / "resumed", stop_after=2, status=75, **flags)
     lathe("pretrain", out=tmp_path / "resumed", **flags)
     assert result_in(tmp_path / "resumed") == result_in(tmp_path / "unbroken")
-    gain = load_file(tmp_path / "resumed/model.safetensors")["transformer.ln_f.weight"]
-    assert 0 < abs(gain - 1).max() < 1e-4  # the bf16 values next to 1 are 0.004 and 0.008 away
+    norm_weight = load_file(tmp_path / "resumed/model.safetensors")["transformer.ln_f.weight"]
+    assert 0 < abs(norm_weight - 1).max() < 1e-4  # the bf16 values next to 1 are 0.004 and 0.008 away
 
 
 def test_a_kill_at_each_stage_of_a_save_leaves_a_checkpoint(text, tmp_path):

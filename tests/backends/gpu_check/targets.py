@@ -62,7 +62,7 @@ def speed_row(workload, shape, least_speed=0, least_ratio=0.0, dtype=None):
     return [name, f"{ours:,.0f} tokens/s", peer, " and ".join(target), result]
 
 
-def gain_row(workload, shape, least_ratio, dtype="bf16", flag=""):
+def speedup_row(workload, shape, least_ratio, dtype="bf16", flag=""):
     """Against Lathe's own bf16 without `flag`. The two take turns, and the best of each counts."""
     flags = flags_for(workload, shape)[0]
     sides = [(dtype, f"{flags} {flag}"), ("bf16", flags)]
@@ -131,17 +131,17 @@ PARTS = {
     "prefill": [prefill_row],
     "start": [start_row],
     "quantized": [
-        lambda: gain_row("generate", "llama-7b", 1, flag="--quantize int8"),
-        lambda: gain_row("generate", "llama-7b", 1, flag="--quantize int4"),
+        lambda: speedup_row("generate", "llama-7b", 1, flag="--quantize int8"),
+        lambda: speedup_row("generate", "llama-7b", 1, flag="--quantize int4"),
     ],
     "adapters": [
-        lambda: gain_row("finetune", "llama-7b", 1, flag="--method adapter"),
-        lambda: gain_row("finetune", "llama-7b", 0.9, flag="--method adapter-v2"),
-        lambda: gain_row("finetune", "llama-7b", None, flag="--quantize int4"),
+        lambda: speedup_row("finetune", "llama-7b", 1, flag="--method adapter"),
+        lambda: speedup_row("finetune", "llama-7b", 0.9, flag="--method adapter-v2"),
+        lambda: speedup_row("finetune", "llama-7b", None, flag="--quantize int4"),
     ],
     "fp8": [
-        lambda: gain_row("pretrain", "llama-1b", 1.25, "fp8"),
-        lambda: gain_row("finetune", "llama-7b", 1.25, "fp8"),
+        lambda: speedup_row("pretrain", "llama-1b", 1.25, "fp8"),
+        lambda: speedup_row("finetune", "llama-7b", 1.25, "fp8"),
     ],
     "fp8-lora": [lambda: speed_row("finetune", "llama-7b", 24_000, dtype="fp8")],
     "fp8-llama-1b": [lambda: speed_row("pretrain", "llama-1b", least_ratio=1.5, dtype="fp8")],
