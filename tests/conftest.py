@@ -31,7 +31,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture(scope="session", autouse=True)
 def own_mpi_session_folder(tmp_path_factory):
     """Launchers that share one fail now and then, when one removes it as another starts."""
-    os.environ["OMPI_MCA_orte_tmpdir_base"] = str(tmp_path_factory.mktemp("mpi"))
+    os.environ.update(OMPI_MCA_orte_tmpdir_base=str(tmp_path_factory.mktemp("mpi")))
 
 
 @pytest.fixture(scope="session")

@@ -159,7 +159,7 @@ def test_dropout_acts_in_training_only(tmp_path, dropout):
 
 
 # Users' models hold this config and the tensor names of custom_log_probs(), so neither may change.
-MIX_VERSION_1 = """{"model_type": "lathe_transformer", "format_version": 1, "norm": "layernorm",
+CUSTOM_VERSION_1 = """{"model_type": "lathe_transformer", "format_version": 1, "norm": "layernorm",
     "norm_eps": 0.01, "gated": false, "bias": true, "positions": "rope", "rope_theta": 50.0, "rotary_dim": 4,
     "vocab_size": 257, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4,
     "num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 72, "max_position_embeddings": 70,
@@ -179,7 +179,7 @@ def test_version_one_of_a_custom_architecture_loads_in_every_command(tmp_path):
     for name, shape in shapes.items():
         weights |= {f"{name}.weight": torch.randn(shape) / 4, f"{name}.bias": torch.randn(shape[0]) / 4}
     save_file(weights, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(MIX_VERSION_1)
+    (tmp_path / "config.json").write_text(CUSTOM_VERSION_1)
     flags = {"arch": "gpt", "positions": "rope", "rope_base": 50, "rope_share": 0.25, "norm_eps": 0.01}
     flags |= {"kv_heads": 2, "head_width": 16}
     assert_computes(tmp_path, flags)
@@ -199,7 +199,7 @@ def test_version_one_of_a_custom_architecture_loads_in_every_command(tmp_path):
     lathe("generate", adapter=adapter, prompt="Round", max_new_tokens=1)
     lathe("explain", model=again)
 
-    (tmp_path / "config.json").write_text(MIX_VERSION_1.replace('"format_version": 1', '"format_version": 2'))
+    (tmp_path / "config.json").write_text(CUSTOM_VERSION_1.replace('"format_version": 1', '"format_version": 2'))
     assert "Update Lathe" in lathe("explain", model=tmp_path, status=2).stderr
 
 
