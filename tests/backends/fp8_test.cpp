@@ -1,4 +1,4 @@
-// FP8 ops on every backend. tests/parity/test_fp8.py holds the codec itself against PyTorch's.
+// FP8 ops on every backend. test_fp8.py holds the codec itself against PyTorch's.
 #include "ops/fp8.h"
 
 #include <gmock/gmock.h>

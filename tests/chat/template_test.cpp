@@ -4,7 +4,7 @@
 #include "support/files.h"
 #include "text/utf8.h"
 
-// What templates render is compared with transformers in tests/parity/test_chat_templates.py.
+// What templates render is compared with transformers in test_chat_templates.py.
 namespace lathe {
 namespace {
 

@@ -125,7 +125,7 @@ void run_programs(const Parts& parts) {
 std::vector<Parts> program_seeds() {
   std::vector<Parts> seeds;
   for (const char* name : {"gpt.lathe", "lstm.lathe", "transformer.lathe"})
-    seeds.push_back({read_safetensors(fixture("parity/program_v1") / name).metadata["lathe_program"]});
+    seeds.push_back({read_safetensors(fixture("export/program_v1") / name).metadata["lathe_program"]});
   const std::string tokenizer = R"({"model":{"type":"BPE","vocab":{"a":0},"merges":[]}})";
   Json program = parse_json(seeds[1][0], "program");
   program["files"] = {{"tokenizer.json", tokenizer.size()}};
@@ -151,7 +151,7 @@ void run_checkpoints(const Parts& parts) {
 }
 
 std::vector<Parts> checkpoint_seeds() {
-  const Path folder = fixture("cli/checkpoint_v1/checkpoints/step-00000003");
+  const Path folder = fixture("train/checkpoint_v1/checkpoints/step-00000003");
   Json manifest = read_json_object(folder / "checkpoint.json");
   manifest.erase("checksum");
   const std::string shard = read_file(shard_path(folder, 1, 2));

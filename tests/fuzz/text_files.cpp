@@ -98,7 +98,7 @@ std::vector<Parts> template_seeds() {
       R"([{"role":"user","content":"é a"},{"role":"assistant","content":"b"}])";
   std::vector<Parts> seeds;
   for (const char* name : {"brackets", "headers", "lines", "thoughts"}) {
-    seeds.push_back({read_file(fmt::format("{}/parity/chat_templates/{}.jinja", LATHE_TESTS_FOLDER, name)),
+    seeds.push_back({read_file(fmt::format("{}/chat/templates/{}.jinja", LATHE_TESTS_FOLDER, name)),
                      R"([{"role":"system","content":"s"},{"role":"user","content":"é a"},
       {"role":"assistant","reasoning":"r","tool_calls":[{"id":"123456789","function":{"name":"f",
       "arguments":"{\"x\":1.5}"}}]},{"role":"tool","content":"t"},{"role":"assistant","content":"b"}])",

@@ -1,4 +1,4 @@
-// Shows tests/parity/test_fp8.py what the FP8 codec and the CPU's cast make of its numbers.
+// Shows test_fp8.py what the FP8 codec and the CPU's cast make of its numbers.
 //   fp8_probe e4m3|e5m2 decode      the f32 values of all 256 codes
 //   fp8_probe e4m3|e5m2 encode      a code for each f32 on stdin
 //   fp8_probe e4m3|e5m2 COLUMNS     for the matrix on stdin: its scale, cast and transpose
