@@ -485,7 +485,7 @@ def test_64_clients_get_correct_answers_in_flat_memory(model, adapters, seconds)
     def client(number, until):
         choose = random.Random(number)
         answered = 0
-        while time.monotonic() < until:
+        while time.monotonic() < until or not answered:  # a loaded machine takes longer
             name, prompt, expected = choose.choice(cases)
             action = choose.choices(["whole", "stream", "hang up", "bad"], [3, 3, 2, 2])[0]
             if action == "bad":

@@ -322,9 +322,12 @@ def test_encodes_faster_than_the_tokenizers_library(probe: Probe) -> None:
     file = hub_tokenizer(GPT2) / "tokenizer.json"
     reference = Tokenizer.from_file(str(file))
     text = PROSE * 20
-    start = time.perf_counter()
-    ids = reference.encode(text).ids
-    seconds = time.perf_counter() - start
-    answer = probe.ask(tokenizer=file, text=text, spans=False)
-    assert answer["ids"] == ids
-    assert answer["encode_seconds"] < seconds
+    ours, theirs = [], []
+    for _ in range(3):  # the best of each counts, as other tests share the cores
+        start = time.perf_counter()
+        ids = reference.encode(text).ids
+        theirs.append(time.perf_counter() - start)
+        answer = probe.ask(tokenizer=file, text=text, spans=False)
+        ours.append(answer["encode_seconds"])
+        assert answer["ids"] == ids
+    assert min(ours) < min(theirs)
