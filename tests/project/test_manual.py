@@ -64,6 +64,8 @@ class Reader:
         self.environment |= {"PYTHONPATH": str(self.clone / "build/python"), "NO_PROXY": "127.0.0.1"}
         # So that ccache finds what it compiled for the checkout.
         self.environment |= {"CCACHE_BASEDIR": str(self.clone), "CCACHE_NOHASHDIR": "1"}
+        for name in ("MAKEFLAGS", "BUILD"):  # those of the make that started the tests
+            self.environment.pop(name, None)
         self.servers = contextlib.ExitStack()
 
     def start(self, command, **options):

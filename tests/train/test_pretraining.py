@@ -199,7 +199,9 @@ def test_version_one_of_a_custom_architecture_loads_in_every_command(tmp_path):
     lathe("generate", adapter=adapter, prompt="Round", max_new_tokens=1)
     lathe("explain", model=again)
 
-    (tmp_path / "config.json").write_text(CUSTOM_VERSION_1.replace('"format_version": 1', '"format_version": 2'))
+    (tmp_path / "config.json").write_text(
+        CUSTOM_VERSION_1.replace('"format_version": 1', '"format_version": 2')
+    )
     assert "Update Lathe" in lathe("explain", model=tmp_path, status=2).stderr
 
 
