@@ -44,10 +44,12 @@ test: configure ## Run the C++ tests
 	cmake --build $(BUILD) --target lathe tests
 	ctest --test-dir $(BUILD) --parallel 2 --output-on-failure --no-tests=error
 
-sanitize: ## Run the conformance suite under ASan and UBSan
+SANITIZED = backends graph runtime generate api
+sanitize: ## Run the kernels, the compiler, the KV cache and the scheduler under ASan and UBSan
 	$(MAKE) configure BUILD=$(BUILD)/sanitize CMAKE_FLAGS="-DLATHE_SANITIZE=ON -DLATHE_CUDA=OFF"
-	cmake --build $(BUILD)/sanitize --target backends_tests
-	ctest --test-dir $(BUILD)/sanitize --parallel 2 --output-on-failure --no-tests=error --tests-regex '^backends_'
+	cmake --build $(BUILD)/sanitize --target $(SANITIZED:=_tests)
+	ctest --test-dir $(BUILD)/sanitize --parallel 2 --output-on-failure --no-tests=error \
+	  --tests-regex '^($(subst $() ,|,$(SANITIZED)))'
 
 tsan: configure ## Run the thread pool, the loader and the server under ThreadSanitizer
 	scripts/install-python test
