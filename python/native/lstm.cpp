@@ -8,6 +8,7 @@
 #include "backends/cuda/borrowed.h"
 #include "bindings.h"
 #include "core/error.h"
+#include "ops/nn/lstm.h"
 
 namespace lathe::python {
 namespace {
@@ -118,7 +119,8 @@ struct LstmPlace {
     const Backend::Memory workspace =
         bytes > BorrowedCpu::kKeptBytes ? cpu.backend->allocate(bytes) : cpu.workspace;
     for (size_t i = 0; i < operands.size(); ++i) {
-      if (access_of(op)[i] == 'w') advise_huge_pages(operands[i].data, 4 * operands[i].size());
+      if (op.operands()[i].access == Access::write)
+        advise_huge_pages(operands[i].data, 4 * operands[i].size());
     }
     cpu.backend->launch(op, operands, {workspace.get(), limits});
   }

@@ -34,12 +34,6 @@ std::vector<std::string> targets_of(const Graph& graph, const LoraOptions& optio
   return all ? module_kinds(graph) : options.targets;
 }
 
-template <class Kind>
-bool holds(const Graph& graph) {
-  return std::any_of(graph.nodes.begin(), graph.nodes.end(),
-                     [](const Node& node) { return node.is<Kind>(); });
-}
-
 // A model of one or two layers has a prompt in its last.
 PromptPlan usual_prompts(const Graph& graph) {
   return {.first_layer = std::min(PromptPlan{}.first_layer, attention_layers(graph) - 1)};
@@ -91,16 +85,18 @@ void add_adapter(Model& model, const LoraOptions& options) {
   add_lora(model.graph(), {options.rank, static_cast<float>(options.dropout), [&](const std::string& module) {
                              return is_named_by(module, targets) ? std::optional(scale) : std::nullopt;
                            }});
+  model.adapter = AdapterKind::lora;
 }
 
 void add_prompts(Model& model, bool version_2) {
   PromptPlan plan = usual_prompts(model.graph());
   plan.rescales = version_2;
   add_llama_adapter(model.graph(), plan);
+  model.adapter = version_2 ? AdapterKind::llama_adapter_v2 : AdapterKind::llama_adapter;
 }
 
 bool is_mergeable(const Model& model) {
-  return !holds<PrefixAttentionOp>(model.graph()) && !holds<RescaleOp>(model.graph());
+  return model.adapter == AdapterKind::none || model.adapter == AdapterKind::lora;
 }
 
 void save_adapter(const Model& model, const LoraOptions& options, const ParameterStore& store,
@@ -110,11 +106,11 @@ void save_adapter(const Model& model, const LoraOptions& options, const Paramete
   std::map<std::string, std::string> metadata{{kBaseKey, fingerprint(model.tensors)}};
   if (const std::string type = quantization_of(graph); !type.empty()) metadata[kQuantizationKey] = type;
   save_trained(store, folder / kAdapterWeightFile, metadata);
-  const bool lora = is_mergeable(model);
+  const bool lora = model.adapter == AdapterKind::lora;
   const size_t at = std::filesystem::exists(model.name) ? std::string::npos : model.name.find('@');
-  Json config{{"peft_type", lora                      ? "LORA"
-                            : holds<RescaleOp>(graph) ? kLlamaAdapterV2Type
-                                                      : kLlamaAdapterType},
+  Json config{{"peft_type", lora                                             ? "LORA"
+                            : model.adapter == AdapterKind::llama_adapter_v2 ? kLlamaAdapterV2Type
+                                                                             : kLlamaAdapterType},
               {"task_type", "CAUSAL_LM"},
               {"base_model_name_or_path", model.name.substr(0, at)},
               {"revision", at == std::string::npos ? Json() : Json(model.name.substr(at + 1))}};
@@ -124,7 +120,7 @@ void save_adapter(const Model& model, const LoraOptions& options, const Paramete
 
 void attach_adapter(Model& model, AdapterFiles& adapter, bool any_base) {
   const size_t first = model.graph().parameters.size();
-  add_described_parameters(model.graph(), adapter);
+  model.adapter = add_described_parameters(model.graph(), adapter);
   const TensorFiles& file = adapter.weights;
   match_tensors(std::span(model.graph().parameters).subspan(first), file.tensors,
                 (file.tensors.empty() ? adapter.origin : file.tensors.begin()->second.path).string(),

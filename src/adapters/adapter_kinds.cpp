@@ -9,6 +9,7 @@
 #include "core/progress.h"
 #include "graph/passes/adapt.h"
 #include "graph/passes/llama_adapter.h"
+#include "ops/nn/linear.h"
 #include "text/pattern.h"
 
 namespace lathe {
@@ -177,11 +178,10 @@ void add_peft_lora(Graph& graph, const AdapterFiles& adapter) {
 
 // PEFT adds the prompt's share after the output projection, so a bias there counts twice.
 bool has_output_bias(const Graph& graph) {
-  const auto attention = std::find_if(graph.nodes.begin(), graph.nodes.end(),
-                                      [](const Node& node) { return node.is<AttentionOp>(); });
-  const auto output =
-      std::find_if(attention, graph.nodes.end(), [](const Node& node) { return node.is<LinearOp>(); });
-  return output != graph.nodes.end() && output->get<LinearOp>().bias;
+  return std::any_of(graph.nodes.begin(), graph.nodes.end(), [&](const Node& node) {
+    if (!node.is<LinearOp>() || !node.get<LinearOp>().bias) return false;
+    return graph.nodes[graph.producer_of(node.get<LinearOp>().x)].is<AttentionOp>();
+  });
 }
 
 void add_adaption_prompt(Graph& graph, AdapterFiles& adapter) {
@@ -232,14 +232,21 @@ bool is_named_by(const std::string& module, const std::vector<std::string>& targ
   });
 }
 
-void add_described_parameters(Graph& graph, AdapterFiles& adapter) {
+AdapterKind add_described_parameters(Graph& graph, AdapterFiles& adapter) {
   const std::string type = adapter.config().text("peft_type");
-  if (type == "LORA") return add_peft_lora(graph, adapter);
-  if (type == "ADAPTION_PROMPT") return add_adaption_prompt(graph, adapter);
+  if (type == "LORA") {
+    add_peft_lora(graph, adapter);
+    return AdapterKind::lora;
+  }
+  if (type == "ADAPTION_PROMPT") {
+    add_adaption_prompt(graph, adapter);
+    return AdapterKind::llama_adapter;
+  }
   if (type != kLlamaAdapterType && type != kLlamaAdapterV2Type)
     adapter.config().refuse("peft_type",
                             "Lathe loads PEFT's LORA and ADAPTION_PROMPT adapters, and its own.");
   add_own_adapter(graph, adapter, type == kLlamaAdapterV2Type);
+  return type == kLlamaAdapterV2Type ? AdapterKind::llama_adapter_v2 : AdapterKind::llama_adapter;
 }
 
 }  // namespace lathe

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "adapters/adapter_files.h"
-#include "graph/graph.h"
+#include "models/model.h"
 
 namespace lathe {
 
@@ -10,7 +10,7 @@ constexpr int64_t kLlamaAdapterVersion = 1;
 
 // Adds the frozen parameters that the adapter's config describes, under the names of its tensors. Refuses, by
 // name, any setting that would change the result and is not supported.
-void add_described_parameters(Graph& graph, AdapterFiles& adapter);
+AdapterKind add_described_parameters(Graph& graph, AdapterFiles& adapter);
 
 // PEFT's rule for a list of targets.
 bool is_named_by(const std::string& module, const std::vector<std::string>& targets);

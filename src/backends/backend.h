@@ -8,8 +8,8 @@
 
 #include "core/tensor.h"
 #include "dist/communicator.h"
-#include "ops/operands.h"
-#include "ops/ops.h"
+#include "ops/nn/heads.h"
+#include "ops/op.h"
 #include "ops/weights.h"
 
 namespace lathe {

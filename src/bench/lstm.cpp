@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/progress.h"
 #include "core/random.h"
+#include "ops/nn/lstm.h"
 #include "runtime/memory_plan.h"
 
 namespace lathe {

@@ -5,6 +5,8 @@
 #include "core/error.h"
 #include "core/progress.h"
 #include "core/random.h"
+#include "ops/nn/linear.h"
+#include "ops/parameters/derive.h"
 #include "quant/fp8.h"
 
 namespace lathe {

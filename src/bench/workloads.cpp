@@ -15,6 +15,7 @@
 #include "graph/passes/adapt.h"
 #include "graph/passes/quantize.h"
 #include "models/presets.h"
+#include "ops/nn/embedding.h"
 #include "train/trainer.h"
 
 namespace lathe {
@@ -86,7 +87,7 @@ int64_t weight_bytes_read(const Program& program, const Backend& backend) {
   int64_t bytes = 0;
   for (const Node& node : program.graph.nodes) {
     if (node.is<EmbeddingOp>()) continue;
-    node.each_operand([&](Value value, char) {
+    node.each_operand([&](Value value, Access) {
       const ValueInfo& info = program.graph[value];
       if (info.storage != Storage::parameter) return;
       const Parameter& parameter = program.graph.parameters[info.index];

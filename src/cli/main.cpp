@@ -5,6 +5,7 @@
 #include "core/os/terminal.h"
 #include "core/progress.h"
 #include "lathe/version.h"
+#include "ops/ops.h"
 
 namespace lathe::cli {
 namespace {

@@ -45,6 +45,12 @@ std::string_view name_of(DType type) {
   return "?";
 }
 
+void fail_block_size(DType type) {
+  fail("size_of: {} is stored in blocks, so an element has no size", name_of(type));
+}
+
+void fail_element_type(DType type) { fail("a tensor of type {} was read as another type", name_of(type)); }
+
 float f16_to_float(uint16_t bits) {
   const uint32_t sign = uint32_t{bits & 0x8000u} << 16;
   const uint32_t magnitude = bits & 0x7fffu;

@@ -3,17 +3,32 @@
 #include <bit>
 #include <cstdint>
 #include <string_view>
+#include <type_traits>
 
 namespace lathe {
 
 // int8 and int4 are weights in blocks with scales, and e4m3 and e5m2 are the two FP8 formats.
 enum class DType : uint8_t { f32, bf16, f16, i32, int8, int4, e4m3, e5m2 };
 
-// Not for int8 and int4, whose size depends on their blocks.
+[[noreturn]] void fail_block_size(DType type);
+
+// Of one element. Throws for int8 and int4, whose size depends on their blocks.
 constexpr int64_t size_of(DType type) {
+  if (type == DType::int8 || type == DType::int4) fail_block_size(type);
   if (type == DType::e4m3 || type == DType::e5m2) return 1;
   return type == DType::bf16 || type == DType::f16 ? 2 : 4;
 }
+
+// Whether elements of `type` are T in memory. Integers also serve as the bits of the narrow floats.
+template <class T>
+constexpr bool is_stored_as(DType type) {
+  if constexpr (std::is_same_v<T, float>) return type == DType::f32;
+  if constexpr (std::is_same_v<T, int32_t> || std::is_same_v<T, uint32_t>) return type == DType::i32;
+  if constexpr (std::is_same_v<T, uint16_t>) return type == DType::bf16 || type == DType::f16;
+  return std::is_same_v<T, uint8_t> && (type == DType::e4m3 || type == DType::e5m2);
+}
+
+[[noreturn]] void fail_element_type(DType type);
 
 // The spelling that --dtype uses.
 std::string_view name_of(DType type);

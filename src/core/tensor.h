@@ -33,8 +33,11 @@ struct Tensor {
   explicit operator bool() const { return data != nullptr; }
   int64_t size() const { return rows * cols; }
 
+  // Throws if the elements are not T.
   template <class T = float>
   T* row(int64_t index) const {
+    if (!is_stored_as<T>(dtype) && data) [[unlikely]]
+      fail_element_type(dtype);
     return static_cast<T*>(data) + index * stride;
   }
 

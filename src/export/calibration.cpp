@@ -10,6 +10,7 @@
 #include "data/examples/packing.h"
 #include "export/gptq.h"
 #include "graph/passes/passes.h"
+#include "ops/nn/linear.h"
 #include "runtime/executor.h"
 #include "text/text_file.h"
 #include "text/tokenizer/plain_text.h"
@@ -63,7 +64,7 @@ class Calibrator {
     specialise(graph_, Purpose::score);  // which also takes the head out of the linear ops
     for (size_t i = 0; i < graph_.nodes.size(); ++i) {
       const Node& node = graph_.nodes[i];
-      node.each_operand([&](Value value, char) { last_use_[value.id] = i; });
+      node.each_operand([&](Value value, Access) { last_use_[value.id] = i; });
       if (!node.is<LinearOp>()) continue;
       const int32_t weight = graph_[node.get<LinearOp>().weight].index;
       if (graph_.parameters[weight].quantized) layers_.emplace(weight, i);
@@ -102,19 +103,19 @@ class Calibrator {
   }
 
   // The last node in [start_, end) after which its result is all that later ones need, if there is one.
-  std::optional<std::pair<size_t, Value>> last_narrows(size_t end) const {
-    std::optional<std::pair<size_t, Value>> narrows;
+  std::optional<std::pair<size_t, Value>> last_cut_point(size_t end) const {
+    std::optional<std::pair<size_t, Value>> cut_point;
     std::set<int32_t> alive;
     if (stream_) alive.insert(stream_.id);
     for (size_t i = start_; i < end; ++i) {
       if (graph_.nodes[i].is<RopeTableOp>()) continue;
-      graph_.nodes[i].each_operand([&](Value value, char access) {
-        if (access == 'w') alive.insert(value.id);
+      graph_.nodes[i].each_operand([&](Value value, Access access) {
+        if (access == Access::write) alive.insert(value.id);
       });
       std::erase_if(alive, [&](int32_t id) { return last_use_.at(id) <= i; });
-      if (alive.size() == 1 && Value{*alive.begin()} != stream_) narrows = {i, {*alive.begin()}};
+      if (alive.size() == 1 && Value{*alive.begin()} != stream_) cut_point = {i, {*alive.begin()}};
     }
-    return narrows;
+    return cut_point;
   }
 
   // Nodes [start_, end), and then the sum that makes the Hessian of the input of node `end`. The Hessian and
@@ -160,14 +161,14 @@ class Calibrator {
 
   // Runs the text up to the linear op at `end`, and gives the Hessian of its input.
   std::vector<float> advance_to(size_t end) {
-    const auto narrows = last_narrows(end);
-    const Program program = compile_part(end, narrows ? narrows->second : Value{});
+    const auto cut_point = last_cut_point(end);
+    const Program program = compile_part(end, cut_point ? cut_point->second : Value{});
     const int64_t width = graph_[graph_.nodes[end].get<LinearOp>().x].cols;
     const Backend::Memory hessian = backend_.allocate(4 * width * width);
-    run_part(program, Tensor::dense(hessian.get(), width, width), narrows.has_value());
-    if (narrows) {
-      start_ = narrows->first + 1;
-      stream_ = narrows->second;
+    run_part(program, Tensor::dense(hessian.get(), width, width), cut_point.has_value());
+    if (cut_point) {
+      start_ = cut_point->first + 1;
+      stream_ = cut_point->second;
       std::erase_if(rounded_, [&](const auto& entry) { return layers_.at(entry.first) < start_; });
     }
     std::vector<float> values(width * width);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "adapters/adapter.h"
+#include "adapters/merge.h"
 #include "backends/devices.h"
 #include "checkpoints/gguf/gguf_export.h"
 #include "checkpoints/load.h"
@@ -15,54 +17,6 @@ namespace lathe {
 namespace {
 
 namespace fs = std::filesystem;
-
-// A model's weights in f32, with its adapter's updates added.
-class MergedWeights {
- public:
-  MergedWeights(const Model& model, ThreadPool& threads)
-      : graph_(model.graph()), source_(make_source(model.tensors, 0, threads)), threads_(threads) {}
-
-  std::vector<float> read(int32_t index) const {
-    std::vector<float> values = read_stored(index);
-    for (const Node& node : graph_.nodes) {
-      if (!node.is<LinearOp>()) continue;
-      const auto t = node.get<LinearOp>();
-      if (t.lora_a && graph_[t.weight].index == index)
-        add_update(std::get<LinearOp>(node.op).lora, t, values);
-    }
-    return values;
-  }
-
- private:
-  std::vector<float> read_stored(int32_t index) const {
-    Parameter parameter = graph_.parameters[index];
-    parameter.stored = DType::f32;
-    std::vector<float> values(parameter.size());
-    source_(parameter, values.data());
-    return values;
-  }
-
-  // weight[slice] += scale * B^T A
-  void add_update(const Lora& lora, const LinearOp::Operands<Value>& t, std::vector<float>& weight) const {
-    const std::vector<float> a = read_stored(graph_[t.lora_a].index), b = read_stored(graph_[t.lora_b].index);
-    const int64_t in = graph_[t.weight].cols, b_width = graph_[t.lora_b].cols;
-    for (int64_t s = 0; s < std::ssize(lora.slices); ++s) {
-      const LoraSlice& slice = lora.slices[s];
-      threads_.for_each(slice.width, [&](int64_t row, int) {
-        float* to = &weight[(slice.column + row) * in];
-        for (int64_t r = 0; r < lora.rank; ++r) {
-          const float factor = slice.scale * b[r * b_width + slice.b_column + row];
-          const float* from = &a[(s * lora.rank + r) * in];
-          for (int64_t col = 0; col < in; ++col) to[col] += factor * from[col];
-        }
-      });
-    }
-  }
-
-  const Graph& graph_;
-  const ParameterSource source_;
-  ThreadPool& threads_;
-};
 
 void check_result_file(const Path& file, bool overwrite) {
   std::error_code ignored;
@@ -137,8 +91,7 @@ void export_model(const ExportOptions& options, DeviceContext& device) {
                      name_of(dtype)));
 
   const std::unique_ptr<Backend> host = open_backend("cpu", device.threads);
-  const MergedWeights weights(adapted, device.threads);
-  ParameterReader source = [&](int32_t index) { return weights.read(index); };
+  ParameterReader source = merged_weights(adapted, device.threads);
   if (calibrates) source = calibrated(std::move(source), base, dtype, options.calibration, device, *host);
   Progress progress("export", std::ssize(parameters));
   const ParameterReader read = [&](int32_t index) {

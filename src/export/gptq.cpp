@@ -8,6 +8,8 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "ops/nn/linear.h"
+#include "ops/parameters/derive.h"
 #include "quant/blocks.h"
 
 namespace lathe {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/token_id.h"
+#include "ops/sample.h"
 #include "runtime/device_context.h"
 
 namespace lathe {

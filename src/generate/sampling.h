@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "models/model.h"
+#include "ops/sample.h"
 
 namespace lathe {
 

@@ -3,14 +3,14 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "ops/nn/add.h"
+#include "ops/nn/embedding.h"
+#include "ops/nn/head_norm.h"
+#include "ops/nn/linear.h"
+#include "ops/nn/lstm.h"
 
 namespace lathe {
 namespace {
-
-template <class Kind>
-void emit(const Scope& s, const Kind& op, const OperandsOf<Kind, Value>& operands) {
-  s.graph.nodes.push_back(Node{.name = s.name, .block = s.block}.with(op, operands));
-}
 
 void expect_width(const Scope& s, Value value, int64_t width) {
   if (s.graph[value].cols != width)
@@ -45,7 +45,7 @@ Value sliced_linear(const Scope& s, Value x, const std::vector<Slice>& slices, c
 }  // namespace
 
 int32_t table(const Scope& s, int64_t rows, int64_t width, float init_std) {
-  return s.graph.add(Parameter{Parameter::Role::matrix,
+  return s.graph.add(Parameter{Parameter::Role::head,
                                rows,
                                width,
                                {{(s / "weight").name, 0, rows, 0, width}},
@@ -53,6 +53,9 @@ int32_t table(const Scope& s, int64_t rows, int64_t width, float init_std) {
 }
 
 Value embedding(const Scope& s, int32_t table, Input indices) {
+  Parameter::Role& role = s.graph.parameters[table].role;
+  if (role != Parameter::Role::position_embedding)
+    role = indices == Input::ids ? Parameter::Role::token_embedding : Parameter::Role::position_embedding;
   const Value y = s.graph.temporary(s.graph.parameters[table].cols);
   emit(s, EmbeddingOp{}, {s.graph.input(indices), s.graph.use(table), y});
   return y;
@@ -125,14 +128,14 @@ Value lstm(const Scope& s, Value x, const LstmStyle& style) {
     return g.use(g.add(Parameter{role, rows, cols, {whole}, initial}));
   };
   LstmOp::Operands<Value> t{.x = x, .offsets = g.input(Input::offsets)};
-  t.weight_ih = parameter("weight_ih", Parameter::Role::matrix, gates, g[x].cols);
-  t.weight_hh = parameter("weight_hh", Parameter::Role::matrix, gates, width);
+  t.weight_ih = parameter("weight_ih", Parameter::Role::recurrent, gates, g[x].cols);
+  t.weight_hh = parameter("weight_hh", Parameter::Role::recurrent, gates, width);
   if (style.bias) {
     t.bias_ih = parameter("bias_ih", Parameter::Role::vector, 1, gates);
     t.bias_hh = parameter("bias_hh", Parameter::Role::vector, 1, gates);
   }
   if (style.projection > 0)
-    t.weight_hr = parameter("weight_hr", Parameter::Role::matrix, width, style.hidden);
+    t.weight_hr = parameter("weight_hr", Parameter::Role::recurrent, width, style.hidden);
   t.y = g.temporary(width);
   emit(s[s.block], LstmOp{}, t);
   return t.y;

@@ -4,8 +4,13 @@
 #include <vector>
 
 #include "graph/graph.h"
+#include "ops/nn/activation.h"
+#include "ops/nn/attention.h"
+#include "ops/nn/heads.h"
+#include "ops/nn/norm.h"
+#include "ops/nn/rope.h"
 
-// The words in which models are written. Scope names are the tensor names of the model's checkpoints.
+// The functions in which models are written. Scope names are the tensor names of the model's checkpoints.
 namespace lathe {
 
 struct Scope {
@@ -21,6 +26,12 @@ struct Scope {
     return {graph, name + "." + std::to_string(index), static_cast<int32_t>(index)};
   }
 };
+
+// Appends an op. The functions below do that for the usual ones.
+template <class Kind>
+void emit(const Scope& s, const Kind& op, const OperandsOf<Kind, Value>& operands) {
+  s.graph.nodes.push_back(Node{.name = s.name, .block = s.block}.with(op, operands));
+}
 
 struct LinearStyle {
   float init_std = 0.02f;  // of the initial weights

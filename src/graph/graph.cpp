@@ -1,5 +1,9 @@
 #include "graph/graph.h"
 
+#include <algorithm>
+
+#include "core/error.h"
+
 namespace lathe {
 namespace {
 
@@ -50,6 +54,21 @@ Value Graph::input(Input which) {
                           .form = {which == Input::loss_scale ? DType::f32 : DType::i32}});
   }
   return value;
+}
+
+size_t Graph::producer_of(Value value) const {
+  for (size_t i = nodes.size(); i-- > 0;) {
+    bool writes = false;
+    nodes[i].each_operand(
+        [&](Value operand, Access access) { writes |= operand == value && access == Access::write; });
+    if (writes) return i;
+  }
+  fail("graph: no node writes value {}", value.id);
+}
+
+bool Graph::is_recurrent() const {
+  return std::any_of(parameters.begin(), parameters.end(),
+                     [](const Parameter& parameter) { return parameter.role == Parameter::Role::recurrent; });
 }
 
 int32_t Graph::add(Parameter parameter) {

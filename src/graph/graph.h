@@ -4,8 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "backends/backend.h"
 #include "graph/parameter.h"
+#include "ops/nn/dropout.h"
+#include "ops/op.h"
+#include "ops/weights.h"
 
 namespace lathe {
 
@@ -75,14 +77,17 @@ struct Node {
   std::string name;
   int32_t block = -1;  // the repeated block it belongs to
   bool backward = false;
+  bool recomputed = false;  // a forward node that runs again in the backward pass
 
   template <class Kind>
   bool is() const {
-    return std::holds_alternative<Kind>(op);
+    return op.is<Kind>();
   }
 
+  // The operands by name. Throws if the node is of another kind.
   template <class Kind>
   OperandsOf<Kind, Value> get() const {
+    op.as<Kind>();
     return by_name<Kind>(std::span<const Value>(operands));
   }
 
@@ -90,15 +95,22 @@ struct Node {
   template <class Kind>
   Node with(const Kind& other, const OperandsOf<Kind, Value>& values) const {
     const auto list = as_list<Kind, Value>(values);
-    return {other, {list.begin(), list.end()}, name, block, backward};
+    return {other, {list.begin(), list.end()}, name, block, backward, recomputed};
   }
 
-  // Calls f(value, access letter) for each operand that is present.
+  // Calls f(value, access) for each operand that is present.
   template <class Function>
   void each_operand(Function f) const {
-    const std::string_view access = access_of(op);
     for (size_t i = 0; i < operands.size(); ++i) {
-      if (operands[i]) f(operands[i], access[i]);
+      if (operands[i]) f(operands[i], op.operands()[i].access);
+    }
+  }
+
+  // Calls f(value, role) likewise.
+  template <class Function>
+  void each_role(Function f) const {
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (operands[i]) f(operands[i], op.operands()[i].role);
     }
   }
 };
@@ -119,6 +131,8 @@ struct Graph {
   // A new temporary of the same shape.
   Value like(Value value);
   Value input(Input which);
+  // The index of the node that writes a temporary.
+  size_t producer_of(Value value) const;
 
   int32_t add(Parameter parameter);
   // Each use of a parameter is a value of its own, because each may want another form.
@@ -126,6 +140,8 @@ struct Graph {
   bool is_trained(Value value) const;
   // Absent unless `value` is a trained parameter.
   Value gradient_of(Value value);
+
+  bool is_recurrent() const;
 
   // A mask that no other op of this graph has.
   Dropout new_dropout(float rate) { return {rate, ++dropouts_}; }

@@ -20,13 +20,21 @@ struct Initial {
   enum class Kind : uint8_t { constant, normal, uniform };
 
   Kind kind = Kind::constant;
-  float scale = 0;  // the constant, the deviation or the bound
+  float scale = 0;  // the constant, the standard deviation or the bound
 };
 
 struct Parameter {
-  enum class Role : uint8_t { matrix, vector, low_rank };
+  enum class Role : uint8_t {
+    linear,           // the weight of a linear layer
+    token_embedding,  // and the head too, if the two are tied
+    position_embedding,
+    head,
+    recurrent,  // a matrix of a recurrent layer
+    vector,     // a norm's weight, a bias, a gate or a scale
+    low_rank,   // an adapter's small matrix
+  };
 
-  Role role = Role::matrix;
+  Role role = Role::linear;
   int64_t rows = 0, cols = 0;  // a vector has one row
   std::vector<Piece> pieces;
   Initial initial;
@@ -35,9 +43,10 @@ struct Parameter {
   std::optional<DType> quantized;  // int8 or int4, for a frozen matrix
 
   const std::string& name() const { return pieces.front().name; }
+  bool is_base_matrix() const { return role != Role::vector && role != Role::low_rank; }
   int64_t size() const { return rows * cols; }
   DType source_type() const { return trained ? DType::f32 : stored; }
-  // What a device keeps of it, before any rounding for the arithmetic.
+  // What a device keeps of it, before any rounding to the compute dtype.
   DType held_type() const { return quantized.value_or(source_type()); }
 };
 

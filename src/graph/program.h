@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "backends/backend.h"
 #include "graph/graph.h"
 #include "graph/sharding.h"
 
@@ -26,7 +27,7 @@ struct CompileOptions {
   RowCounts capacity;
   Limits limits;
   Recompute recompute = Recompute::none;
-  bool pack_weights = true;  // else products read plain weights: slower, but no second copy is kept
+  bool pack_weights = true;  // else matmuls read plain weights: slower, but no second copy is kept
   Sharding sharding;
 };
 

@@ -1,12 +1,15 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "graph/graph.h"
-#include "models/config.h"
+#include "models/description.h"
 
 namespace lathe {
+
+struct Family;
 
 // A model's shape, without its weights.
 struct Architecture {
@@ -19,19 +22,13 @@ struct Architecture {
   std::string optional_prefix;               // may be left off
   std::vector<std::string> ignored_endings;  // buffers that old files carry
 
+  // A graph that was read from a program file has neither.
+  const Family* family = nullptr;
+  std::optional<DecoderSpec> description;  // of a transformer
+
   int64_t vocabulary() const { return graph.parameters[head].rows; }
   // The longest sequence that can run at all.
   int64_t position_limit() const { return context_is_hard_limit ? context_length : INT32_MAX; }
 };
-
-// Dispatches on "model_type". Refuses, by name, any setting that would change the result and is not
-// supported.
-Architecture read_architecture(const Config& config);
-
-int64_t read_layer_count(const Config& config, const std::string& key);
-
-// One for each family.
-Architecture read_llama(const Config& config);
-Architecture read_gpt2(const Config& config);
 
 }  // namespace lathe

@@ -49,6 +49,12 @@ int64_t Config::count(const std::string& key, std::optional<int64_t> fallback) c
 }
 int64_t Config::index(const std::string& key, int64_t fallback) const { return whole(key, fallback, 0); }
 
+int64_t Config::layer_count(const std::string& key, std::optional<int64_t> fallback) const {
+  // Building the graph takes memory for each layer before any weight has been checked.
+  if (count(key, fallback) > 4096) refuse(key, "Lathe supports up to 4096 layers.");
+  return count(key, fallback);
+}
+
 double Config::number(const std::string& key, std::optional<double> fallback) const {
   const Json* value = find(key);
   if (!value && fallback) return *fallback;

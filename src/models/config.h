@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/json_fwd.h"
-#include "ops/ops.h"
+#include "ops/nn/activation.h"
 
 namespace lathe {
 
@@ -21,7 +21,8 @@ class Config {
 
   // A whole number of at least 1. Without a fallback the key is required.
   int64_t count(const std::string& key, std::optional<int64_t> fallback = {}) const;
-  int64_t index(const std::string& key, int64_t fallback) const;                     // at least 0
+  int64_t index(const std::string& key, int64_t fallback) const;  // at least 0
+  int64_t layer_count(const std::string& key, std::optional<int64_t> fallback = {}) const;
   double number(const std::string& key, std::optional<double> fallback = {}) const;  // at least 0
   float probability(const std::string& key, double fallback) const;                  // in [0, 1)
   bool flag(const std::string& key, bool fallback) const;

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "models/registry.h"
 
 namespace lathe {
 namespace {

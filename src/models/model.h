@@ -6,9 +6,12 @@
 
 #include "chat/text_format.h"
 #include "models/architecture.h"
+#include "models/config.h"
 #include "models/weights.h"
 
 namespace lathe {
+
+enum class AdapterKind : uint8_t { none, lora, llama_adapter, llama_adapter_v2 };
 
 // Everything about a model that is not on a device. Its weights are mapped, not read.
 struct Model {
@@ -20,6 +23,7 @@ struct Model {
   TextFormat text;       // its tokenizer is null if the model came without one
   std::vector<TokenId> stop_tokens;
   Path tokenizer_folder;  // where a missing tokenizer was looked for, if that is not `name`
+  AdapterKind adapter = AdapterKind::none;
 
   // With random weights, stored as `stored` while they are frozen.
   static Model from_config(const Json& config, const std::string& origin, DType stored = DType::f32);

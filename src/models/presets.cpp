@@ -3,8 +3,9 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "core/tensor.h"
+#include "models/families/custom.h"
+#include "models/families/llama.h"
 #include "models/families/lstm.h"
-#include "models/layers/transformer.h"
 
 namespace lathe {
 namespace {
@@ -49,13 +50,13 @@ Shape completed(Shape s) {
   return s;
 }
 
-int64_t turning_width(const Shape& s) {
+int64_t rotary_width(const Shape& s) {
   const auto width = static_cast<int64_t>(static_cast<double>(s.head_width) * s.rope_share);
   if (s.head_width % 2 != 0)
     fail_input("rotary positions need heads of an even width, not {}. Change --heads or --head-width.",
                s.head_width);
   if (width == 0 || width % 2 != 0)
-    fail_input("--rope-share {} of a head of {} is {} columns, but they turn in pairs. Change it.",
+    fail_input("--rope-share {} of a head of {} is {} columns, but they rotate in pairs. Change it.",
                s.rope_share, s.head_width, width);
   return width;
 }
@@ -88,7 +89,7 @@ Json gpt2_config(const Shape& s) {
           {"tie_word_embeddings", s.tied}};
 }
 
-// Adds what read_shared_parts() reads.
+// Adds what read_llama_sizes() reads.
 Json with_shared_parts(Json config, const Shape& s) {
   config.update(Json{{"vocab_size", s.vocabulary},
                      {"hidden_size", s.hidden},
@@ -130,7 +131,7 @@ Json custom_config(const Shape& s) {
               {"positions", rope                                ? "rope"
                             : s.positions == Positions::learned ? "learned"
                                                                 : "none"}};
-  if (rope) config.update(Json{{"rope_theta", s.rope_theta}, {"rotary_dim", turning_width(s)}});
+  if (rope) config.update(Json{{"rope_theta", s.rope_theta}, {"rotary_dim", rotary_width(s)}});
   return with_shared_parts(std::move(config), s);
 }
 
@@ -148,8 +149,8 @@ Json config_of(const Shape& shape) {
   if (s.norm == NormKind::layer && s.positions == Positions::learned && !gated && *s.biases &&
       s.kv_heads == s.heads && s.heads * s.head_width == s.hidden)
     return gpt2_config(s);
-  if (s.norm == NormKind::rms && s.positions == Positions::rope && gated &&
-      turning_width(s) == s.head_width && s.hidden % s.heads == 0)
+  if (s.norm == NormKind::rms && s.positions == Positions::rope && gated && rotary_width(s) == s.head_width &&
+      s.hidden % s.heads == 0)
     return llama_config(s);
   return custom_config(s);
 }

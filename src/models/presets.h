@@ -4,7 +4,8 @@
 #include <string>
 
 #include "core/json_fwd.h"
-#include "ops/ops.h"
+#include "ops/nn/activation.h"
+#include "ops/nn/norm.h"
 
 // Configs for models that are trained from nothing.
 namespace lathe {

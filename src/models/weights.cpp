@@ -29,21 +29,21 @@ void read_rows(const StoredTensor& tensor, const Tensor& to, int64_t begin, int6
 // The same from `stored`, which is [to.cols, to.rows].
 void read_transposed(std::string_view stored, DType type, const Tensor& to, int64_t begin, int64_t end) {
   constexpr int64_t kSide = 32;  // a square at a time, so that both sides move whole cache lines
-  float square[kSide][kSide], turned[kSide];
+  float square[kSide][kSide], transposed[kSide];
   for (int64_t row = begin; row < end; row += kSide) {
     for (int64_t col = 0; col < to.cols; col += kSide) {
       const int64_t rows = std::min(kSide, end - row), cols = std::min(kSide, to.cols - col);
       for (int64_t j = 0; j < cols; ++j)
         convert(square[j], DType::f32, &stored[((col + j) * to.rows + row) * size_of(type)], type, rows);
       for (int64_t i = 0; i < rows; ++i) {
-        for (int64_t j = 0; j < cols; ++j) turned[j] = square[j][i];
-        convert(to.address(row + i, col), to.dtype, turned, DType::f32, cols);
+        for (int64_t j = 0; j < cols; ++j) transposed[j] = square[j][i];
+        convert(to.address(row + i, col), to.dtype, transposed, DType::f32, cols);
       }
     }
   }
 }
 
-void draw_initial(const Parameter& parameter, uint64_t seed, ThreadPool& threads, const Tensor& to) {
+void initialize(const Parameter& parameter, uint64_t seed, ThreadPool& threads, const Tensor& to) {
   constexpr int64_t kChunk = 4096;
   const uint64_t key = random_bits(seed, hash_text(parameter.name()));
   const Initial& initial = parameter.initial;
@@ -131,16 +131,16 @@ ParameterSource make_source(NamedTensors tensors, uint64_t seed, ThreadPool& thr
   return [tensors = std::make_shared<const NamedTensors>(std::move(tensors)), seed, &threads](
              const Parameter& parameter, void* to) {
     const Tensor whole = Tensor::dense(to, parameter.rows, parameter.cols, parameter.source_type());
-    if (!tensors->contains(parameter.name())) return draw_initial(parameter, seed, threads, whole);
+    if (!tensors->contains(parameter.name())) return initialize(parameter, seed, threads, whole);
     // Pieces of a lower rank than their neighbours leave gaps.
     if (parameter.role == Parameter::Role::low_rank) std::memset(to, 0, whole.size() * size_of(whole.dtype));
     for (const Piece& piece : parameter.pieces) {
       const StoredTensor& tensor = tensors->at(piece.name);
       const Tensor part = whole.row_range(piece.row, piece.rows).col_range(piece.col, piece.cols);
       std::string buffer;
-      const std::string_view turned = tensor.rows(0, piece.transposed ? tensor.row_count() : 0, buffer);
+      const std::string_view transposed = tensor.rows(0, piece.transposed ? tensor.row_count() : 0, buffer);
       threads.for_ranges(piece.rows, 128, [&](int64_t begin, int64_t end, int) {
-        piece.transposed ? read_transposed(turned, *tensor.dtype, part, begin, end)
+        piece.transposed ? read_transposed(transposed, *tensor.dtype, part, begin, end)
                          : read_rows(tensor, part, begin, end);
       });
       tensor.release();

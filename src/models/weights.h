@@ -25,7 +25,7 @@ NamedTensors rename_for(const Architecture& architecture, NamedTensors tensors);
 void match_tensors(std::span<Parameter> parameters, const NamedTensors& tensors, const std::string& origin,
                    const std::string& remedy);
 
-// Reads a parameter from `tensors` if it is there, and otherwise draws its initial values from the seed.
+// Reads a parameter from `tensors` if it is there, and otherwise samples its initial values from the seed.
 ParameterSource make_source(NamedTensors tensors, uint64_t seed, ThreadPool& threads);
 
 // Tells one model's weights from another's by a sample of each tensor. Saving them in bf16 keeps it.

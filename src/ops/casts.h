@@ -3,9 +3,10 @@
 #include <array>
 #include <string_view>
 
-#include "ops/linear.h"
+#include "ops/nn/linear.h"
+#include "ops/operands.h"
 
-// Casts to FP8 and the products that read them, under the conventions of ops.h.
+// Casts to FP8, and the linear ops that read them.
 namespace lathe {
 
 // A matrix [rows, cols] in E4M3 or E5M2. Its values are rounded to bf16, scaled as Fp8Scale says, and rounded
@@ -17,11 +18,11 @@ struct Fp8 {
 };
 
 struct Fp8CastOp {
-  static constexpr std::string_view kName = "fp8_cast", kAccess = "rwww";
+  static constexpr std::string_view kName = "fp8_cast";
   template <class T>
   struct Operands {
-    T x;
-    Fp8<T> y;
+    Read<T> x;
+    Fp8<Written<T>> y;
   };
 };
 
@@ -43,26 +44,24 @@ struct CastingOp {
   Kind producer;
   bool keeps_result = true;  // else only the cast is read, and that operand may be left unwritten
 
-  static constexpr std::string_view kSuffix = "+cast", kCastAccess = "www";
-  static constexpr std::string_view kName = Joined<Kind::kName, kSuffix>::kText,
-                                    kAccess = Joined<Kind::kAccess, kCastAccess>::kText;
+  static constexpr std::string_view kSuffix = "+cast", kName = Joined<Kind::kName, kSuffix>::kText;
   template <class T>
   struct Operands {
     typename Kind::template Operands<T> producer;
-    Fp8<T> y;
+    Fp8<Written<T>> y;
   };
 };
 
-// A LinearOp whose large product multiplies x's cast by a weight in the form kFp8Weight. linear.x is present
+// A LinearOp whose matmul multiplies x's cast by a weight in the form kFp8Weight. linear.x is present
 // only for LoRA.
 struct Fp8LinearOp {
   LinearOp linear;
 
-  static constexpr std::string_view kName = "fp8_linear", kAccess = "rrrrrrwwrrr";
+  static constexpr std::string_view kName = "fp8_linear";
   template <class T>
   struct Operands {
     LinearOp::Operands<T> linear;
-    Fp8<T> x;
+    Fp8<Read<T>> x;
   };
 };
 
@@ -71,11 +70,11 @@ struct Fp8LinearOp {
 struct Fp8LinearBackwardOp {
   LinearBackwardOp linear;
 
-  static constexpr std::string_view kName = "fp8_linear_backward", kAccess = "rrrrrrrwuuuurrrrrr";
+  static constexpr std::string_view kName = "fp8_linear_backward";
   template <class T>
   struct Operands {
     LinearBackwardOp::Operands<T> linear;
-    Fp8<T> x, dy;
+    Fp8<Read<T>> x, dy;
   };
 };
 

@@ -36,7 +36,9 @@ inline Tensor filled_transpose(const Fp8<Tensor>& matrix, int64_t rows) {
 // The operand that a CastingOp casts.
 template <class Kind, class T>
 T result_of(const OperandsOf<Kind, T>& operands) {
-  return as_list<Kind, T>(operands)[Kind::kAccess.rfind('w')];
+  size_t last = kOperandCount<Kind> - 1;
+  while (kOperandInfo<Kind>[last].access != Access::write) --last;
+  return as_list<Kind, T>(operands)[last];
 }
 
 }  // namespace lathe

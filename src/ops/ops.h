@@ -1,35 +1,67 @@
 #pragma once
 
-#include <string_view>
-#include <variant>
+#include <type_traits>
 
-#include "ops/adapter.h"
-#include "ops/attention.h"
 #include "ops/casts.h"
-#include "ops/elementwise.h"
-#include "ops/linear.h"
-#include "ops/lstm.h"
-#include "ops/norm.h"
-#include "ops/parameters.h"
+#include "ops/nn/activation.h"
+#include "ops/nn/add.h"
+#include "ops/nn/attention.h"
+#include "ops/nn/cross_entropy.h"
+#include "ops/nn/dropout.h"
+#include "ops/nn/embedding.h"
+#include "ops/nn/head_norm.h"
+#include "ops/nn/linear.h"
+#include "ops/nn/lstm.h"
+#include "ops/nn/norm.h"
+#include "ops/nn/prefix_attention.h"
+#include "ops/nn/rescale.h"
+#include "ops/nn/rope.h"
+#include "ops/op.h"
+#include "ops/parameters/adamw.h"
+#include "ops/parameters/derive.h"
+#include "ops/parameters/shard.h"
+#include "ops/parameters/sum.h"
 #include "ops/sample.h"
 
-// Every op has its attributes, its operands, and how it treats each of them. In kAccess, one letter each:
-//   r  read      w  written      u  updated in place (state, such as gradient accumulators)
-//   o  read, and the op's first written operand may lie over it
-// Operands hold graph values while compiling and tensors while running. Those marked "optional" may be
-// absent. Indices are i32. Gains, biases, accumulators and whatever is marked f32 are f32 in every precision.
+// Every op, for the backends and for the passes that have a rule for each.
 namespace lathe {
 
-using Op =
-    std::variant<EmbeddingOp, EmbeddingBackwardOp, ScatterRowsOp, AddOp, DropoutOp, NormOp, NormBackwardOp,
-                 HeadNormOp, HeadNormBackwardOp, RopeTableOp, RopeOp, AttentionOp, AttentionBackwardOp,
-                 CachedAttentionOp, ActivationOp, ActivationBackwardOp, LinearOp, LinearBackwardOp,
-                 LinearCrossEntropyOp, Fp8CastOp, CastingOp<NormOp>, CastingOp<NormBackwardOp>,
-                 CastingOp<RopeOp>, CastingOp<ActivationOp>, CastingOp<ActivationBackwardOp>, Fp8LinearOp,
-                 Fp8LinearBackwardOp, SampleOp, SumOp, AdamWOp, DeriveOp, ShardOp, LstmOp, LstmBackwardOp,
-                 PrefixAttentionOp, PrefixAttentionBackwardOp, RescaleOp, RescaleBackwardOp, AccumulateOp>;
+template <class... Kinds>
+struct OpList {
+  template <class Kind>
+  static constexpr bool kHas = (std::is_same_v<Kind, Kinds> || ...);
+};
 
-std::string_view name_of(const Op& op);
-std::string_view access_of(const Op& op);
+// Each backend must have a kernel for each of these, or it does not build.
+using AllOps =
+    OpList<EmbeddingOp, EmbeddingBackwardOp, ScatterRowsOp, AddOp, DropoutOp, NormOp, NormBackwardOp,
+           HeadNormOp, HeadNormBackwardOp, RopeTableOp, RopeOp, AttentionOp, AttentionBackwardOp,
+           CachedAttentionOp, ActivationOp, ActivationBackwardOp, LinearOp, LinearBackwardOp,
+           LinearCrossEntropyOp, Fp8CastOp, CastingOp<NormOp>, CastingOp<NormBackwardOp>, CastingOp<RopeOp>,
+           CastingOp<ActivationOp>, CastingOp<ActivationBackwardOp>, Fp8LinearOp, Fp8LinearBackwardOp,
+           SampleOp, SumOp, AdamWOp, DeriveOp, ShardOp, LstmOp, LstmBackwardOp, PrefixAttentionOp,
+           PrefixAttentionBackwardOp, RescaleOp, RescaleBackwardOp, AccumulateOp>;
+
+template <class Kind, class Result, class Function>
+Result call_as(const Function& function, const Op& op) {
+  return function(op.as<Kind>());
+}
+
+template <class Function, class... Kinds>
+auto dispatch(const Function& function, const Op& op, OpList<Kinds...>) {
+  using Result = std::common_type_t<decltype(function(std::declval<const Kinds&>()))...>;
+  static constexpr const OpType* kTypes[] = {&kOpType<Kinds>...};
+  static constexpr Result (*kCalls[])(const Function&, const Op&) = {&call_as<Kinds, Result, Function>...};
+  for (size_t i = 0; i < sizeof...(Kinds); ++i) {
+    if (kTypes[i] == op.type()) return kCalls[i](function, op);
+  }
+  op.fail_kind("of a kind that AllOps lists");
+}
+
+// Calls `function` with the op's own struct.
+template <class Function>
+auto dispatch(const Function& function, const Op& op) {
+  return dispatch(function, op, AllOps{});
+}
 
 }  // namespace lathe

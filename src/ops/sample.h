@@ -3,7 +3,8 @@
 #include <cstdint>
 #include <string_view>
 
-// Drawing tokens, under the conventions of ops.h.
+#include "ops/operands.h"
+
 namespace lathe {
 
 // One row of SampleOp's `draws`.
@@ -30,16 +31,21 @@ struct SamplingParams {
 };
 static_assert(sizeof(SamplingParams) == 4 * SamplingParams::kWords);
 
-// Draws tokens from f32 logits. In order: penalties, temperature, top-k, top-p (the fewest tokens whose mass
-// reaches it), min-p. A token that ties with one that is kept is kept too. The choice is the first token, in
-// vocabulary order, at which the running probability passes `uniform`. draws: i32 [n, Draw::kWords]. seen:
-// [any, 2], distinct (token, count) pairs for each draw. tokens: [n, 1]. log_probs: f32 [n, 3]: under the raw
-// logits, with the temperature alone, and as drawn (0 for both when greedy).
+// Samples tokens from f32 logits. In order: penalties, temperature, top-k, top-p (the fewest tokens whose
+// mass reaches it), min-p. A token that ties with one that is kept is kept too. The choice is the first
+// token, in vocabulary order, at which the cumulative probability passes `uniform`.
+//   draws       i32 [n, SamplingParams::kWords], the parameters of each token to sample
+//   seen        [any, 2], distinct (token, count) pairs for the penalties
+//   tokens      [n, 1]
+//   log_probs   f32 [n, 3]: under the raw logits, with the temperature alone, and as sampled. The last two
+//   are 0
+//               when greedy.
 struct SampleOp {
-  static constexpr std::string_view kName = "sample", kAccess = "rrrww";
+  static constexpr std::string_view kName = "sample";
   template <class T>
   struct Operands {
-    T logits, draws, seen, tokens, log_probs;
+    Read<T> logits, draws, seen;
+    Written<T> tokens, log_probs;
   };
 };
 

@@ -12,6 +12,7 @@ struct Form {
   bool operator==(const Form&) const = default;
 };
 
+// How a weight is multiplied: x * weight^T, dy * weight, or as one of LoRA's two.
 enum class WeightUse : uint8_t { matmul, backward_matmul, low_rank };
 
 }  // namespace lathe

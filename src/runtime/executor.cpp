@@ -50,7 +50,7 @@ std::vector<Instruction> list_instructions(const Program& program, std::byte* ar
       if (value && graph[value].storage == Storage::temporary && !needed[value.id])
         instructions[i].last_uses |= 1u << k;
     }
-    node.each_operand([&](Value value, char) { needed[value.id] = true; });
+    node.each_operand([&](Value value, Access) { needed[value.id] = true; });
   }
   return instructions;
 }
@@ -70,7 +70,7 @@ Executor::Executor(Program program, ParameterStore& store, Trace* trace, std::sp
   loss_sum_ = backend_.allocate(sizeof(float));
   std::vector<bool> bound(graph.values.size());
   for (const Node& node : graph.nodes) {
-    node.each_operand([&](Value value, char) {
+    node.each_operand([&](Value value, Access) {
       if (!bound[value.id]) tensors_[value.id] = bind(value, caches);
       bound[value.id] = true;
     });
@@ -179,7 +179,7 @@ void Executor::run(const Batch& batch, bool ends_step) {
   size_instructions();
   for (size_t i = 0; i < instructions_.size(); ++i) {
     const Instruction& step = instructions_[i];
-    const auto* move = std::get_if<ShardOp>(step.op);
+    const auto* move = step.op->get_if<ShardOp>();
     if (!move && batch.ids.empty()) continue;
     Trace::record(trace_, name_of(*step.op), program_.graph.nodes[i].name, [&] {
       move ? store_.run(*move, by_name<ShardOp, Tensor>(step.operands), ends_step)

@@ -117,7 +117,7 @@ int64_t traffic_per_step(const Program& program, int64_t micro_batches) {
                                                    : 4 * sharding.whole(parameter);
   }
   for (const Node& node : program.graph.nodes) {
-    const auto* move = std::get_if<ShardOp>(&node.op);
+    const auto* move = node.op.get_if<ShardOp>();
     if (move && move->action == ShardOp::Action::gather)
       bytes += micro_batches * program.graph[node.get<ShardOp>().fresh].bytes;
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "ops/parameters/derive.h"
 
 namespace lathe {
 namespace {
@@ -22,7 +23,7 @@ std::vector<ParameterForm> copies_read_by(const Program& program) {
   std::vector<std::vector<Form>> seen(graph.parameters.size());
   std::vector<ParameterForm> copies;
   for (const Node& node : graph.nodes) {
-    node.each_operand([&](Value value, char) {
+    node.each_operand([&](Value value, Access) {
       const ValueInfo& info = graph[value];
       if (info.storage != Storage::parameter ||
           is_master(graph.parameters[info.index], info.form, program.options.sharding))

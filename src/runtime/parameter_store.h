@@ -5,6 +5,7 @@
 
 #include "backends/backend.h"
 #include "graph/program.h"
+#include "ops/parameters/shard.h"
 #include "runtime/shards.h"
 
 namespace lathe {

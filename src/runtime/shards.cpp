@@ -1,5 +1,8 @@
 #include "runtime/shards.h"
 
+#include "ops/nn/add.h"
+#include "ops/parameters/derive.h"
+
 namespace lathe {
 
 Shards::Shards(Backend& backend, Ranks& ranks, size_t parameters)

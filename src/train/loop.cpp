@@ -18,7 +18,7 @@ bool is_due(int64_t step, int64_t every) { return every > 0 && step % every == 0
 TrainingLoop::TrainingLoop(const Parts& parts, TrainPlan plan)
     : p_(parts),
       ranks_(*parts.device.ranks),
-      flops_(flops_of(plan.program)),
+      flops_(flops_of(plan.program.graph)),
       choices_{plan.program.options.capacity.tokens, plan.program.options.recompute,
                plan.program.options.sharding.stage, std::string(name_of(parts.device.compute_dtype))},
       trainer_(parts.device, parts.store, std::move(plan), parts.options.train) {}

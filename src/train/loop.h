@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "core/progress.h"
+#include "graph/flops.h"
 #include "train/checkpoint/resume.h"
 #include "train/log/run_log.h"
 #include "train/trainer.h"

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "ops/parameters/sum.h"
+
 namespace lathe {
 
 Optimizer::Optimizer(DeviceContext& device, ParameterStore& store, const TrainOptions& options)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/parameters/adamw.h"
 #include "runtime/device_context.h"
 #include "runtime/parameter_store.h"
 #include "train/options.h"

@@ -49,8 +49,7 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
   };
   // A recurrence multiplies one row of each sequence at a time, so it needs many of them to run at full
   // speed.
-  const bool recurs =
-      std::any_of(graph.nodes.begin(), graph.nodes.end(), [](const Node& node) { return node.is<LstmOp>(); });
+  const bool recurs = graph.is_recurrent();
   const int64_t wanted = options.max_tokens > 0
                              ? options.max_tokens
                              : std::max(backend.full_speed_tokens(), (recurs ? 64 : 1) * longest);
@@ -90,40 +89,6 @@ void require_fit(const TrainPlan& plan, const DeviceContext& device) {
                      "with a lower --max-tokens."
                    : "Try a lower --max-length and --max-tokens, --recompute, or a smaller model.",
               plan.usable_memory);
-}
-
-Flops flops_of(const Program& program) {
-  const Graph& graph = program.graph;
-  double products = 0, attention = 0;
-  const auto count = [&](std::initializer_list<Value> weights) {
-    for (const Value weight : weights)
-      products += weight ? static_cast<double>(graph.parameters[graph[weight].index].size()) : 0;
-  };
-  for (const Node& node : graph.nodes) {
-    // An FP8 op's operands start with those of the plain one.
-    if ((node.is<LinearOp>() || node.is<Fp8LinearOp>()) && !node.backward) {
-      const auto t = node.get<LinearOp>();
-      if (graph[t.y].rows != Rows::fixed) count({t.weight, t.lora_a, t.lora_b});  // a prompt is not tokens
-    } else if (node.is<LinearBackwardOp>() || node.is<Fp8LinearBackwardOp>()) {
-      const auto t = node.get<LinearBackwardOp>();
-      if (!t.dx || graph[t.dx].rows != Rows::fixed)
-        count({t.weight, t.lora_a, t.lora_b, t.d_weight, t.d_lora_a, t.d_lora_b});
-    } else if (node.is<LstmOp>() && !node.backward) {
-      const auto t = node.get<LstmOp>();
-      count({t.weight_ih, t.weight_hh, t.weight_hr});
-    } else if (node.is<LstmBackwardOp>()) {
-      const auto t = node.get<LstmBackwardOp>();
-      count({t.weight_ih, t.weight_hh, t.weight_hr, t.d_weight_ih, t.d_weight_hh, t.d_weight_hr});
-    } else if (node.is<LinearCrossEntropyOp>()) {
-      const auto t = node.get<LinearCrossEntropyOp>();
-      count({t.weight, t.backward_weight, t.d_weight});
-    } else if (const auto* forward = std::get_if<AttentionOp>(&node.op); forward && !node.backward) {
-      attention += static_cast<double>(forward->heads.query_width());
-    } else if (const auto* backward = std::get_if<AttentionBackwardOp>(&node.op)) {
-      attention += 2 * static_cast<double>(backward->forward.heads.query_width());
-    }
-  }
-  return {2 * products, 2 * attention};
 }
 
 }  // namespace lathe

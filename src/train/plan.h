@@ -30,11 +30,4 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
 // Throws InputError with the bytes needed and the flags that would help.
 void require_fit(const TrainPlan& plan, const DeviceContext& device);
 
-// The arithmetic of training in floating-point operations, leaving out recomputation.
-struct Flops {
-  double per_token = 0;
-  double per_squared_length = 0;  // causal attention, over one sequence
-};
-Flops flops_of(const Program& program);
-
 }  // namespace lathe

@@ -8,6 +8,8 @@
 #include "backends/cuda/backend.h"
 #include "backends/reference/backend.h"
 #include "core/random.h"
+#include "ops/nn/attention.h"
+#include "ops/parameters/derive.h"
 #include "quant/blocks.h"
 
 namespace lathe {
@@ -125,7 +127,7 @@ struct Conformance::Side {
     // As in a program, attention is planned for more sequences than the batch has.
     constexpr int64_t kMostSequences = 16;
     std::vector<Tensor> planned = tensors;
-    if (std::holds_alternative<AttentionOp>(op) || std::holds_alternative<AttentionBackwardOp>(op))
+    if (op.is<AttentionOp>() || op.is<AttentionBackwardOp>())
       planned[1].rows = std::max(planned[1].rows, kMostSequences + 1);
     const Placed workspace = poisoned(backend.workspace_bytes(op, planned, kLimits));
     backend.launch(
@@ -180,7 +182,7 @@ void Conformance::compare(const Op& op, const std::vector<const Operand*>& opera
     Backend& borrowed = *reference;
     reference_.reset(new Side{std::move(reference), borrowed, activation_type()});
   }
-  const std::string_view access = access_of(op);
+  const std::span<const OperandInfo> declared = op.operands();
   const std::vector<Placed> expected = reference_->place_all(operands),
                             actual = subject_->place_all(operands);
   reference_->run(op, expected);
@@ -188,14 +190,14 @@ void Conformance::compare(const Op& op, const std::vector<const Operand*>& opera
   const auto run_and_compare = [&](const std::vector<Placed>& placed) {
     std::vector<std::string> before(placed.size());
     for (size_t i = 0; i < placed.size(); ++i) {
-      if (operands[i] && access[i] == 'r') before[i] = subject_->read(placed[i]);
+      if (operands[i] && declared[i].access == Access::read) before[i] = subject_->read(placed[i]);
     }
     subject_->run(op, placed);
     for (size_t i = 0; i < placed.size(); ++i) {
-      if (!operands[i] || operands[i]->opaque || access[i] == 'o') continue;
+      if (!operands[i] || operands[i]->opaque || declared[i].access == Access::reuse) continue;
       SCOPED_TRACE(testing::Message() << name_of(op) << " operand " << i << ", " << operands[i]->rows << " x "
                                       << operands[i]->cols);
-      if (access[i] == 'r') {
+      if (declared[i].access == Access::read) {
         EXPECT_TRUE(before[i] == subject_->read(placed[i])) << "an input changed";
       } else if (operands[i]->role == Role::index) {
         EXPECT_TRUE(subject_->read(placed[i]) == reference_->read(expected[i])) << "indices differ";
@@ -206,12 +208,14 @@ void Conformance::compare(const Op& op, const std::vector<const Operand*>& opera
     }
   };
   for (size_t i = 0; i < operands.size(); ++i) {
-    if (access[i] != 'o' || !operands[i]) continue;
+    if (declared[i].access != Access::reuse || !operands[i]) continue;
     SCOPED_TRACE("in place");
     std::vector<Placed> overlaid;
     overlaid.reserve(actual.size());
     for (const Placed& operand : actual) overlaid.push_back(subject_->clone(operand));
-    overlaid[access.find('w')] = overlaid[i];
+    size_t written = 0;
+    while (declared[written].access != Access::write) ++written;
+    overlaid[written] = overlaid[i];
     run_and_compare(overlaid);
   }
   run_and_compare(actual);

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/random.h"
+#include "ops/ops.h"
 
 namespace lathe {
 namespace {

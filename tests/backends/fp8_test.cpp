@@ -10,6 +10,10 @@
 #include "backends/small_decoder.h"
 #include "core/error.h"
 #include "core/random.h"
+#include "ops/nn/activation.h"
+#include "ops/nn/norm.h"
+#include "ops/nn/rope.h"
+#include "ops/parameters/derive.h"
 
 namespace lathe {
 namespace {

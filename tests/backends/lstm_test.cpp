@@ -5,6 +5,8 @@
 
 #include "backends/conformance.h"
 #include "core/random.h"
+#include "ops/nn/attention.h"
+#include "ops/nn/lstm.h"
 
 namespace lathe {
 namespace {

@@ -5,6 +5,10 @@
 #include "backends/conformance.h"
 #include "backends/cpu/backend.h"
 #include "core/random.h"
+#include "ops/nn/cross_entropy.h"
+#include "ops/nn/embedding.h"
+#include "ops/nn/linear.h"
+#include "ops/parameters/derive.h"
 #include "quant/blocks.h"
 
 namespace lathe {

@@ -5,6 +5,7 @@
 #include "adapters/adapter.h"
 #include "checkpoints/load.h"
 #include "models/presets.h"
+#include "ops/nn/linear.h"
 #include "support/files.h"
 #include "support/models.h"
 
@@ -113,7 +114,7 @@ TEST_F(Files, LoraOnQueriesAndValuesLeavesKeysAlone) {
   const Model model = load_with_adapter({"", adapter});
   int adapted = 0;
   for (const Node& node : model.graph().nodes) {
-    const auto* linear = std::get_if<LinearOp>(&node.op);
+    const auto* linear = node.op.get_if<LinearOp>();
     if (!linear || linear->lora.slices.empty()) continue;
     ++adapted;
     EXPECT_THAT(linear->lora.slices,

@@ -7,6 +7,8 @@
 #include "backends/host_backend.h"
 #include "data/examples/packing.h"
 #include "lathe/error.h"
+#include "ops/nn/cross_entropy.h"
+#include "ops/nn/linear.h"
 #include "runtime/executor.h"
 #include "runtime/memory_plan.h"
 #include "support/models.h"

@@ -48,7 +48,7 @@ Weights merged(const Graph& graph, Weights weights) {
     };
     const auto t = node.get<LinearOp>();
     const Tensor w = matrix(t.weight), a = matrix(t.lora_a), b = matrix(t.lora_b);
-    const Lora& lora = std::get<LinearOp>(node.op).lora;
+    const Lora& lora = node.op.as<LinearOp>().lora;
     for (int64_t r = 0; r < a.rows; ++r) {
       const LoraSlice& slice = lora.slices[r / lora.rank];
       for (int64_t out = 0; out < slice.width; ++out) {

@@ -62,7 +62,7 @@ class CpuBackend final : public HostBackend {
   int64_t full_speed_tokens() const override { return context_.thread_count() <= 16 ? 512 : 1024; }
 
   int64_t workspace_bytes(const Op& op, std::span<const Tensor> operands, const Limits&) const override {
-    return std::visit(
+    return dispatch(
         [&]<class Kind>(const Kind& kind) { return workspace(kind, by_name<Kind>(operands), context_.simd); },
         op);
   }
@@ -70,7 +70,7 @@ class CpuBackend final : public HostBackend {
   void prepare(std::span<const Instruction> program) override {
     Tensor earlier;
     for (const Instruction& step : program) {
-      if (!std::holds_alternative<LinearOp>(*step.op)) continue;
+      if (!step.op->is<LinearOp>()) continue;
       const Tensor weight = by_name<LinearOp, Tensor>(step.operands).weight;
       if (earlier) context_.lookahead.note(earlier, pieces_of(context_, weight));
       earlier = weight;
@@ -79,7 +79,7 @@ class CpuBackend final : public HostBackend {
 
   void launch(const Op& op, std::span<const Tensor> operands, const Launch& launch) override {
     context_.workspace = static_cast<float*>(launch.workspace);
-    std::visit([&]<class Kind>(const Kind& kind) { cpu::run(kind, by_name<Kind>(operands), context_); }, op);
+    dispatch([&]<class Kind>(const Kind& kind) { cpu::run(kind, by_name<Kind>(operands), context_); }, op);
   }
 
  private:

@@ -3,7 +3,8 @@
 #include <cstdint>
 
 #include "core/dtype.h"
-#include "ops/ops.h"
+#include "ops/nn/activation.h"
+#include "ops/nn/dropout.h"
 
 // The innermost loops, which exist once for each instruction set. They run on one thread and take raw
 // pointers. Strides count elements unless they say otherwise.

@@ -195,7 +195,7 @@ class CudaBackend final : public Backend {
   }
 
   int64_t workspace_bytes(const Op& op, std::span<const Tensor> operands, const Limits&) const override {
-    return std::visit(
+    return dispatch(
         [&]<class Kind>(const Kind& kind) { return workspace(kind, by_name<Kind>(operands), context_); }, op);
   }
 

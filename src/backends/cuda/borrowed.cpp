@@ -32,8 +32,8 @@ void launch_borrowed(const Borrowed& where, const Op& op, std::span<const Tensor
   Context c{.device = gpu.device,
             .stream = static_cast<cudaStream_t>(where.stream),
             .products = gpu.products.get()};
-  const int64_t bytes = std::visit(
-      [&]<class Kind>(const Kind& kind) { return workspace(kind, by_name<Kind>(operands), c); }, op);
+  const int64_t bytes =
+      dispatch([&]<class Kind>(const Kind& kind) { return workspace(kind, by_name<Kind>(operands), c); }, op);
   c.scratch = where.allocate(Context::kScratchBytes + bytes);
   launch_op(op, operands, {static_cast<std::byte*>(c.scratch) + Context::kScratchBytes, limits}, c);
 }

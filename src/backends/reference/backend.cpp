@@ -22,7 +22,7 @@ class ReferenceBackend final : public HostBackend {
   int64_t workspace_bytes(const Op&, std::span<const Tensor>, const Limits&) const override { return 0; }
 
   void launch(const Op& op, std::span<const Tensor> operands, const Launch&) override {
-    std::visit([&]<class Kind>(const Kind& kind) { reference::run(kind, by_name<Kind>(operands)); }, op);
+    dispatch([&]<class Kind>(const Kind& kind) { reference::run(kind, by_name<Kind>(operands)); }, op);
   }
 };
 

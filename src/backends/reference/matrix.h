@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "core/tensor.h"
-#include "ops/dropout.h"
+#include "ops/nn/dropout.h"
 
 namespace lathe::reference {
 

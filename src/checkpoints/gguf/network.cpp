@@ -2,46 +2,24 @@
 #include <cmath>
 
 #include "checkpoints/gguf/gguf_export.h"
+#include "checkpoints/program/serialized_graph.h"
 #include "core/error.h"
+#include "core/json.h"
 #include "core/progress.h"
+#include "models/registry.h"
+#include "ops/parameters/derive.h"
 #include "quant/blocks.h"
 
 namespace lathe {
 namespace {
 
-// By how a module's name ends.
-constexpr std::pair<std::string_view, std::string_view> kModuleNames[] = {
-    {"embed_tokens", "token_embd"},
-    {"model.norm", "output_norm"},
-    {"lm_head", "output"},
-    {"input_layernorm", "attn_norm"},
-    {"q_proj", "attn_q"},
-    {"k_proj", "attn_k"},
-    {"v_proj", "attn_v"},
-    {"q_norm", "attn_q_norm"},
-    {"k_norm", "attn_k_norm"},
-    {"o_proj", "attn_output"},
-    {"post_attention_layernorm", "ffn_norm"},
-    {"gate_proj", "ffn_gate"},
-    {"up_proj", "ffn_up"},
-    {"down_proj", "ffn_down"},
-    {"wte", "token_embd"},
-    {"wpe", "position_embd"},
-    {"ln_f", "output_norm"},
-    {"ln_1", "attn_norm"},
-    {"c_attn", "attn_qkv"},
-    {"attn.c_proj", "attn_output"},
-    {"ln_2", "ffn_norm"},
-    {"c_fc", "ffn_up"},
-    {"mlp.c_proj", "ffn_down"}};
-
 // model.layers.3.mlp.up_proj.weight becomes blk.3.ffn_up.weight
-std::string gguf_name(const std::string& name, const Model& model) {
+std::string gguf_name(const std::string& name, const GgufFamily& family, const Model& model) {
   const std::string module = name.substr(0, name.rfind('.'));
   const size_t dot = module.find_first_of("0123456789") - 1;
   const bool in_block = dot < module.size() && module[dot] == '.';
   const std::string block = in_block ? "blk" + module.substr(dot, module.find('.', dot + 1) + 1 - dot) : "";
-  for (const auto& [ending, theirs] : kModuleNames) {
+  for (const auto& [ending, theirs] : family.names) {
     if (module.ends_with(ending)) return fmt::format("{}{}{}", block, theirs, name.substr(module.size()));
   }
   fail_input("{}: llama.cpp has no place for the tensor {}. Use --format hf.", model.name, name);
@@ -57,35 +35,53 @@ void interleave_halves(std::span<float> values, int64_t head_rows, int64_t cols)
   }
 }
 
+// A program file holds a graph and no description, so the description comes from its config.
+Architecture described(const Model& model, const Config& config) {
+  if (model.architecture.family) return model.architecture;
+  Architecture rebuilt = read_architecture(config);
+  if (serialize_graph(rebuilt) != serialize_graph(model.architecture))
+    refuse_for_gguf(config, "model_type", "expects other layers in such a model");
+  return rebuilt;
+}
+
+// GGUF's keys give one shape for all layers.
+bool have_one_shape(const LayerSpec& a, const LayerSpec& b) {
+  return a.attention.heads == b.attention.heads && a.mlp.width == b.mlp.width &&
+         a.norm.epsilon == b.norm.epsilon;
+}
+
 class NetworkWriter {
  public:
   NetworkWriter(GgufFile& file, const Model& model)
       : file_(file), model_(model), graph_(model.graph()), config_(*model.config, model.name) {
-    const std::string type = config_.text("model_type");
-    family_ = type == "mistral" ? "llama" : type;
-    if (family_ != "llama" && family_ != "qwen2" && family_ != "qwen3" && family_ != "gpt2")
-      refuse("model_type", "has only llama, mistral, qwen2, qwen3 and gpt2 in common with Lathe");
-    heads_ = first<AttentionOp>().heads;
-    width_ = graph_.parameters[model.architecture.embedding].cols;
+    const Architecture architecture = described(model, config_);
+    family_ = architecture.family->gguf;
+    if (family_.architecture.empty()) refuse_family_for_gguf(config_);
+    spec_ = architecture.description.value();
+    heads_ = spec_.layers.front().attention.heads;
   }
 
   void add_shape() {
-    check_parts();
-    const Node& activation = first_node<ActivationOp>();
-    file_.add_text("general.architecture", family_);
-    file_.add_count(key("vocab_size"), model_.architecture.vocabulary());
+    if (family_.check) family_.check(config_, spec_);
+    const LayerSpec& layer = spec_.layers.front();
+    for (const LayerSpec& other : spec_.layers) {
+      if (!have_one_shape(layer, other))
+        refuse_for_gguf(config_, "model_type", "needs all layers to have one shape");
+    }
+    file_.add_text("general.architecture", std::string(family_.architecture));
+    file_.add_count(key("vocab_size"), spec_.vocabulary);
     file_.add_count(key("context_length"), context_length());
-    file_.add_count(key("embedding_length"), width_);
-    file_.add_count(key("feed_forward_length"), graph_[activation.get<ActivationOp>().y].cols);
-    file_.add_count(key("block_count"), std::ssize(attentions()));
+    file_.add_count(key("embedding_length"), spec_.width);
+    file_.add_count(key("feed_forward_length"), layer.mlp.width);
+    file_.add_count(key("block_count"), std::ssize(spec_.layers));
     file_.add_count(key("attention.head_count"), heads_.query);
     file_.add_count(key("attention.head_count_kv"), heads_.key_value);
     file_.add_count(key("attention.key_length"), heads_.width);
     file_.add_count(key("attention.value_length"), heads_.width);
-    file_.add_real(
-        key(family_ == "gpt2" ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon"),
-        first<NormOp>().epsilon);
-    if (family_ != "gpt2") add_rope();
+    file_.add_real(key(layer.norm.kind == NormKind::layer ? "attention.layer_norm_epsilon"
+                                                          : "attention.layer_norm_rms_epsilon"),
+                   layer.norm.epsilon);
+    if (spec_.rope) add_rope(*spec_.rope);
   }
 
   void add_tensors(std::optional<DType> dtype, ParameterReader read, Backend& host) {
@@ -95,14 +91,14 @@ class NetworkWriter {
       const Parameter& parameter = graph_.parameters[index];
       const bool is_vector = parameter.role == Parameter::Role::vector;
       for (const Piece& piece : parameter.pieces) {
-        const std::string name = gguf_name(piece.name, model_);
-        const DType type = is_vector || name.starts_with("position_embd")
+        const std::string name = gguf_name(piece.name, family_, model_);
+        const DType type = is_vector || parameter.role == Parameter::Role::position_embedding
                                ? DType::f32
                                : parameter.quantized.value_or(dtype.value_or(parameter.stored));
         const bool rotated = name.find(".attn_q.") != name.npos || name.find(".attn_k.") != name.npos;
-        const int64_t head_rows = family_ == "llama" && rotated ? heads_.width : 0;
+        const int64_t head_rows = family_.interleaves_rope && rotated ? heads_.width : 0;
         const auto values = [=, &parameter, &piece, &host]() -> const void* {
-          // A piece is whole rows of a matrix, or a stretch of a vector.
+          // A piece is whole rows of a matrix, or a range of a vector.
           const std::span<float> own(&last->values(index)[piece.row * parameter.cols + piece.col],
                                      piece.rows * piece.cols);
           if (head_rows > 0) interleave_halves(own, head_rows, is_vector ? 1 : piece.cols);
@@ -120,53 +116,14 @@ class NetworkWriter {
   }
 
  private:
-  std::string key(const char* name) const { return family_ + "." + name; }
-
-  [[noreturn]] void refuse(const char* setting, const char* reason) const {
-    config_.refuse(setting, fmt::format("llama.cpp {}. Use --format hf.", reason));
-  }
-
-  template <class Kind>
-  const Node& first_node() const {
-    for (const Node& node : graph_.nodes) {
-      if (node.is<Kind>()) return node;
-    }
-    refuse("model_type", "expects other layers in such a model");
-  }
-
-  template <class Kind>
-  const Kind& first() const {
-    return std::get<Kind>(first_node<Kind>().op);
-  }
-
-  std::vector<AttentionOp> attentions() const {
-    std::vector<AttentionOp> ops;
-    for (const Node& node : graph_.nodes) {
-      if (const auto* op = std::get_if<AttentionOp>(&node.op)) ops.push_back(*op);
-    }
-    return ops;
-  }
-
-  void check_parts() const {
-    const Activation activation = first<ActivationOp>().function;
-    if (family_ == "gpt2") {
-      if (activation != Activation::gelu_tanh) refuse("activation_function", "runs GPT-2 with gelu_new only");
-      if (!config_.flag("scale_attn_weights", true)) refuse("scale_attn_weights", "always scales attention");
-      if (config_.flag("scale_attn_by_inverse_layer_idx", false))
-        refuse("scale_attn_by_inverse_layer_idx", "scales attention alike in every layer");
-    } else if (activation != Activation::silu) {
-      refuse("hidden_act", "runs this family with silu only");
-    }
-    if (family_ == "qwen2" && heads_.query_width() != width_)
-      refuse("head_dim", "needs Qwen2's heads to fill the hidden size");
-    if (family_ == "qwen3" && config_.flag("attention_bias", false))
-      refuse("attention_bias", "runs Qwen3 without biases");
-  }
+  std::string key(const char* name) const { return fmt::format("{}.{}", family_.architecture, name); }
 
   // llama.cpp has no sliding window for these families. None is needed in a context that fits in it.
   int64_t context_length() const {
     int64_t length = model_.architecture.context_length;
-    for (const AttentionOp& op : attentions()) length = op.window > 0 ? std::min(length, op.window) : length;
+    for (const LayerSpec& layer : spec_.layers) {
+      if (layer.attention.window > 0) length = std::min(length, layer.attention.window);
+    }
     if (length < model_.architecture.context_length) {
       warn(fmt::format(
           "llama.cpp ignores sliding_window, so the file gives the context length as {0}. Past {0} "
@@ -176,17 +133,16 @@ class NetworkWriter {
     return length;
   }
 
-  void add_rope() {
+  void add_rope(const RopeTableOp& op) {
     const char* section = config_.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters";
     const Config rope = config_.section(section);
-    const auto& op = first<RopeTableOp>();
     const double theta = rope.number("rope_theta", config_.number("rope_theta", 10000));
     const std::string type = rope.text("rope_type", rope.text("type", "default"));
     file_.add_count(key("rope.dimension_count"), heads_.width);
     file_.add_real(key("rope.freq_base"), theta);
     if (type == "default") return;
 
-    // llama.cpp's YaRN has the usual settings only, and a gain of its own.
+    // llama.cpp's YaRN has the usual settings only, and an attention factor of its own.
     const bool usual_yarn = type == "yarn" && rope.has("factor") && rope.number("factor") >= 1 &&
                             rope.flag("truncate", true) && rope.number("beta_fast", 32) == 32 &&
                             rope.number("beta_slow", 1) == 1;
@@ -195,7 +151,8 @@ class NetworkWriter {
       file_.add_text(key("rope.scaling.type"), type);
       file_.add_real(key("rope.scaling.factor"), rope.number("factor"));
     } else {
-      if (family_ != "llama") refuse(section, "scales this family's positions only by linear and usual yarn");
+      if (!family_.reads_rope_freqs)
+        refuse_for_gguf(config_, section, "scales this family's positions only by linear and usual yarn");
       add_rope_divisors(op, theta);
     }
     if (usual_yarn) {
@@ -223,9 +180,9 @@ class NetworkWriter {
   const Model& model_;
   const Graph& graph_;
   const Config config_;
-  std::string family_;
+  GgufFamily family_;
+  DecoderSpec spec_;
   Heads heads_;
-  int64_t width_ = 0;
 };
 
 }  // namespace

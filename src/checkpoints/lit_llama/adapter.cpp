@@ -20,8 +20,7 @@ constexpr std::string_view kBlockPrefix = "transformer.h.";
 
 Heads heads_of(const Graph& base, const Path& file) {
   for (const Node& node : base.nodes) {
-    if (const auto* attention = std::get_if<AttentionOp>(&node.op);
-        attention && attention->heads.width % 2 == 0)
+    if (const auto* attention = node.op.get_if<AttentionOp>(); attention && attention->heads.width % 2 == 0)
       return attention->heads;
   }
   fail_input("{}: is an adapter for a LLaMA, and the model is not one. Name its base with --model.",

@@ -6,7 +6,7 @@
 
 #include "models/weights.h"
 
-// Between the tensors of Meta and lit-llama and those of transformers. The first two turn the neighbouring
+// Between the tensors of Meta and lit-llama and those of transformers. The first two rotate the neighbouring
 // channels of a head together, where transformers pairs a head's halves.
 namespace lathe {
 

@@ -31,7 +31,7 @@ Json settings_of(const Config& params) {
   // Llama 3.1, Llama 3 and Code Llama. Nothing tells Llama 2, which has 4096, from the first.
   const int64_t context = is_scaled ? 131072 : theta == 5e5 ? 8192 : theta == 1e6 ? 16384 : 2048;
   Json settings{{"hidden_size", params.count("dim")},
-                {"num_hidden_layers", read_layer_count(params, "n_layers")},
+                {"num_hidden_layers", params.layer_count("n_layers")},
                 {"num_key_value_heads", params.count("n_kv_heads", params.count("n_heads"))},
                 {"max_position_embeddings", params.count("max_seq_len", context)},
                 {"rms_norm_eps", params.number("norm_eps", 1e-5)},

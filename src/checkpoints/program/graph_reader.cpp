@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "graph/builder.h"
+#include "models/config.h"
 
 namespace lathe {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 // Far above any real model, and low enough that no product of sizes overflows.
 constexpr int64_t kMostInstructions = 100000, kMostBlocks = 4096, kMostSlices = 64, kWidest = 1 << 24;
 
-// Builds the graph with the words that models use, so that every result has the width that its operands
+// Builds the graph with the builder that models use, so that every result has the width that its operands
 // imply.
 class GraphReader {
  public:
@@ -36,13 +37,14 @@ class GraphReader {
       if (!results_[i].is_read)
         fail_input("{}: nothing reads instruction {}. Export the model again.", file_, i);
     }
-    if (!words_ || a_.graph.parameters[*words_].rows != a_.vocabulary() || !has_history_) {
+    if (!token_embedding_ || a_.graph.parameters[*token_embedding_].rows != a_.vocabulary() ||
+        !has_history_) {
       fail_input(
           "{}: a program needs attention or an LSTM, and an embedding with a row for each logit. Export the "
           "model again.",
           file_);
     }
-    a_.embedding = *words_;
+    a_.embedding = *token_embedding_;
     return std::move(a_);
   }
 
@@ -94,8 +96,8 @@ class GraphReader {
       a_.context_is_hard_limit = true;
       return embedding(s, rows, Input::positions);
     }
-    if (c.text("of") != "ids" || words_) c.refuse("of", "expected positions, or ids once.");
-    return embedding(s, *(words_ = rows), Input::ids);
+    if (c.text("of") != "ids" || token_embedding_) c.refuse("of", "expected positions, or ids once.");
+    return embedding(s, *(token_embedding_ = rows), Input::ids);
   }
 
   Value build_linear(const Config& c, const Json& line, const Scope& s) {
@@ -181,7 +183,7 @@ class GraphReader {
   const std::string file_;
   std::vector<Result> results_;
   std::map<std::string, int32_t> tables_;
-  std::optional<int32_t> words_;
+  std::optional<int32_t> token_embedding_;
   bool has_history_ = false;
 };
 

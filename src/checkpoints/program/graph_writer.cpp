@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "graph/passes/adapt.h"
+#include "ops/ops.h"
 
 namespace lathe {
 namespace {
@@ -29,22 +30,24 @@ class GraphWriter {
 
   Json run() {
     Json instructions = Json::array();
-    // The last two nodes pick the scored rows and multiply them by the head.
-    const std::span<const Node> body = std::span(g_.nodes).first(g_.nodes.size() - 2);
-    for (const Node& node : body) {
+    // One instruction stands for the two nodes that pick the scored rows and multiply them by the head.
+    const Node& head = g_.nodes[g_.producer_of(g_.output)];
+    const Node& scored = g_.nodes[g_.producer_of(head.get<LinearOp>().x)];
+    for (const Node& node : g_.nodes) {
+      if (&node == &head || &node == &scored) continue;
       Json line{{"op", name_of(node.op)}, {"scope", node.name}};
       if (node.block >= 0) line["block"] = node.block;
       line.update(
-          std::visit([&]<class Kind>(const Kind& op) { return this->entry(op, node.get<Kind>()); }, node.op));
-      node.each_operand([&](Value value, char access) {
-        if (access == 'w') numbers_[value.id] = instructions.size();
+          dispatch([&]<class Kind>(const Kind& op) { return this->entry(op, node.get<Kind>()); }, node.op));
+      node.each_operand([&](Value value, Access access) {
+        if (access == Access::write) numbers_[value.id] = instructions.size();
       });
       instructions.push_back(std::move(line));
     }
     instructions.push_back({{"op", "logits"},
-                            {"scope", g_.nodes.back().name},
-                            {"x", number(g_.nodes[body.size()].get<EmbeddingOp>().table)},
-                            {"table", table_entry(g_.nodes.back().get<LinearOp>().weight)}});
+                            {"scope", head.name},
+                            {"x", number(scored.get<EmbeddingOp>().table)},
+                            {"table", table_entry(head.get<LinearOp>().weight)}});
     return instructions;
   }
 

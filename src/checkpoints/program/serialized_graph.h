@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "core/json_fwd.h"
 #include "models/architecture.h"
 
 // A model's instructions as JSON, for program files. They say nothing of a device, a batch or a length. Each

@@ -104,12 +104,13 @@ Compiled compile_for(const ExplainOptions& o, Model& model, const DeviceContext&
 
 std::string results_of(const Graph& graph, const Node& node) {
   std::string text;
-  node.each_operand([&](Value value, char access) {
+  node.each_operand([&](Value value, Access access) {
     const ValueInfo& info = graph[value];
     const std::string rows = info.rows == Rows::fixed    ? std::to_string(info.fixed_rows)
                              : info.rows == Rows::scored ? "scored"
                                                          : "tokens";
-    if (access == 'w') text += fmt::format(" {}[{}, {}]", name_of(info.form.dtype), rows, info.cols);
+    if (access == Access::write)
+      text += fmt::format(" {}[{}, {}]", name_of(info.form.dtype), rows, info.cols);
   });
   return text;
 }

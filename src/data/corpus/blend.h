@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "ops/sample.h"
+
 namespace lathe {
 
 // Deals an endless run of samples to members in proportion to their weights, with no table of the order.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "ops/nn/linear.h"
 
 namespace lathe {
 namespace {

@@ -63,7 +63,7 @@ void plan_arena(Program& program, const Backend& backend) {
   const Graph& graph = program.graph;
   std::vector<size_t> last_use(graph.values.size());
   for (size_t i = 0; i < graph.nodes.size(); ++i)
-    graph.nodes[i].each_operand([&](Value value, char) { last_use[value.id] = i; });
+    graph.nodes[i].each_operand([&](Value value, Access) { last_use[value.id] = i; });
   last_use[graph.output.id] = graph.nodes.size();
 
   Arena arena;
@@ -72,25 +72,27 @@ void plan_arena(Program& program, const Backend& backend) {
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
     const Node& node = graph.nodes[i];
     Value spent;  // an operand that this instruction may write over, and that nothing needs afterwards
-    node.each_operand([&](Value value, char access) {
+    node.each_operand([&](Value value, Access access) {
       const bool appears_once = std::count(node.operands.begin(), node.operands.end(), value) == 1;
-      if (access == 'o' && held[value.id] > 0 && last_use[value.id] == i && appears_once) spent = value;
-      if (access != 'w') return;
+      if (access == Access::reuse && held[value.id] > 0 && last_use[value.id] == i && appears_once)
+        spent = value;
+      if (access != Access::write) return;
       if (spent) {
         program.offsets[value.id] = program.offsets[spent.id];
         held[value.id] = std::exchange(held[spent.id], 0);
         spent = {};
       } else {
         const ValueInfo& info = graph[value];
-        const int64_t dense = info.row_count(program.options.capacity) * info.cols * size_of(info.form.dtype);
-        held[value.id] = round_up(info.bytes > 0 ? info.bytes : dense, kAlignment);
+        const int64_t elements = info.row_count(program.options.capacity) * info.cols;
+        held[value.id] =
+            round_up(info.bytes > 0 ? info.bytes : elements * size_of(info.form.dtype), kAlignment);
         program.offsets[value.id] = arena.take(held[value.id]);
       }
     });
     const int64_t workspace = workspace_of(program, node, backend);
     program.workspaces.push_back(arena.take(workspace));
     arena.give_back(program.workspaces.back(), workspace);
-    node.each_operand([&](Value value, char) {
+    node.each_operand([&](Value value, Access) {
       if (last_use[value.id] == i)
         arena.give_back(program.offsets[value.id], std::exchange(held[value.id], 0));
     });

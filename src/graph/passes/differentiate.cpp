@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "graph/passes/passes.h"
+#include "ops/ops.h"
 
 namespace lathe {
 namespace {
@@ -17,11 +18,11 @@ class Differentiator {
 
   void run() {
     for (size_t i = 0; i < g_.nodes.size(); ++i) {
-      g_.nodes[i].each_operand([&](Value value, char access) {
-        if (access != 'w') waiting_[i] = waiting_[i] || varies(value);
+      g_.nodes[i].each_operand([&](Value value, Access access) {
+        if (access != Access::write) waiting_[i] = waiting_[i] || varies(value);
       });
-      g_.nodes[i].each_operand([&](Value value, char access) {
-        if (access == 'w') varies_[value.id] = waiting_[i];
+      g_.nodes[i].each_operand([&](Value value, Access access) {
+        if (access == Access::write) varies_[value.id] = waiting_[i];
       });
     }
     for (size_t i = g_.nodes.size(); i-- > 0;) visit(i);
@@ -36,7 +37,7 @@ class Differentiator {
     if (!waiting_[index]) return;
     waiting_[index] = false;
     Node* const outer = std::exchange(node_, &g_.nodes[index]);
-    std::visit([&]<class Kind>(const Kind& op) { this->rule(op, node_->get<Kind>()); }, Op(node_->op));
+    dispatch([&]<class Kind>(const Kind& op) { this->rule(op, node_->get<Kind>()); }, Op(node_->op));
     node_ = outer;
   }
 

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/progress.h"
 #include "ops/fp8.h"
+#include "ops/ops.h"
 
 namespace lathe {
 namespace {
@@ -21,7 +22,7 @@ void note_once(const std::string& message) {
 }
 
 template <class Kind>
-constexpr bool kCanCast = std::is_constructible_v<Op, CastingOp<Kind>>;
+constexpr bool kCanCast = AllOps::kHas<CastingOp<Kind>>;
 
 class Fp8Pass {
  public:
@@ -46,7 +47,7 @@ class Fp8Pass {
 
  private:
   // A backward node may lack its weight, but not both that and the weight's gradient, unless it has no large
-  // product at all.
+  // matmul at all.
   bool suits(const Node& node, Value weight) {
     if (node.block < 0 || !weight) return false;
     const Parameter& parameter = g_.parameters[g_[weight].index];
@@ -64,7 +65,7 @@ class Fp8Pass {
     g_[t.weight].form = kFp8Weight;
     const Fp8<Value> x = read_as(DType::e4m3, t.x, true, false);
     if (!t.lora_a) t.x = {};
-    node = node.with(Fp8LinearOp{std::get<LinearOp>(node.op)}, {t, x});
+    node = node.with(Fp8LinearOp{node.op.as<LinearOp>()}, {t, x});
   }
 
   void convert_backward(Node& node) {
@@ -75,7 +76,7 @@ class Fp8Pass {
     const Fp8<Value> dy = read_as(DType::e5m2, t.dy, true, static_cast<bool>(t.d_weight));
     if (!t.d_lora_a) t.x = {};
     if (!t.lora_a && !t.d_bias) t.dy = {};
-    node = node.with(Fp8LinearBackwardOp{std::get<LinearBackwardOp>(node.op)}, {t, x, dy});
+    node = node.with(Fp8LinearBackwardOp{node.op.as<LinearBackwardOp>()}, {t, x, dy});
   }
 
   // The parts of a value's cast that one reader wants. All readers share one cast.
@@ -97,15 +98,15 @@ class Fp8Pass {
   void insert_casts() {
     std::vector<bool> is_read(g_.values.size());
     for (const Node& node : g_.nodes) {
-      node.each_operand([&](Value value, char access) {
-        if (access != 'w') is_read[value.id] = true;
+      node.each_operand([&](Value value, Access access) {
+        if (access != Access::write) is_read[value.id] = true;
       });
     }
     for (const Node& node : std::exchange(g_.nodes, {})) {
       g_.nodes.push_back(node);
-      std::visit([&](const auto& op) { this->fold_cast(op, node, is_read); }, node.op);
-      node.each_operand([&](Value value, char access) {
-        if (access == 'w' && casts_.contains(value.id))
+      dispatch([&](const auto& op) { this->fold_cast(op, node, is_read); }, node.op);
+      node.each_operand([&](Value value, Access access) {
+        if (access == Access::write && casts_.contains(value.id))
           g_.nodes.push_back(node.with(Fp8CastOp{}, {value, casts_[value.id]}));
       });
     }

@@ -1,5 +1,8 @@
 #include "graph/passes/passes.h"
 
+#include "ops/nn/add.h"
+#include "ops/nn/norm.h"
+
 namespace lathe {
 
 void fuse(Graph& graph) {
@@ -10,8 +13,7 @@ void fuse(Graph& graph) {
       const auto add = fused.back().get<AddOp>();
       const auto norm = node.get<NormOp>();
       if (norm.x == add.y) {
-        fused.back() =
-            node.with(std::get<NormOp>(node.op), {add.b, add.a, norm.weight, norm.bias, add.y, norm.y});
+        fused.back() = node.with(node.op.as<NormOp>(), {add.b, add.a, norm.weight, norm.bias, add.y, norm.y});
         continue;
       }
     }

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "graph/passes/adapt.h"
+#include "ops/ops.h"
 
 namespace lathe {
 namespace {
@@ -70,7 +71,7 @@ class AdapterPass {
 
   // The prompt goes through the projection that made the queries, keys and values, with no norm and no RoPE.
   void add_attention(const Node& node) {
-    const AttentionOp op = std::get<AttentionOp>(node.op);
+    const AttentionOp op = node.op.as<AttentionOp>();
     auto t = node.get<AttentionOp>();
     if (!last_.node.is<LinearOp>() || g_[last_.node.get<LinearOp>().y].cols != op.heads.total_width())
       fail_input("{}: no linear layer makes its keys and values, so it cannot take a prompt.", node.name);

@@ -15,8 +15,8 @@ struct PromptPlan {
 // The layers that can take a prompt.
 int64_t attention_layers(const Graph& graph);
 
-// Adds parameters under the names that models/adapter_files.h lists. If they are not trained, the norms' are
-// new ones with the names of the old, so that several adapters can share a base.
+// Adds parameters under the names that adapters/adapter_files.h lists. If they are not trained, the norms'
+// are new ones with the names of the old, so that several adapters can share a base.
 void add_llama_adapter(Graph& graph, const PromptPlan& plan);
 
 }  // namespace lathe

@@ -14,9 +14,11 @@ void fuse(Graph& graph);
 // Appends backward nodes, along the paths that lead to a trained parameter only.
 void differentiate(Graph& graph);
 
+// Activation checkpointing: backward computes values again, so that forward need not keep them.
 void recompute(Graph& graph, Recompute level);
 
-// Sets the arithmetic of products, the type of every temporary, and the form in which each parameter is read.
+// Sets the compute dtype of matmuls, the type of every temporary, and the form in which each parameter is
+// read.
 void choose_precision(Graph& graph, const CompileOptions& options, const Backend& backend);
 
 // On many ranks, starts to sum each gradient after its last writer. What the ranks split becomes a temporary

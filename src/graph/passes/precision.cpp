@@ -1,5 +1,7 @@
 #include "graph/passes/fp8.h"
 #include "graph/passes/passes.h"
+#include "ops/nn/attention.h"
+#include "ops/nn/embedding.h"
 #include "quant/blocks.h"
 #include "quant/fp8.h"
 
@@ -22,6 +24,30 @@ void share_tied_copies(Graph& graph, const Sharding& sharding) {
   }
 }
 
+// The form in which an operand of this role reads a parameter, or nothing if it reads it as it is stored.
+std::optional<Form> form_for(OperandRole role, const Parameter& parameter, const CompileOptions& options,
+                             const Backend& backend) {
+  const auto for_matmul = [&](WeightUse use) {
+    Form form = backend.weight_form(use, parameter.held_type(), outside_fp8(options.compute_dtype));
+    if (!options.pack_weights) form.layout = Layout::plain;
+    return form;
+  };
+  const DType activation = backend.activation_type(options.compute_dtype);
+  switch (role) {
+    case OperandRole::weight: return for_matmul(WeightUse::matmul);
+    case OperandRole::backward_weight: return for_matmul(WeightUse::backward_matmul);
+    case OperandRole::low_rank_weight: return for_matmul(WeightUse::low_rank);
+    case OperandRole::recurrent_weight: return backend.weight_form(WeightUse::matmul, activation, activation);
+    case OperandRole::backward_recurrent_weight:
+      return backend.weight_form(WeightUse::backward_matmul, activation, activation);
+    case OperandRole::table:
+      // A quantized table is read in the head's form, so that a tied head needs no second copy.
+      if (is_quantized(parameter.held_type())) return for_matmul(WeightUse::matmul);
+      return {};
+    default: return {};
+  }
+}
+
 }  // namespace
 
 void choose_precision(Graph& graph, const CompileOptions& options, const Backend& backend) {
@@ -30,51 +56,20 @@ void choose_precision(Graph& graph, const CompileOptions& options, const Backend
   for (ValueInfo& value : graph.values) {
     if ((value.storage == Storage::cache || value.storage == Storage::temporary) && !value.always_f32)
       value.form = {activation};
-    // Gains and biases are read in f32, and embeddings as they are stored.
-    if (value.storage == Storage::parameter &&
-        graph.parameters[value.index].role == Parameter::Role::matrix) {
+    // Norm weights and biases are read in f32, and embeddings as they are stored.
+    if (value.storage == Storage::parameter && graph.parameters[value.index].is_base_matrix())
       value.form = {graph.parameters[value.index].held_type()};
-    }
   }
-
-  const auto choose = [&](Value weight, WeightUse use) {
-    if (!weight) return;
-    Form& form = graph[weight].form;
-    form = backend.weight_form(use, graph.parameters[graph[weight].index].held_type(), compute_dtype);
-    if (!options.pack_weights) form.layout = Layout::plain;
-  };
-  const auto choose_for_linear = [&](LinearOp& op, const auto& t, WeightUse use) {
-    op.compute_dtype = compute_dtype;
-    choose(t.weight, use);
-    choose(t.lora_a, WeightUse::low_rank);
-    choose(t.lora_b, WeightUse::low_rank);
-  };
-  const auto choose_for_lstm = [&](LstmOp& op, const auto& t, WeightUse use) {
-    op.compute_dtype = compute_dtype;
-    choose(t.weight_ih, use);
-    for (const Value weight : {t.weight_hh, t.weight_hr}) {
-      if (weight) graph[weight].form = backend.weight_form(use, activation, activation);
-    }
-  };
   for (Node& node : graph.nodes) {
-    if (auto* linear = std::get_if<LinearOp>(&node.op)) {
-      choose_for_linear(*linear, node.get<LinearOp>(), WeightUse::matmul);
-    } else if (auto* backward = std::get_if<LinearBackwardOp>(&node.op)) {
-      choose_for_linear(backward->forward, node.get<LinearBackwardOp>(), WeightUse::backward_matmul);
-    } else if (auto* lstm = std::get_if<LstmOp>(&node.op)) {
-      choose_for_lstm(*lstm, node.get<LstmOp>(), WeightUse::matmul);
-    } else if (auto* lstm_backward = std::get_if<LstmBackwardOp>(&node.op)) {
-      choose_for_lstm(lstm_backward->forward, node.get<LstmBackwardOp>(), WeightUse::backward_matmul);
-    } else if (node.is<EmbeddingOp>() && is_quantized(graph[node.get<EmbeddingOp>().table].form.dtype)) {
-      choose(node.get<EmbeddingOp>().table, WeightUse::matmul);  // so a tied head needs no second copy
-    } else if (auto* cached = std::get_if<CachedAttentionOp>(&node.op)) {
+    node.op.set_compute_dtype(compute_dtype);
+    node.each_role([&](Value value, OperandRole role) {
+      ValueInfo& info = graph[value];
+      if (info.storage != Storage::parameter) return;
+      info.form = form_for(role, graph.parameters[info.index], options, backend).value_or(info.form);
+    });
+    if (const auto* cached = node.op.get_if<CachedAttentionOp>())
       graph[node.get<CachedAttentionOp>().cache].form = {
           backend.cache_type(cached->attention.heads, compute_dtype)};
-    } else if (auto* loss = std::get_if<LinearCrossEntropyOp>(&node.op)) {
-      loss->compute_dtype = compute_dtype;
-      choose(node.get<LinearCrossEntropyOp>().weight, WeightUse::matmul);
-      choose(node.get<LinearCrossEntropyOp>().backward_weight, WeightUse::backward_matmul);
-    }
   }
   share_tied_copies(graph, options.sharding);
   if (is_fp8(options.compute_dtype)) multiply_in_fp8(graph, options);

@@ -8,38 +8,25 @@
 namespace lathe {
 namespace {
 
-// The narrowest type in which `node` should read `weight`.
-DType narrowest_type(const Graph& graph, const Node& node, Value weight, DType wanted) {
-  // The head's errors go straight into the logits, and an embedding costs no time.
-  if (node.is<LinearOp>() && node.get<LinearOp>().weight == weight)
-    return node.get<LinearOp>().y == graph.output ? DType::int8 : wanted;
-  if (node.is<EmbeddingOp>()) {
-    const ValueInfo& ids = graph[node.get<EmbeddingOp>().ids];
-    if (ids.storage == Storage::input && static_cast<Input>(ids.index) == Input::ids) return DType::int8;
+std::optional<DType> quantized_type(Parameter::Role role, DType wanted) {
+  switch (role) {
+    case Parameter::Role::linear: return wanted;
+    // The head's errors go straight into the logits, and an embedding costs no time.
+    case Parameter::Role::head:
+    case Parameter::Role::token_embedding: return DType::int8;
+    default: return {};
   }
-  return DType::f32;
 }
 
 }  // namespace
 
 void quantize(Graph& graph, DType type) {
-  // Each parameter takes the widest type that one of its readers asks for.
-  std::vector<DType> types(graph.parameters.size(), type);
-  for (const Node& node : graph.nodes) {
-    node.each_operand([&](Value value, char) {
-      if (graph[value].storage != Storage::parameter) return;
-      DType& chosen = types[graph[value].index];
-      const DType narrowest = narrowest_type(graph, node, value, type);
-      if (chosen == DType::int4 || narrowest == DType::f32) chosen = narrowest;
-    });
-  }
-
   std::vector<const Parameter*> uneven;
-  for (size_t i = 0; i < types.size(); ++i) {
-    Parameter& parameter = graph.parameters[i];
-    if (parameter.role != Parameter::Role::matrix || parameter.trained || !is_quantized(types[i])) continue;
+  for (Parameter& parameter : graph.parameters) {
+    const std::optional<DType> chosen = quantized_type(parameter.role, type);
+    if (parameter.trained || !chosen) continue;
     if (parameter.cols % kBlockWidth == 0) {
-      parameter.quantized = types[i];
+      parameter.quantized = chosen;
     } else {
       uneven.push_back(&parameter);
     }

@@ -1,9 +1,13 @@
 #include "graph/passes/passes.h"
 
+#include "ops/nn/add.h"
+#include "ops/nn/norm.h"
+
 namespace lathe {
 namespace {
 
-// Puts copies of forward nodes just before the backward nodes that need their results.
+// Activation checkpointing. Puts copies of forward nodes just before the backward nodes that need their
+// results.
 class Recomputer {
  public:
   Recomputer(Graph& graph, Recompute level)
@@ -20,8 +24,8 @@ class Recomputer {
         append(node);
         continue;
       }
-      node.each_operand([&](Value value, char access) {
-        if (access == 'w') producers_[value.id] = &node;
+      node.each_operand([&](Value value, Access access) {
+        if (access == Access::write) producers_[value.id] = &node;
       });
       g_.nodes.push_back(node);
     }
@@ -34,8 +38,7 @@ class Recomputer {
     const Node* producer = producers_[value.id];
     if (block_of(value) < 0 || block_of(value) != user_block) return true;
     const bool is_sum = producer->is<NormOp>() && producer->get<NormOp>().sum == value;
-    if (level_ == Recompute::cheap)
-      return is_sum || !(producer->is<NormOp>() || producer->is<ActivationOp>() || producer->is<RescaleOp>());
+    if (level_ == Recompute::cheap) return is_sum || !producer->op.is_cheap();
     // The sum that opens a block is one tensor to keep; its two terms would be two.
     return is_sum && block_of(producer->get<NormOp>().residual) != user_block;
   }
@@ -45,16 +48,15 @@ class Recomputer {
     if (!producer.is<NormOp>() || !producer.get<NormOp>().sum) return producer;
     const auto t = producer.get<NormOp>();
     if (value == t.sum) return producer.with(AddOp{}, {t.residual, t.x, t.sum});
-    return producer.with(std::get<NormOp>(producer.op),
+    return producer.with(producer.op.as<NormOp>(),
                          {.x = t.sum, .weight = t.weight, .bias = t.bias, .y = t.y});
   }
 
   void append(Node node) {
-    const std::string_view access = access_of(node.op);
-    for (size_t i = 0; i < access.size(); ++i) {
+    for (size_t i = 0; i < node.operands.size(); ++i) {
       Value& value = node.operands[i];
       if (!value) continue;
-      if (access[i] == 'w') {
+      if (node.op.operands()[i].access == Access::write) {
         const Value forward = value;
         if (producers_[forward.id]) value = copies_[forward.id] = g_.like(forward);
       } else if (!is_kept(value, node.block)) {
@@ -62,6 +64,7 @@ class Recomputer {
         value = copies_[value.id];
       }
     }
+    node.recomputed = !node.backward;
     node.backward = true;
     g_.nodes.push_back(std::move(node));
   }

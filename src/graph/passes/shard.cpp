@@ -1,6 +1,8 @@
 #include <map>
 
 #include "graph/passes/passes.h"
+#include "ops/parameters/derive.h"
+#include "ops/parameters/shard.h"
 
 namespace lathe {
 namespace {
@@ -17,11 +19,11 @@ class Sharder {
     std::vector<size_t> readers;
     for (size_t i = 0; i < original_.size(); ++i) {
       if (!passing_weights(original_[i]).empty()) readers.push_back(i);
-      original_[i].each_operand([&](Value value, char) {
+      original_[i].each_operand([&](Value value, Access) {
         if (g_[value].storage == Storage::gradient) last_writer_[g_[value].index] = i;
       });
     }
-    // The weights of the next instruction that needs any travel while this one computes.
+    // The weights of the next instruction that needs any are gathered while this one computes.
     auto reader = readers.begin();
     Buffers coming = readers.empty() ? Buffers() : start_gathers(original_[*reader]);
     for (size_t i = 0; i < original_.size(); ++i) {

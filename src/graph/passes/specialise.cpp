@@ -1,16 +1,15 @@
 #include <numeric>
 
 #include "graph/passes/passes.h"
+#include "ops/nn/attention.h"
+#include "ops/nn/cross_entropy.h"
+#include "ops/nn/linear.h"
+#include "ops/nn/lstm.h"
+#include "ops/nn/rescale.h"
+#include "ops/parameters/sum.h"
 
 namespace lathe {
 namespace {
-
-template <class Kind>
-void drop_row_keys(Node& node, const Kind& without_dropout) {
-  auto t = node.get<Kind>();
-  t.row_keys = {};
-  node = node.with(without_dropout, t);
-}
 
 void remove_dropout(Graph& graph) {
   std::vector<int32_t> stand_in(graph.values.size());
@@ -20,13 +19,9 @@ void remove_dropout(Graph& graph) {
       if (value) value.id = stand_in[value.id];
     }
     if (node.is<DropoutOp>()) stand_in[node.get<DropoutOp>().y.id] = node.get<DropoutOp>().x.id;
-    if (auto* op = std::get_if<AttentionOp>(&node.op)) {
-      op->dropout = {};
-      drop_row_keys(node, *op);
-    }
-    if (auto* op = std::get_if<LinearOp>(&node.op)) {
-      op->lora.dropout = {};
-      drop_row_keys(node, *op);
+    node.op.disable_dropout();
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      if (node.op.operands()[i].role == OperandRole::dropout_keys) node.operands[i] = {};
     }
   }
   std::erase_if(graph.nodes, [](const Node& node) { return node.is<DropoutOp>(); });
@@ -44,7 +39,7 @@ void keep_history_in_cache(Graph& graph) {
   };
   for (Node& node : graph.nodes) {
     if (node.is<AttentionOp>()) {
-      const AttentionOp op = std::get<AttentionOp>(node.op);
+      const AttentionOp op = node.op.as<AttentionOp>();
       const auto t = node.get<AttentionOp>();
       const Value cache = new_cache(2 * op.heads.key_value_width(), false);
       node = node.with(CachedAttentionOp{op},
@@ -56,22 +51,24 @@ void keep_history_in_cache(Graph& graph) {
       t.positions = graph.input(Input::positions);
       t.page_offsets = graph.input(Input::page_offsets);
       t.pages = graph.input(Input::pages);
-      node = node.with(std::get<LstmOp>(node.op), t);
+      node = node.with(node.op.as<LstmOp>(), t);
     }
   }
 }
 
-// The logits' product and the loss become one op, so the logits never exist in full.
+// The head's matmul and the loss become one op, so the logits never exist in full.
 void end_in_losses(Graph& graph) {
+  size_t index = graph.producer_of(graph.output);
   RescaleOp::Operands<Value> rescale;
-  if (graph.nodes.back().is<RescaleOp>()) {
-    rescale = graph.nodes.back().get<RescaleOp>();
-    graph.nodes.pop_back();
+  if (graph.nodes[index].is<RescaleOp>()) {
+    rescale = graph.nodes[index].get<RescaleOp>();
+    graph.nodes.erase(graph.nodes.begin() + static_cast<ptrdiff_t>(index));
+    index = graph.producer_of(rescale.x);
   }
-  const Node head = graph.nodes.back();
+  const Node head = graph.nodes[index];
   const auto t = head.get<LinearOp>();
   graph.output = graph.temporary_f32(1, Rows::scored);
-  graph.nodes.back() = head.with(LinearCrossEntropyOp{}, {.x = t.x,
+  graph.nodes[index] = head.with(LinearCrossEntropyOp{}, {.x = t.x,
                                                           .weight = t.weight,
                                                           .targets = graph.input(Input::targets),
                                                           .losses = graph.output,

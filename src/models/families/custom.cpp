@@ -1,38 +1,50 @@
-// Lathe's own config, for mixes of parts that transformers has no model for. Tensors have LLaMA's names.
+#include "models/families/custom.h"
+
+#include <utility>
+
+#include "models/families/llama.h"
 #include "models/layers/rope.h"
-#include "models/layers/transformer.h"
 
 namespace lathe {
 namespace {
 
-// The first `rotary_dim` / 2 pairs of a head turn as if they were all of it, and the others stand still.
-RopeTableOp read_partial_rope(const Config& config, const TransformerParts& c) {
-  check_rotary_heads(config, c.heads);
-  const int64_t turning = config.count("rotary_dim", c.heads.width);
-  if (turning % 2 != 0 || turning > c.heads.width)
+// The first `rotary_dim` / 2 pairs of a head rotate as if they were the whole head. The others get frequency
+// 0.
+RopeTableOp read_partial_rope(const Config& config, const Heads& heads, int64_t context_length) {
+  check_rotary_heads(config, heads);
+  const int64_t rotary_width = config.count("rotary_dim", heads.width);
+  if (rotary_width % 2 != 0 || rotary_width > heads.width)
     config.refuse("rotary_dim", "expected an even number up to head_dim.");
-  RopeTableOp rope = read_rope(config, turning, c.context_length);
-  rope.frequencies.resize(c.heads.width / 2);
+  RopeTableOp rope = read_rope(config, rotary_width, context_length);
+  rope.frequencies.resize(heads.width / 2);
   return rope;
 }
 
-}  // namespace
-
-Architecture read_custom(const Config& config) {
+Architecture build_custom(const Config& config) {
   if (config.count("format_version") != kCustomVersion)
     config.refuse("format_version", "a newer Lathe wrote this model. Update Lathe.");
-  TransformerParts c = read_shared_parts(config, 0, config.count("head_dim"));
+  DecoderSpec spec = read_llama_sizes(config, {.width = config.count("head_dim")});
   const std::string norm = config.text("norm"), positions = config.text("positions");
   if (norm != "layernorm" && norm != "rmsnorm") config.refuse("norm", "expected layernorm or rmsnorm.");
   if (positions != "rope" && positions != "learned" && positions != "none")
     config.refuse("positions", "expected rope, learned or none.");
-  c.norm = {norm == "rmsnorm" ? NormKind::rms : NormKind::layer,
-            static_cast<float>(config.number("norm_eps"))};
-  c.learned_positions = positions == "learned";
-  if (positions == "rope") c.rope = read_partial_rope(config, c);
-  c.activation = {config.activation("hidden_act", ""), config.flag("gated", false)};
-  c.qkv_bias = c.output_bias = c.mlp_bias = config.flag("bias", false);
-  return build_transformer(c);
+  spec.final_norm = {norm == "rmsnorm" ? NormKind::rms : NormKind::layer,
+                     static_cast<float>(config.number("norm_eps"))};
+  spec.learned_positions = positions == "learned";
+  if (positions == "rope")
+    spec.rope = read_partial_rope(config, spec.layers.front().attention.heads, spec.context_length);
+  const ActivationOp activation{config.activation("hidden_act", ""), config.flag("gated", false)};
+  const bool bias = config.flag("bias", false);
+  for (LayerSpec& layer : spec.layers) {
+    layer.norm = spec.final_norm;
+    layer.mlp.activation = activation;
+    layer.attention.qkv.bias = layer.attention.output.bias = layer.mlp.up.bias = layer.mlp.down.bias = bias;
+  }
+  return build_llama_like(std::move(spec));
 }
+
+}  // namespace
+
+extern const Family kCustom{kCustomType, build_custom};
 
 }  // namespace lathe

@@ -1,44 +1,81 @@
-#include "models/layers/transformer.h"
+#include <utility>
+
+#include "models/layers/attention.h"
+#include "models/layers/decoder.h"
+#include "models/layers/mlp.h"
+#include "models/registry.h"
 
 namespace lathe {
+namespace {
 
-Architecture read_gpt2(const Config& config) {
-  TransformerParts c{.names = {.base_prefix = "transformer",
-                               .token_embedding = "wte",
-                               .position_embedding = "wpe",
-                               .blocks = "h",
-                               .final_norm = "ln_f",
-                               .attention_norm = "ln_1",
-                               .attention = "attn",
-                               .qkv = "c_attn",
-                               .attention_output = "c_proj",
-                               .mlp_norm = "ln_2",
-                               .up = "c_fc",
-                               .down = "c_proj"},
-                     .vocabulary = config.count("vocab_size", 50257),
-                     .width = config.count("n_embd", 768),
-                     .layers = config.has("n_layer") ? read_layer_count(config, "n_layer") : 12,
-                     .context_length = config.count("n_positions", 1024),
-                     .learned_positions = true,
-                     .stored_transposed = true,
-                     .scale_output_init = true};
-  c.mlp_width = config.count("n_inner", 4 * c.width);
-  const int64_t heads = config.count("n_head", 12);
-  if (c.width % heads != 0) config.refuse("n_head", "it must divide n_embd.");
-  c.heads = {heads, heads, c.width / heads};
-  c.norm = {NormKind::layer, static_cast<float>(config.number("layer_norm_epsilon", 1e-5))};
-  c.init_std = static_cast<float>(config.number("initializer_range", 0.02));
-  c.qkv_bias = c.output_bias = c.mlp_bias = true;
-  c.activation = {config.activation("activation_function", "gelu_new")};
-  c.embedding_dropout = config.probability("embd_pdrop", 0.1);
-  c.attention_dropout = config.probability("attn_pdrop", 0.1);
-  c.residual_dropout = config.probability("resid_pdrop", 0.1);
-  c.scale_scores = config.flag("scale_attn_weights", true);
-  c.scale_by_layer = config.flag("scale_attn_by_inverse_layer_idx", false);
-  c.tied = config.flag("tie_word_embeddings", true);
-  Architecture architecture = build_transformer(c);
+Value gpt2_block(const Scope& s, Value x, Value angles, const LayerSpec& layer) {
+  Value h = norm(s / "ln_1", x, layer.norm);
+  h = self_attention(s / "attn", h, angles, layer.attention, {.qkv = {"c_attn"}, .output = "c_proj"});
+  x = residual(s / "attn", x, h, layer.residual_dropout);
+  h = norm(s / "ln_2", x, layer.norm);
+  h = mlp(s / "mlp", h, layer.mlp, {.up = "c_fc", .down = "c_proj"});
+  return residual(s / "mlp", x, h, layer.residual_dropout);
+}
+
+Architecture build_gpt2(const Config& config) {
+  DecoderSpec spec{
+      .vocabulary = config.count("vocab_size", 50257),
+      .width = config.count("n_embd", 768),
+      .context_length = config.count("n_positions", 1024),
+      .learned_positions = true,
+      .embedding_dropout = config.probability("embd_pdrop", 0.1),
+      .final_norm = {NormKind::layer, static_cast<float>(config.number("layer_norm_epsilon", 1e-5))},
+      .tied = config.flag("tie_word_embeddings", true),
+      .init_std = static_cast<float>(config.number("initializer_range", 0.02))};
+  const int64_t layers = config.layer_count("n_layer", 12), head_count = config.count("n_head", 12);
+  if (spec.width % head_count != 0) config.refuse("n_head", "it must divide n_embd.");
+  const Heads heads{head_count, head_count, spec.width / head_count};
+  // transformers' Conv1D stores its weight as [in, out].
+  const LinearStyle inner{.init_std = spec.init_std, .bias = true, .stored_transposed = true},
+      outer{.init_std = residual_init_std(spec.init_std, layers), .bias = true, .stored_transposed = true};
+  spec.layers.assign(
+      layers, {.norm = spec.final_norm,
+               .attention = {.heads = heads,
+                             .scale = config.flag("scale_attn_weights", true) ? attention_scale(heads) : 1,
+                             .dropout = config.probability("attn_pdrop", 0.1),
+                             .qkv = inner,
+                             .output = outer},
+               .mlp = {.width = config.count("n_inner", 4 * spec.width),
+                       .activation = {config.activation("activation_function", "gelu_new")},
+                       .up = inner,
+                       .down = outer},
+               .residual_dropout = config.probability("resid_pdrop", 0.1)});
+  if (config.flag("scale_attn_by_inverse_layer_idx", false)) {
+    for (int64_t i = 0; i < layers; ++i) spec.layers[i].attention.scale /= static_cast<float>(i + 1);
+  }
+  Architecture architecture = build_decoder(std::move(spec), gpt2_block,
+                                            {.base_prefix = "transformer",
+                                             .token_embedding = "wte",
+                                             .position_embedding = "wpe",
+                                             .blocks = "h",
+                                             .final_norm = "ln_f"});
   architecture.ignored_endings = {".attn.bias", ".attn.masked_bias"};
   return architecture;
 }
+
+constexpr GgufName kGpt2GgufNames[] = {
+    {"wte", "token_embd"}, {"wpe", "position_embd"},  {"ln_f", "output_norm"},        {"lm_head", "output"},
+    {"ln_1", "attn_norm"}, {"c_attn", "attn_qkv"},    {"attn.c_proj", "attn_output"}, {"ln_2", "ffn_norm"},
+    {"c_fc", "ffn_up"},    {"mlp.c_proj", "ffn_down"}};
+
+void check_gpt2_for_gguf(const Config& config, const DecoderSpec& spec) {
+  for (const LayerSpec& layer : spec.layers) {
+    if (layer.mlp.activation.function != Activation::gelu_tanh)
+      refuse_for_gguf(config, "activation_function", "runs GPT-2 with gelu_new only");
+  }
+  if (!config.flag("scale_attn_weights", true))
+    refuse_for_gguf(config, "scale_attn_weights", "always scales attention");
+  if (config.flag("scale_attn_by_inverse_layer_idx", false))
+    refuse_for_gguf(config, "scale_attn_by_inverse_layer_idx", "scales attention alike in every layer");
+}
+
+}  // namespace
+
+extern const Family kGpt2{"gpt2", build_gpt2, {"gpt2", kGpt2GgufNames, check_gpt2_for_gguf}};
 
 }  // namespace lathe

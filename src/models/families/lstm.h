@@ -1,6 +1,5 @@
 #pragma once
 
-#include "models/architecture.h"
 #include "models/presets.h"
 
 // A language model of torch.nn's Embedding, LSTM and Linear. transformers has none, so the config is Lathe's
@@ -10,6 +9,5 @@ namespace lathe {
 constexpr const char* kLstmType = "lathe_lstm";
 
 Json lstm_config(const Shape& shape);
-Architecture read_lstm(const Config& config);
 
 }  // namespace lathe

@@ -7,7 +7,7 @@
 namespace lathe {
 namespace {
 
-constexpr double kTurn = 2 * std::numbers::pi;
+constexpr double kTwoPi = 2 * std::numbers::pi;
 
 double positive(const Config& config, const std::string& key, std::optional<double> fallback = {}) {
   const double value = config.number(key, fallback);
@@ -27,9 +27,9 @@ void scale_frequencies(RopeTableOp& op, double factor, Share share) {
 
 void apply_yarn(RopeTableOp& op, const Config& rope, double theta, double factor, double trained_length) {
   const double width = 2.0 * static_cast<double>(op.frequencies.size());
-  // The pair that turns this many times over the length that the model was trained at.
-  const auto pair_with = [&](double turns) {
-    return width * std::log(trained_length / (kTurn * turns)) / (2 * std::log(theta));
+  // The pair that rotates this many times over the length that the model was trained at.
+  const auto pair_with = [&](double rotations) {
+    return width * std::log(trained_length / (kTwoPi * rotations)) / (2 * std::log(theta));
   };
   double low = pair_with(positive(rope, "beta_fast", 32)), high = pair_with(positive(rope, "beta_slow", 1));
   if (rope.flag("truncate", true)) {
@@ -52,6 +52,12 @@ void apply_yarn(RopeTableOp& op, const Config& rope, double theta, double factor
 
 }  // namespace
 
+void check_rotary_heads(const Config& config, const Heads& heads) {
+  if (heads.width > 0 && heads.width % 2 == 0 && heads.width <= 4096) return;
+  config.refuse(config.has("head_dim") ? "head_dim" : "num_attention_heads",
+                "rotary positions need heads of an even width, up to 4096.");
+}
+
 RopeTableOp read_rope(const Config& config, int64_t head_width, int64_t context_length) {
   const Config rope = config.section(config.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters");
   for (const Config* place : {&config, &rope}) {
@@ -73,7 +79,7 @@ RopeTableOp read_rope(const Config& config, int64_t head_width, int64_t context_
   } else if (type == "llama3") {
     const double low = rope.number("low_freq_factor"), high = rope.number("high_freq_factor");
     scale_frequencies(op, positive(rope, "factor"), [&](double, double frequency) {
-      return (high - trained_length * frequency / kTurn) / (high - low);
+      return (high - trained_length * frequency / kTwoPi) / (high - low);
     });
   } else if (type == "yarn") {
     apply_yarn(op, rope, theta,

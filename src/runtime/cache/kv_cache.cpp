@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "ops/nn/attention.h"
 #include "runtime/memory_plan.h"
 
 namespace lathe {

@@ -5,7 +5,7 @@
 #include "core/json.h"
 #include "core/progress.h"
 #include "graph/passes/adapt.h"
-#include "models/layers/transformer.h"
+#include "models/families/custom.h"
 #include "text/tokenizer/merge_files.h"
 
 namespace lathe {

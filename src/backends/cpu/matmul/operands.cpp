@@ -70,7 +70,7 @@ Tensor left_words(Context& c, int thread, const Factor& a, const Block& part, DT
     if (compute_dtype == DType::f16) {
       simd.round_to_f16(from, part.cols, words.row(i));
     } else {
-      words.row<uint32_t>(i)[count - 1] = 0;
+      words.row(i)[count - 1] = 0;
       simd.narrow_to_bf16(from, part.cols, words.row(i));
     }
   }

@@ -102,7 +102,7 @@ void fill_paired_tile(const VectorKernels& simd, const Heads& heads, const Tenso
   auto *rounded = static_cast<uint16_t*>(room), *values = static_cast<uint16_t*>(tile.values.data);
   for (int64_t i = 0; i < count; ++i)
     simd.narrow_to_bf16(qkv.row(row + i) + heads.key_column(head), width, rounded + i * width);
-  simd.transpose(rounded, width / 2, count, width / 2, tile.keys.row(0) + slot, kTileKeys);
+  simd.transpose(rounded, width / 2, count, width / 2, tile.keys.address(0, 2 * slot), kTileKeys);
   for (int64_t i = 0, key = slot; i < count; ++i, ++key) {
     simd.narrow_to_bf16(qkv.row(row + i) + heads.value_column(head), width, rounded);
     uint16_t* to = values + key / 2 * 2 * width + key % 2;

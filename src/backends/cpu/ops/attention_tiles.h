@@ -5,6 +5,8 @@
 
 #include "backends/cpu/context.h"
 #include "backends/cpu/matmul/matmul.h"
+#include "ops/nn/attention.h"
+#include "ops/nn/heads.h"
 
 // Attention works on tiles: a span of queries against kTileKeys keys, kBandRows queries at a time.
 // The query heads that share a key head are stacked as rows (token-major), so they share each tile too.

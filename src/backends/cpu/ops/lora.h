@@ -2,6 +2,7 @@
 
 #include "backends/cpu/context.h"
 #include "backends/cpu/matmul/matmul.h"
+#include "ops/nn/linear.h"
 #include "ops/operands.h"
 
 // The low-rank part of a linear op, always in f32. The add_* functions serve as ProductOptions::finish.

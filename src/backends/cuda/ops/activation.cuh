@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backends/cuda/common/numbers.cuh"
-#include "ops/ops.h"
+#include "ops/nn/activation.h"
 
 namespace lathe::cuda {
 

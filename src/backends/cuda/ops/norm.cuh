@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backends/cuda/common/launch.cuh"
-#include "ops/ops.h"
+#include "ops/nn/norm.h"
 
 namespace lathe::cuda {
 

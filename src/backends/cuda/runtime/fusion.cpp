@@ -27,7 +27,7 @@ class Fuser {
  private:
   template <class Kind>
   const Kind* op_at(size_t index) const {
-    return index < program_.size() ? std::get_if<Kind>(program_[index].op) : nullptr;
+    return index < program_.size() ? program_[index].op->template get_if<Kind>() : nullptr;
   }
 
   template <class Kind>
@@ -121,7 +121,7 @@ class Fuser {
 
 void launch_op(const Op& op, std::span<const Tensor> operands, const Launch& launch, Context& c) {
   c.launch = launch;
-  std::visit([&]<class Kind>(const Kind& kind) { cuda::run(kind, by_name<Kind>(operands), c); }, op);
+  dispatch([&]<class Kind>(const Kind& kind) { cuda::run(kind, by_name<Kind>(operands), c); }, op);
 }
 
 void launch_fused(std::span<const Instruction> program, Context& c) { Fuser(program, c).launch_all(); }

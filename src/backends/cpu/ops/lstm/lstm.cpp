@@ -13,6 +13,7 @@ struct ForwardBuffers {
   ForwardBuffers(const LstmOp& op, const Args<LstmOp>& t, const VectorKernels& simd, Buffers& buffers) {
     const int64_t sequences = t.offsets.rows - 1, hidden = t.weight_hh.rows / 4;
     order = buffers.take(1, sequences);
+    order.dtype = DType::i32;
     bias = buffers.take(1, 4 * hidden);
     x = buffers.take(sequences, t.x.cols);
     h = buffers.take(sequences, t.y.cols);

@@ -29,6 +29,7 @@ struct BackwardBuffers {
                   Buffers& buffers) {
     const int64_t sequences = t.offsets.rows - 1, tokens = t.y.rows, hidden = t.cells.cols, width = t.y.cols;
     order = buffers.take(1, sequences);
+    order.dtype = DType::i32;
     weight_hh = buffers.take_packed(t.weight_hh, Layout::packed_transposed, simd);
     weight_hr = buffers.take_packed(t.weight_hr, Layout::packed_transposed, simd);
     dh = buffers.take(sequences, width);

@@ -4,6 +4,7 @@
 
 #include "backends/cpu/matmul/matmul.h"
 #include "backends/cpu/ops/lstm/lstm_cells.h"
+#include "ops/nn/lstm.h"
 
 // What the LSTM's forward and backward loops share.
 namespace lathe::cpu {

@@ -100,9 +100,9 @@ void AttentionPlans::prepare(const Instruction& instruction, const Context& c) {
     entry_for(shape, c.device);
   };
   const std::span<const Tensor> operands = instruction.operands;
-  if (const auto* op = std::get_if<AttentionOp>(instruction.op))
+  if (const auto* op = instruction.op->get_if<AttentionOp>())
     start(*op, widened(by_name<AttentionOp>(operands)));
-  if (const auto* op = std::get_if<AttentionBackwardOp>(instruction.op))
+  if (const auto* op = instruction.op->get_if<AttentionBackwardOp>())
     start(op->forward, by_name<AttentionBackwardOp>(operands));
 }
 

@@ -1,8 +1,9 @@
 #pragma once
 
 #include "backends/cuda/common/numbers.cuh"
+#include "ops/nn/attention.h"
+#include "ops/nn/heads.h"
 #include "ops/operands.h"
-#include "ops/ops.h"
 
 namespace lathe::cuda {
 

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
+
+#include "ops/operands.h"
 
 namespace lathe {
 
@@ -43,5 +46,18 @@ struct Dropout {
 constexpr float dropout_factor(const DropoutMask& mask, uint32_t column) {
   return dropout_bits(mask.stream, column) < mask.threshold ? 0 : mask.kept;
 }
+
+// Its own backward.
+struct DropoutOp {
+  Dropout dropout;
+
+  static constexpr std::string_view kName = "dropout";
+  template <class T>
+  struct Operands {
+    Reuse<T> x;
+    DropoutKeys<T> row_keys;
+    Written<T> y;
+  };
+};
 
 }  // namespace lathe

@@ -2,9 +2,8 @@
 
 #include <string_view>
 
-#include "core/dtype.h"
+#include "ops/operands.h"
 
-// The LSTM's two ops, under the conventions of ops.h.
 namespace lathe {
 
 // One direction of one layer, as torch.nn.LSTM defines it. With H hidden units and P outputs, each step is
@@ -17,35 +16,42 @@ namespace lathe {
 // Only x, offsets, weight_ih, weight_hh and y are required. The rest come in pairs or groups:
 //   h0, c0, hn, cn   f32 [sequences, P or H]: the states before the first step (else zero) and after the last
 //   gates, cells     f32 [tokens, 4H or H]: the activated gates and c, which backward needs
-//   cache            f32 [pages, kPageTokens * (P + H)], paged as CachedAttentionOp's. It takes [h | c] of
-//   every
+//   cache            f32 [pages, kPageTokens * (P + H)], paged as CachedAttentionOp's. It keeps [h | c] of
+//   each
 //                    position, and a sequence starts from the position before its first. A sequence that only
-//                    fills up a recorded step has a row but no tokens.
+//                    pads a recorded step has a row but no tokens.
 struct LstmOp {
-  // Of the product with weight_ih. The recurrence, weight_hh and weight_hr have the type of activations.
+  // Of the matmul with weight_ih. The recurrence, weight_hh and weight_hr have the type of activations.
   DType compute_dtype = DType::f32;
   bool reverse = false;  // from each sequence's last token to its first; never with a cache
 
-  static constexpr std::string_view kName = "lstm", kAccess = "rrrrrrrrrrrrruwwwww";
+  static constexpr std::string_view kName = "lstm";
   template <class T>
   struct Operands {
-    T x, offsets, rows, weight_ih, weight_hh, weight_hr, bias_ih, bias_hh, h0, c0;
-    T positions, page_offsets, pages, cache;
-    T y, gates, cells, hn, cn;
+    Read<T> x, offsets, rows;
+    Weight<T> weight_ih;
+    RecurrentWeight<T> weight_hh, weight_hr;
+    Read<T> bias_ih, bias_hh, h0, c0, positions, page_offsets, pages;
+    Updated<T> cache;
+    Written<T> y, gates, cells, hn, cn;
   };
 };
 
 // Each gradient but dy is optional, and those of states are f32. `weight_ih` is present only with dx, and `x`
-// only with d_weight_ih. The products for dx and for the weights' gradients are in the forward's arithmetic.
+// only with d_weight_ih. The matmuls for dx and for the weights' gradients use the forward's compute dtype.
 struct LstmBackwardOp {
   LstmOp forward;
 
-  static constexpr std::string_view kName = "lstm_backward", kAccess = "rrrrrrrrrrrrrrwwwuuuuu";
+  static constexpr std::string_view kName = "lstm_backward";
   template <class T>
   struct Operands {
-    T x, offsets, rows, weight_ih, weight_hh, weight_hr, h0, c0, y, gates, cells, dy, d_hn, d_cn;
-    T dx, d_h0, d_c0;
-    T d_weight_ih, d_weight_hh, d_weight_hr, d_bias_ih, d_bias_hh;
+    Read<T> x, offsets, rows;
+    BackwardWeight<T> weight_ih;
+    BackwardRecurrentWeight<T> weight_hh, weight_hr;
+    Read<T> h0, c0, y, gates, cells, dy, d_hn, d_cn;
+    Written<T> dx, d_h0, d_c0;
+    WeightGradient<T> d_weight_ih, d_weight_hh, d_weight_hr;
+    Updated<T> d_bias_ih, d_bias_hh;
   };
 };
 

@@ -1,0 +1,58 @@
+#include "models/registry.h"
+
+#include <fmt/ranges.h>
+
+#include <vector>
+
+namespace lathe {
+
+#define LATHE_FAMILY(name) extern const Family name;
+#include "models/families/list.inc"
+#undef LATHE_FAMILY
+
+namespace {
+
+constexpr const Family* kFamilies[] = {
+#define LATHE_FAMILY(name) &(name),
+#include "models/families/list.inc"
+#undef LATHE_FAMILY
+};
+
+// "a, b and c". Lathe's own types are left out, as no user writes their configs.
+std::string family_names(bool gguf_only) {
+  std::vector<std::string_view> names;
+  for (const Family* family : kFamilies) {
+    if (!family->model_type.starts_with("lathe_") && !(gguf_only && family->gguf.architecture.empty()))
+      names.push_back(family->model_type);
+  }
+  return fmt::format("{} and {}", fmt::join(names.begin(), names.end() - 1, ", "), names.back());
+}
+
+}  // namespace
+
+Architecture read_architecture(const Config& config) {
+  if (config.is_set("quantization_config")) {
+    config.refuse("quantization_config",
+                  "Lathe cannot read weights quantized by other tools. Use the original model.");
+  }
+  config.refuse_if_set({"use_bidirectional_attention", "add_cross_attention", "pruned_heads"});
+  if (!config.flag("is_causal", true)) config.refuse("is_causal", "Lathe runs causal models only.");
+  const std::string type = config.text("model_type");
+  for (const Family* family : kFamilies) {
+    if (family->model_type != type) continue;
+    Architecture architecture = family->build(config);
+    architecture.family = family;
+    return architecture;
+  }
+  config.refuse("model_type", fmt::format("Lathe supports {}.", family_names(false)));
+}
+
+void refuse_for_gguf(const Config& config, const std::string& key, std::string_view behaviour) {
+  config.refuse(key, fmt::format("llama.cpp {}. Use --format hf.", behaviour));
+}
+
+void refuse_family_for_gguf(const Config& config) {
+  refuse_for_gguf(config, "model_type", fmt::format("has only {} in common with Lathe", family_names(true)));
+}
+
+}  // namespace lathe

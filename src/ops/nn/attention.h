@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "ops/nn/dropout.h"
+#include "ops/nn/heads.h"
+#include "ops/operands.h"
+
+namespace lathe {
+
+// Causal flash attention inside each sequence; sequence s is rows [offsets[s], offsets[s + 1]).
+// logsumexp: f32 [tokens, query heads], the logarithm of each softmax's denominator. row_keys goes with
+// dropout, whose column is the key's place in its sequence.
+struct AttentionOp {
+  Heads heads;
+  float scale = 1;
+  int64_t window = 0;  // a query sees this many keys, its own included; 0 for all
+  Dropout dropout;
+
+  constexpr int64_t first_key(int64_t position) const {
+    return window > 0 && position >= window ? position - window + 1 : 0;
+  }
+  // Two matmuls, over the half of the pairs that the causal mask leaves.
+  int64_t attention_flops() const { return 2 * heads.query_width(); }
+  void disable_dropout() { dropout = {}; }
+
+  static constexpr std::string_view kName = "attention";
+  template <class T>
+  struct Operands {
+    Read<T> qkv, offsets;
+    DropoutKeys<T> row_keys;
+    Written<T> y, logsumexp;
+  };
+};
+
+struct AttentionBackwardOp {
+  AttentionOp forward;
+
+  int64_t attention_flops() const { return 2 * forward.attention_flops(); }
+
+  static constexpr std::string_view kName = "attention_backward";
+  template <class T>
+  struct Operands {
+    Read<T> qkv, offsets;
+    DropoutKeys<T> row_keys;
+    Read<T> y, logsumexp, dy;
+    Written<T> d_qkv;
+  };
+};
+
+constexpr int64_t kPageTokens = 64;
+
+// Paged attention: writes the new keys and values into the cache, then attends over it. A sequence's
+// positions are consecutive, and position p of sequence s is in page pages[page_offsets[s] + p /
+// kPageTokens]. cache: [pages, 2 * key_value_width * kPageTokens]. The order inside a page is the backend's
+// own.
+struct CachedAttentionOp {
+  AttentionOp attention;
+
+  static constexpr std::string_view kName = "cached_attention";
+  template <class T>
+  struct Operands {
+    Read<T> qkv, offsets, positions, page_offsets, pages;
+    Updated<T> cache;
+    Written<T> y;
+  };
+};
+
+}  // namespace lathe

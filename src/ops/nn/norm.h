@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "ops/operands.h"
+
+namespace lathe {
+
+enum class NormKind : uint8_t { rms, layer };
+
+// sum = x + residual; y = normalise(sum) * weight + bias. Residual with sum, and bias, are optional.
+struct NormOp {
+  NormKind kind = NormKind::rms;
+  float epsilon = 0;
+
+  static constexpr std::string_view kName = "norm";
+  static constexpr bool kIsCheap = true;
+  template <class T>
+  struct Operands {
+    Read<T> x;
+    Reuse<T> residual;
+    Read<T> weight, bias;
+    Written<T> sum, y;
+  };
+};
+
+// `x` is what was normalised. dx includes d_sum. d_sum, d_weight and d_bias are optional.
+struct NormBackwardOp {
+  NormOp forward;
+
+  static constexpr std::string_view kName = "norm_backward";
+  template <class T>
+  struct Operands {
+    Read<T> x, weight, dy;
+    Reuse<T> d_sum;
+    Written<T> dx;
+    Updated<T> d_weight, d_bias;
+  };
+};
+
+}  // namespace lathe
