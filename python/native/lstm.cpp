@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 #include "backends/cpu/backend.h"
-#include "backends/cuda/borrowed.h"
+#include "backends/cuda/external_stream.h"
 #include "bindings.h"
 #include "core/error.h"
 #include "ops/nn/lstm.h"
@@ -133,7 +133,7 @@ struct LstmPlace {
       return std::bit_cast<void*>(nb::cast<uintptr_t>(workspace.attr("data_ptr")()));
     };
     without_gil([&] {
-      cuda::launch_borrowed({gpu, std::bit_cast<void*>(stream), borrow}, op, operands, limits);
+      cuda::launch_on_external_stream({gpu, std::bit_cast<void*>(stream), borrow}, op, operands, limits);
     });
   }
 };
@@ -155,7 +155,7 @@ void run_lstm(const nb::dict& buffers, bool backward, bool reverse, int64_t toke
 
 const Bindings kLstmBindings([](nb::module_& module) {
   nb::module_ lstm = module.def_submodule("lstm");
-  lstm.def("has_kernels_for", cuda::can_borrow);
+  lstm.def("has_kernels_for", cuda::has_kernels_for);
   lstm.def("run", run_lstm);
 });
 

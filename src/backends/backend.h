@@ -23,8 +23,8 @@ struct Launch {
   void* workspace = nullptr;  // at least workspace_bytes() at the program's capacity
   Limits limits;
   // The program's capacity, which vendor plans are made for. 0 stands for the operands' own counts.
-  int64_t most_tokens = 0;
-  int64_t most_sequences = 0;
+  int64_t max_tokens = 0;
+  int64_t max_sequences = 0;
 };
 
 // One step of a program, bound to memory.
@@ -49,7 +49,7 @@ class Backend {
 
   // The faster of f32 and bf16 on this device.
   virtual DType default_compute_dtype() const = 0;
-  // Throws InputError if the device has no such arithmetic.
+  // Throws InputError if the device does not support that compute dtype.
   virtual DType activation_type(DType compute_dtype) const = 0;
   virtual DType cache_type(const Heads&, DType compute_dtype) const { return activation_type(compute_dtype); }
   // How kernels want a weight that is stored as `stored`. They also take its plain layout in the same type.
@@ -57,7 +57,7 @@ class Backend {
   virtual int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const = 0;
   // The fewest tokens in a micro-batch that keep the device busy.
   virtual int64_t full_speed_tokens() const = 0;
-  // Operations a second in matrix products, by the device's data sheet. 0 if unknown.
+  // Matmul FLOP/s, by the device's data sheet. 0 if unknown.
   virtual double peak_flops(DType /*compute_dtype*/) const { return 0; }
 
   virtual int64_t available_memory() const = 0;
@@ -73,23 +73,24 @@ class Backend {
   virtual void zero(void* memory, int64_t bytes) = 0;
   virtual void synchronize() = 0;
 
-  // Asked while compiling: operands have their capacity as row count, and pointers that only tell presence.
+  // Called while compiling. Operands have their capacity as row count, and a pointer only shows that one is
+  // present.
   virtual int64_t workspace_bytes(const Op& op, std::span<const Tensor> operands,
                                   const Limits& limits) const = 0;
   virtual void launch(const Op& op, std::span<const Tensor> operands, const Launch& launch) = 0;
 
   // Announces a program, so that slow planning can go on while the weights load.
   virtual void prepare(std::span<const Instruction> /*program*/) {}
-  // Whether record() exists.
+  // Whether record() is supported.
   virtual bool can_record() const { return false; }
-  // Runs nothing, but gives a call that launches all of `program` at once, on the same memory. The program
-  // may not write weights or indices, and operands past their last use may be left unwritten.
+  // Graph capture: runs nothing, but returns a call that replays all of `program` on the same memory. The
+  // program may not write weights or indices, and operands past their last use may be left unwritten.
   virtual std::function<void()> record(std::span<const Instruction> /*program*/) { return {}; }
 
   // Joins the same kind of device on the other ranks. Every rank calls it.
   virtual std::unique_ptr<Communicator> connect(Ranks& ranks) { return connect_hosts(ranks); }
 
-  // Notes the moment at which the stream reaches this point.
+  // Records a timing event on the stream.
   virtual void mark_time() = 0;
   // Waits, then gives the marks since the last call, in seconds since the backend was opened.
   virtual std::vector<double> take_times() = 0;

@@ -6,14 +6,15 @@
 namespace lathe {
 namespace {
 
-// The floats that arrive in one round of a sum, from all ranks together: few enough to stay in cache.
+// The floats that arrive in one round of a reduce-scatter, from all ranks together: few enough to stay in
+// cache.
 constexpr int64_t kRoundFloats = 1 << 19;
 
-// Part `rank` of `whole`, cut into parts of `each`. The last ones may be short or empty.
+// Chunk `rank` of `whole`, cut into chunks of `chunk_size`. The last ones may be short or empty.
 template <class T>
-std::span<T> part_of(std::span<T> whole, int64_t each, int64_t rank) {
-  const int64_t first = std::min(rank * each, std::ssize(whole));
-  return whole.subspan(first, std::min(each, std::ssize(whole) - first));
+std::span<T> chunk_of(std::span<T> whole, int64_t chunk_size, int64_t rank) {
+  const int64_t first = std::min(rank * chunk_size, std::ssize(whole));
+  return whole.subspan(first, std::min(chunk_size, std::ssize(whole) - first));
 }
 
 class HostCommunicator final : public Communicator {
@@ -22,52 +23,55 @@ class HostCommunicator final : public Communicator {
 
   Ticket all_gather(void* all, int64_t bytes) override {
     const std::span whole(static_cast<std::byte*>(all), bytes * ranks_.size());
-    return ranks_.start([=, this] { spread(whole, bytes); });
+    return ranks_.start([=, this] { gather_shards(whole, bytes); });
   }
 
   Ticket reduce_scatter(float* all, int64_t count) override {
-    return ranks_.start([=, this] { sum_parts(std::span(all, count * ranks_.size()), count); });
+    return ranks_.start([=, this] { reduce_shards(std::span(all, count * ranks_.size()), count); });
   }
 
   Ticket all_reduce(float* values, int64_t count) override {
-    return ranks_.start([this, whole = std::span(values, count), each = ceil_div(count, ranks_.size())] {
-      sum_parts(whole, each);
-      spread(std::as_writable_bytes(whole), 4 * each);
-    });
+    return ranks_.start(
+        [this, whole = std::span(values, count), chunk_size = ceil_div(count, ranks_.size())] {
+          reduce_shards(whole, chunk_size);
+          gather_shards(std::as_writable_bytes(whole), 4 * chunk_size);
+        });
   }
 
   void wait(Ticket ticket) override { ranks_.wait(ticket); }
 
  private:
-  void spread(std::span<std::byte> whole, int64_t each) {
-    std::vector<Parcel> parcels(ranks_.size());
+  void gather_shards(std::span<std::byte> whole, int64_t chunk_size) {
+    std::vector<PeerMessage> messages(ranks_.size());
     for (int rank = 0; rank < ranks_.size(); ++rank) {
       if (rank != ranks_.rank())
-        parcels[rank] = {part_of(whole, each, ranks_.rank()), part_of(whole, each, rank)};
+        messages[rank] = {chunk_of(whole, chunk_size, ranks_.rank()), chunk_of(whole, chunk_size, rank)};
     }
-    ranks_.exchange(parcels);
+    ranks_.exchange(messages);
   }
 
-  void sum_parts(std::span<float> whole, int64_t each) {
-    const int64_t size = ranks_.size(), piece = std::max<int64_t>(kRoundFloats / size, 1024);
-    inbox_.resize(size * piece);
-    std::vector<Parcel> parcels(size);
-    for (int64_t round = 0; round * piece < each; ++round) {
-      const auto piece_of = [&](int64_t rank) { return part_of(part_of(whole, each, rank), piece, round); };
-      const std::span<float> mine = piece_of(ranks_.rank());
+  void reduce_shards(std::span<float> whole, int64_t chunk_size) {
+    const int64_t size = ranks_.size(), round_size = std::max<int64_t>(kRoundFloats / size, 1024);
+    received_.resize(size * round_size);
+    std::vector<PeerMessage> messages(size);
+    for (int64_t round = 0; round * round_size < chunk_size; ++round) {
+      const auto round_of = [&](int64_t rank) {
+        return chunk_of(chunk_of(whole, chunk_size, rank), round_size, round);
+      };
+      const std::span<float> mine = round_of(ranks_.rank());
       for (int64_t rank = 0; rank < size; ++rank) {
-        parcels[rank] = {std::as_bytes(piece_of(rank)),
-                         std::as_writable_bytes(std::span(&inbox_[rank * piece], mine.size()))};
+        messages[rank] = {std::as_bytes(round_of(rank)),
+                          std::as_writable_bytes(std::span(&received_[rank * round_size], mine.size()))};
       }
-      ranks_.exchange(parcels);
-      std::copy_n(inbox_.begin(), mine.size(), mine.begin());
+      ranks_.exchange(messages);
+      std::copy_n(received_.begin(), mine.size(), mine.begin());
       for (int64_t rank = 1; rank < size; ++rank)
-        std::transform(mine.begin(), mine.end(), &inbox_[rank * piece], mine.begin(), std::plus());
+        std::transform(mine.begin(), mine.end(), &received_[rank * round_size], mine.begin(), std::plus());
     }
   }
 
   Ranks& ranks_;
-  std::vector<float> inbox_;
+  std::vector<float> received_;
 };
 
 }  // namespace

@@ -11,8 +11,8 @@
 #include "core/progress.h"
 #include "dist/transport.h"
 
-// Collectives are built from messages between pairs of ranks, not taken from MPI: a rank then knows whom it
-// is waiting for, sleeps while it waits, and adds in a fixed order.
+// Collectives are built from point-to-point messages, not taken from MPI. A rank then knows whom it is
+// waiting for, sleeps while it waits, and adds in a fixed order.
 namespace lathe {
 namespace {
 
@@ -62,7 +62,7 @@ class MpiTransport final : public Transport {
   int size() const override { return size_; }
   void interrupt() override { interrupted_ = true; }
 
-  void exchange(std::span<const Parcel> parcels, double timeout) override {
+  void exchange(std::span<const PeerMessage> messages, double timeout) override {
     std::vector<MPI_Request> requests;
     std::vector<int> peers;
     for (int distance = 1; distance < size_; ++distance) {
@@ -75,8 +75,8 @@ class MpiTransport final : public Transport {
                 "starting a message");
         }
       };
-      post(parcels[peer].in, MPI_Irecv);
-      post(parcels[peer].out, MPI_Isend);
+      post(messages[peer].in, MPI_Irecv);
+      post(messages[peer].out, MPI_Isend);
     }
     try {
       await(requests, peers, timeout);
@@ -97,12 +97,13 @@ class MpiTransport final : public Transport {
         MPI_Request_free(&request);
     }
     for (const Stopwatch clock; std::ssize(notices_) < size_ - 1 && clock.seconds() < kFailureSeconds;) {
-      hear_failures();
+      poll_failures();
       pause_after(clock.seconds());
     }
     const bool repeats = relaying_ || std::any_of(notices_.begin(), notices_.lower_bound(rank_),
                                                   [&](const auto& other) { return other.second == notice_; });
-    // The launcher ends every rank when the first one exits, so the one that speaks has to be first.
+    // The launcher ends every rank when the first one exits, so the one that prints the error has to exit
+    // first.
     if (repeats) std::this_thread::sleep_for(std::chrono::duration<double>(kFailureSeconds + 1));
     return !repeats;
   }
@@ -118,13 +119,13 @@ class MpiTransport final : public Transport {
             "a message");
       if (done) return;
       if (interrupted_) fail("the ranks have been disconnected");
-      if (hear_failures()) throw_first_failure();
-      if (clock.seconds() > timeout) fail_for_silence(requests, peers, timeout);
+      if (poll_failures()) throw_first_failure();
+      if (clock.seconds() > timeout) fail_on_timeout(requests, peers, timeout);
     }
   }
 
   // True once another rank has reported a failure of its own.
-  bool hear_failures() {
+  bool poll_failures() {
     for (int waiting = 1;;) {
       MPI_Status status;
       if (MPI_Iprobe(MPI_ANY_SOURCE, kFailureTag, MPI_COMM_WORLD, &waiting, &status) != MPI_SUCCESS ||
@@ -146,8 +147,8 @@ class MpiTransport final : public Transport {
     fail("rank {}: {}", first_failed_, notice.substr(1));
   }
 
-  [[noreturn]] static void fail_for_silence(std::vector<MPI_Request>& requests, const std::vector<int>& peers,
-                                            double timeout) {
+  [[noreturn]] static void fail_on_timeout(std::vector<MPI_Request>& requests, const std::vector<int>& peers,
+                                           double timeout) {
     std::vector<int> silent;
     for (size_t i = 0; i < requests.size(); ++i) {
       int done = 0;

@@ -11,13 +11,13 @@
 
 namespace lathe {
 
-// The thread that makes every exchange, in the order in which they were asked for.
-class Ranks::Courier {
+// Runs every exchange in the background, first in, first out.
+class Ranks::CommunicationThread {
  public:
-  Courier() = default;
-  Courier(const Courier&) = delete;
-  Courier& operator=(const Courier&) = delete;
-  ~Courier() { stop(); }
+  CommunicationThread() = default;
+  CommunicationThread(const CommunicationThread&) = delete;
+  CommunicationThread& operator=(const CommunicationThread&) = delete;
+  ~CommunicationThread() { stop(); }
 
   bool is_current() const { return std::this_thread::get_id() == thread_.get_id(); }
 
@@ -80,7 +80,7 @@ Ranks::Ranks(std::unique_ptr<Transport> transport) : transport_(std::move(transp
   if (!transport_) return;
   rank_ = transport_->rank();
   size_ = transport_->size();
-  courier_ = std::make_unique<Courier>();
+  communication_thread_ = std::make_unique<CommunicationThread>();
 }
 
 Ranks::~Ranks() = default;
@@ -89,30 +89,31 @@ std::shared_ptr<Ranks> Ranks::join() {
   return std::make_shared<Ranks>(launched_ranks() > 1 ? open_mpi() : nullptr);
 }
 
-void Ranks::exchange(std::span<const Parcel> parcels) {
-  if (courier_ && !courier_->is_current()) return wait(start([&] { exchange(parcels); }));
-  std::copy(parcels[rank_].out.begin(), parcels[rank_].out.end(), parcels[rank_].in.begin());
-  if (transport_) transport_->exchange(parcels, timeout_);
+void Ranks::exchange(std::span<const PeerMessage> messages) {
+  if (communication_thread_ && !communication_thread_->is_current())
+    return wait(start([&] { exchange(messages); }));
+  std::copy(messages[rank_].out.begin(), messages[rank_].out.end(), messages[rank_].in.begin());
+  if (transport_) transport_->exchange(messages, timeout_);
 }
 
 std::vector<std::vector<double>> Ranks::all_gather(const std::vector<double>& mine) {
   std::vector<std::vector<double>> all(size_, mine);
-  std::vector<Parcel> parcels(size_);
+  std::vector<PeerMessage> messages(size_);
   for (int rank = 0; rank < size_; ++rank)
-    parcels[rank] = {std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all[rank]))};
-  exchange(parcels);
+    messages[rank] = {std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all[rank]))};
+  exchange(messages);
   return all;
 }
 
 std::vector<std::string> Ranks::all_gather(std::string_view mine) {
   const auto lengths = all_gather(std::vector{static_cast<double>(mine.size())});
   std::vector<std::string> all(size_);
-  std::vector<Parcel> parcels(size_);
+  std::vector<PeerMessage> messages(size_);
   for (int rank = 0; rank < size_; ++rank) {
     all[rank].resize(static_cast<size_t>(lengths[rank][0]));
-    parcels[rank] = {std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all[rank]))};
+    messages[rank] = {std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all[rank]))};
   }
-  exchange(parcels);
+  exchange(messages);
   return all;
 }
 
@@ -128,19 +129,19 @@ double Ranks::max(double mine) {
 }
 
 Ticket Ranks::start(std::function<void()> work) {
-  if (courier_) return courier_->start(std::move(work));
+  if (communication_thread_) return communication_thread_->start(std::move(work));
   work();
   return 0;
 }
 
 void Ranks::wait(Ticket ticket) {
-  if (courier_) courier_->wait(ticket);
+  if (communication_thread_) communication_thread_->wait(ticket);
 }
 
 void Ranks::abandon() noexcept {
   if (!transport_) return;
   transport_->interrupt();
-  courier_->stop();
+  communication_thread_->stop();
 }
 
 bool Ranks::announce_failure(const std::string& message, bool bad_input) {

@@ -12,10 +12,10 @@
 
 namespace lathe {
 
-// Names work that has been started.
+// A handle to asynchronous work, like PyTorch's Work.
 using Ticket = int64_t;
 
-// The processes of one launch. Every rank makes the same calls in the same order. A rank that runs alone
+// The process group of one launch. Every rank makes the same calls in the same order. A rank that runs alone
 // needs no launcher, and its calls cost nothing.
 class Ranks {
  public:
@@ -35,21 +35,21 @@ class Ranks {
 
   // Everyone's bytes, by rank. They may differ in length.
   std::vector<std::string> all_gather(std::string_view mine);
-  // Everyone's numbers, by rank. They may not.
+  // Everyone's numbers, by rank. All ranks must give the same count.
   std::vector<std::vector<double>> all_gather(const std::vector<double>& mine);
   double sum(double mine);
   double max(double mine);
   double min(double mine) { return -max(-mine); }
   bool any(bool mine) { return max(mine) > 0; }
   void barrier() { max(0); }
-  // One parcel for each rank, this one included.
-  void exchange(std::span<const Parcel> parcels);
+  // All-to-all: one message for each rank, this one included.
+  void exchange(std::span<const PeerMessage> messages);
 
-  // Runs `work`, which may call exchange(), behind the caller's back and after all work started earlier.
+  // Runs `work`, which may call exchange(), on the communication thread, after all work started earlier.
   Ticket start(std::function<void()> work);
   // Throws what any work up to that one threw.
   void wait(Ticket ticket);
-  // Drops the work that has been started, for when its memory is about to go. Later calls throw.
+  // Drops the work that has been started, for when its memory is about to be freed. Later calls throw.
   void abandon() noexcept;
 
   // See Transport::announce_failure(). Only the first call counts, and it is best made while the memory of
@@ -57,13 +57,13 @@ class Ranks {
   bool announce_failure(const std::string& message, bool bad_input);
 
  private:
-  class Courier;
+  class CommunicationThread;
 
   std::unique_ptr<Transport> transport_;
   int rank_ = 0, size_ = 1;
   double timeout_ = 600;
   std::optional<bool> shows_failure_;
-  std::unique_ptr<Courier> courier_;
+  std::unique_ptr<CommunicationThread> communication_thread_;
 };
 
 }  // namespace lathe

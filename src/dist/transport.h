@@ -9,7 +9,7 @@
 namespace lathe {
 
 // What this rank sends to one other rank, and where it puts what that rank sends. Either may be empty.
-struct Parcel {
+struct PeerMessage {
   std::span<const std::byte> out;
   std::span<std::byte> in;
 };
@@ -21,9 +21,9 @@ class Transport {
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
-  // One parcel for each rank; this rank's own is ignored. Throws if a rank has failed, or names those that
-  // have not answered after `timeout` seconds.
-  virtual void exchange(std::span<const Parcel> parcels, double timeout) = 0;
+  // All-to-all: one message for each rank; this rank's own is ignored. Throws if a rank has failed, or names
+  // those that have not answered after `timeout` seconds.
+  virtual void exchange(std::span<const PeerMessage> messages, double timeout) = 0;
   // Makes a running exchange() throw. Any thread may call it.
   virtual void interrupt() = 0;
   // Tells the other ranks that this one ends with `message`. Returns whether it is the one to show it.

@@ -28,12 +28,12 @@ std::vector<std::string> all_to_all(Ranks& ranks, const std::vector<std::string>
   for (size_t rank = 0; rank < out.size(); ++rank) sizes[rank] = static_cast<double>(out[rank].size());
   const auto all_sizes = ranks.all_gather(sizes);
   std::vector<std::string> in(out.size());
-  std::vector<Parcel> parcels(out.size());
+  std::vector<PeerMessage> messages(out.size());
   for (size_t rank = 0; rank < out.size(); ++rank) {
     in[rank].resize(static_cast<size_t>(all_sizes[rank][ranks.rank()]));
-    parcels[rank] = {std::as_bytes(std::span(out[rank])), std::as_writable_bytes(std::span(in[rank]))};
+    messages[rank] = {std::as_bytes(std::span(out[rank])), std::as_writable_bytes(std::span(in[rank]))};
   }
-  ranks.exchange(parcels);
+  ranks.exchange(messages);
   return in;
 }
 

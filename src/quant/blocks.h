@@ -4,13 +4,13 @@
 
 #include "core/tensor.h"
 
-// Weights of type int8 and int4. Each row is cut into blocks of kBlockWidth columns, so the width is a
-// multiple of that. An element is its integer code times its block's f16 scale, which is exact in f32. A
-// block's scale and codes are the bytes of one block of GGUF's Q8_0 or Q4_0.
+// Block quantization of weights to int8 and int4. Each row is cut into blocks of kBlockWidth columns, so the
+// width is a multiple of that. An element is its integer code times its block's f16 scale, which is exact in
+// f32. A block's scale and codes are the bytes of one block of GGUF's Q8_0 or Q4_0.
 //
 // Such a weight is frozen, and may be the table of EmbeddingOp and the weight of LinearOp, LinearBackwardOp
 // and LinearCrossEntropyOp. They mean what they mean on an f32 weight of those values, with two freedoms:
-// - A product need not round its factors to the op's arithmetic.
+// - A matmul need not round its operands to the op's compute dtype.
 // - x * weight^T may instead round each block of x to a multiple of its largest magnitude over 127. That
 //   moves a result by at most the sum, over blocks, of max|x| / 254 * sum|weight|.
 // DeriveOp makes the same scales and codes on every backend.
@@ -59,7 +59,8 @@ struct BlockMatrix {
   constexpr uint16_t& scale(int64_t row, int64_t block) const { return all_scales[row * row_blocks + block]; }
 };
 
-// Ties go to even. The bounds come first, which also keeps a compiler from fusing a product into the sum.
+// Ties go to even. The bounds come first, which also keeps a compiler from fusing a multiplication into the
+// sum.
 template <class T>
 static constexpr T nearest_integer(T value, float lowest, float highest) {
   constexpr float kRounder = 0x1.8p23f;  // a sum with it has no fraction
@@ -79,10 +80,10 @@ static constexpr T inverse_or_zero(T scale) {
   return scale == T{} ? T{} : 1.0f / scale;
 }
 
-// `extreme`, the value of largest magnitude, goes to the negative side, which has one code more. This tries
-// it at -7, -7.5 ... -9, fits a scale to the codes of each try by least squares, and keeps the best. Errors
-// in large values count up to five times, which gave a lower perplexity. The values are first rounded to
-// whole units, so that every sum is exact and all compilers and devices choose alike.
+// `extreme`, the value of largest magnitude, goes to the negative side, which has one code more. This maps it
+// to each of the codes -7, -7.5 ... -9, fits a scale to the codes of each try by least squares, and keeps the
+// best. Errors in large values count up to five times, which gave a lower perplexity. The values are first
+// rounded to whole units, so that every sum is exact and all compilers and devices choose alike.
 template <class T>
 static constexpr T fit_int4_scale(const T* values, T extreme) {
   constexpr float kUnits = 1024;
@@ -92,7 +93,7 @@ static constexpr T fit_int4_scale(const T* values, T extreme) {
     units[i] = nearest_integer(values[i] * inverse, -kUnits, kUnits);
     weights[i] = 8.0f + nearest_integer(units[i] * units[i] * (32 / (kUnits * kUnits)), 0, 32);
   }
-  T best_scale{}, best_gain{};
+  T best_scale{}, best_improvement{};
   for (int halves = 14; halves <= 18; ++halves) {
     const T codes_per_unit = T{} + static_cast<float>(halves) / (2 * kUnits);
     T cross{}, square{};
@@ -101,10 +102,10 @@ static constexpr T fit_int4_scale(const T* values, T extreme) {
       cross += weighted * units[i];
       square += weighted * code;
     }
-    // The gain is how far the squared error falls below that of a block of zeros.
-    const T scale = cross * inverse_or_zero(square), weight = scale * cross;
-    best_scale = weight > best_gain ? scale : best_scale;
-    best_gain = weight > best_gain ? weight : best_gain;
+    // The improvement is how far the squared error falls below that of a block of zeros.
+    const T scale = cross * inverse_or_zero(square), improvement = scale * cross;
+    best_scale = improvement > best_improvement ? scale : best_scale;
+    best_improvement = improvement > best_improvement ? improvement : best_improvement;
   }
   return best_scale * unit;
 }

@@ -10,7 +10,7 @@ namespace lathe {
 
 constexpr bool is_fp8(DType type) { return type == DType::e4m3 || type == DType::e5m2; }
 
-// The arithmetic of the products that FP8 leaves alone.
+// The compute dtype of the matmuls that do not run in FP8.
 constexpr DType outside_fp8(DType compute_dtype) {
   return is_fp8(compute_dtype) ? DType::bf16 : compute_dtype;
 }
@@ -41,17 +41,18 @@ inline float fp8_to_float(DType type, uint8_t code) {
   return 256 * f16_to_float((code & 0x80) << 8 | (magnitude == 0x7f ? 0x7e00 : magnitude << 7));
 }
 
-// A tensor is multiplied by `to_codes` before it is rounded, and its codes' values by `to_values` when read.
+// Per-tensor scaling. A tensor is multiplied by `to_codes` before it is rounded, and its codes' values by
+// `to_values` when read.
 struct Fp8Scale {
   float to_codes, to_values;
 
-  // `peak` is the tensor's largest magnitude, NaNs aside. Saturation must not hide an infinity, so a tensor
+  // `amax` is the tensor's largest magnitude, NaNs aside. Saturation must not hide an infinity, so a tensor
   // that holds one reads as NaN.
-  constexpr Fp8Scale(DType type, float peak) {
-    const bool finite = peak <= 0x1.fffffep127f;
-    const float filling = peak > 0 && finite ? largest_fp8(type) / peak : 1;
+  constexpr Fp8Scale(DType type, float amax) {
+    const bool finite = amax <= 0x1.fffffep127f;
+    const float filling = amax > 0 && finite ? largest_fp8(type) / amax : 1;
     to_codes = filling < 0x1p126f ? filling : 0x1p126f;
-    to_values = finite ? 1 / to_codes : peak * 0;
+    to_values = finite ? 1 / to_codes : amax * 0;
   }
 };
 

@@ -102,14 +102,14 @@ std::vector<float> ParameterStore::read_split(int32_t index) const {
   backend_.download(mine.data(), own_shard(index).data, 4 * std::ssize(mine));
   const auto reads = [&](int rank) { return rank == 0 || !reads_alone_; };
   std::vector<float> values(reads(ranks.rank()) ? parameters_[index].size() : 0);
-  std::vector<Parcel> parcels(ranks.size());
+  std::vector<PeerMessage> messages(ranks.size());
   for (int rank = 0; rank < ranks.size(); ++rank) {
     const ElementRange theirs = held_by(rank, index);
-    if (reads(rank)) parcels[rank].out = std::as_bytes(std::span(mine));
+    if (reads(rank)) messages[rank].out = std::as_bytes(std::span(mine));
     if (reads(ranks.rank()))
-      parcels[rank].in = std::as_writable_bytes(std::span(values).subspan(theirs.first, theirs.count));
+      messages[rank].in = std::as_writable_bytes(std::span(values).subspan(theirs.first, theirs.count));
   }
-  ranks.exchange(parcels);
+  ranks.exchange(messages);
   return values;
 }
 

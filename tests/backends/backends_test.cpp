@@ -35,29 +35,29 @@ TEST(Backends, RefusesAnUnknownDevice) {
               ThrowsMessage<InputError>(HasSubstr("auto, cpu or cuda")));
 }
 
-TEST(Shares, DealEveryIndexOnceAndKeepBatchesApart) {
+TEST(WorkStealing, SchedulesEveryIndexOnceAndKeepsBatchesApart) {
   for (uint64_t seed = 0; seed < 200; ++seed) {
-    uint64_t draws = 0;
-    const auto below = [&](int limit) { return static_cast<int>(random_bits(seed, draws++) % limit); };
+    uint64_t counter = 0;
+    const auto below = [&](int limit) { return static_cast<int>(random_bits(seed, counter++) % limit); };
     const int threads = 1 + below(6), count = below(90), batch = 1 + below(8), present = 1 + below(threads);
-    cpu::Shares shares(threads);
-    shares.deal(count, batch);
-    std::vector<int> dealt(count);
-    for (auto range = shares.take(0); range.begin < range.end; range = shares.take(below(present))) {
+    cpu::WorkStealing scheduler(threads);
+    scheduler.distribute(count, batch);
+    std::vector<int> taken(count);
+    for (auto range = scheduler.take(0); range.begin < range.end; range = scheduler.take(below(present))) {
       EXPECT_EQ(range.begin / batch, (range.end - 1) / batch);
-      for (int i = range.begin; i < range.end; ++i) ++dealt.at(i);
+      for (int i = range.begin; i < range.end; ++i) ++taken.at(i);
     }
-    EXPECT_EQ(dealt, std::vector<int>(count, 1)) << "seed " << seed;
+    EXPECT_EQ(taken, std::vector<int>(count, 1)) << "seed " << seed;
   }
 }
 
 // Large enough for several passes down k and along n, and for several rows of blocks.
-class LargeProduct : public testing::TestWithParam<DType> {
+class LargeMatmul : public testing::TestWithParam<DType> {
  protected:
   static constexpr int64_t kRows = 270, kDepth = 2100, kCols = 1400;
 
   // Rows [first, kRows) of a * b.
-  std::vector<float> product(int thread_count, int64_t first, bool transposed) {
+  std::vector<float> run_matmul(int thread_count, int64_t first, bool transposed) {
     ThreadPool threads(thread_count);
     cpu::Context context(threads, cpu::chosen_instruction_set());
     const int64_t rows = kRows - first;
@@ -70,8 +70,8 @@ class LargeProduct : public testing::TestWithParam<DType> {
         for (int64_t j = block.col; j < block.col + block.cols; ++j) c.row(i)[j] += 1;
       }
     };
-    cpu::multiply(context, c, {a, transposed}, {Tensor::dense(b_.data(), kDepth, kCols)},
-                  {.compute_dtype = GetParam(), .finish = add_one});
+    cpu::matmul(context, c, {a, transposed}, {Tensor::dense(b_.data(), kDepth, kCols)},
+                {.compute_dtype = GetParam(), .epilogue = add_one});
     return result;
   }
 
@@ -84,9 +84,9 @@ class LargeProduct : public testing::TestWithParam<DType> {
   std::vector<float> a_ = normal(kRows * kDepth), b_ = normal(kDepth * kCols);
 };
 
-TEST_P(LargeProduct, IsRightAndTheSameOnAnyThreadsAndInAnyBatch) {
+TEST_P(LargeMatmul, IsRightAndTheSameOnAnyThreadsAndInAnyBatch) {
   for (const bool transposed : {false, true}) {
-    const std::vector<float> all = product(1, 0, transposed);
+    const std::vector<float> all = run_matmul(1, 0, transposed);
     for (int64_t j = 0; j < kCols; j += 7) {
       const int64_t i = j % kRows;
       double sum = 1;
@@ -98,12 +98,12 @@ TEST_P(LargeProduct, IsRightAndTheSameOnAnyThreadsAndInAnyBatch) {
       ASSERT_NEAR(all[i * kCols + j], sum, 4 * kDepth * 0x1p-23) << i << ", " << j;
     }
     for (const int64_t first : {int64_t{0}, kRows - 64, kRows - 1})
-      EXPECT_TRUE(product(3, first, transposed) == std::vector(all.begin() + first * kCols, all.end()))
+      EXPECT_TRUE(run_matmul(3, first, transposed) == std::vector(all.begin() + first * kCols, all.end()))
           << first;
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, LargeProduct, testing::Values(DType::f32, DType::bf16),
+INSTANTIATE_TEST_SUITE_P(, LargeMatmul, testing::Values(DType::f32, DType::bf16),
                          [](const auto& info) { return std::string(name_of(info.param)); });
 
 }  // namespace

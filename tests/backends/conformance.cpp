@@ -26,12 +26,12 @@ std::vector<Subject> subjects() {
   for (const cpu::VectorKernels* set : sets) {
     for (const DType compute_dtype : {DType::f32, DType::bf16, DType::f16}) {
       all.push_back({std::string("cpu_") + set->name + "_" + std::string(name_of(compute_dtype)),
-                     compute_dtype, [set] { return cpu::open(threads, *set, cpu::Products::own); }});
+                     compute_dtype, [set] { return cpu::open(threads, *set, cpu::MatmulProvider::own); }});
     }
   }
   const cpu::VectorKernels* best = sets.front();
   all.push_back({"cpu_onednn", best->native_bf16 ? DType::bf16 : DType::f32,
-                 [best] { return cpu::open(threads, *best, cpu::Products::onednn); }});
+                 [best] { return cpu::open(threads, *best, cpu::MatmulProvider::onednn); }});
   if (cuda::list_devices().empty()) return all;
   for (const DType compute_dtype : {DType::f32, DType::bf16, DType::f16})
     all.push_back({"cuda_" + std::string(name_of(compute_dtype)), compute_dtype,
@@ -125,14 +125,13 @@ struct Conformance::Side {
     tensors.reserve(operands.size());
     for (const Placed& operand : operands) tensors.push_back(operand.tensor);
     // As in a program, attention is planned for more sequences than the batch has.
-    constexpr int64_t kMostSequences = 16;
+    constexpr int64_t kMaxSequences = 16;
     std::vector<Tensor> planned = tensors;
     if (op.is<AttentionOp>() || op.is<AttentionBackwardOp>())
-      planned[1].rows = std::max(planned[1].rows, kMostSequences + 1);
+      planned[1].rows = std::max(planned[1].rows, kMaxSequences + 1);
     const Placed workspace = poisoned(backend.workspace_bytes(op, planned, kLimits));
-    backend.launch(
-        op, tensors,
-        {.workspace = workspace.memory.get(), .limits = kLimits, .most_sequences = kMostSequences});
+    backend.launch(op, tensors,
+                   {.workspace = workspace.memory.get(), .limits = kLimits, .max_sequences = kMaxSequences});
     EXPECT_EQ(read(workspace).substr(workspace.bytes - kGuard), std::string(kGuard, '\xff'))
         << "workspace overrun";
   }
@@ -179,8 +178,8 @@ void Conformance::compare(const Op& op, const std::vector<const Operand*>& opera
   if (!subject_) {
     subject_.reset(new Side{nullptr, *backend_, activation_type()});
     std::unique_ptr<Backend> reference = reference::open();
-    Backend& borrowed = *reference;
-    reference_.reset(new Side{std::move(reference), borrowed, activation_type()});
+    Backend& unowned = *reference;
+    reference_.reset(new Side{std::move(reference), unowned, activation_type()});
   }
   const std::span<const OperandInfo> declared = op.operands();
   const std::vector<Placed> expected = reference_->place_all(operands),
@@ -228,7 +227,7 @@ std::vector<float> Conformance::values(const Operand* operand) {
 void Conformance::TearDown() { EXPECT_TRUE(subject_) << "the test checked nothing"; }
 
 int64_t Conformance::pick(std::initializer_list<int64_t> choices) {
-  return choices.begin()[random_bits(1, draws_++) % choices.size()];
+  return choices.begin()[random_bits(1, rng_counter_++) % choices.size()];
 }
 
 Operand* Conformance::keep(Operand operand) {
@@ -237,7 +236,7 @@ Operand* Conformance::keep(Operand operand) {
 
 const Operand* Conformance::weight(int64_t rows, int64_t cols, Form form, float stddev) {
   Operand* operand = keep({Role::weight, rows, cols, std::vector<float>(rows * cols), {}, form, true});
-  fill_normal(operand->values.data(), 0, rows * cols, draws_++, stddev);
+  fill_normal(operand->values.data(), 0, rows * cols, rng_counter_++, stddev);
   return operand;
 }
 
@@ -265,7 +264,7 @@ const Operand* Conformance::indices(std::vector<int32_t> values) {
 
 const Operand* Conformance::random_indices(int64_t rows, int64_t limit) {
   std::vector<int32_t> values(rows);
-  for (int32_t& value : values) value = static_cast<int32_t>(random_bits(2, draws_++) % limit);
+  for (int32_t& value : values) value = static_cast<int32_t>(random_bits(2, rng_counter_++) % limit);
   return indices(values);
 }
 

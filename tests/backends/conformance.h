@@ -11,7 +11,7 @@
 
 namespace lathe {
 
-// A backend and an arithmetic to check against the reference.
+// A backend and a compute dtype to check against the reference.
 struct Subject {
   std::string name;
   DType compute_dtype;
@@ -19,7 +19,7 @@ struct Subject {
   bool deterministic = true;
 };
 
-// Every backend and instruction set of this machine, in each arithmetic that it has.
+// Every backend and instruction set of this machine, in each compute dtype that it has.
 std::vector<Subject> subjects();
 
 // Each element must be within `tolerance` of the largest expected one.
@@ -83,7 +83,7 @@ class Conformance : public testing::TestWithParam<Subject> {
   std::unique_ptr<Backend> backend_ = GetParam().open();
   std::vector<std::unique_ptr<Operand>> operands_;
   std::shared_ptr<Side> subject_, reference_;
-  uint64_t draws_ = 0;
+  uint64_t rng_counter_ = 0;
 };
 
 }  // namespace lathe

@@ -16,7 +16,8 @@ using Role = Operand::Role;
 constexpr double kEpsilon = 0x1p-23;
 // A handful of f32 operations on each element.
 constexpr double kElementwise = 8 * kEpsilon;
-// Rounding errors in a sum of k terms grow like a random walk; four deviations cover every element of a test.
+// Rounding errors in a sum of k terms grow like a random walk; four standard deviations cover every element
+// of a test.
 double sum_of(int64_t k) { return kElementwise + 4 * std::sqrt(static_cast<double>(k)) * kEpsilon; }
 
 constexpr int64_t kAnyKey = int64_t{1} << 31;
@@ -336,7 +337,7 @@ TEST_P(Conformance, LinearCrossEntropy) {
       return backend().weight_form(use, s.trained ? DType::f32 : DType::bf16, compute_dtype());
     };
     const Operand* w = weight(s.vocabulary, s.width, form(WeightUse::matmul), 0.7f);
-    // The logits' gradient enters two products, which round it to the arithmetic; the reference does not.
+    // The logits' gradient enters two matmuls, which round it to the compute dtype; the reference does not.
     const double tolerance =
         sum_of(s.vocabulary + s.rows) + (s.gradients && compute_dtype() != DType::f32 ? 2 * 0x1p-8 : 0);
     const auto by_token = [&](bool wanted, float stddev) {
@@ -355,36 +356,36 @@ TEST_P(Conformance, LinearCrossEntropy) {
 
 TEST_P(Conformance, Sample) {
   for (const int64_t vocabulary : {5, 1000, 20011}) {
-    constexpr int64_t kDraws = 48;
-    Operand* draws = keep({Role::index,
-                           kDraws,
-                           SamplingParams::kWords,
-                           {},
-                           std::vector<int32_t>(kDraws * SamplingParams::kWords),
-                           {},
-                           true});
-    for (int32_t i = 0; i < kDraws; ++i) {
+    constexpr int64_t kSamples = 48;
+    Operand* all_params = keep({Role::index,
+                                kSamples,
+                                SamplingParams::kWords,
+                                {},
+                                std::vector<int32_t>(kSamples * SamplingParams::kWords),
+                                {},
+                                true});
+    for (int32_t i = 0; i < kSamples; ++i) {
       const auto hundredths = [&](std::initializer_list<int64_t> choices) {
         return static_cast<float>(pick(choices)) / 100;
       };
-      const SamplingParams draw{i % 3,
-                                static_cast<float>(to_uniform(random_bits(vocabulary, i))),
-                                hundredths({0, 60, 100, 150}),
-                                static_cast<int32_t>(pick({0, 0, 1, 40})),
-                                hundredths({100, 100, 90, 1}),
-                                hundredths({0, 0, 5}),
-                                hundredths({100, 130}),
-                                hundredths({0, 50}),
-                                hundredths({0, 20}),
-                                0,
-                                i % 4};
-      std::memcpy(&draws->indices[i * SamplingParams::kWords], &draw, sizeof draw);
+      const SamplingParams params{i % 3,
+                                  static_cast<float>(to_uniform(random_bits(vocabulary, i))),
+                                  hundredths({0, 60, 100, 150}),
+                                  static_cast<int32_t>(pick({0, 0, 1, 40})),
+                                  hundredths({100, 100, 90, 1}),
+                                  hundredths({0, 0, 5}),
+                                  hundredths({100, 130}),
+                                  hundredths({0, 50}),
+                                  hundredths({0, 20}),
+                                  0,
+                                  i % 4};
+      std::memcpy(&all_params->indices[i * SamplingParams::kWords], &params, sizeof params);
     }
     Operand* logits = keep(*floats(3, vocabulary, 3));
     logits->values[1] = logits->values[4] = 20;  // a tie for the first place
     const Operand* seen = keep({Role::index, 3, 2, {}, {1, 0, 4, 2, 0, 1}, {}, true});
-    const Operand* tokens = keep({.role = Role::index, .rows = kDraws, .cols = 1, .dense = true});
-    check(SampleOp{}, {logits, draws, seen, tokens, output(kDraws, 3, Role::f32)}, sum_of(1024));
+    const Operand* tokens = keep({.role = Role::index, .rows = kSamples, .cols = 1, .dense = true});
+    check(SampleOp{}, {logits, all_params, seen, tokens, output(kSamples, 3, Role::f32)}, sum_of(1024));
   }
 }
 

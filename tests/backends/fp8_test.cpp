@@ -58,7 +58,7 @@ class Fp8Ops : public testing::TestWithParam<Subject> {
 
   std::vector<float> normal(int64_t count, float stddev = 1) {
     std::vector<float> values(count);
-    fill_normal(values.data(), 0, count, draws_++, stddev);
+    fill_normal(values.data(), 0, count, rng_counter_++, stddev);
     return values;
   }
   Tensor random(int64_t rows, int64_t cols, DType type) { return put(normal(rows * cols), cols, type); }
@@ -72,13 +72,13 @@ class Fp8Ops : public testing::TestWithParam<Subject> {
   }
 
   // The transpose has room to spare, as in a program.
-  Fp8<Tensor> room_for(const Tensor& x, DType format) {
+  Fp8<Tensor> fp8_buffers_for(const Tensor& x, DType format) {
     return {blank(x.rows, x.cols, format), blank(x.cols, round_up(x.rows, 16) + 16, format),
             blank(1, 1, DType::f32)};
   }
 
   Fp8<Tensor> cast(const Tensor& x, DType format) {
-    const Fp8<Tensor> y = room_for(x, format);
+    const Fp8<Tensor> y = fp8_buffers_for(x, format);
     run(Fp8CastOp{}, {x, y});
     return y;
   }
@@ -114,54 +114,54 @@ class Fp8Ops : public testing::TestWithParam<Subject> {
 
   void expect_cast_of(const std::vector<float>& values, const Fp8<Tensor>& y, float to_codes) {
     const int64_t rows = y.cast.rows, cols = y.cast.cols, pitch = y.transposed.cols;
-    Codes straight(rows * cols), turned(cols * pitch, 0xff);
+    Codes straight(rows * cols), transposed(cols * pitch, 0xff);
     for (int64_t i = 0; i < round_up(rows, 16) * cols; ++i) {
       if (i < rows * cols)
         straight[i] = float_to_fp8(y.cast.dtype, round_to(DType::bf16, values[i]) * to_codes);
-      turned[i % cols * pitch + i / cols] = i < rows * cols ? straight[i] : 0;
+      transposed[i % cols * pitch + i / cols] = i < rows * cols ? straight[i] : 0;
     }
     EXPECT_TRUE(bytes_of(y.cast) == straight);
-    EXPECT_TRUE(bytes_of(y.transposed) == turned);
+    EXPECT_TRUE(bytes_of(y.transposed) == transposed);
   }
 
   // `operands` gives fresh outputs at each call.
   template <class Kind>
-  void expect_folded_cast(const Kind& op, DType format, const std::function<Args<Kind>()>& operands) {
+  void expect_fused_cast(const Kind& op, DType format, const std::function<Args<Kind>()>& operands) {
     SCOPED_TRACE(Kind::kName);
     const Args<Kind> apart = operands();
     const Tensor result = result_of<Kind, Tensor>(apart);
     run(op, apart);
     const Fp8<Tensor> expected = cast(result, format);
     for (const bool keeps_result : {true, false}) {
-      const Args<CastingOp<Kind>> folded{operands(), room_for(result, format)};
-      run(CastingOp<Kind>{op, keeps_result}, folded);
+      const Args<CastingOp<Kind>> fused{operands(), fp8_buffers_for(result, format)};
+      run(CastingOp<Kind>{op, keeps_result}, fused);
       // A compiler may contract the same formula differently in two kernels, which moves a code now and then.
       for (const auto part : {&Fp8<Tensor>::cast, &Fp8<Tensor>::transposed}) {
-        const Codes ours = bytes_of(folded.y.*part), theirs = bytes_of(expected.*part);
+        const Codes ours = bytes_of(fused.y.*part), theirs = bytes_of(expected.*part);
         size_t moved = 0;
         for (size_t i = 0; i < ours.size(); ++i) moved += ours[i] != theirs[i];
         EXPECT_LE(moved, ours.size() / 2000);
       }
-      EXPECT_EQ(values_of(folded.y.scale), values_of(expected.scale));
+      EXPECT_EQ(values_of(fused.y.scale), values_of(expected.scale));
       if (keeps_result)
-        expect_close(values_of(result_of<Kind, Tensor>(folded.producer)), values_of(result), 0x1p-8);
+        expect_close(values_of(result_of<Kind, Tensor>(fused.producer)), values_of(result), 0x1p-8);
     }
   }
 
   const std::unique_ptr<Backend> backend_ = GetParam().open();
   const DType activation_ = backend_->activation_type(DType::e4m3);
   std::vector<Backend::Memory> memory_;
-  uint64_t draws_ = 0;
+  uint64_t rng_counter_ = 0;
 };
 
 TEST_P(Fp8Ops, ACastAndItsTransposeFillTheFormatAtAnyScale) {
   for (const DType format : {DType::e4m3, DType::e5m2}) {
-    for (const auto& [rows, cols, peak] :
+    for (const auto& [rows, cols, amax] :
          {std::tuple{1, 16, 3.0f}, {17, 80, 5 * 0x1p-40f}, {131, 144, 7000.0f}}) {
-      std::vector<float> values = normal(int64_t{rows} * cols, peak / 8);
-      values.back() = -peak;
+      std::vector<float> values = normal(int64_t{rows} * cols, amax / 8);
+      values.back() = -amax;
       const Fp8<Tensor> y = cast(put(values, cols, activation_), format);
-      const float to_codes = largest_fp8(format) / round_to(DType::bf16, peak);
+      const float to_codes = largest_fp8(format) / round_to(DType::bf16, amax);
       expect_cast_of(values, y, to_codes);
       EXPECT_THAT(values_of(y.scale), testing::ElementsAre(1 / to_codes));
     }
@@ -190,7 +190,7 @@ TEST_P(Fp8Ops, ZerosStayZerosAndWhatIsNotFiniteShows) {
   }
 }
 
-TEST_P(Fp8Ops, FoldingACastIntoItsProducerChangesNothing) {
+TEST_P(Fp8Ops, FusingACastIntoItsProducerChangesNothing) {
   constexpr int64_t kRows = 37, kWidth = 96;
   const auto output = [&](int64_t cols) { return blank(kRows, cols, activation_); };
   const Tensor x = random(kRows, kWidth, activation_), other = random(kRows, kWidth, activation_),
@@ -198,30 +198,30 @@ TEST_P(Fp8Ops, FoldingACastIntoItsProducerChangesNothing) {
   for (const bool more : {false, true}) {
     const NormOp norm{more ? NormKind::layer : NormKind::rms, 1e-5f};
     const auto if_more = [&](const Tensor& tensor) { return more ? tensor : Tensor{}; };
-    expect_folded_cast(norm, DType::e4m3, [&] {
+    expect_fused_cast(norm, DType::e4m3, [&] {
       return Args<NormOp>{
           x, if_more(other), weight, if_more(weight), if_more(output(kWidth)), output(kWidth)};
     });
-    expect_folded_cast(NormBackwardOp{norm}, DType::e5m2, [&] {
+    expect_fused_cast(NormBackwardOp{norm}, DType::e5m2, [&] {
       return Args<NormBackwardOp>{x,          weight,         other,
                                   if_more(x), output(kWidth), if_more(blank(1, kWidth, DType::f32))};
     });
     const ActivationOp function{more ? Activation::silu : Activation::gelu_tanh, more};
     const Tensor& input = more ? wide : x;
-    expect_folded_cast(function, DType::e4m3, [&] { return Args<ActivationOp>{input, output(kWidth)}; });
-    expect_folded_cast(ActivationBackwardOp{function}, DType::e5m2, [&] {
+    expect_fused_cast(function, DType::e4m3, [&] { return Args<ActivationOp>{input, output(kWidth)}; });
+    expect_fused_cast(ActivationBackwardOp{function}, DType::e5m2, [&] {
       return Args<ActivationBackwardOp>{input, other, output(input.cols)};
     });
     const Heads heads = more ? Heads{4, 1, 32} : Heads{4, 2, 24};
     const Tensor table = random(kRows, heads.width, DType::f32);
-    expect_folded_cast(RopeOp{heads, true}, DType::e5m2, [&] {
+    expect_fused_cast(RopeOp{heads, true}, DType::e5m2, [&] {
       return Args<RopeOp>{wide, table, output(2 * kWidth)};
     });
   }
 }
 
-// Each factor has another scale, and none is 1.
-TEST_P(Fp8Ops, ProductsOfLosslessFactorsEqualThoseInBf16) {
+// Each operand has another scale, and none is 1.
+TEST_P(Fp8Ops, MatmulsOfLosslessOperandsEqualThoseInBf16) {
   constexpr int64_t kIn = 48, kOut = 80, kRank = 4;
   for (const int64_t rows : {1, 21, 70}) {
     const bool adapted = rows == 70, biased = rows > 1;

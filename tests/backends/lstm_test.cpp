@@ -35,7 +35,7 @@ std::vector<int32_t> many_lengths(int count, int32_t length) {
   return lengths;
 }
 
-// Errors fade along a sequence rather than add up. Where products round their inputs, a last-place difference
+// Errors fade along a sequence rather than add up. Where matmuls round their inputs, a last-place difference
 // in a gate's gradient can move one term of a sum by a whole 16-bit step.
 double lstm_tolerance(DType compute_dtype) {
   return compute_dtype == DType::f32 ? 5e-6 : compute_dtype == DType::bf16 ? 0x1p-8 : 0x1p-11;
@@ -69,7 +69,7 @@ TEST_P(Conformance, Lstm) {
     const auto matrix = [&](int64_t rows, int64_t cols, bool recurrent) {
       return weight(rows, cols, form(WeightUse::matmul, recurrent), 1 / std::sqrt(static_cast<float>(cols)));
     };
-    const auto turned = [&](const Operand* forward, bool recurrent) {
+    const auto transposed = [&](const Operand* forward, bool recurrent) {
       return forward ? same_weight(forward, form(WeightUse::backward_matmul, recurrent)) : nullptr;
     };
     const auto state = [&](int64_t cols) { return k.states ? floats(k.sequences(), cols) : nullptr; };
@@ -103,9 +103,9 @@ TEST_P(Conformance, Lstm) {
           {t.x,
            t.offsets,
            t.rows,
-           turned(t.weight_ih, false),
-           turned(t.weight_hh, true),
-           turned(t.weight_hr, true),
+           transposed(t.weight_ih, false),
+           transposed(t.weight_hh, true),
+           transposed(t.weight_hr, true),
            t.h0,
            t.c0,
            t.y,

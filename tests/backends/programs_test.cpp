@@ -46,7 +46,7 @@ TEST_P(Programs, Train) {
 }
 
 // Steps of each size come twice, the first sequence crosses into a new page, and steps of 9 and 11 rows share
-// a recording that has rows to spare.
+// a padded CUDA graph.
 TEST_P(Programs, Decode) {
   for_each_style(Purpose::decode, [](SmallDecoder& actual, SmallDecoder& expected) {
     const auto ones = [](size_t count) { return std::vector<int32_t>(count, 1); };
@@ -60,7 +60,7 @@ TEST_P(Programs, Decode) {
   });
 }
 
-TEST_P(Programs, TrainingRepeatsExactly) {
+TEST_P(Programs, TrainingIsDeterministic) {
   if (!GetParam().deterministic) GTEST_SKIP() << "it does not promise to";
   const auto gradients = [&] {
     SmallDecoder model(*backend_, GetParam().compute_dtype, DecoderStyle::rotary, Purpose::train);

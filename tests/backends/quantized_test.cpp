@@ -1,4 +1,4 @@
-// The ops that take int8 and int4 weights, against the reference and against what core/blocks.h promises.
+// The ops that take int8 and int4 weights, against the reference and against what quant/blocks.h promises.
 #include <algorithm>
 #include <cmath>
 
@@ -18,8 +18,8 @@ using Role = Operand::Role;
 
 constexpr DType kTypes[] = {DType::int8, DType::int4};
 
-// As in conformance_test.cpp, and a backend may or may not round the weights to the arithmetic.
-double product_of(int64_t k, DType compute_dtype) {
+// As in conformance_test.cpp, and a backend may or may not round the weights to the compute dtype.
+double matmul_tolerance(int64_t k, DType compute_dtype) {
   return (8 + 4 * std::sqrt(static_cast<double>(k))) * 0x1p-23 + (compute_dtype == DType::f32   ? 0
                                                                   : compute_dtype == DType::f16 ? 0x1p-11
                                                                                                 : 0x1p-8);
@@ -88,12 +88,12 @@ TEST_P(Quantized, Linear) {
              .weight = w,
              .bias = pick({0, 1}) ? floats(1, s.out) : nullptr,
              .y = output(s.rows, s.out, round % 5 ? Role::activation : Role::f32)},
-            product_of(s.in, compute_dtype()));
+            matmul_tolerance(s.in, compute_dtype()));
       check(LinearBackwardOp{op},
             {.weight = same_weight(w, form(WeightUse::backward_matmul, type, plain)),
              .dy = activation(s.rows, s.out),
              .dx = output(s.rows, s.in)},
-            product_of(s.out, compute_dtype()));
+            matmul_tolerance(s.out, compute_dtype()));
     }
   }
 }
@@ -110,7 +110,7 @@ TEST_P(Quantized, ExtremeCodes) {
     std::fill_n(w.values.begin(), kWidth, -0.9f);
     w.values[0] = w.values[kBlockWidth] = 1;
     check(LinearOp{compute_dtype()}, {.x = keep(x), .weight = keep(w), .y = output(2, 2)},
-          product_of(kWidth, compute_dtype()));
+          matmul_tolerance(kWidth, compute_dtype()));
   }
 }
 
@@ -124,12 +124,13 @@ TEST_P(Quantized, LinearWithLora) {
                   *w = weight(out, in, form(WeightUse::matmul, type), 0.1f),
                   *a = weight(2 * rank, in, low_rank, 0.1f), *b = weight(rank, 240, low_rank, 0.3f),
                   *low = output(rows, 2 * rank);
-    check(op, {x, w, floats(1, out), a, b, nullptr, output(rows, out), low}, product_of(in, compute_dtype()));
+    check(op, {x, w, floats(1, out), a, b, nullptr, output(rows, out), low},
+          matmul_tolerance(in, compute_dtype()));
     check(
         LinearBackwardOp{op},
         {x, same_weight(w, form(WeightUse::backward_matmul, type)), a, b, nullptr, low, activation(rows, out),
          output(rows, in), nullptr, nullptr, floats(2 * rank, in), floats(rank, 240)},
-        product_of(out + rows + in, compute_dtype()));
+        matmul_tolerance(out + rows + in, compute_dtype()));
   }
 }
 
@@ -138,13 +139,13 @@ TEST_P(Quantized, LinearCrossEntropy) {
     for (const bool gradients : {false, true}) {
       const int64_t rows = gradients ? 9 : 530, width = 64, vocabulary = gradients ? 1031 : 45;
       const Operand* w = weight(vocabulary, width, form(WeightUse::matmul, type), 0.2f);
-      // The logits' gradient is rounded to the arithmetic too.
+      // The logits' gradient is rounded to the compute dtype too.
       check(LinearCrossEntropyOp{compute_dtype()},
             {keep(exact_activation(rows, width)), w,
              gradients ? same_weight(w, form(WeightUse::backward_matmul, type)) : nullptr,
              random_indices(rows, vocabulary), gradients ? floats({0.25f}) : nullptr,
              output(rows, 1, Role::f32), gradients ? output(rows, width) : nullptr},
-            2 * product_of(vocabulary + rows, compute_dtype()));
+            2 * matmul_tolerance(vocabulary + rows, compute_dtype()));
     }
   }
 }
@@ -152,12 +153,12 @@ TEST_P(Quantized, LinearCrossEntropy) {
 INSTANTIATE_TEST_SUITE_P(, Quantized, testing::ValuesIn(subjects()),
                          [](const auto& info) { return info.param.name; });
 
-// Products of activations that rounding does change, on each of the CPU's instruction sets.
-class IntegerProducts : public testing::TestWithParam<std::tuple<const cpu::VectorKernels*, DType>> {
+// Matmuls of activations that quantization does change, on each of the CPU's instruction sets.
+class IntegerMatmul : public testing::TestWithParam<std::tuple<const cpu::VectorKernels*, DType>> {
  protected:
   static constexpr int64_t kRows = 17, kIn = 96, kOut = 70;
 
-  IntegerProducts() {
+  IntegerMatmul() {
     fill_normal(x_.data(), 0, kRows * kIn, 1, 1);
     fill_normal(weight_.data(), 0, kOut * kIn, 2, 0.1f);
     x_[5] = 300;
@@ -166,7 +167,7 @@ class IntegerProducts : public testing::TestWithParam<std::tuple<const cpu::Vect
 
   static DType type() { return std::get<1>(GetParam()); }
 
-  std::vector<float> product(int64_t first_row, int64_t rows, int thread_count) {
+  std::vector<float> run_matmul(int64_t first_row, int64_t rows, int thread_count) {
     ThreadPool threads(thread_count);
     const auto backend = cpu::open(threads, *std::get<0>(GetParam()));
     const Form form = backend->weight_form(WeightUse::matmul, type(), DType::f32);
@@ -186,10 +187,10 @@ class IntegerProducts : public testing::TestWithParam<std::tuple<const cpu::Vect
   std::vector<float> x_ = std::vector<float>(kRows * kIn), weight_ = std::vector<float>(kOut * kIn);
 };
 
-TEST_P(IntegerProducts, StayWithinTheStatedBound) {
-  const std::vector<float> y = product(0, kRows, 2);
-  std::vector<float> room(kIn), w(kIn);
-  const BlockMatrix one_row(Tensor::dense(room.data(), 1, kIn, type()));
+TEST_P(IntegerMatmul, StaysWithinTheStatedBound) {
+  const std::vector<float> y = run_matmul(0, kRows, 2);
+  std::vector<float> buffer(kIn), w(kIn);
+  const BlockMatrix one_row(Tensor::dense(buffer.data(), 1, kIn, type()));
   for (int64_t col = 0; col < kOut; ++col) {
     encode_row(one_row, 0, &weight_[col * kIn]);
     decode_row(one_row, 0, w.data());
@@ -210,31 +211,30 @@ TEST_P(IntegerProducts, StayWithinTheStatedBound) {
   }
 }
 
-TEST_P(IntegerProducts, DependNeitherOnTheBatchNorOnTheThreads) {
-  const std::vector<float> whole = product(0, kRows, 1);
+TEST_P(IntegerMatmul, DependsNeitherOnTheBatchNorOnTheThreads) {
+  const std::vector<float> whole = run_matmul(0, kRows, 1);
   for (int64_t rows = 1; rows <= 8; ++rows) {
     const auto first = whole.begin() + rows * kOut;
-    EXPECT_TRUE(product(rows, rows, 3) == std::vector<float>(first, first + rows * kOut)) << rows << " rows";
+    EXPECT_TRUE(run_matmul(rows, rows, 3) == std::vector<float>(first, first + rows * kOut))
+        << rows << " rows";
   }
 }
 
-TEST_P(IntegerProducts, DoNotHideValuesThatAreNotFinite) {
+TEST_P(IntegerMatmul, DoesNotHideValuesThatAreNotFinite) {
   x_[2 * kIn + 40] = weight_[3 * kIn + 7] = NAN;
   x_[4 * kIn] = weight_[69 * kIn + 95] = -INFINITY;
-  const std::vector<float> y = product(0, kRows, 1);
+  const std::vector<float> y = run_matmul(0, kRows, 1);
   for (int64_t i = 0; i < kRows * kOut; ++i) {
     const int64_t row = i / kOut, col = i % kOut;
     ASSERT_EQ(std::isnan(y[i]), row == 2 || row == 4 || col == 3 || col == 69) << row << ", " << col;
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, IntegerProducts,
-                         testing::Combine(testing::ValuesIn(cpu::instruction_sets()),
-                                          testing::ValuesIn(kTypes)),
-                         [](const auto& info) {
-                           return std::get<0>(info.param)->name +
-                                  ("_" + std::string(name_of(std::get<1>(info.param))));
-                         });
+INSTANTIATE_TEST_SUITE_P(
+    , IntegerMatmul, testing::Combine(testing::ValuesIn(cpu::instruction_sets()), testing::ValuesIn(kTypes)),
+    [](const auto& info) {
+      return std::get<0>(info.param)->name + ("_" + std::string(name_of(std::get<1>(info.param))));
+    });
 
 }  // namespace
 }  // namespace lathe

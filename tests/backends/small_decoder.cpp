@@ -83,7 +83,7 @@ void SmallDecoder::train(const std::vector<int32_t>& lengths) {
   Batch batch;
   for (const int32_t length : lengths) {
     for (int32_t position = 0; position < length; ++position) {
-      const uint64_t bits = random_bits(1, draws_++);
+      const uint64_t bits = random_bits(1, rng_counter_++);
       if (position % 5 != 1) {
         batch.scored_rows.push_back(static_cast<int32_t>(batch.ids.size()));
         batch.targets.push_back(static_cast<int32_t>((bits >> 32) % kVocabulary));
@@ -103,7 +103,7 @@ void SmallDecoder::extend(const std::vector<int32_t>& counts) {
     KvCache::Sequence& sequence = sequences_[s];
     sequence.reserve(counts[s]);
     for (int32_t i = 0; i < counts[s]; ++i) {
-      batch.ids.push_back(static_cast<int32_t>(random_bits(1, draws_++) % kVocabulary));
+      batch.ids.push_back(static_cast<int32_t>(random_bits(1, rng_counter_++) % kVocabulary));
       batch.positions.push_back(static_cast<int32_t>(sequence.length()) + i);
     }
     sequence.append(std::span(batch.ids).last(counts[s]));

@@ -10,9 +10,9 @@ namespace lathe {
 
 // Between them they hold every run of ops that a backend might fuse.
 enum class DecoderStyle : uint8_t {
-  rotary,    // RMS norms, RoPE, grouped queries, a gated MLP
-  learned,   // layer norms, biases, a table of positions
-  adapted,   // as rotary, with head norms, a window and LoRA with dropout
+  rotary,    // RMSNorm, RoPE, GQA, a gated MLP
+  learned,   // LayerNorm, biases, position embeddings
+  adapted,   // as rotary, with QK-norm, a sliding window and LoRA with dropout
   prompted,  // as rotary, with LLaMA-Adapter v2
 };
 
@@ -40,7 +40,7 @@ class SmallDecoder {
   std::optional<KvCache> cache_;
   std::vector<KvCache::Sequence> sequences_;
   std::optional<Executor> executor_;
-  uint64_t draws_ = 0;
+  uint64_t rng_counter_ = 0;
 };
 
 }  // namespace lathe

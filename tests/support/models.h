@@ -47,7 +47,7 @@ inline void save_with_random_weights(Model model, DeviceContext& device, uint64_
   save_model(model, model.make_store(*device.backend, device.threads, seed), folder);
 }
 
-// The same arithmetic on every machine.
+// The same compute dtype on every machine.
 inline DeviceOptions on_cpu(int threads = 2) { return {"cpu", DType::f32, threads}; }
 
 inline std::vector<TokenId> random_ids(int64_t count, uint64_t key) {

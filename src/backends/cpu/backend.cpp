@@ -14,8 +14,9 @@ namespace {
 
 class CpuBackend final : public HostBackend {
  public:
-  CpuBackend(ThreadPool& threads, const VectorKernels& simd, Products products) : context_(threads, simd) {
-    if (products == Products::onednn) context_.library = open_onednn(simd, threads.size());
+  CpuBackend(ThreadPool& threads, const VectorKernels& simd, MatmulProvider provider)
+      : context_(threads, simd) {
+    if (provider == MatmulProvider::onednn) context_.library = open_onednn(simd, threads.size());
   }
 
   std::string name() const override { return "cpu"; }
@@ -30,8 +31,8 @@ class CpuBackend final : public HostBackend {
     return context_.simd.native_bf16 ? DType::bf16 : DType::f32;
   }
 
-  // Products round their inputs to the arithmetic, and everything else stays in f32. That is where bf16
-  // gains. fp16 gains nothing, but overflows and underflows as it does on a GPU.
+  // Matmuls round their inputs to the compute dtype, which is where bf16 is faster. Everything else stays in
+  // f32. fp16 is no faster, but overflows and underflows as it does on a GPU.
   DType activation_type(DType) const override { return DType::f32; }
 
   // Keys are stored in pairs of columns.
@@ -43,10 +44,11 @@ class CpuBackend final : public HostBackend {
     if (use == WeightUse::low_rank) return {DType::f32};
     if (is_quantized(stored)) return {stored, Layout::packed};
     const DType dtype = compute_dtype == DType::f32 ? stored : compute_dtype;
-    // One copy of a 16-bit checkpoint serves both directions, at a fiftieth of our tiles' time for turning it
-    // over. AMX would wait for that.
-    const bool turned_in_use = dtype == DType::bf16 && stored != DType::f32 && !context_.library;
-    return {dtype, use == WeightUse::matmul || turned_in_use ? Layout::packed : Layout::packed_transposed};
+    // One copy of a 16-bit checkpoint serves forward and backward. Backward transposes it on the fly, for 2%
+    // of our microkernels' time. AMX is so much faster that it would wait for the transpose.
+    const bool transposes_on_the_fly = dtype == DType::bf16 && stored != DType::f32 && !context_.library;
+    return {dtype,
+            use == WeightUse::matmul || transposes_on_the_fly ? Layout::packed : Layout::packed_transposed};
   }
 
   int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const override {
@@ -57,7 +59,7 @@ class CpuBackend final : public HostBackend {
     return ceil_div(rows, context_.simd.panel_width) * panel_bytes(context_.simd, cols, form.dtype);
   }
 
-  // Each weight is then used 512 times for one trip from memory, which hides the trip. Many threads also need
+  // Each weight is then used 512 times for one load from memory, which hides the load. Many threads also need
   // more rows to share.
   int64_t full_speed_tokens() const override { return context_.thread_count() <= 16 ? 512 : 1024; }
 
@@ -72,7 +74,7 @@ class CpuBackend final : public HostBackend {
     for (const Instruction& step : program) {
       if (!step.op->is<LinearOp>()) continue;
       const Tensor weight = by_name<LinearOp, Tensor>(step.operands).weight;
-      if (earlier) context_.lookahead.note(earlier, pieces_of(context_, weight));
+      if (earlier) context_.prefetcher.note(earlier, chunks_of(context_, weight));
       earlier = weight;
     }
   }
@@ -86,21 +88,21 @@ class CpuBackend final : public HostBackend {
   Context context_;
 };
 
-// Our tiles keep the vector units as busy as oneDNN's do. AMX's matrix units are faster, and only oneDNN uses
-// them.
-Products fastest_products(const VectorKernels& simd) {
+// Our microkernels keep the vector units as busy as oneDNN's do. AMX's matrix units are faster, and only
+// oneDNN uses them.
+MatmulProvider fastest_provider(const VectorKernels& simd) {
   const char* variable = std::getenv("LATHE_PRODUCTS");
   const std::string wanted = variable ? variable : "";
-  if (wanted.empty()) return simd.native_bf16 && has_amx() ? Products::onednn : Products::own;
+  if (wanted.empty()) return simd.native_bf16 && has_amx() ? MatmulProvider::onednn : MatmulProvider::own;
   if (wanted != "own" && wanted != "onednn") fail_input("LATHE_PRODUCTS={}: expected own or onednn.", wanted);
-  return wanted == "own" ? Products::own : Products::onednn;
+  return wanted == "own" ? MatmulProvider::own : MatmulProvider::onednn;
 }
 
 }  // namespace
 
-std::unique_ptr<Backend> open(ThreadPool& threads, const VectorKernels& simd, Products products) {
-  return std::make_unique<CpuBackend>(threads, simd,
-                                      products == Products::fastest ? fastest_products(simd) : products);
+std::unique_ptr<Backend> open(ThreadPool& threads, const VectorKernels& simd, MatmulProvider provider) {
+  return std::make_unique<CpuBackend>(
+      threads, simd, provider == MatmulProvider::fastest ? fastest_provider(simd) : provider);
 }
 
 }  // namespace lathe::cpu

@@ -17,14 +17,13 @@ bool has_amx();
 // The fastest, unless the environment variable LATHE_ISA names another.
 const VectorKernels& chosen_instruction_set();
 
-enum class Products : uint8_t {
-  fastest,  // oneDNN where the CPU has AMX, unless the environment variable LATHE_PRODUCTS says "own" or
-            // "onednn"
+enum class MatmulProvider : uint8_t {
+  fastest,  // oneDNN where the CPU has AMX, unless LATHE_PRODUCTS says "own" or "onednn"
   own,
-  onednn,  // for every block that it takes
+  onednn,  // for every block that it supports
 };
 
 std::unique_ptr<Backend> open(ThreadPool& threads, const VectorKernels& simd,
-                              Products products = Products::fastest);
+                              MatmulProvider provider = MatmulProvider::fastest);
 
 }  // namespace lathe::cpu

@@ -2,10 +2,10 @@
 
 #include <vector>
 
-#include "backends/cpu/lookahead.h"
 #include "backends/cpu/matmul/onednn.h"
-#include "backends/cpu/shares.h"
 #include "backends/cpu/vector_kernels.h"
+#include "backends/cpu/weight_prefetcher.h"
+#include "backends/cpu/work_stealing.h"
 #include "core/tensor.h"
 #include "core/threads.h"
 
@@ -15,8 +15,8 @@
 
 namespace lathe::cpu {
 
-// Subnormal numbers cost some CPUs a hundred cycles each, and softmax tails and small gradients are full of
-// them.
+// Sets FTZ and DAZ. Subnormal numbers cost some CPUs a hundred cycles each, and softmax tails and small
+// gradients are full of them.
 class FlushSubnormals {
 #if defined(__x86_64__)
  public:
@@ -32,7 +32,7 @@ class FlushSubnormals {
 class Context {
  public:
   Context(ThreadPool& threads, const VectorKernels& simd)
-      : simd(simd), threads_(threads), shares_(threads.size()), scratch_(2 * threads.size() + 1) {}
+      : simd(simd), threads_(threads), scheduler_(threads.size()), scratch_(2 * threads.size() + 1) {}
 
   int thread_count() const { return threads_.size(); }
 
@@ -45,45 +45,46 @@ class Context {
     });
   }
 
-  // task(begin, end, thread), on the ranges that Shares deals. A thread calls a copy of its own, which may
-  // keep state.
+  // task(begin, end, thread), with work stealing. Each thread calls its own copy of `task`, which may keep
+  // state.
   template <class Task>
-  void for_shares(int64_t count, int64_t batch, const Task& task) {
-    shares_.deal(count, batch);
+  void for_work_stealing(int64_t count, int64_t batch, const Task& task) {
+    scheduler_.distribute(count, batch);
     for_each(std::min<int64_t>(count, thread_count()), [&](int64_t, int thread) {
       Task own = task;
-      for (Shares::Range range = shares_.take(thread); range.begin < range.end; range = shares_.take(thread))
+      for (WorkStealing::Range range = scheduler_.take(thread); range.begin < range.end;
+           range = scheduler_.take(thread))
         own(range.begin, range.end, thread);
     });
   }
 
-  // task(begin, end, thread), on pieces that are `grain` long, except the last.
+  // task(begin, end, thread), on chunks that are `grain` long, except the last.
   template <class Task>
   void for_ranges(int64_t count, int64_t grain, const Task& task) {
-    const auto piece = [&](int64_t i, int thread) {
+    const auto chunk = [&](int64_t i, int thread) {
       task(i * grain, std::min(count, (i + 1) * grain), thread);
     };
-    if (count <= grain) return for_each(count > 0 ? 1 : 0, piece);
-    for_shares(ceil_div(count, grain), 1, [&](int64_t i, int64_t, int thread) { piece(i, thread); });
+    if (count <= grain) return for_each(count > 0 ? 1 : 0, chunk);
+    for_work_stealing(ceil_div(count, grain), 1, [&](int64_t i, int64_t, int thread) { chunk(i, thread); });
   }
 
-  // task(row), in pieces of about 64 KiB: long enough to pay for handing them out. Where each thread can have
-  // one, they all get as many, and so the rows that a product gives them.
+  // task(row), in chunks of about 64 KiB, which is enough to pay for scheduling them. If there are more
+  // chunks than threads, every thread gets the same number, and so the same rows as in a matmul.
   template <class Task>
   void for_rows(const Tensor& rows, const Task& task) {
-    int64_t pieces = std::max<int64_t>(ceil_div(rows.size(), 16384), 1);
-    if (pieces > thread_count()) pieces = round_up(pieces, thread_count());
-    for_ranges(rows.rows, std::max<int64_t>(ceil_div(rows.rows, pieces), 1),
+    int64_t chunks = std::max<int64_t>(ceil_div(rows.size(), 16384), 1);
+    if (chunks > thread_count()) chunks = round_up(chunks, thread_count());
+    for_ranges(rows.rows, std::max<int64_t>(ceil_div(rows.rows, chunks), 1),
                [&](int64_t begin, int64_t end, int) {
                  for (int64_t row = begin; row < end; ++row) task(row);
                });
   }
 
-  void fetch_when_idle(int thread, const Lookahead::Pieces& weight) const {
-    constexpr int64_t kMostBytes = 256 << 10;  // fits in any L2
-    const int64_t first = Shares::start(weight.count, thread, thread_count());
+  void prefetch_when_idle(int thread, const WeightPrefetcher::Chunks& weight) const {
+    constexpr int64_t kMaxBytes = 256 << 10;  // fits in any L2
+    const int64_t first = WorkStealing::start(weight.count, thread, thread_count());
     ThreadPool::fetch_while_waiting(weight.first + first * weight.bytes,
-                                    std::min(kMostBytes, (weight.count - first) * weight.bytes));
+                                    std::min(kMaxBytes, (weight.count - first) * weight.bytes));
   }
 
   // A thread's own cache-sized buffer, aligned to a cache line. Valid until that thread asks again.
@@ -93,14 +94,14 @@ class Context {
     return reinterpret_cast<float*>(lines.data());
   }
 
-  // Two more of the kind, for bringing factors into form: one for each thread, and one for all together.
+  // Two more such buffers, for packing matmul operands: A's is per thread, and B's is shared.
   float* left_scratch(int thread, int64_t floats) { return scratch(thread_count() + thread, floats); }
   float* right_scratch(int64_t floats) { return scratch(2 * thread_count(), floats); }
 
   const VectorKernels& simd;
-  std::unique_ptr<ProductLibrary> library;  // may be null
+  std::unique_ptr<MatmulLibrary> library;  // may be null
   float* workspace = nullptr;
-  Lookahead lookahead;
+  WeightPrefetcher prefetcher;
 
  private:
   struct alignas(64) Line {
@@ -108,7 +109,7 @@ class Context {
   };
 
   ThreadPool& threads_;
-  Shares shares_;
+  WorkStealing scheduler_;
   std::vector<std::vector<Line>> scratch_;
 };
 

@@ -10,25 +10,25 @@
 // pointers. Strides count elements unless they say otherwise.
 namespace lathe::cpu {
 
-// The right factor of a product is cut into panels of VectorKernels::panel_width columns. A panel is a
-// sequence of steps, each holding one row of it, or two for bf16.
+// A matmul's B operand is packed into panels of VectorKernels::panel_width columns. A panel is a sequence of
+// steps, each holding one row of it, or two for bf16.
 enum class PanelFormat : uint8_t {
   f32,
   f16,
   bf16,      // each column's two rows share a 32-bit word; widened in registers
-  bf16_dot,  // the same, and the left factor is in bf16 too, with its rows zero-padded to an even length
+  bf16_dot,  // the same, and A is in bf16 too, with its rows zero-padded to an even length
 };
 
-// Panels that the thread will multiply by next, to be fetched from memory in the meantime.
-struct Upcoming {
+// Panels that the thread will multiply by next, to be prefetched in the meantime.
+struct PrefetchHint {
   const void* first = nullptr;
-  int64_t stride = 0, bytes = 0;  // from one panel to the next, and to fetch of each
+  int64_t stride = 0, bytes = 0;  // from one panel to the next, and to prefetch of each
 };
 
 // c[m, n] = a[m, k] * b[k, n], or += with `accumulate`. Each element is summed in order of k, so its bits do
 // not depend on the other rows or columns. An f32 or bf16 `b` may be any row-major matrix of words; others
 // are whole panels.
-struct Product {
+struct MatmulArgs {
   const void* a;
   int64_t a_row, a_step;  // in 32-bit words
   const void* b;
@@ -38,11 +38,11 @@ struct Product {
   int64_t m, n, k;
   bool accumulate = false;
   PanelFormat format = PanelFormat::f32;
-  Upcoming upcoming;
+  PrefetchHint prefetch;
 };
 
-// Lays b[k, n] out as zero-padded panels. One of the two strides is 1.
-struct Packing {
+// Packs b[k, n] into zero-padded panels. One of the two strides is 1.
+struct PackArgs {
   const void* b;
   DType dtype;
   int64_t k_stride, n_stride;
@@ -52,9 +52,9 @@ struct Packing {
   PanelFormat format;
 };
 
-// Lays b[k, n] out as zero-padded bf16 panels, from those of its transpose. There it starts at column
+// Packs b[k, n] into zero-padded bf16 panels, from the panels of its transpose. In those, b starts at column
 // `first`, a multiple of 32.
-struct Turning {
+struct PanelTransposeArgs {
   const void* from;
   int64_t from_panel_bytes, first;
   int64_t k, n;
@@ -93,12 +93,12 @@ struct VectorKernels {
   int64_t panel_width;
   bool native_bf16;
 
-  void (*multiply)(const Product&);
+  void (*matmul)(const MatmulArgs&);
   // c[m, n] = scale * a[m, k] * b[n, k]^T, for a few columns.
   void (*dot_rows)(const float* a, int64_t a_row, const float* b, int64_t b_row, float* c, int64_t c_row,
                    int64_t m, int64_t n, int64_t k, float scale);
-  void (*pack)(const Packing&);
-  void (*turn_panels)(const Turning&);
+  void (*pack)(const PackArgs&);
+  void (*transpose_panels)(const PanelTransposeArgs&);
   // `k` rows of one bf16 panel, rounded up to a pair, as an f32 panel.
   void (*widen_panel)(const void* from, int64_t k, float* to);
   // Moves 32-bit words: to[j, i] = from[i, j].
@@ -130,11 +130,12 @@ struct VectorKernels {
   void (*norm_backward)(const NormRow&, const float* x, const float* dy, const float* d_sum, float* dx,
                         float* d_weight, float* d_bias);
 
-  // One tile of a running softmax: scores become exp(score - largest), and `sum` and `output` follow the new
-  // largest.
-  void (*softmax_tile)(const ScoreRow&, float* largest, float* sum, float* output, int64_t width);
-  // Scores become weights; the weights' gradients become the scores'.
-  void (*softmax_backward)(const ScoreRow&, float logsumexp, float expected, float* gradients);
+  // One tile of an online softmax: updates the running maximum, replaces scores by exp(score - maximum), and
+  // rescales `sum` and `output` to match.
+  void (*softmax_tile)(const ScoreRow&, float* running_max, float* sum, float* output, int64_t width);
+  // In place, scores become attention weights, and the weights' gradients become the scores'. `delta` is dy .
+  // y.
+  void (*softmax_backward)(const ScoreRow&, float logsumexp, float delta, float* gradients);
   float (*largest)(const float* x, int64_t count);
   // y = exp((x - shift) * factor); returns the sum.
   double (*exponentiate)(const float* x, float shift, float factor, int64_t count, float* y);

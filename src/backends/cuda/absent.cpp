@@ -1,6 +1,6 @@
 // Takes the place of this folder in a build without CUDA.
 #include "backends/cuda/backend.h"
-#include "backends/cuda/borrowed.h"
+#include "backends/cuda/external_stream.h"
 #include "core/error.h"
 
 namespace lathe::cuda {
@@ -17,8 +17,10 @@ std::unique_ptr<Backend> open(bool) {
   fail_input("this build has no CUDA backend. Install the CUDA toolkit and build again.");
 }
 
-bool can_borrow(int) { return false; }
+bool has_kernels_for(int) { return false; }
 
-void launch_borrowed(const Borrowed&, const Op&, std::span<const Tensor>, const Limits&) { open(false); }
+void launch_on_external_stream(const ExternalStream&, const Op&, std::span<const Tensor>, const Limits&) {
+  open(false);
+}
 
 }  // namespace lathe::cuda

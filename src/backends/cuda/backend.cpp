@@ -18,7 +18,7 @@
 namespace lathe::cuda {
 namespace {
 
-// The libraries load their kernels on first use, and recordings take some memory too.
+// The libraries load their kernels on first use, and CUDA graphs take some memory too.
 constexpr int64_t kLibraryBytes = 768 << 20;
 // Our kernels' static shared arrays are smaller than this.
 constexpr int64_t kStaticSharedBytes = 2 << 10;
@@ -104,9 +104,10 @@ class CudaBackend final : public Backend {
                 .deterministic = deterministic,
                 .stream = stream_.get(),
                 .scratch = scratch_.get(),
-                .products = products_.get(),
+                .cublaslt = cublaslt_.get(),
                 .attention_plans = &attention_plans_};
-    // Kernels compiled for an older GPU run on a newer one, but do not know how to wait.
+    // Kernels compiled for an older GPU run on a newer one, but lack the wait of programmatic dependent
+    // launch.
     fast_.overlap = fast_.overlap && compiled_architecture() >= 90;
     check(cudaEventRecord(last_mark_.get(), stream_.get()), "marking the time");
   }
@@ -135,7 +136,7 @@ class CudaBackend final : public Backend {
     return outside_fp8(compute_dtype);
   }
 
-  // cuBLASLt wants both factors in one type.
+  // cuBLASLt wants both operands in one type.
   Form weight_form(WeightUse, DType stored, DType compute_dtype) const override {
     return {is_quantized(stored) ? stored : compute_dtype};
   }
@@ -143,11 +144,10 @@ class CudaBackend final : public Backend {
     return form == kFp8Weight ? fp8_weight_bytes(rows, cols) : plain_bytes(rows, cols, form.dtype);
   }
 
-  // About a row of 128 x 128 tiles for each processor, so that a narrow model's products still come in
-  // several waves.
+  // About a row of 128 x 128 tiles for each SM, so that a narrow model's matmuls still come in several waves.
   int64_t full_speed_tokens() const override {
     return 128 *
-           static_cast<int64_t>(std::bit_floor(static_cast<unsigned>(context_.device.processors * 5 / 4)));
+           static_cast<int64_t>(std::bit_floor(static_cast<unsigned>(context_.device.sm_count * 5 / 4)));
   }
 
   // At the highest clock. Cards of the other architectures differ among themselves.
@@ -158,7 +158,7 @@ class CudaBackend final : public Backend {
                           : architecture == 100 ? 8192
                                                 : 0;
     const double per_clock = compute_dtype != DType::f32 ? tensor : architecture == 80 ? 128 : 256;
-    return (is_fp8(compute_dtype) ? 2 : 1) * per_clock * context_.device.processors * clock_hertz_;
+    return (is_fp8(compute_dtype) ? 2 : 1) * per_clock * context_.device.sm_count * clock_hertz_;
   }
 
   int64_t available_memory() const override {
@@ -177,7 +177,7 @@ class CudaBackend final : public Backend {
   void upload(void* to, const void* from, int64_t bytes) override { transfers_.upload(to, from, bytes); }
   void download(void* to, const void* from, int64_t bytes) override {
     transfers_.download(to, from, bytes);
-    lost_ranks_->throw_if_so();
+    abort_status_->throw_if_aborted();
   }
 
   void copy(void* to, const void* from, int64_t bytes) override {
@@ -191,7 +191,7 @@ class CudaBackend final : public Backend {
 
   void synchronize() override {
     check(cudaStreamSynchronize(stream_.get()), "running kernels");
-    lost_ranks_->throw_if_so();
+    abort_status_->throw_if_aborted();
   }
 
   int64_t workspace_bytes(const Op& op, std::span<const Tensor> operands, const Limits&) const override {
@@ -210,17 +210,17 @@ class CudaBackend final : public Backend {
   bool can_record() const override { return fast_.graphs; }
 
   std::function<void()> record(std::span<const Instruction> program) override {
-    Context recording = context_;
-    recording.may_overlap = fast_.overlap;
-    recording.after_own_kernel = false;
+    Context capture = context_;
+    capture.pdl_enabled = fast_.overlap;
+    capture.after_own_kernel = false;
     // Relaxed, so that a library may load a kernel, and another thread may plan, in the meantime.
     check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed), "recording a step");
     cudaGraph_t graph = nullptr;
     try {
       if (fast_.fusion) {
-        launch_fused(program, recording);
+        launch_fused(program, capture);
       } else {
-        for (const Instruction& step : program) launch_op(*step.op, step.operands, step.launch, recording);
+        for (const Instruction& step : program) launch_op(*step.op, step.operands, step.launch, capture);
       }
     } catch (...) {
       if (cudaStreamEndCapture(stream_.get(), &graph) == cudaSuccess) cudaGraphDestroy(graph);
@@ -237,7 +237,7 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Communicator> connect(Ranks& ranks) override {
-    return connect_gpus(ranks, {context_.device.index, uuid_, stream_, lost_ranks_});
+    return connect_gpus(ranks, {context_.device.index, uuid_, stream_, abort_status_});
   }
 
   void mark_time() override {
@@ -245,7 +245,8 @@ class CudaBackend final : public Backend {
           "marking the time");
   }
 
-  // From each mark to the next, because the times come as floats, too coarse for a long run.
+  // Measured from each event to the next, because CUDA gives times as floats, which are too coarse for a long
+  // run.
   std::vector<double> take_times() override {
     synchronize();
     std::vector<double> times;
@@ -266,11 +267,11 @@ class CudaBackend final : public Backend {
   double clock_hertz_;  // asked once, as the driver is slow to answer
   FastPaths fast_;
   Stream stream_ = make_stream();
-  std::shared_ptr<Products> products_ = open_products();
+  std::shared_ptr<CublasLt> cublaslt_ = open_cublaslt();
   Memory scratch_ = allocate_on_device(Context::kScratchBytes);
   Transfers transfers_{stream_.get()};
   AttentionPlans attention_plans_{fast_.cudnn};
-  std::shared_ptr<LostRanks> lost_ranks_ = std::make_shared<LostRanks>();
+  std::shared_ptr<AbortStatus> abort_status_ = std::make_shared<AbortStatus>();
   Context context_;
   std::vector<Event> marks_;
   Event last_mark_ = make_event(cudaEventDefault);

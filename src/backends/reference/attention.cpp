@@ -80,17 +80,17 @@ void run(const AttentionBackwardOp& backward, const Args<AttentionBackwardOp>& t
   Matrix d_qkv(qkv.rows, qkv.cols);
   each_query(op, qkv, t.offsets, [&](const Query& q) {
     std::vector<double> d_weights(q.weights.size());
-    double expected = 0;
+    double delta = 0;
     for (int64_t key = q.first_row, k = 0; key < q.end_row; ++key, ++k) {
       const double factor = kept(op, t.row_keys, q, key);
       for (int64_t d = 0; d < op.heads.width; ++d) {
         d_weights[k] += factor * dy(q.row, q.column + d) * qkv(key, q.value_column + d);
         d_qkv(key, q.value_column + d) += factor * q.weights[k] * dy(q.row, q.column + d);
       }
-      expected += q.weights[k] * d_weights[k];
+      delta += q.weights[k] * d_weights[k];
     }
     for (int64_t key = q.first_row, k = 0; key < q.end_row; ++key, ++k) {
-      const double d_score = op.scale * q.weights[k] * (d_weights[k] - expected);
+      const double d_score = op.scale * q.weights[k] * (d_weights[k] - delta);
       for (int64_t d = 0; d < op.heads.width; ++d) {
         d_qkv(q.row, q.column + d) += d_score * qkv(key, q.key_column + d);
         d_qkv(key, q.key_column + d) += d_score * qkv(q.row, q.column + d);

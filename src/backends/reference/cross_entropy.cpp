@@ -7,8 +7,8 @@ namespace lathe::reference {
 
 void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t) {
   const Matrix x = Matrix(t.x).rounded(op.compute_dtype), weight = Matrix(t.weight).rounded(op.compute_dtype);
-  const Matrix product = x * weight.transposed();
-  const Matrix logits = t.logit_scale ? rescaled(product, t.logit_scale, t.logit_bias) : product;
+  const Matrix raw_logits = x * weight.transposed();
+  const Matrix logits = t.logit_scale ? rescaled(raw_logits, t.logit_scale, t.logit_bias) : raw_logits;
   const double scale = t.dx ? *t.scale.row(0) : 0;
   Matrix losses(x.rows, 1), d_logits(logits.rows, logits.cols);
   for (int64_t i = 0; i < x.rows; ++i) {
@@ -23,14 +23,14 @@ void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t) {
   }
   losses.store(t.losses);
   if (!t.dx) return;
-  const Matrix d_product = t.logit_scale ? rescale_backward(product, d_logits,
-                                                            {.scale = t.logit_scale,
-                                                             .bias = t.logit_bias,
-                                                             .d_scale = t.d_logit_scale,
-                                                             .d_bias = t.d_logit_bias})
-                                         : d_logits;
-  (d_product * weight).store(t.dx);
-  if (t.d_weight) (d_product.transposed() * x).add_to(t.d_weight);
+  const Matrix d_raw_logits = t.logit_scale ? rescale_backward(raw_logits, d_logits,
+                                                               {.scale = t.logit_scale,
+                                                                .bias = t.logit_bias,
+                                                                .d_scale = t.d_logit_scale,
+                                                                .d_bias = t.d_logit_bias})
+                                            : d_logits;
+  (d_raw_logits * weight).store(t.dx);
+  if (t.d_weight) (d_raw_logits.transposed() * x).add_to(t.d_weight);
 }
 
 }  // namespace lathe::reference

@@ -27,9 +27,9 @@ Matrix decoded(const Tensor& codes, const Tensor& scale) {
 void run(const Fp8CastOp&, const Args<Fp8CastOp>& t) {
   const Matrix x = Matrix(t.x).rounded(DType::bf16);
   const DType format = format_of(t.y);
-  double peak = 0;
-  x.each([&](int64_t i, int64_t j) { peak = std::fmax(peak, std::abs(x(i, j))); });
-  const Fp8Scale scale(format, static_cast<float>(peak));
+  double amax = 0;
+  x.each([&](int64_t i, int64_t j) { amax = std::fmax(amax, std::abs(x(i, j))); });
+  const Fp8Scale scale(format, static_cast<float>(amax));
   *t.y.scale.row(0) = scale.to_values;
   for (int64_t i = 0; i < round_up(x.rows, kFp8Multiple); ++i) {
     for (int64_t j = 0; j < x.cols; ++j) {
@@ -41,7 +41,7 @@ void run(const Fp8CastOp&, const Args<Fp8CastOp>& t) {
   }
 }
 
-// In both directions, the plain op on a weight of zeros gives everything but the large products.
+// In both directions, the plain op on a weight of zeros gives everything but the large matmuls.
 void run(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t) {
   const Zeros no_x(t.x.cast), no_weight(t.linear.weight);
   Args<LinearOp> rest = t.linear;

@@ -79,28 +79,28 @@ void run(const LstmOp& op, const Args<LstmOp>& t) {
 void run(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t) {
   const int64_t tokens = t.y.rows, hidden = t.cells.cols, width = t.y.cols;
   const Matrix gates(t.gates), cells(t.cells), dy(t.dy), recurrent(t.weight_hh), projection(t.weight_hr);
-  Matrix d_gates(tokens, 4 * hidden), d_bias(1, 4 * hidden), earlier_h(tokens, width);
+  Matrix d_gates(tokens, 4 * hidden), d_bias(1, 4 * hidden), previous_h(tokens, width);
   Matrix outputs(tokens, hidden), d_projected(tokens, width);
   for (int64_t s = 0; s + 1 < t.offsets.rows; ++s) {
     const std::vector<int64_t> rows = rows_of(op.forward, t.offsets, t.rows, s);
     Matrix dh = row_or_zeros(t.d_hn, s, width), dc = row_or_zeros(t.d_cn, s, hidden);
     for (size_t step = rows.size(); step-- > 0;) {
       const int64_t row = rows[step], before = step > 0 ? rows[step - 1] : s;
-      const Matrix earlier_c = row_or_zeros(step > 0 ? t.cells : t.c0, before, hidden);
-      set_row(earlier_h, row, row_or_zeros(step > 0 ? t.y : t.h0, before, width));
+      const Matrix previous_c = row_or_zeros(step > 0 ? t.cells : t.c0, before, hidden);
+      set_row(previous_h, row, row_or_zeros(step > 0 ? t.y : t.h0, before, width));
       dh.each([&](int64_t, int64_t j) { d_projected(row, j) = dh(0, j) += dy(row, j); });
       const Matrix d_output = t.weight_hr ? dh * projection : dh;
       Matrix dz(1, 4 * hidden);
       for (int64_t j = 0; j < hidden; ++j) {
         const double i = gates(row, j), f = gates(row, hidden + j), g = gates(row, 2 * hidden + j),
-                     o = gates(row, 3 * hidden + j), squashed = std::tanh(cells(row, j));
-        const double d_cell = dc(0, j) + d_output(0, j) * o * (1 - squashed * squashed);
+                     o = gates(row, 3 * hidden + j), tanh_c = std::tanh(cells(row, j));
+        const double d_cell = dc(0, j) + d_output(0, j) * o * (1 - tanh_c * tanh_c);
         dz(0, j) = d_cell * g * i * (1 - i);
-        dz(0, hidden + j) = d_cell * earlier_c(0, j) * f * (1 - f);
+        dz(0, hidden + j) = d_cell * previous_c(0, j) * f * (1 - f);
         dz(0, 2 * hidden + j) = d_cell * i * (1 - g * g);
-        dz(0, 3 * hidden + j) = d_output(0, j) * squashed * o * (1 - o);
+        dz(0, 3 * hidden + j) = d_output(0, j) * tanh_c * o * (1 - o);
         dc(0, j) = d_cell * f;
-        outputs(row, j) = o * squashed;
+        outputs(row, j) = o * tanh_c;
       }
       dz.each([&](int64_t, int64_t j) { d_bias(0, j) += d_gates(row, j) = dz(0, j); });
       set_row(dh, 0, dz * recurrent);
@@ -115,7 +115,7 @@ void run(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t) {
   };
   if (t.dx) (d_gates.rounded(compute_dtype) * Matrix(t.weight_ih).rounded(compute_dtype)).store(t.dx);
   add_gradient(t.d_weight_ih, d_gates, Matrix(t.x));
-  add_gradient(t.d_weight_hh, d_gates, earlier_h);
+  add_gradient(t.d_weight_hh, d_gates, previous_h);
   add_gradient(t.d_weight_hr, d_projected, outputs);
   d_bias.add_to(t.d_bias_ih);
   d_bias.add_to(t.d_bias_hh);

@@ -19,23 +19,23 @@ Row log_softmax(Row logits, double temperature) {
   return logits;
 }
 
-void remove_below(Row& logits, double least) {
-  for (double& logit : logits) logit = logit < least ? -HUGE_VAL : logit;
+void remove_below(Row& logits, double threshold) {
+  for (double& logit : logits) logit = logit < threshold ? -HUGE_VAL : logit;
 }
 
-Row filtered(Row logits, const SamplingParams& draw) {
+Row filtered(Row logits, const SamplingParams& params) {
   Row sorted = logits;
   std::sort(sorted.rbegin(), sorted.rend());
-  if (draw.top_k > 0 && draw.top_k < std::ssize(sorted)) {
-    remove_below(logits, sorted[draw.top_k - 1]);
-    remove_below(sorted, sorted[draw.top_k - 1]);
+  if (params.top_k > 0 && params.top_k < std::ssize(sorted)) {
+    remove_below(logits, sorted[params.top_k - 1]);
+    remove_below(sorted, sorted[params.top_k - 1]);
   }
-  const Row log_probs = log_softmax(sorted, draw.temperature);
+  const Row log_probs = log_softmax(sorted, params.temperature);
   size_t last = 0;
-  for (double mass = std::exp(log_probs[0]); mass < draw.top_p && last + 1 < sorted.size();)
+  for (double mass = std::exp(log_probs[0]); mass < params.top_p && last + 1 < sorted.size();)
     mass += std::exp(log_probs[++last]);
-  if (draw.top_p < 1) remove_below(logits, sorted[last]);
-  remove_below(logits, sorted[0] + draw.temperature * std::log(double{draw.min_p}));
+  if (params.top_p < 1) remove_below(logits, sorted[last]);
+  remove_below(logits, sorted[0] + params.temperature * std::log(double{params.min_p}));
   return logits;
 }
 
@@ -44,23 +44,23 @@ Row filtered(Row logits, const SamplingParams& draw) {
 void run(const SampleOp&, const Args<SampleOp>& t) {
   Matrix log_probs(t.draws.rows, 3);
   for (int64_t i = 0; i < t.draws.rows; ++i) {
-    SamplingParams draw;
-    std::memcpy(static_cast<void*>(&draw), t.draws.address(i, 0), sizeof draw);
-    const Row raw(t.logits.row(draw.row), t.logits.row(draw.row) + t.logits.cols);
+    SamplingParams params;
+    std::memcpy(static_cast<void*>(&params), t.draws.address(i, 0), sizeof params);
+    const Row raw(t.logits.row(params.row), t.logits.row(params.row) + t.logits.cols);
     Row logits = raw;
-    for (int64_t k = draw.seen_begin; k < draw.seen_end; ++k) {
+    for (int64_t k = params.seen_begin; k < params.seen_end; ++k) {
       const int32_t* pair = t.seen.row<int32_t>(k);
-      logits[pair[0]] = draw.penalised(static_cast<float>(raw[pair[0]]), pair[1]);
+      logits[pair[0]] = params.penalised(static_cast<float>(raw[pair[0]]), pair[1]);
     }
     int64_t token = std::max_element(logits.begin(), logits.end()) - logits.begin();
-    if (draw.temperature > 0) {
-      const Row drawn = log_softmax(filtered(logits, draw), draw.temperature);
+    if (params.temperature > 0) {
+      const Row sampled = log_softmax(filtered(logits, params), params.temperature);
       double mass = 0;
-      for (int64_t j = 0; j < t.logits.cols && mass <= draw.uniform; ++j) {
-        if (drawn[j] > -HUGE_VAL) mass += std::exp(drawn[token = j]);
+      for (int64_t j = 0; j < t.logits.cols && mass <= params.uniform; ++j) {
+        if (sampled[j] > -HUGE_VAL) mass += std::exp(sampled[token = j]);
       }
-      log_probs(i, 1) = log_softmax(raw, draw.temperature)[token];
-      log_probs(i, 2) = drawn[token];
+      log_probs(i, 1) = log_softmax(raw, params.temperature)[token];
+      log_probs(i, 2) = sampled[token];
     }
     log_probs(i, 0) = log_softmax(raw, 1)[token];
     *t.tokens.row<int32_t>(i) = static_cast<int32_t>(token);

@@ -72,18 +72,18 @@ class Distributor {
     const ElementRange& mine = wanted[ranks_.rank()];
     std::vector<std::byte> values(4 * mine.count);
     for (const std::map<int, int64_t>& round : rounds_) {
-      std::vector<Parcel> parcels(ranks_.size());
+      std::vector<PeerMessage> messages(ranks_.size());
       const StoredTensor* own = nullptr;
       for (const auto& [reader, shard] : round) {
         const ElementRange stored = range_in(shard, parameter);
-        parcels[reader].in = bytes_within(std::span(values), mine, overlap(stored, mine));
+        messages[reader].in = bytes_within(std::span(values), mine, overlap(stored, mine));
         if (reader != ranks_.rank() || stored.count == 0) continue;
         own = &files_.at(shard).tensors.at(name);
         for (int rank = 0; rank < ranks_.size(); ++rank)
-          parcels[rank].out =
+          messages[rank].out =
               bytes_within(std::as_bytes(std::span(own->bytes)), stored, overlap(stored, wanted[rank]));
       }
-      ranks_.exchange(parcels);
+      ranks_.exchange(messages);
       if (own) own->file->release(own->bytes);
     }
     return values;

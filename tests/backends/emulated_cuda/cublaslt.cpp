@@ -79,9 +79,9 @@ struct Problem {
   int64_t depth() const { return op.transpose_a == CUBLAS_OP_T ? a.rows : a.cols; }
 
   cublasStatus_t status() const {
-    const bool turn_a = op.transpose_a == CUBLAS_OP_T, turn_b = op.transpose_b == CUBLAS_OP_T;
-    if (c != d || d.rows != (turn_a ? a.cols : a.rows) || d.cols != (turn_b ? b.rows : b.cols) ||
-        depth() != (turn_b ? b.cols : b.rows) ||
+    const bool transpose_a = op.transpose_a == CUBLAS_OP_T, transpose_b = op.transpose_b == CUBLAS_OP_T;
+    if (c != d || d.rows != (transpose_a ? a.cols : a.rows) || d.cols != (transpose_b ? b.rows : b.cols) ||
+        depth() != (transpose_b ? b.cols : b.rows) ||
         (op.epilogue == CUBLASLT_EPILOGUE_BIAS) != (op.bias != nullptr)) {
       return CUBLAS_STATUS_INVALID_VALUE;
     }
@@ -102,15 +102,15 @@ struct Problem {
     const std::vector<float> left = a.read(a_data), right = b.read(b_data), before = c.read(c_data);
     const std::vector<float> bias =
         op.bias ? Layout{d.dtype, d.rows, 1, d.rows}.read(op.bias) : std::vector<float>(d.rows);
-    const bool turn_a = op.transpose_a == CUBLAS_OP_T, turn_b = op.transpose_b == CUBLAS_OP_T;
+    const bool transpose_a = op.transpose_a == CUBLAS_OP_T, transpose_b = op.transpose_b == CUBLAS_OP_T;
     if (op.a_scale) alpha *= *op.a_scale * *op.b_scale;
     std::vector<float> column(d.rows);
     for (int64_t j = 0; j < d.cols; ++j) {
       for (int64_t i = 0; i < d.rows; ++i) {
         double sum = 0;
         for (int64_t k = 0; k < depth(); ++k)
-          sum += double{left[turn_a ? k + i * a.rows : i + k * a.rows]} *
-                 right[turn_b ? j + k * b.rows : k + j * b.rows];
+          sum += double{left[transpose_a ? k + i * a.rows : i + k * a.rows]} *
+                 right[transpose_b ? j + k * b.rows : k + j * b.rows];
         column[i] =
             static_cast<float>(alpha * sum + (beta == 0 ? 0 : beta * before[i + j * d.rows]) + bias[i]);
       }

@@ -44,13 +44,13 @@ TEST_F(CudaHost, TrainingAtNewLengthsNeitherAllocatesNorWaitsNorPlans) {
   EXPECT_EQ(counters.allocations + counters.waits + counters.plans + counters.heuristics, 0);
 }
 
-TEST_F(CudaHost, ADecodingStepIsOneGraphOfFewKernels) {
+TEST_F(CudaHost, ADecodingStepIsOneCudaGraphOfFewKernels) {
   SmallDecoder model = rotary(*backend_, Purpose::decode);
   model.extend({3});
   counters = {};
   for (int step = 0; step < 3; ++step) model.extend({1});
-  // In each block four products, attention and the joining of its shares. Around them the embedding, the
-  // angles, the last norm, the choice of rows and the logits.
+  // Each block has four matvecs, attention and the combining of its splits. Around them are the embedding,
+  // the RoPE table, the last norm, the gathering of rows and the logits.
   EXPECT_EQ(counters.kernels, 6 * SmallDecoder::kBlocks + 5);
   EXPECT_EQ(counters.overlapped_kernels, counters.kernels - 1);
   EXPECT_EQ(counters.replays, 3);
@@ -62,7 +62,7 @@ TEST_F(CudaHost, QuantizedStepsAreFusedAlikeAndFollowTheReference) {
   for (const DType type : {DType::int8, DType::int4}) {
     SmallDecoder model(*backend_, DType::bf16, DecoderStyle::rotary, Purpose::decode, 64, type);
     SmallDecoder expected(*reference, DType::bf16, DecoderStyle::rotary, Purpose::decode, 64, type);
-    // Through memory, through the tensor cores alone, and as vector products.
+    // Dequantized to memory, dequantized in registers for the tensor cores, and as matvecs.
     for (const std::vector<int32_t>& counts : {std::vector{30, 4}, std::vector(9, 1), {1, 1, 1}, {1}}) {
       counters = {};
       model.extend(counts);
@@ -73,7 +73,7 @@ TEST_F(CudaHost, QuantizedStepsAreFusedAlikeAndFollowTheReference) {
   }
 }
 
-TEST_F(CudaHost, DecodingAWeightInSlabsChangesNothing) {
+TEST_F(CudaHost, DequantizingAWeightInChunksChangesNothing) {
   const auto gradients = [](size_t memory_bytes) {
     emulation::gpus.memory_bytes = memory_bytes;
     const std::unique_ptr<Backend> backend = cuda::open(false);
@@ -82,9 +82,9 @@ TEST_F(CudaHost, DecodingAWeightInSlabsChangesNothing) {
     model.train({35});
     return std::pair{model.gradients(), counters.kernels};
   };
-  const auto whole = gradients(size_t{8} << 30), in_slabs = gradients(1 << 20);
-  EXPECT_TRUE(in_slabs.first == whole.first);
-  EXPECT_GT(in_slabs.second, whole.second);
+  const auto whole = gradients(size_t{8} << 30), in_chunks = gradients(1 << 20);
+  EXPECT_TRUE(in_chunks.first == whole.first);
+  EXPECT_GT(in_chunks.second, whole.second);
 }
 
 TEST_F(CudaHost, Fp8AtNewLengthsNeitherAllocatesNorWaitsNorPlans) {
@@ -122,7 +122,7 @@ TEST_F(CudaHost, FastPathsCanBeLeftOut) {
   EXPECT_THAT([&] { step_without("graph"); }, testing::ThrowsMessage<InputError>(HasSubstr("'graph'")));
 }
 
-TEST_F(CudaHost, SaysSoWhenCudnnDeclinesAndGoesOn) {
+TEST_F(CudaHost, WarnsAndFallsBackWhenCudnnDeclines) {
   const auto losses = [](Backend& backend) {
     SmallDecoder model = rotary(backend, Purpose::train);
     model.train({9, 4});

@@ -6,10 +6,10 @@
 namespace lathe::emulation {
 namespace {
 
-// `Lane` has a static exchange(), which takes a function from a lane's number to what it brought.
+// `Lane` has a static exchange(), which takes a function from a lane's number to its operands.
 template <class Lane>
-Lane meet(Lane mine) {
-  meet_warp(&mine, [](const Lanes& lanes) {
+Lane run_warp_instruction(Lane mine) {
+  sync_warp(&mine, [](const Lanes& lanes) {
     Lane::exchange([&](int i) -> Lane& { return *static_cast<Lane*>(lanes[i]); });
   });
   return mine;
@@ -85,16 +85,16 @@ struct MultiplyAdd {
 
 }  // namespace
 
-float shuffle(float value, int from_lane) { return meet(Shuffle{value, from_lane}).result; }
+float shuffle(float value, int from_lane) { return run_warp_instruction(Shuffle{value, from_lane}).result; }
 
-unsigned ballot(bool vote) { return meet(Ballot{vote}).result; }
+unsigned ballot(bool vote) { return run_warp_instruction(Ballot{vote}).result; }
 
 void ldmatrix(uint32_t* words, const void* row, bool transposed) {
-  meet(LoadMatrices{words, static_cast<const uint16_t*>(row), transposed});
+  run_warp_instruction(LoadMatrices{words, static_cast<const uint16_t*>(row), transposed});
 }
 
 void mma(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, bool bf16) {
-  meet(MultiplyAdd{sums, a, {b0, b1}, bf16});
+  run_warp_instruction(MultiplyAdd{sums, a, {b0, b1}, bf16});
 }
 
 }  // namespace lathe::emulation

@@ -1,5 +1,4 @@
-// One rank's side of NCCL. Its two peers only introduce themselves; the emulation plays the rest of their
-// part.
+// One rank's side of NCCL. Its two peers only exchange ids; the emulation plays the rest of their part.
 #include "support/ranks.h"
 
 #include <cstdlib>
@@ -87,7 +86,7 @@ TEST_F(CudaRanks, ACollectiveFollowsEarlierWorkHoweverFarAheadTheHostIs) {
   });
 }
 
-TEST_F(CudaRanks, ASilentPeerEndsTheWaitWithAnError) {
+TEST_F(CudaRanks, AnUnresponsivePeerTimesOut) {
   for (const bool joins : {true, false}) {
     const auto job = [&](Ranks& ranks) {
       const std::unique_ptr<Backend> backend = cuda::open(false);

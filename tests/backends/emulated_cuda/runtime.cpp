@@ -45,8 +45,8 @@ struct CUgraphExec_st : CUgraph_st {};
 namespace lathe::emulation {
 namespace {
 
-// An H100's instructions, with few processors and the shared memory of the smallest GPUs.
-constexpr int kProcessors = 8;
+// An H100's instructions, with few SMs and the shared memory of the smallest GPUs.
+constexpr int kSmCount = 8;
 constexpr size_t kSharedBytes = 99 << 10;
 // Static shared arrays count against a kernel's limit; this many bytes of them are assumed.
 constexpr size_t kStaticBytes = 2 << 10;
@@ -120,7 +120,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   properties->uuid.bytes[0] = static_cast<char>(device);
   properties->major = gpus.architecture / 10;
   properties->minor = gpus.architecture % 10;
-  properties->multiProcessorCount = kProcessors;
+  properties->multiProcessorCount = kSmCount;
   properties->sharedMemPerBlockOptin = kSharedBytes;
   return give(&properties->totalGlobalMem, gpus.memory_bytes);
 }

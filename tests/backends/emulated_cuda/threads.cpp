@@ -17,7 +17,7 @@
 namespace lathe::emulation {
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 constexpr size_t kStackBytes = 64 << 10, kPageBytes = 4096;
 
 struct Fiber {
@@ -27,13 +27,13 @@ struct Fiber {
 };
 
 struct Warp {
-  Lanes brought{};
+  Lanes operands{};
   void (*exchange)(const Lanes&) = nullptr;
   int arrived = 0;
 };
 
-std::array<Fiber, kMostThreads> fibers;
-std::array<Warp, kMostThreads / kLanes> warps;
+std::array<Fiber, kMaxThreads> fibers;
+std::array<Warp, kMaxThreads / kLanes> warps;
 int fibers_made = 0, at_barrier = 0, finished = 0;
 jmp_buf host;
 const std::function<void()>* kernel_body = nullptr;
@@ -41,7 +41,7 @@ std::byte* block_memory = nullptr;
 std::map<void*, std::pair<void*, size_t>> mappings;
 
 // A stack, so that one warp runs as far ahead of the others as the barriers let it. The order of the threads
-// turns round from block to block. A missing barrier then gives wrong numbers.
+// reverses from block to block. A missing barrier then gives wrong numbers.
 std::vector<int> ready;
 bool backwards = false;
 
@@ -84,14 +84,14 @@ void make_fiber(int thread) {
   if (_setjmp(host) == 0) setcontext(&context);
 }
 
-void run_block(int threads, bool must_await) {
+void run_block(int threads, bool must_pdl_wait) {
   finished = 0;
   backwards = !backwards;
   wake(0, threads, -1);
   if (_setjmp(host) == 0) run_next();
   if (finished < threads) stop("some threads wait at a barrier that others never reach");
   for (int thread = 0; thread < threads; ++thread) {
-    if (!std::exchange(fibers[thread].awaited, false) && must_await)
+    if (!std::exchange(fibers[thread].awaited, false) && must_pdl_wait)
       stop("an overlapped kernel did not wait for the one before it");
   }
 }
@@ -120,7 +120,7 @@ void free_guarded(void* memory) {
   munmap(mapped, bytes);
 }
 
-void run_grid(dim3 grid, dim3 block, size_t shared_bytes, bool must_await,
+void run_grid(dim3 grid, dim3 block, size_t shared_bytes, bool must_pdl_wait,
               const std::function<void()>& body) {
   while (fibers_made < static_cast<int>(block.x)) make_fiber(fibers_made++);
   grid_size = grid;
@@ -131,30 +131,30 @@ void run_grid(dim3 grid, dim3 block, size_t shared_bytes, bool must_await,
     block_index = uint3{static_cast<unsigned>(i % grid.x), static_cast<unsigned>(i / grid.x % grid.y),
                         static_cast<unsigned>(i / grid.x / grid.y)};
     if (block_memory) std::memset(block_memory, 0xff, shared_bytes);
-    run_block(static_cast<int>(block.x), must_await);
+    run_block(static_cast<int>(block.x), must_pdl_wait);
   }
   if (block_memory) free_guarded(block_memory);
 }
 
 std::byte* shared_memory() { return block_memory; }
 
-void note_await() { fibers[thread_index.x].awaited = true; }
+void note_pdl_wait() { fibers[thread_index.x].awaited = true; }
 
-void meet_block() {
+void sync_block() {
   if (++at_barrier == static_cast<int>(block_size.x)) wake(0, std::exchange(at_barrier, 0), -1);
   suspend();
 }
 
-void meet_warp(void* mine, void (*exchange)(const Lanes&)) {
+void sync_warp(void* mine, void (*exchange)(const Lanes&)) {
   const int thread = static_cast<int>(thread_index.x), lane = thread % kLanes;
   Warp& warp = warps[thread / kLanes];
   if (warp.arrived > 0 && warp.exchange != exchange)
     stop("the lanes of a warp meet at different instructions");
   warp.exchange = exchange;
-  warp.brought[lane] = mine;
+  warp.operands[lane] = mine;
   if (++warp.arrived < kLanes) return suspend();
   warp.arrived = 0;
-  exchange(warp.brought);
+  exchange(warp.operands);
   wake(thread - lane, kLanes, thread);
 }
 

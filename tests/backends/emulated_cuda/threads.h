@@ -28,15 +28,16 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, std::fu
 // Work runs only when the host waits for it, so a missing wait shows.
 void enqueue(std::function<void()> work, cudaStream_t stream = nullptr);
 
-// With `must_await`, every thread has to call note_await().
-void run_grid(dim3 grid, dim3 block, size_t shared_bytes, bool must_await, const std::function<void()>& body);
+// With `must_pdl_wait`, every thread has to call note_pdl_wait().
+void run_grid(dim3 grid, dim3 block, size_t shared_bytes, bool must_pdl_wait,
+              const std::function<void()>& body);
 
 std::byte* shared_memory();
-void note_await();
-void meet_block();
-// Once all lanes have come, calls `exchange` on what each of them brought.
+void note_pdl_wait();
+void sync_block();
+// Once all lanes have arrived, calls `exchange` on their operands.
 using Lanes = std::array<void*, kLanes>;
-void meet_warp(void* mine, void (*exchange)(const Lanes&));
+void sync_warp(void* mine, void (*exchange)(const Lanes&));
 
 // 16 bytes, which arrive only when the thread waits for them.
 void start_copy(void* to, const void* from);

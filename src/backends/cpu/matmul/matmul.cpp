@@ -5,41 +5,44 @@
 namespace lathe::cpu {
 namespace {
 
-// A task multiplies some rows by a block of the right factor that stays in L2 (at most 192 KiB), while six
-// rows of the left factor at a time stay in L1 (at most 18 KiB).
+// Cache blocking, as in BLIS. A task multiplies some rows of A by a block of B that stays in L2 (at most 192
+// KiB). Six rows of A at a time stay in L1 (at most 18 KiB).
 constexpr int64_t kBlockWords = 768;
-// A pass covers as many blocks of k as keep a task's rows of the left factor in L2.
+// A pass covers as many blocks of k as keep a task's rows of A in L2.
 constexpr int64_t kLeftWords = 128 << 10;
-// A plain right factor is packed this much at a time, which stays in L3.
+// An unpacked B is packed this much at a time, which stays in L3.
 constexpr int64_t kPackedBytes = 4 << 20;
-// From here on, widening a block of bf16 weights once costs less than widening it in every tile.
+// From this many rows on, widening a block of bf16 weights once costs less than widening it in every tile.
 constexpr int64_t kWidenRows = 48;
-// For oneDNN, a depth that varies from step to step is cut into these.
+// For oneDNN, a k that varies from step to step is cut into blocks of this size.
 constexpr int64_t kLibraryDepth = 128;
-constexpr int64_t kMostLibraryDepth = 4096;
-// From here on, a thread's own rows hide its reading of the whole weight.
+constexpr int64_t kMaxLibraryDepth = 4096;
+// With this many rows for each thread, computing hides the time that each takes to read the whole weight.
 constexpr int64_t kOwnRows = 24;
 
-// Cuts [0, total) into equal pieces of at most `largest`, each a multiple of `unit`.
-int64_t even_piece(int64_t total, int64_t largest, int64_t unit) {
+// Cuts [0, total) into equal chunks of at most `largest`, each a multiple of `unit`.
+int64_t even_chunk(int64_t total, int64_t largest, int64_t unit) {
   return round_up(ceil_div(total, ceil_div(total, largest)), unit);
 }
 
-// How many rows one block covers: enough to hide the fetching of the next panels, or to pay for widening
-// these. If each thread can have rows of its own, it gets them: activations then stay in one core's cache
-// from op to op.
+// How many rows one block covers: enough to hide prefetching the next panels, or to pay for widening the
+// current ones. If there are enough rows, each thread gets its own, so that activations stay in one core's
+// cache from op to op.
 int64_t block_height(const Context& c, int64_t m, DType compute_dtype) {
-  const int64_t most = c.library ? 516 : compute_dtype == DType::bf16 ? 132 : 258, threads = c.thread_count();
-  const int64_t least = compute_dtype == DType::bf16 ? kOwnRows : kWidenRows;
-  if (c.library || m < least * threads) return even_piece(m, most, 6);
+  const int64_t max_rows = c.library                      ? 516
+                           : compute_dtype == DType::bf16 ? 132
+                                                          : 258,
+                threads = c.thread_count();
+  const int64_t min_rows = compute_dtype == DType::bf16 ? kOwnRows : kWidenRows;
+  if (c.library || m < min_rows * threads) return even_chunk(m, max_rows, 6);
   const int64_t own = ceil_div(m, threads);
-  return ceil_div(own, ceil_div(own, most));
+  return ceil_div(own, ceil_div(own, max_rows));
 }
 
 // How much of k one block covers. This alone decides the order of a sum, so it must not depend on the rows.
-int64_t block_depth(const Context& c, const Factor& b, DType compute_dtype) {
-  if (c.library) return b.is_ready() ? even_piece(b.rows(), kMostLibraryDepth, 32) : kLibraryDepth;
-  return even_piece(b.rows(), kBlockWords * values_in_word(compute_dtype), 32);
+int64_t block_depth(const Context& c, const MatmulOperand& b, DType compute_dtype) {
+  if (c.library) return b.is_prepacked() ? even_chunk(b.rows(), kMaxLibraryDepth, 32) : kLibraryDepth;
+  return even_chunk(b.rows(), kBlockWords * values_in_word(compute_dtype), 32);
 }
 
 // Numbers the strips of a result: down each block, then along each row of blocks. Threads take whole blocks
@@ -71,7 +74,7 @@ class Strips {
   int64_t m_, n_, block_rows_, per_row_, per_block_;
 };
 
-// The product by one part of the right factor.
+// The matmul with one part of B.
 struct Pass {
   Tensor result;
   Block part;
@@ -82,35 +85,36 @@ struct Pass {
   bool packed_here;
 
   // `block` counts its columns, and `k` its rows, from the part's first. `left` holds the block's rows.
-  void multiply(Context& c, int thread, const Tensor& left, const Block& block, int64_t k) const {
+  void matmul(Context& c, int thread, const Tensor& left, const Block& block, int64_t k) const {
     const VectorKernels& simd = c.simd;
     const int64_t rows = std::min(depth, part.rows - k);
     Panels b = panels.from(simd, k, block.col);
     if (b.dtype == DType::bf16 && compute_dtype == DType::f32 && block.rows >= kWidenRows)
       b = widened(c, thread, b, rows, block.cols);
     const auto rows_from = [&](int64_t row) {
-      return Product{.a = left.row(row) + k / values_in_word(compute_dtype),
-                     .a_row = left.stride,
-                     .a_step = 1,
-                     .b = b.first,
-                     .b_step = panel_bytes(simd, 1, b.dtype),
-                     .b_panel = b.stride,
-                     .c = result.row(block.row + row) + part.col + block.col,
-                     .c_row = result.stride,
-                     .m = block.rows - row,
-                     .n = block.cols,
-                     .k = rows,
-                     .accumulate = accumulate || k > 0,
-                     .format = compute_dtype == DType::bf16 ? PanelFormat::bf16_dot : panel_format(b.dtype),
-                     .upcoming = after(simd, block, k)};
+      return MatmulArgs{
+          .a = left.row(row) + k / values_in_word(compute_dtype),
+          .a_row = left.stride,
+          .a_step = 1,
+          .b = b.first,
+          .b_step = panel_bytes(simd, 1, b.dtype),
+          .b_panel = b.stride,
+          .c = result.row(block.row + row) + part.col + block.col,
+          .c_row = result.stride,
+          .m = block.rows - row,
+          .n = block.cols,
+          .k = rows,
+          .accumulate = accumulate || k > 0,
+          .format = compute_dtype == DType::bf16 ? PanelFormat::bf16_dot : panel_format(b.dtype),
+          .prefetch = after(simd, block, k)};
     };
     // oneDNN builds code for each depth, and only a weight's depth is the same at every step.
     const bool offered = c.library && (!packed_here || rows == kLibraryDepth);
-    simd.multiply(rows_from(offered ? c.library->multiply(rows_from(0), thread) : 0));
+    simd.matmul(rows_from(offered ? c.library->matmul(rows_from(0), thread) : 0));
   }
 
-  // Deeper in the same block, or else the block beside it.
-  Upcoming after(const VectorKernels& simd, const Block& block, int64_t k) const {
+  // What to prefetch: the next block along k, or else the next along n.
+  PrefetchHint after(const VectorKernels& simd, const Block& block, int64_t k) const {
     if (result.rows <= kFewRows) return {};
     const bool deeper = k + depth < part.rows;
     const int64_t row = deeper ? k + depth : 0, col = deeper ? block.col : block.col + block.cols;
@@ -121,43 +125,44 @@ struct Pass {
 
 }  // namespace
 
-void multiply(Context& c, const Tensor& result, const Factor& a, const Factor& b,
-              const ProductOptions& options) {
+void matmul(Context& c, const Tensor& result, const MatmulOperand& a, const MatmulOperand& b,
+            const MatmulOptions& options) {
   const int64_t k = a.cols(), n = result.cols;
   if (result.size() == 0 || k == 0) return;
   const DType compute_dtype = options.compute_dtype;
-  const bool packs = !b.is_ready();
-  const Lookahead::Pieces next = result.rows <= kFewRows ? c.lookahead.after(b.matrix) : Lookahead::Pieces{};
+  const bool packs = !b.is_prepacked();
+  const WeightPrefetcher::Chunks next =
+      result.rows <= kFewRows ? c.prefetcher.after(b.matrix) : WeightPrefetcher::Chunks{};
   const int64_t height = block_height(c, result.rows, compute_dtype),
                 depth = block_depth(c, b, compute_dtype);
   const int64_t pass_blocks =
       std::max<int64_t>(kLeftWords * values_in_word(compute_dtype) / (height * depth), 1);
   const int64_t pass_depth = std::min(k, pass_blocks * depth);
   const int64_t pass_cols =
-      packs ? even_piece(n, kPackedBytes / (pass_depth * size_of(compute_dtype)), kBlockCols) : n;
+      packs ? even_chunk(n, kPackedBytes / (pass_depth * size_of(compute_dtype)), kBlockCols) : n;
   for (int64_t col = 0; col < n; col += pass_cols) {
     for (int64_t row = 0; row < k; row += pass_depth) {
       const Block part{row, std::min(pass_depth, k - row), col, std::min(pass_cols, n - col)};
-      const Pass pass{result, part,          panels_of(c, b, part, compute_dtype),
+      const Pass pass{result, part,          pack_right(c, b, part, compute_dtype),
                       depth,  compute_dtype, options.accumulate || row > 0,
                       packs};
       const Strips strips(result.rows, part.cols, height);
-      // A thread goes along a row of blocks, and keeps their rows of the left factor from one to the next.
+      // A thread goes along a row of blocks, and keeps their rows of A from one to the next.
       const auto task = [&, left = Tensor{}, top = int64_t{0}](int64_t begin, int64_t end,
                                                                int thread) mutable {
         const Block block = strips.joined(begin, end);
         if (block.rows == 0) return;
-        c.fetch_when_idle(thread, next);
+        c.prefetch_when_idle(thread, next);
         if (block.row < top || block.row + block.rows > top + left.rows) {
           top = block.row;
-          left = left_words(c, thread, a, {top, block.rows, row, part.rows}, compute_dtype);
+          left = pack_left(c, thread, a, {top, block.rows, row, part.rows}, compute_dtype);
         }
         for (int64_t at = 0; at < part.rows; at += depth)
-          pass.multiply(c, thread, left.row_range(block.row - top, block.rows), block, at);
-        if (row + part.rows == k && options.finish)
-          options.finish({block.row, block.rows, col + block.col, block.cols}, thread);
+          pass.matmul(c, thread, left.row_range(block.row - top, block.rows), block, at);
+        if (row + part.rows == k && options.epilogue)
+          options.epilogue({block.row, block.rows, col + block.col, block.cols}, thread);
       };
-      c.for_shares(strips.size(), strips.per_block(), task);
+      c.for_work_stealing(strips.size(), strips.per_block(), task);
     }
   }
 }

@@ -65,10 +65,10 @@ class SingleThreaded {
   const int saved_ = set_ ? openmp().get() : 1;
 };
 
-// A product of `rows` rows by one panel, with every size fixed. oneDNN's AMX code takes dense rows only.
+// A matmul of `rows` rows by one panel, with every size fixed. oneDNN's AMX code takes dense rows only.
 class Primitive {
  public:
-  Primitive(dnnl_engine_t engine, const Product& p, int64_t rows, int64_t panel_width) {
+  Primitive(dnnl_engine_t engine, const MatmulArgs& p, int64_t rows, int64_t panel_width) {
     const bool bf16 = p.format == PanelFormat::bf16_dot;
     const dnnl_data_type_t type = bf16 ? dnnl_bf16 : dnnl_f32;
     dnnl_memory_desc_t a, b, c;
@@ -107,7 +107,7 @@ class Primitive {
     if (scratch && scratch->ndims > 0) add_argument(DNNL_ARG_SCRATCHPAD, scratch, DNNL_MEMORY_ALLOCATE);
   }
 
-  // False if oneDNN has no fast code for this product.
+  // False if oneDNN has no fast code for this matmul.
   explicit operator bool() const { return primitive_ != nullptr; }
 
   void run(dnnl_stream_t stream, const std::array<const void*, 3>& operands) {
@@ -125,7 +125,7 @@ class Primitive {
   std::vector<dnnl_exec_arg_t> arguments_;
 };
 
-class OneDnn final : public ProductLibrary {
+class OneDnn final : public MatmulLibrary {
  public:
   OneDnn(const VectorKernels& simd, int threads)
       : simd_(simd),
@@ -137,7 +137,7 @@ class OneDnn final : public ProductLibrary {
     }
   }
 
-  int64_t multiply(const Product& p, int thread) override {
+  int64_t matmul(const MatmulArgs& p, int thread) override {
     const bool fits = p.format == PanelFormat::f32 ||
                       (p.format == PanelFormat::bf16_dot && panel_width_ == 64 && p.k % 32 == 0);
     if (!fits || p.n % panel_width_ != 0 || p.m < kRowBlocks.back()) return 0;
@@ -165,7 +165,7 @@ class OneDnn final : public ProductLibrary {
     std::vector<float> result;
   };
 
-  void multiply_block(const Product& p, int64_t first, int64_t rows, Primitive& primitive,
+  void multiply_block(const MatmulArgs& p, int64_t first, int64_t rows, Primitive& primitive,
                       Thread& own) const {
     const int64_t words = p.format == PanelFormat::f32 ? p.k : p.k / 2;
     const uint32_t* a = static_cast<const uint32_t*>(p.a) + first * p.a_row;
@@ -194,7 +194,7 @@ class OneDnn final : public ProductLibrary {
 
 }  // namespace
 
-std::unique_ptr<ProductLibrary> open_onednn(const VectorKernels& simd, int threads) {
+std::unique_ptr<MatmulLibrary> open_onednn(const VectorKernels& simd, int threads) {
   return library() ? std::make_unique<OneDnn>(simd, threads) : nullptr;
 }
 

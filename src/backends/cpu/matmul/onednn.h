@@ -6,16 +6,16 @@
 
 namespace lathe::cpu {
 
-// Another way to multiply by the same panels.
-class ProductLibrary {
+// A library's matmul on the same packed panels.
+class MatmulLibrary {
  public:
-  virtual ~ProductLibrary() = default;
+  virtual ~MatmulLibrary() = default;
 
   // Multiplies as many leading rows as it can, on the calling thread, and returns their count.
-  virtual int64_t multiply(const Product& product, int thread) = 0;
+  virtual int64_t matmul(const MatmulArgs& args, int thread) = 0;
 };
 
 // Null if oneDNN was not built in or is not installed.
-std::unique_ptr<ProductLibrary> open_onednn(const VectorKernels& simd, int threads);
+std::unique_ptr<MatmulLibrary> open_onednn(const VectorKernels& simd, int threads);
 
 }  // namespace lathe::cpu

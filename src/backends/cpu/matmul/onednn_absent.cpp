@@ -2,6 +2,6 @@
 
 namespace lathe::cpu {
 
-std::unique_ptr<ProductLibrary> open_onednn(const VectorKernels&, int) { return nullptr; }
+std::unique_ptr<MatmulLibrary> open_onednn(const VectorKernels&, int) { return nullptr; }
 
 }  // namespace lathe::cpu

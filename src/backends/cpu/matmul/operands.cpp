@@ -10,23 +10,23 @@ PanelFormat panel_format(DType dtype) {
   return dtype == DType::f32 ? PanelFormat::f32 : dtype == DType::f16 ? PanelFormat::f16 : PanelFormat::bf16;
 }
 
-Panels panels_of(Context& c, const Factor& b, const Block& part, DType compute_dtype) {
+Panels pack_right(Context& c, const MatmulOperand& b, const Block& part, DType compute_dtype) {
   const Tensor& matrix = b.matrix;
   const auto held = [&](int64_t depth) {
     return Panels{static_cast<char*>(matrix.data), panel_bytes(c.simd, depth, matrix.dtype), matrix.dtype};
   };
-  if (b.is_ready()) return held(b.rows()).from(c.simd, part.row, part.col);
-  const bool turns = matrix.layout != Layout::plain;
-  const DType dtype = turns ? matrix.dtype : compute_dtype;
+  if (b.is_prepacked()) return held(b.rows()).from(c.simd, part.row, part.col);
+  const bool transposes = matrix.layout != Layout::plain;
+  const DType dtype = transposes ? matrix.dtype : compute_dtype;
   const int64_t stride = panel_bytes(c.simd, part.rows, dtype);
   const Panels panels{
       reinterpret_cast<char*>(c.right_scratch(ceil_div(part.cols, c.simd.panel_width) * stride / 4)), stride,
       dtype};
-  if (turns) {
+  if (transposes) {
     const Panels source = held(b.cols()).from(c.simd, part.col, 0);
     c.for_ranges(part.rows, 64, [&](int64_t begin, int64_t end, int) {
-      c.simd.turn_panels({source.first, source.stride, part.row + begin, end - begin, part.cols,
-                          panels.from(c.simd, begin, 0).first, stride});
+      c.simd.transpose_panels({source.first, source.stride, part.row + begin, end - begin, part.cols,
+                               panels.from(c.simd, begin, 0).first, stride});
     });
     return panels;
   }
@@ -50,7 +50,7 @@ Panels widened(Context& c, int thread, const Panels& panels, int64_t rows, int64
   return {reinterpret_cast<char*>(copy), floats * 4, DType::f32};
 }
 
-Tensor left_words(Context& c, int thread, const Factor& a, const Block& part, DType compute_dtype) {
+Tensor pack_left(Context& c, int thread, const MatmulOperand& a, const Block& part, DType compute_dtype) {
   if (!a.transposed && compute_dtype == DType::f32)
     return a.matrix.row_range(part.row, part.rows).col_range(part.col, part.cols);
   const VectorKernels& simd = c.simd;

@@ -5,30 +5,30 @@
 #include "backends/cpu/vector_kernels.h"
 #include "quant/blocks.h"
 
-// The innermost loops for int8 and int4 weights, which exist once for each instruction set.
+// The microkernels for int8 and int4 weights, which exist once for each instruction set.
 //
 // A packed weight [out, in] is cut into panels of panel_width rows, the last padded with zeros. A panel is a
 // sequence of blocks. Each holds the f16 scale of every row, then the first 32-bit word of every row's codes,
 // then the second, and so on. So each lane of a vector works on a row of its own, no sum crosses lanes, and a
-// product reads memory from start to end.
+// matmul reads memory from start to end.
 namespace lathe::cpu {
 
 // The widest panel of any instruction set.
 constexpr int64_t kWidestQuantizedPanel = 32;
 
-// Integer products want one factor unsigned, so a panel holds each code plus this.
+// Integer dot-product instructions need one operand unsigned, so a panel holds each code plus this.
 static constexpr int32_t code_offset(DType type) { return type == DType::int8 ? 128 : 8; }
 
-// A block of activations, rounded for one type of weight.
+// A block of activations, quantized to int8 for one type of weight.
 struct InputBlock {
   int8_t codes[kBlockWidth];
   float scale;
-  int32_t correction;  // cancels code_offset() in a sum of products
+  int32_t correction;  // cancels code_offset() in a dot product
 };
 
 // y[m, n] = x[m, blocks] * panel^T, with n up to panel_width. A block's sum is exact, and blocks are added in
 // order, so an element's bits do not depend on the other rows or columns.
-struct QuantizedProduct {
+struct QuantizedMatmulArgs {
   DType type;
   const InputBlock* x;
   const void* panel;
@@ -41,14 +41,14 @@ struct QuantizedProduct {
 struct QuantizedKernels {
   int64_t panel_width;
 
-  void (*round_inputs)(DType, const float* x, int64_t blocks, InputBlock* to);
-  void (*multiply)(const QuantizedProduct&);
+  void (*quantize_inputs)(DType, const float* x, int64_t blocks, InputBlock* to);
+  void (*matmul)(const QuantizedMatmulArgs&);
   // `values` is the transpose of the panel: [blocks * kBlockWidth, panel_width].
   void (*encode)(DType, const float* values, int64_t blocks, void* panel);
   void (*decode)(DType, const void* panel, int64_t blocks, float* values, int64_t values_row);
 };
 
-// Those that go with an instruction set.
+// The kernels that go with an instruction set.
 const QuantizedKernels& quantized_kernels(const VectorKernels& simd);
 
 }  // namespace lathe::cpu

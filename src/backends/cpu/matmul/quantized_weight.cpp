@@ -23,27 +23,27 @@ const void* QuantizedWeight::panel(int64_t index, int thread) const {
 }
 
 void QuantizedWeight::encode_panel(int64_t index, const Tensor& source, int thread) const {
-  // A piece and its transpose stay in L1.
-  constexpr int64_t kPieceCols = 4 * kBlockWidth;
-  const int64_t piece_size = panel_width * kPieceCols, first_row = index * panel_width, rows = rows_in(index);
+  // A tile and its transpose stay in L1.
+  constexpr int64_t kTileCols = 4 * kBlockWidth;
+  const int64_t tile_size = panel_width * kTileCols, first_row = index * panel_width, rows = rows_in(index);
   const bool plain = weight_.layout == Layout::plain;
-  float* piece = c_.scratch(thread, 2 * piece_size + panel_bytes / 4);
-  float* turned = piece + piece_size;
-  char* panel = plain ? reinterpret_cast<char*>(turned + piece_size) : packed_panel(index);
-  std::fill(piece + rows * kPieceCols, turned, 0.0f);
-  for (int64_t col = 0; col < weight_.cols; col += kPieceCols) {
-    const int64_t cols = std::min(kPieceCols, weight_.cols - col);
+  float* tile = c_.scratch(thread, 2 * tile_size + panel_bytes / 4);
+  float* transposed = tile + tile_size;
+  char* panel = plain ? reinterpret_cast<char*>(transposed + tile_size) : packed_panel(index);
+  std::fill(tile + rows * kTileCols, transposed, 0.0f);
+  for (int64_t col = 0; col < weight_.cols; col += kTileCols) {
+    const int64_t cols = std::min(kTileCols, weight_.cols - col);
     for (int64_t i = 0; i < rows; ++i)
-      c_.simd.widen(source.address(first_row + i, col), source.dtype, cols, piece + i * kPieceCols);
-    c_.simd.transpose(piece, kPieceCols, panel_width, cols, turned, panel_width);
-    kernels.encode(weight_.dtype, turned, cols / kBlockWidth,
+      c_.simd.widen(source.address(first_row + i, col), source.dtype, cols, tile + i * kTileCols);
+    c_.simd.transpose(tile, kTileCols, panel_width, cols, transposed, panel_width);
+    kernels.encode(weight_.dtype, transposed, cols / kBlockWidth,
                    panel + plain_bytes(panel_width, col, weight_.dtype));
   }
   for (int64_t lane = 0; plain && lane < rows; ++lane)
     move_row(Direction::unpack, BlockMatrix(weight_), first_row + lane, panel, lane);
 }
 
-void QuantizedWeight::widen_row(int64_t row, float* values, int thread) const {
+void QuantizedWeight::dequantize_row(int64_t row, float* values, int thread) const {
   if (weight_.layout == Layout::plain) return decode_row(BlockMatrix(weight_), row, values);
   const BlockMatrix one(Tensor::dense(c_.scratch(thread, weight_.cols), 1, weight_.cols, weight_.dtype));
   move_row(Direction::unpack, one, 0, packed_panel(row / panel_width), row % panel_width);

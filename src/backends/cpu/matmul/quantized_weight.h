@@ -5,7 +5,7 @@
 
 namespace lathe::cpu {
 
-// The same for every instruction set. One packed copy serves the products of both directions.
+// The same for every instruction set. One packed copy serves forward and backward.
 constexpr int64_t packed_quantized_bytes(int64_t rows, int64_t cols, DType type) {
   return plain_bytes(round_up(rows, kWidestQuantizedPanel), cols, type);
 }
@@ -18,7 +18,7 @@ class QuantizedWeight {
   const void* panel(int64_t index, int thread) const;
   // Fills a panel from its rows of `source`, a plain floating-point weight.
   void encode_panel(int64_t index, const Tensor& source, int thread) const;
-  void widen_row(int64_t row, float* values, int thread) const;
+  void dequantize_row(int64_t row, float* values, int thread) const;
 
   const QuantizedKernels& kernels;
   const int64_t panel_width, panels, blocks, panel_bytes;

@@ -23,20 +23,20 @@ struct Head {
 
 // weights = factor * softmax(scale * queries * keys^T). They are dense, so that one call exponentiates all
 // the short rows.
-void weigh(const VectorKernels& simd, const Tensor& weights, const Tensor& queries, const Tensor& keys,
-           float scale, float factor) {
-  dot_rows_here(simd, weights, queries, keys, scale);
+void attention_weights(const VectorKernels& simd, const Tensor& weights, const Tensor& queries,
+                       const Tensor& keys, float scale, float factor) {
+  dot_rows_serial(simd, weights, queries, keys, scale);
   for (int64_t i = 0; i < weights.rows; ++i) {
     float* row = weights.row(i);
-    const float peak = simd.largest(row, weights.cols);
-    for (int64_t j = 0; j < weights.cols; ++j) row[j] -= peak;
+    const float row_max = simd.largest(row, weights.cols);
+    for (int64_t j = 0; j < weights.cols; ++j) row[j] -= row_max;
   }
   simd.exponentiate(weights.row(0), 0, 1, weights.size(), weights.row(0));
   for (int64_t i = 0; i < weights.rows; ++i) {
     float *row = weights.row(i), sum = 0;
     for (int64_t j = 0; j < weights.cols; ++j) sum += row[j];
-    const float share = factor / sum;
-    for (int64_t j = 0; j < weights.cols; ++j) row[j] *= share;
+    const float normaliser = factor / sum;
+    for (int64_t j = 0; j < weights.cols; ++j) row[j] *= normaliser;
   }
 }
 
@@ -53,9 +53,9 @@ void run(const PrefixAttentionOp& op, const Args<PrefixAttentionOp>& t, Context&
     const Tensor weights = Tensor::dense(c.scratch(thread, rows * length), rows, length);
     copy_rows(t.attended, t.y, begin, end);
     for (Head head{op.heads, 0}; head.index < op.heads.query; ++head.index) {
-      weigh(c.simd, weights, head.own(t.qkv.row_range(begin, rows)), head.keys(t.prefix), op.scale,
-            t.gate.row(0)[head.index]);
-      multiply_here(c.simd, head.own(t.y.row_range(begin, rows)), {weights}, head.values(t.prefix), true);
+      attention_weights(c.simd, weights, head.own(t.qkv.row_range(begin, rows)), head.keys(t.prefix),
+                        op.scale, t.gate.row(0)[head.index]);
+      matmul_serial(c.simd, head.own(t.y.row_range(begin, rows)), {weights}, head.values(t.prefix), true);
     }
   });
 }
@@ -68,7 +68,7 @@ int64_t workspace(const PrefixAttentionBackwardOp&, const Args<PrefixAttentionBa
 void run(const PrefixAttentionBackwardOp& op, const Args<PrefixAttentionBackwardOp>& t, Context& c) {
   const int64_t length = t.prefix.rows;
   const float scale = op.forward.scale;
-  const auto differentiate = [&](int64_t begin, int64_t end, float* prefix_sums, float* d_gate, int thread) {
+  const auto chunk_backward = [&](int64_t begin, int64_t end, float* prefix_sums, float* d_gate, int thread) {
     const int64_t rows = end - begin;
     const Tensor d_prefix = Tensor::dense(prefix_sums, length, t.prefix.cols);
     const Tensor both = Tensor::dense(c.scratch(thread, 2 * rows * length), 2 * rows, length),
@@ -78,26 +78,26 @@ void run(const PrefixAttentionBackwardOp& op, const Args<PrefixAttentionBackward
       const Tensor queries = head.own(t.qkv.row_range(begin, rows)),
                    dy = head.own(t.dy.row_range(begin, rows));
       const float gate = t.gate.row(0)[head.index];
-      weigh(c.simd, weights, queries, head.keys(t.prefix), scale, 1);
-      dot_rows_here(c.simd, gradients, dy, head.values(t.prefix), 1);
+      attention_weights(c.simd, weights, queries, head.keys(t.prefix), scale, 1);
+      dot_rows_serial(c.simd, gradients, dy, head.values(t.prefix), 1);
       for (int64_t i = 0; i < rows; ++i) {
         float *weight = weights.row(i), *gradient = gradients.row(i);
-        const float expected = c.simd.dot(weight, gradient, length);
-        d_gate[head.index] += expected;
+        const float delta = c.simd.dot(weight, gradient, length);
+        d_gate[head.index] += delta;
         for (int64_t j = 0; j < length; ++j) {
           weight[j] *= gate;
-          gradient[j] = scale * weight[j] * (gradient[j] - expected);
+          gradient[j] = scale * weight[j] * (gradient[j] - delta);
         }
       }
-      multiply_here(c.simd, head.keys(d_prefix), {gradients, true}, queries, true);
-      multiply_here(c.simd, head.values(d_prefix), {weights, true}, dy, true);
+      matmul_serial(c.simd, head.keys(d_prefix), {gradients, true}, queries, true);
+      matmul_serial(c.simd, head.values(d_prefix), {weights, true}, dy, true);
       if (t.d_qkv)
-        multiply_here(c.simd, head.own(t.d_qkv.row_range(begin, rows)), {gradients}, head.keys(t.prefix),
+        matmul_serial(c.simd, head.own(t.d_qkv.row_range(begin, rows)), {gradients}, head.keys(t.prefix),
                       true);
     }
   };
   for (int64_t row = 0; row < length; ++row) std::fill_n(t.d_prefix.row(row), t.d_prefix.cols, 0.0f);
-  for_chunks_with_sums(c, c.workspace, t.dy.rows, t.d_prefix, t.d_gate, differentiate);
+  for_chunks_with_sums(c, c.workspace, t.dy.rows, t.d_prefix, t.d_gate, chunk_backward);
 }
 
 void run(const RescaleOp&, const Args<RescaleOp>& t, Context& c) {

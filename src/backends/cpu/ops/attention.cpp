@@ -13,7 +13,9 @@ struct KeyTile {
   Tensor values;  // [kTileKeys, width]
 };
 
-Upcoming upcoming(const Tensor& dense) { return {dense.data, 0, dense.size() * size_of(dense.dtype)}; }
+PrefetchHint prefetch_hint(const Tensor& dense) {
+  return {dense.data, 0, dense.size() * size_of(dense.dtype)};
+}
 
 int64_t first_tile(const AttentionOp& op, const Span& span) {
   return op.first_key(span.position) / kTileKeys * kTileKeys;
@@ -34,50 +36,52 @@ std::vector<Span> spans_of(const Heads& heads, const Tensor& offsets, const Tens
   return spans;
 }
 
-// tile_at(first key, spare room) gives a tile of the span's sequence, and one to fetch from memory meanwhile.
+// Flash attention for one span: an online softmax over its tiles of keys. tile_at(first key, spare buffer)
+// returns a tile of the span's sequence, and the next one to prefetch.
 template <class TileAt>
 void attend(Context& c, int thread, const AttentionOp& op, const Args<AttentionOp>& t, const Span& span,
             TileAt tile_at) {
   const VectorKernels& simd = c.simd;
   const int64_t width = op.heads.width, rows = span.rows();
-  BumpAllocator scratch(c, thread, 2 * rows * (width + 1) + kTileKeys * (kBandRows + 2 * width));
+  BumpAllocator scratch(c, thread, 2 * rows * (width + 1) + kTileKeys * (kQueryBlockRows + 2 * width));
   const Tensor queries = scratch.take(rows, width), outputs = scratch.take(rows, width);
-  const Tensor all_scores = scratch.take(kBandRows, kTileKeys);
+  const Tensor all_scores = scratch.take(kQueryBlockRows, kTileKeys);
   const KeyTile spare{scratch.take(width, kTileKeys), scratch.take(kTileKeys, width)};
-  float *largest = scratch.take(1, rows).row(0), *sums = scratch.take(1, rows).row(0);
+  float *row_max = scratch.take(1, rows).row(0), *sums = scratch.take(1, rows).row(0);
   stack_heads(simd, span, t.qkv, op.scale, queries);
   std::fill_n(outputs.row(0), outputs.size(), 0.0f);
-  std::fill_n(largest, rows, -INFINITY);
+  std::fill_n(row_max, rows, -INFINITY);
   std::fill_n(sums, rows, 0.0f);
 
   for (int64_t key = first_tile(op, span); key < span.end_key(); key += kTileKeys) {
     const std::pair<KeyTile, KeyTile> tiles = tile_at(key, spare);
     const KeyTile& tile = tiles.first;
     KeyTile next = tiles.second;
-    each_band(op, span, key, [&](const Band& band) {
-      const Tensor scores = all_scores.row_range(0, band.rows).col_range(0, round_up(band.keys, simd.lanes));
-      multiply_here(simd, scores, {queries.row_range(band.first, band.rows)}, tile.keys, false,
-                    upcoming(next.keys));
-      for (int64_t i = 0, row = band.first; i < band.rows; ++i, ++row) {
-        simd.softmax_tile(visible_scores(op, span.position_of(row), band, scores, i), largest + row,
+    each_query_block(op, span, key, [&](const QueryBlock& block) {
+      const Tensor scores =
+          all_scores.row_range(0, block.rows).col_range(0, round_up(block.keys, simd.lanes));
+      matmul_serial(simd, scores, {queries.row_range(block.first, block.rows)}, tile.keys, false,
+                    prefetch_hint(next.keys));
+      for (int64_t i = 0, row = block.first; i < block.rows; ++i, ++row) {
+        simd.softmax_tile(visible_scores(op, span.position_of(row), block, scores, i), row_max + row,
                           sums + row, outputs.row(row), width);
         if (!op.dropout) continue;
         simd.dropout(scores.row(i), mask_of(op.dropout, t.row_keys, span.row_of(row), span.head_of(row)), key,
-                     band.keys, scores.row(i));
+                     block.keys, scores.row(i));
       }
-      multiply_here(simd, outputs.row_range(band.first, band.rows), {scores},
-                    tile.values.row_range(0, band.keys), true, upcoming(next.values));
-      next = {};  // the first band has fetched it
+      matmul_serial(simd, outputs.row_range(block.first, block.rows), {scores},
+                    tile.values.row_range(0, block.keys), true, prefetch_hint(next.values));
+      next = {};  // the first block has prefetched it
     });
   }
   for (int64_t row = 0; row < rows; ++row) {
     simd.scale(outputs.row(row), 1 / sums[row], width, t.y.row(span.row_of(row)) + span.head_of(row) * width);
     if (t.logsumexp)
-      t.logsumexp.row(span.row_of(row))[span.head_of(row)] = largest[row] + std::log(sums[row]);
+      t.logsumexp.row(span.row_of(row))[span.head_of(row)] = row_max[row] + std::log(sums[row]);
   }
 }
 
-// A page holds one KeyTile for each key head.
+// Paged attention: a page of the KV cache holds one KeyTile for each KV head.
 KeyTile cached_tile(const Heads& heads, const Args<CachedAttentionOp>& t, const Span& span,
                     int64_t position) {
   const int64_t page = index_at(t.pages, index_at(t.page_offsets, span.sequence) + position / kPageTokens);
@@ -95,11 +99,11 @@ void fill_tile(const VectorKernels& simd, const Heads& heads, const Tensor& qkv,
     std::copy_n(qkv.row(row + i) + heads.value_column(head), heads.width, tile.values.row(slot + i));
 }
 
-// The same for a tile in bf16. `room` holds kTileKeys rows of a head.
+// The same for a tile in bf16. `buffer` holds kTileKeys rows of a head.
 void fill_paired_tile(const VectorKernels& simd, const Heads& heads, const Tensor& qkv, int64_t row,
-                      int64_t count, int64_t head, const KeyTile& tile, int64_t slot, void* room) {
+                      int64_t count, int64_t head, const KeyTile& tile, int64_t slot, void* buffer) {
   const int64_t width = heads.width;
-  auto *rounded = static_cast<uint16_t*>(room), *values = static_cast<uint16_t*>(tile.values.data);
+  auto *rounded = static_cast<uint16_t*>(buffer), *values = static_cast<uint16_t*>(tile.values.data);
   for (int64_t i = 0; i < count; ++i)
     simd.narrow_to_bf16(qkv.row(row + i) + heads.key_column(head), width, rounded + i * width);
   simd.transpose(rounded, width / 2, count, width / 2, tile.keys.address(0, 2 * slot), kTileKeys);
@@ -141,8 +145,7 @@ void run(const CachedAttentionOp& op, const Args<CachedAttentionOp>& t, Context&
         : fill_paired_tile(c.simd, heads, t.qkv, row, end - first, span.key_head, tile, first - key,
                            c.left_scratch(thread, kTileKeys * heads.width));
   };
-  // Decoding waits for memory, so each tile is fetched during the one before it, from one span to the next
-  // too.
+  // Decoding is memory-bound, so each tile is prefetched during the one before it, even across spans.
   const auto tile_after = [&](int64_t task, int64_t key) {
     key += kTileKeys;
     if (key >= spans[task].end_key()) {

@@ -4,10 +4,11 @@
 namespace lathe::cpu {
 namespace {
 
-// A long sequence's spans are dealt out to this many tasks. Each adds up key and value gradients of its own.
-constexpr int64_t kMostParts = 4;
+// Flash attention's backward pass, which recomputes the scores tile by tile. A long sequence's spans are
+// split among at most this many tasks. Each accumulates key and value gradients of its own.
+constexpr int64_t kMaxParts = 4;
 
-int64_t parts_for(int64_t length) { return std::min(kMostParts, ceil_div(length, 128)); }
+int64_t parts_for(int64_t length) { return std::min(kMaxParts, ceil_div(length, 128)); }
 
 // One task's sums, [length, 2 * width]: each key's gradient beside its value's.
 Tensor partial_sums(const Heads& heads, const Args<AttentionBackwardOp>& t, float* workspace, int64_t part,
@@ -17,24 +18,23 @@ Tensor partial_sums(const Heads& heads, const Args<AttentionBackwardOp>& t, floa
 }
 
 // Writes the span's query gradients and adds to `sums`.
-void differentiate(Context& c, int thread, const AttentionOp& op, const Args<AttentionBackwardOp>& t,
+void span_backward(Context& c, int thread, const AttentionOp& op, const Args<AttentionBackwardOp>& t,
                    const Span& span, const Tensor& sums) {
   const VectorKernels& simd = c.simd;
   const int64_t width = op.heads.width, rows = span.rows();
-  BumpAllocator scratch(c, thread, rows * (3 * width + 1) + kTileKeys * (2 * kBandRows + 3 * width));
+  BumpAllocator scratch(c, thread, rows * (3 * width + 1) + kTileKeys * (2 * kQueryBlockRows + 3 * width));
   const Tensor queries = scratch.take(rows, width), d_outputs = scratch.take(rows, width),
                d_queries = scratch.take(rows, width);
-  const Tensor all_weights = scratch.take(kBandRows, kTileKeys),
-               all_gradients = scratch.take(kBandRows, kTileKeys);
-  const Tensor keys = scratch.take(kTileKeys, width), turned_keys = scratch.take(width, kTileKeys),
-               turned_values = scratch.take(width, kTileKeys);
-  float* expected = scratch.take(1, rows).row(0);  // the weights' mean gradient, which equals dy . y
+  const Tensor all_weights = scratch.take(kQueryBlockRows, kTileKeys),
+               all_gradients = scratch.take(kQueryBlockRows, kTileKeys);
+  const Tensor keys = scratch.take(kTileKeys, width), keys_transposed = scratch.take(width, kTileKeys),
+               values_transposed = scratch.take(width, kTileKeys);
+  float* delta = scratch.take(1, rows).row(0);  // dy . y, the weights' mean gradient
   stack_heads(simd, span, t.qkv, op.scale, queries);
   stack_heads(simd, span, t.dy, 1, d_outputs);
-  const Tensor outputs = d_queries;  // borrows their room
+  const Tensor outputs = d_queries;  // reuses their buffer
   stack_heads(simd, span, t.y, 1, outputs);
-  for (int64_t row = 0; row < rows; ++row)
-    expected[row] = simd.dot(d_outputs.row(row), outputs.row(row), width);
+  for (int64_t row = 0; row < rows; ++row) delta[row] = simd.dot(d_outputs.row(row), outputs.row(row), width);
   std::fill_n(d_queries.row(0), d_queries.size(), 0.0f);
 
   for (int64_t key = op.first_key(span.position) / kTileKeys * kTileKeys; key < span.end_key();
@@ -43,32 +43,32 @@ void differentiate(Context& c, int thread, const AttentionOp& op, const Args<Att
         t.qkv.row_range(span.row - span.position + key, std::min(kTileKeys, span.end_key() - key));
     for (int64_t i = 0; i < tile.rows; ++i)
       std::copy_n(tile.row(i) + op.heads.key_column(span.key_head), width, keys.row(i));
-    simd.transpose(keys.data, width, tile.rows, width, turned_keys.data, kTileKeys);
+    simd.transpose(keys.data, width, tile.rows, width, keys_transposed.data, kTileKeys);
     simd.transpose(tile.row(0) + op.heads.value_column(span.key_head), tile.stride, tile.rows, width,
-                   turned_values.data, kTileKeys);
-    each_band(op, span, key, [&](const Band& band) {
+                   values_transposed.data, kTileKeys);
+    each_query_block(op, span, key, [&](const QueryBlock& block) {
       const Tensor weights =
-          all_weights.row_range(0, band.rows).col_range(0, round_up(band.keys, simd.lanes));
-      const Tensor gradients = all_gradients.row_range(0, band.rows).col_range(0, weights.cols);
-      const Tensor q = queries.row_range(band.first, band.rows),
-                   dy = d_outputs.row_range(band.first, band.rows);
-      multiply_here(simd, weights, {q}, turned_keys, false);
-      multiply_here(simd, gradients, {dy}, turned_values, false);
-      for (int64_t i = 0, row = band.first; i < band.rows; ++i, ++row) {
+          all_weights.row_range(0, block.rows).col_range(0, round_up(block.keys, simd.lanes));
+      const Tensor gradients = all_gradients.row_range(0, block.rows).col_range(0, weights.cols);
+      const Tensor q = queries.row_range(block.first, block.rows),
+                   dy = d_outputs.row_range(block.first, block.rows);
+      matmul_serial(simd, weights, {q}, keys_transposed, false);
+      matmul_serial(simd, gradients, {dy}, values_transposed, false);
+      for (int64_t i = 0, row = block.first; i < block.rows; ++i, ++row) {
         const int64_t token = span.row_of(row), head = span.head_of(row);
         const auto drop = [&](float* x) {
-          if (op.dropout) simd.dropout(x, mask_of(op.dropout, t.row_keys, token, head), key, band.keys, x);
+          if (op.dropout) simd.dropout(x, mask_of(op.dropout, t.row_keys, token, head), key, block.keys, x);
         };
         drop(gradients.row(i));
-        simd.softmax_backward(visible_scores(op, span.position_of(row), band, weights, i),
-                              t.logsumexp.row(token)[head], expected[row], gradients.row(i));
+        simd.softmax_backward(visible_scores(op, span.position_of(row), block, weights, i),
+                              t.logsumexp.row(token)[head], delta[row], gradients.row(i));
         drop(weights.row(i));
       }
-      const Tensor d_tile = sums.row_range(key, band.keys);
-      multiply_here(simd, d_tile.col_range(0, width), {gradients, true}, q, true);
-      multiply_here(simd, d_tile.col_range(width, width), {weights, true}, dy, true);
-      multiply_here(simd, d_queries.row_range(band.first, band.rows), {gradients},
-                    keys.row_range(0, band.keys), true);
+      const Tensor d_tile = sums.row_range(key, block.keys);
+      matmul_serial(simd, d_tile.col_range(0, width), {gradients, true}, q, true);
+      matmul_serial(simd, d_tile.col_range(width, width), {weights, true}, dy, true);
+      matmul_serial(simd, d_queries.row_range(block.first, block.rows), {gradients},
+                    keys.row_range(0, block.keys), true);
     });
   }
   for (int64_t row = 0; row < rows; ++row) {
@@ -104,13 +104,13 @@ void run(const AttentionBackwardOp& op, const Args<AttentionBackwardOp>& t, Cont
     const int64_t tokens = span_tokens(heads);
     for (int64_t position = task.part * tokens; position < task.length;
          position += parts_for(task.length) * tokens) {
-      differentiate(c, thread, op.forward, t,
+      span_backward(c, thread, op.forward, t,
                     {task.sequence, task.head, task.begin + position, position,
                      std::min(tokens, task.length - position), heads.group()},
                     sums);
     }
   });
-  // Each task now totals its share of the rows.
+  // Each task now reduces the partial sums for its range of the rows.
   c.for_each(std::ssize(tasks), [&](int64_t index, int) {
     const Task& task = tasks[index];
     const int64_t parts = parts_for(task.length);

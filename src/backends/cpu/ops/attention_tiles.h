@@ -8,13 +8,14 @@
 #include "ops/nn/attention.h"
 #include "ops/nn/heads.h"
 
-// Attention works on tiles: a span of queries against kTileKeys keys, kBandRows queries at a time.
-// The query heads that share a key head are stacked as rows (token-major), so they share each tile too.
+// Flash attention works on tiles: a span of queries against kTileKeys keys, kQueryBlockRows queries at a
+// time. For GQA, the query heads that share a KV head are stacked as rows (token-major), so they share each
+// tile too.
 namespace lathe::cpu {
 
 constexpr int64_t kTileKeys = kPageTokens;
 // Short enough to skip most of what the causal mask hides.
-constexpr int64_t kBandRows = 24;
+constexpr int64_t kQueryBlockRows = 24;
 
 // About 192 rows: enough to pay for transposing a tile of keys.
 inline int64_t span_tokens(const Heads& heads) { return std::max<int64_t>(192 / heads.group(), 1); }
@@ -35,30 +36,30 @@ struct Span {
 };
 
 // Stacked rows [first, first + rows) against the `keys` keys from `first_key` that any of them sees.
-struct Band {
+struct QueryBlock {
   int64_t first, rows, first_key, keys;
 };
 
 template <class Function>
-void each_band(const AttentionOp& op, const Span& span, int64_t first_key, Function f) {
-  for (int64_t first = 0; first < span.rows(); first += kBandRows) {
-    const int64_t rows = std::min(kBandRows, span.rows() - first);
+void each_query_block(const AttentionOp& op, const Span& span, int64_t first_key, Function f) {
+  for (int64_t first = 0; first < span.rows(); first += kQueryBlockRows) {
+    const int64_t rows = std::min(kQueryBlockRows, span.rows() - first);
     const int64_t keys = std::min(kTileKeys, span.position_of(first + rows - 1) + 1 - first_key);
     if (keys > 0 && op.first_key(span.position_of(first)) < first_key + keys)
-      f(Band{first, rows, first_key, keys});
+      f(QueryBlock{first, rows, first_key, keys});
   }
 }
 
-inline ScoreRow visible_scores(const AttentionOp& op, int64_t position, const Band& band,
+inline ScoreRow visible_scores(const AttentionOp& op, int64_t position, const QueryBlock& block,
                                const Tensor& scores, int64_t row) {
-  return {scores.row(row), std::max<int64_t>(op.first_key(position) - band.first_key, 0),
-          std::min(position + 1 - band.first_key, band.keys), scores.cols};
+  return {scores.row(row), std::max<int64_t>(op.first_key(position) - block.first_key, 0),
+          std::min(position + 1 - block.first_key, block.keys), scores.cols};
 }
 
 // Copies a span's heads out of `from`, a matrix [tokens, query heads * width], as stacked rows.
 inline void stack_heads(const VectorKernels& simd, const Span& span, const Tensor& from, float scale,
                         const Tensor& to) {
-  // The pieces are too short for the hardware to prefetch.
+  // These reads are too short for the hardware to prefetch.
   constexpr int64_t kTokensAhead = 4;
   const int64_t count = span.group * to.cols;
   for (int64_t token = 0; token < span.tokens; ++token) {

@@ -18,7 +18,7 @@ void run(const DeriveOp&, const Args<DeriveOp>& t, Context& c) {
     });
     return;
   }
-  const Factor b{weight, t.copy.layout == Layout::packed};
+  const MatmulOperand b{weight, t.copy.layout == Layout::packed};
   const int64_t panel = panel_bytes(c.simd, b.rows(), t.copy.dtype);
   c.for_ranges(b.cols(), b.transposed ? 64 : 128, [&](int64_t begin, int64_t end, int) {
     c.simd.pack({b.transposed ? weight.address(begin, 0) : weight.address(0, begin), weight.dtype,

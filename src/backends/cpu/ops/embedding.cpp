@@ -25,8 +25,9 @@ void read_packed_row(Context& c, int thread, const Tensor& table, int64_t id, fl
 void run(const EmbeddingOp&, const Args<EmbeddingOp>& t, Context& c) {
   if (is_quantized(t.table.dtype)) {
     const QuantizedWeight table(c, t.table);
-    c.for_each(t.y.rows,
-               [&](int64_t row, int thread) { table.widen_row(index_at(t.ids, row), t.y.row(row), thread); });
+    c.for_each(t.y.rows, [&](int64_t row, int thread) {
+      table.dequantize_row(index_at(t.ids, row), t.y.row(row), thread);
+    });
     return;
   }
   if (t.table.layout == Layout::packed) {

@@ -1,4 +1,4 @@
-// FP8 for checking programs, not for speed: the codes are widened again and multiplied in f32.
+// FP8 for checking programs, not for speed: the codes are dequantized and multiplied in f32.
 #include <array>
 #include <cmath>
 
@@ -25,7 +25,7 @@ struct Scaled {
   Tensor codes, scale;
 };
 
-Tensor widen(Context& c, const Scaled& from, float* memory) {
+Tensor dequantize(Context& c, const Scaled& from, float* memory) {
   std::array<float, 256> values{};
   for (int code = 0; code < 256; ++code)
     values[code] = fp8_to_float(from.codes.dtype, code) * *from.scale.row(0);
@@ -37,12 +37,12 @@ Tensor widen(Context& c, const Scaled& from, float* memory) {
   return wide;
 }
 
-int64_t widened_bytes(const Tensor& a, const Tensor& b) { return 4 * (a.size() + b.size()); }
+int64_t dequantized_bytes(const Tensor& a, const Tensor& b) { return 4 * (a.size() + b.size()); }
 
 // result (+)= a * b^T
-void multiply_codes(Context& c, const Tensor& result, const Scaled& a, const Scaled& b, bool accumulate) {
-  const Tensor left = widen(c, a, c.workspace), right = widen(c, b, left.row(left.rows));
-  multiply(c, result, {left}, {right, true}, {DType::f32, accumulate});
+void fp8_matmul(Context& c, const Tensor& result, const Scaled& a, const Scaled& b, bool accumulate) {
+  const Tensor left = dequantize(c, a, c.workspace), right = dequantize(c, b, left.row(left.rows));
+  matmul(c, result, {left}, {right, true}, {DType::f32, accumulate});
 }
 
 // task(block, thread), for a few whole rows at a time.
@@ -53,8 +53,8 @@ void for_strips(Context& c, const Tensor& matrix, const Task& task) {
   });
 }
 
-// The gradients of the bias and of LoRA's factors are the plain op's.
-Args<LinearBackwardOp> without_large_products(Args<LinearBackwardOp> t) {
+// The gradients of the bias and of LoRA's matrices are the plain op's.
+Args<LinearBackwardOp> without_large_matmuls(Args<LinearBackwardOp> t) {
   t.weight = t.dx = t.d_weight = {};
   return t;
 }
@@ -67,15 +67,15 @@ Tensor low_gradient_in(void* memory, const Args<LinearBackwardOp>& t) {
 
 void run(const Fp8CastOp&, const Args<Fp8CastOp>& t, Context& c) {
   const DType format = format_of(t.y);
-  float* peaks = c.scratch(0, t.x.cols + c.thread_count()) + t.x.cols;
-  std::fill_n(peaks, c.thread_count(), 0.0f);
+  float* amaxes = c.scratch(0, t.x.cols + c.thread_count()) + t.x.cols;
+  std::fill_n(amaxes, c.thread_count(), 0.0f);
   for_strips(c, t.x, [&](const Block& strip, int thread) {
-    float peak = peaks[thread];
+    float amax = amaxes[thread];
     each_rounded(t.x, strip.row, strip.row + strip.rows, c.scratch(thread, t.x.cols),
-                 [&](int64_t, int64_t, float value) { peak = std::max(peak, std::abs(value)); });
-    peaks[thread] = peak;
+                 [&](int64_t, int64_t, float value) { amax = std::max(amax, std::abs(value)); });
+    amaxes[thread] = amax;
   });
-  const Fp8Scale scale(format, *std::max_element(peaks, peaks + c.thread_count()));
+  const Fp8Scale scale(format, *std::max_element(amaxes, amaxes + c.thread_count()));
   *t.y.scale.row(0) = scale.to_values;
   for_strips(c, t.x, [&](const Block& strip, int thread) {
     each_rounded(t.x, strip.row, strip.row + strip.rows, c.scratch(thread, t.x.cols),
@@ -90,37 +90,37 @@ void run(const Fp8CastOp&, const Args<Fp8CastOp>& t, Context& c) {
 }
 
 int64_t workspace(const Fp8LinearOp&, const Args<Fp8LinearOp>& t, const VectorKernels&) {
-  return widened_bytes(t.x.cast, t.linear.weight);
+  return dequantized_bytes(t.x.cast, t.linear.weight);
 }
 
 void run(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, Context& c) {
   const Tensor &y = t.linear.y, &bias = t.linear.bias;
   const Fp8<Tensor> weight = fp8_parts(t.linear.weight);
   if (t.linear.low) project_down(c, op.linear.lora, t.linear);
-  multiply_codes(c, y, {t.x.cast, t.x.scale}, {weight.cast, weight.scale}, false);
+  fp8_matmul(c, y, {t.x.cast, t.x.scale}, {weight.cast, weight.scale}, false);
   if (bias) c.for_rows(y, [&](int64_t row) { c.simd.add(y.row(row), bias.row(0), y.cols, y.row(row)); });
   for_strips(c, y, [&](const Block& strip, int) { add_lora_output(c, op.linear.lora, t.linear, strip); });
 }
 
 int64_t workspace(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t,
                   const VectorKernels& simd) {
-  return std::max({workspace(op.linear, without_large_products(t.linear), simd),
+  return std::max({workspace(op.linear, without_large_matmuls(t.linear), simd),
                    4 * t.linear.dy.rows * low_gradient_in(nullptr, t.linear).stride,
-                   widened_bytes(t.dy.cast, t.linear.weight),
-                   widened_bytes(t.dy.transposed, t.x.transposed)});
+                   dequantized_bytes(t.dy.cast, t.linear.weight),
+                   dequantized_bytes(t.dy.transposed, t.x.transposed)});
 }
 
 void run(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t, Context& c) {
   const int64_t rows = t.dy.cast.rows;
   const Lora& lora = op.linear.forward.lora;
-  if (t.linear.dy) run(op.linear, without_large_products(t.linear), c);
+  if (t.linear.dy) run(op.linear, without_large_matmuls(t.linear), c);
   if (t.linear.d_weight) {
-    multiply_codes(c, t.linear.d_weight, {filled_transpose(t.dy, rows), t.dy.scale},
-                   {filled_transpose(t.x, rows), t.x.scale}, true);
+    fp8_matmul(c, t.linear.d_weight, {filled_transpose(t.dy, rows), t.dy.scale},
+               {filled_transpose(t.x, rows), t.x.scale}, true);
   }
   if (!t.linear.dx) return;
   const Fp8<Tensor> weight = fp8_parts(t.linear.weight);
-  multiply_codes(c, t.linear.dx, {t.dy.cast, t.dy.scale}, {weight.transposed, weight.scale}, false);
+  fp8_matmul(c, t.linear.dx, {t.dy.cast, t.dy.scale}, {weight.transposed, weight.scale}, false);
   if (!t.linear.lora_a) return;
   const Tensor d_low = low_gradient_in(c.workspace, t.linear);
   project_gradient_down(c, lora, t.linear, d_low);

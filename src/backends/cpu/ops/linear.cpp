@@ -12,24 +12,23 @@ Tensor low_gradient(const Args<LinearBackwardOp>& t, void* memory) {
 }  // namespace
 
 int64_t workspace(const LinearOp&, const Args<LinearOp>& t, const VectorKernels&) {
-  return weight_product_workspace(t.x, {t.weight, true});
+  return weight_matmul_workspace(t.x, {t.weight, true});
 }
 
 void run(const LinearOp& op, const Args<LinearOp>& t, Context& c) {
   if (t.low) project_down(c, op.lora, t);
-  const auto finish = [&](const Block& block, int) {
+  const auto epilogue = [&](const Block& block, int) {
     for (int64_t row = block.row; t.bias && row < block.row + block.rows; ++row) {
       c.simd.add(t.y.row(row) + block.col, t.bias.row(0) + block.col, block.cols, t.y.row(row) + block.col);
     }
     add_lora_output(c, op.lora, t, block);
   };
-  multiply_by_weight(c, t.y, t.x, {t.weight, true},
-                     {op.compute_dtype, false, c.workspace, std::cref(finish)});
+  weight_matmul(c, t.y, t.x, {t.weight, true}, {op.compute_dtype, false, c.workspace, std::cref(epilogue)});
 }
 
 int64_t workspace(const LinearBackwardOp&, const Args<LinearBackwardOp>& t, const VectorKernels&) {
   return t.dy.rows * low_gradient(t, nullptr).stride * 4 +
-         (t.dx ? weight_product_workspace(t.dy, {t.weight}) : 0);
+         (t.dx ? weight_matmul_workspace(t.dy, {t.weight}) : 0);
 }
 
 void run(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, Context& c) {
@@ -38,13 +37,13 @@ void run(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, Context& c
   void* workspace = d_low.row(d_low.rows);
   if (t.lora_a) project_gradient_down(c, lora, t, d_low);
   if (t.d_lora_a) add_lora_gradients(c, lora, t, d_low);
-  const auto finish = [&](const Block& block, int thread) {
+  const auto epilogue = [&](const Block& block, int thread) {
     if (t.lora_a) add_lora_input_gradient(c, lora, t, d_low, block, thread);
   };
   if (t.dx)
-    multiply_by_weight(c, t.dx, t.dy, {t.weight},
-                       {op.forward.compute_dtype, false, workspace, std::cref(finish)});
-  if (t.d_weight) multiply(c, t.d_weight, {t.dy, true}, {t.x}, {op.forward.compute_dtype, true});
+    weight_matmul(c, t.dx, t.dy, {t.weight},
+                  {op.forward.compute_dtype, false, workspace, std::cref(epilogue)});
+  if (t.d_weight) matmul(c, t.d_weight, {t.dy, true}, {t.x}, {op.forward.compute_dtype, true});
   c.for_ranges(t.d_bias.cols, 256, [&](int64_t begin, int64_t end, int) {
     float* sum = t.d_bias.row(0) + begin;
     for (int64_t row = 0; row < t.dy.rows; ++row) c.simd.add(sum, t.dy.row(row) + begin, end - begin, sum);

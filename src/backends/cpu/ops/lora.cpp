@@ -4,7 +4,7 @@ namespace lathe::cpu {
 namespace {
 
 // Rows taken at a time: few enough for the hardware to prefetch them all.
-constexpr int64_t kLoraBandRows = 24;
+constexpr int64_t kLoraTileRows = 24;
 
 Tensor part(const Tensor& matrix, const Block& block) {
   return matrix.row_range(block.row, block.rows).col_range(block.col, block.cols);
@@ -51,30 +51,30 @@ Tensor low_part(const Tensor& low, const Lora& lora, int64_t slice, const Block&
 }  // namespace
 
 void project_down(Context& c, const Lora& lora, const Args<LinearOp>& t) {
-  c.for_ranges(t.x.rows, kLoraBandRows, [&](int64_t begin, int64_t end, int thread) {
-    const Block band{begin, end - begin, 0, t.x.cols};
+  c.for_ranges(t.x.rows, kLoraTileRows, [&](int64_t begin, int64_t end, int thread) {
+    const Block tile{begin, end - begin, 0, t.x.cols};
     for (int64_t s = 0; s < std::ssize(lora.slices); ++s) {
-      dot_rows_here(c.simd, low_part(t.low, lora, s, band),
-                    slice_input(c, thread, lora, t.x, t.row_keys, s, band),
-                    t.lora_a.row_range(s * lora.rank, lora.rank), lora.slices[s].scale);
+      dot_rows_serial(c.simd, low_part(t.low, lora, s, tile),
+                      slice_input(c, thread, lora, t.x, t.row_keys, s, tile),
+                      t.lora_a.row_range(s * lora.rank, lora.rank), lora.slices[s].scale);
     }
   });
 }
 
 void add_lora_output(Context& c, const Lora& lora, const Args<LinearOp>& t, const Block& block) {
   each_slice_in(lora, block, [&](int64_t s, const Block& own, int64_t b_column) {
-    multiply_here(c.simd, part(t.y, own), {low_part(t.low, lora, s, own)},
+    matmul_serial(c.simd, part(t.y, own), {low_part(t.low, lora, s, own)},
                   t.lora_b.col_range(b_column, own.cols), true);
   });
 }
 
 void project_gradient_down(Context& c, const Lora& lora, const Args<LinearBackwardOp>& t,
                            const Tensor& d_low) {
-  c.for_ranges(t.dy.rows, kLoraBandRows, [&](int64_t begin, int64_t end, int) {
+  c.for_ranges(t.dy.rows, kLoraTileRows, [&](int64_t begin, int64_t end, int) {
     each_slice_in(lora, {begin, end - begin, 0, t.dy.cols},
                   [&](int64_t s, const Block& own, int64_t b_column) {
-                    dot_rows_here(c.simd, low_part(d_low, lora, s, own), part(t.dy, own),
-                                  t.lora_b.col_range(b_column, own.cols), lora.slices[s].scale);
+                    dot_rows_serial(c.simd, low_part(d_low, lora, s, own), part(t.dy, own),
+                                    t.lora_b.col_range(b_column, own.cols), lora.slices[s].scale);
                   });
   });
 }
@@ -82,10 +82,10 @@ void project_gradient_down(Context& c, const Lora& lora, const Args<LinearBackwa
 void add_lora_input_gradient(Context& c, const Lora& lora, const Args<LinearBackwardOp>& t,
                              const Tensor& d_low, const Block& block, int thread) {
   const Tensor dx = part(t.dx, block), a = t.lora_a.col_range(block.col, block.cols);
-  if (!lora.dropout) return multiply_here(c.simd, dx, {d_low.row_range(block.row, block.rows)}, a, true);
+  if (!lora.dropout) return matmul_serial(c.simd, dx, {d_low.row_range(block.row, block.rows)}, a, true);
   const Tensor update = scratch_matrix(c, thread, block);
   for (int64_t s = 0; s < std::ssize(lora.slices); ++s) {
-    multiply_here(c.simd, update, {low_part(d_low, lora, s, block)}, a.row_range(s * lora.rank, lora.rank),
+    matmul_serial(c.simd, update, {low_part(d_low, lora, s, block)}, a.row_range(s * lora.rank, lora.rank),
                   false);
     drop(c, lora, t.row_keys, s, block, update, update);
     for (int64_t i = 0; i < block.rows; ++i) c.simd.add(dx.row(i), update.row(i), block.cols, dx.row(i));
@@ -99,22 +99,22 @@ void add_lora_gradients(Context& c, const Lora& lora, const Args<LinearBackwardO
   c.for_each(b_tasks + ceil_div(t.x.cols, kCols), [&](int64_t task, int thread) {
     const bool for_b = task < b_tasks;
     const int64_t col = (for_b ? task : task - b_tasks) * kCols;
-    for (int64_t row = 0; row < t.dy.rows; row += kLoraBandRows) {
-      const Block band{row, std::min(kLoraBandRows, t.dy.rows - row), col,
+    for (int64_t row = 0; row < t.dy.rows; row += kLoraTileRows) {
+      const Block tile{row, std::min(kLoraTileRows, t.dy.rows - row), col,
                        std::min(kCols, (for_b ? t.dy : t.x).cols - col)};
       if (for_b) {
-        each_slice_in(lora, band, [&](int64_t s, const Block& own, int64_t b_column) {
-          multiply_here(c.simd, t.d_lora_b.col_range(b_column, own.cols),
+        each_slice_in(lora, tile, [&](int64_t s, const Block& own, int64_t b_column) {
+          matmul_serial(c.simd, t.d_lora_b.col_range(b_column, own.cols),
                         {low_part(t.low, lora, s, own), true}, part(t.dy, own), true);
         });
       } else if (!lora.dropout) {
-        multiply_here(c.simd, t.d_lora_a.col_range(col, band.cols), {d_low.row_range(row, band.rows), true},
-                      part(t.x, band), true);
+        matmul_serial(c.simd, t.d_lora_a.col_range(col, tile.cols), {d_low.row_range(row, tile.rows), true},
+                      part(t.x, tile), true);
       } else {
         for (int64_t s = 0; s < std::ssize(lora.slices); ++s) {
-          multiply_here(c.simd, part(t.d_lora_a, {s * lora.rank, lora.rank, col, band.cols}),
-                        {low_part(d_low, lora, s, band), true},
-                        slice_input(c, thread, lora, t.x, t.row_keys, s, band), true);
+          matmul_serial(c.simd, part(t.d_lora_a, {s * lora.rank, lora.rank, col, tile.cols}),
+                        {low_part(d_low, lora, s, tile), true},
+                        slice_input(c, thread, lora, t.x, t.row_keys, s, tile), true);
         }
       }
     }

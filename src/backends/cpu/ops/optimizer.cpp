@@ -8,14 +8,14 @@
 namespace lathe::cpu {
 
 void run(const SumOp& op, const Args<SumOp>& t, Context& c) {
-  constexpr int64_t kStretch = 1024;  // short enough for a sum in f32
+  constexpr int64_t kChunk = 1024;  // short enough for a sum in f32
   std::array<double, 256> sums{};
-  const int64_t grain = std::max<int64_t>(ceil_div(t.x.size(), sums.size()), 16 * kStretch);
+  const int64_t grain = std::max<int64_t>(ceil_div(t.x.size(), sums.size()), 16 * kChunk);
   c.for_ranges(t.x.size(), grain, [&](int64_t begin, int64_t end, int) {
     double sum = 0;
-    for (int64_t first = begin; first < end; first += kStretch) {
+    for (int64_t first = begin; first < end; first += kChunk) {
       const float* x = t.x.row(0) + first;
-      const int64_t count = std::min(kStretch, end - first);
+      const int64_t count = std::min(kChunk, end - first);
       sum += op.squares ? c.simd.dot(x, x, count) : std::accumulate(x, x + count, 0.0);
     }
     sums[begin / grain] = sum;

@@ -66,7 +66,7 @@ LATHE_INLINE Point evaluate(Vec x) {
   }
 }
 
-// Calls body(place, point) along a row.
+// Calls body(cursor, point) along a row.
 template <class Body>
 LATHE_INLINE void each_point(Activation function, const float* x, int64_t count, Body body) {
   switch (function) {

@@ -2,7 +2,7 @@
 
 #include "backends/cpu/simd/vec.h"
 
-// Dot products of bytes, four to a lane: unsigned weights by signed activations.
+// Dot matmuls of bytes, four to a lane: unsigned weights by signed activations.
 namespace lathe::cpu {
 namespace {
 
@@ -28,7 +28,7 @@ LATHE_INLINE void store_low_bytes(int8_t* to, Bits x) {
 class ByteSum {
  public:
   LATHE_INLINE void start(int32_t value) { sum_ = Ints{} + value; }
-  // In the sum's own register, for add_product()'s reason.
+  // In the sum's own register, for the same reason as in multiply_add().
   LATHE_INLINE void add_bytes(Bits weights, Bits x) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum_) : "v"(weights), "v"(x));
   }

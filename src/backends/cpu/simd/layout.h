@@ -7,7 +7,7 @@
 namespace lathe::cpu {
 namespace {
 
-// How far ahead of its reading a conversion fetches.
+// The prefetch distance of conversions.
 constexpr int kAheadWords = 512;
 
 LATHE_INLINE Halves load_halves(const uint16_t* from, int64_t count) {
@@ -65,11 +65,11 @@ void transpose(const void* from, int64_t from_row, int64_t rows, int64_t cols, v
     return;
   }
   for (int64_t i = 0; i < rows; i += kLanes) {
-    const float* band = static_cast<const float*>(from) + i * from_row;
+    const float* strip = static_cast<const float*>(from) + i * from_row;
     each_vector(cols, [=](auto at) {
       const auto row_at = [=](int row) {
-        prefetch_to_l2(band + (kLanes + row) * from_row + at.index);
-        return at(band + row * from_row);
+        prefetch_to_l2(strip + (kLanes + row) * from_row + at.index);
+        return at(strip + row * from_row);
       };
       transpose_square(row_at, rows - i, at.count, static_cast<float*>(to) + at.index * to_row + i, to_row);
     });

@@ -13,8 +13,8 @@ LATHE_INLINE Vec tanh(Vec x) {
   return square < 0.04f ? fma(x * square, series, x) : 1 - 2 / (1 + exp(x + x));
 }
 
-// Two loops, because each turn of a single one would be too long a chain for the CPU to overlap with the
-// next.
+// Two loops, because each iteration of a single one would be too long a dependency chain for the CPU to
+// overlap with the next.
 void forward(const CellStep& step) {
   const CellStep s = step;  // a copy that stores cannot alias
   const int64_t n = s.hidden;
@@ -22,7 +22,7 @@ void forward(const CellStep& step) {
       n, [&](auto at) __attribute__((always_inline)) {
 #pragma GCC unroll 4
         for (int gate = 0; gate < 4; ++gate) {
-          Vec z = at(s.products + gate * n);
+          Vec z = at(s.preactivations + gate * n);
           if (s.inputs) z += at(s.inputs + gate * n);
           z += at(s.bias + gate * n);
           at.put(s.gates + gate * n, gate == 2 ? tanh(z) : logistic(z));
@@ -42,17 +42,18 @@ void backward(const CellGradient& gradient) {
   each_vector(
       n, [&](auto at) __attribute__((always_inline)) {
         const Vec i = at(s.gates), f = at(s.gates + n), g = at(s.gates + 2 * n), o = at(s.gates + 3 * n);
-        const Vec squashed = tanh(at(s.c)), d_squashed = at(s.d_output) * o;
-        const Vec dc = at(s.dc) + d_squashed * (1 - squashed * squashed);
-        const Vec d_gates[] = {dc * i * g * (1 - i), s.earlier_c ? dc * f * at(s.earlier_c) * (1 - f) : Vec{},
-                               dc * i * (1 - g * g), d_squashed * squashed * (1 - o)};
+        const Vec tanh_c = tanh(at(s.c)), d_tanh_c = at(s.d_output) * o;
+        const Vec dc = at(s.dc) + d_tanh_c * (1 - tanh_c * tanh_c);
+        const Vec d_gates[] = {dc * i * g * (1 - i),
+                               s.previous_c ? dc * f * at(s.previous_c) * (1 - f) : Vec{},
+                               dc * i * (1 - g * g), d_tanh_c * tanh_c * (1 - o)};
 #pragma GCC unroll 4
         for (int gate = 0; gate < 4; ++gate) {
           at.put(s.d_bias + gate * n, at(s.d_bias + gate * n) + d_gates[gate]);
           for (float* to : s.d_gates) at.put(to + gate * n, d_gates[gate]);
         }
         at.put(s.dc, dc * f);
-        if (s.output) at.put(s.output, o * squashed);
+        if (s.output) at.put(s.output, o * tanh_c);
       });
 }
 

@@ -2,7 +2,7 @@
 
 #include "backends/cpu/simd/layout.h"
 
-// Lays a right factor out as panels.
+// Packs a matmul's B operand into panels.
 namespace lathe::cpu {
 namespace {
 
@@ -11,7 +11,7 @@ constexpr int kStepRows = kFormat == PanelFormat::bf16 ? 2 : 1;
 
 // Where a panel holds row `k`, from column `n` on. For bf16, `k` is even.
 template <PanelFormat kFormat>
-LATHE_INLINE char* place_in_panel(const Packing& p, int64_t k, int64_t n) {
+LATHE_INLINE char* panel_address(const PackArgs& p, int64_t k, int64_t n) {
   return static_cast<char*>(p.panels) + n / kPanelWidth * p.panel_bytes +
          (k / kStepRows<kFormat> * kPanelVectors + n % kPanelWidth / kLanes) * kVectorBytes<kFormat>;
 }
@@ -21,19 +21,21 @@ LATHE_INLINE void store_in_panel(char* to, Vec x) {
   kFormat == PanelFormat::f16 ? store(to, narrow_f16(x)) : store(to, x);
 }
 
-// Rows that are read side by side: few enough for the hardware to follow each.
-constexpr int kBandRows = 8;
+// Rows that are read side by side: few enough for the hardware prefetcher to track each.
+constexpr int kPackRows = 8;
 
-// Packs b[k : k + rows, n : n + cols], at most a band of one panel, from a source whose rows are those of b.
+// Packs b[k : k + rows, n : n + cols], at most kPackRows rows of one panel, from a source whose rows are
+// those of b.
 template <PanelFormat kFormat>
-LATHE_INLINE void pack_band(const Packing& p, DType dtype, int64_t k, int64_t n, int64_t rows, int64_t cols) {
+LATHE_INLINE void pack_rows(const PackArgs& p, DType dtype, int64_t k, int64_t n, int64_t rows,
+                            int64_t cols) {
   const int64_t element = dtype == DType::f32 ? 4 : 2, row_bytes = p.k_stride * element;
   const char* from = static_cast<const char*>(p.b) + k * row_bytes + n * element;
-  char* to = place_in_panel<kFormat>(p, k, n);
+  char* to = panel_address<kFormat>(p, k, n);
   for (int64_t i = 0; i < rows; i += kStepRows<kFormat>) {
     for (int j = 0; j < kPanelWidth; j += kLanes, to += kVectorBytes<kFormat>) {
       const auto row_at = [=](int64_t row) __attribute__((always_inline)) {
-        prefetch_to_l2(from + (row + kBandRows) * row_bytes + j * element);
+        prefetch_to_l2(from + (row + kPackRows) * row_bytes + j * element);
         return load_as_f32(from + row * row_bytes + j * element, dtype, row < rows ? cols - j : 0);
       };
       store_in_panel<kFormat>(
@@ -44,7 +46,7 @@ LATHE_INLINE void pack_band(const Packing& p, DType dtype, int64_t k, int64_t n,
 
 // The same for at most kLanes steps of kLanes columns, from a source whose rows are the columns of b.
 template <PanelFormat kFormat>
-LATHE_INLINE void pack_square(const Packing& p, DType dtype, int64_t k, int64_t n, int64_t rows,
+LATHE_INLINE void pack_square(const PackArgs& p, DType dtype, int64_t k, int64_t n, int64_t rows,
                               int64_t cols) {
   const int64_t element = dtype == DType::f32 ? 4 : 2, column_bytes = p.n_stride * element;
   const char* from = static_cast<const char*>(p.b) + n * column_bytes + k * element;
@@ -57,22 +59,22 @@ LATHE_INLINE void pack_square(const Packing& p, DType dtype, int64_t k, int64_t 
     square[j] = kFormat == PanelFormat::bf16 ? join_bf16(part_at(0), part_at(kLanes)) : part_at(0);
   }
   transpose_vectors(square);
-  char* to = place_in_panel<kFormat>(p, k, n);
+  char* to = panel_address<kFormat>(p, k, n);
   for (int i = 0; i < kLanes && i * kStepRows<kFormat> < rows; ++i)
     store_in_panel<kFormat>(to + i * kPanelVectors * kVectorBytes<kFormat>, square[i]);
 }
 
-// Follows the source's rows. Whole pieces of an f32 source, which training packs at every step, get code
-// without tests.
+// Follows the source's rows. Whole blocks of an f32 source, which training packs at every step, get code
+// without bounds checks.
 template <PanelFormat kFormat>
-void pack_as(const Packing p) {
+void pack_as(const PackArgs p) {
   const bool f32 = p.dtype == DType::f32;
   if (p.n_stride == 1) {
-    for (int64_t k = 0; k < p.k; k += kBandRows) {
+    for (int64_t k = 0; k < p.k; k += kPackRows) {
       for (int64_t n = 0; n < p.n; n += kPanelWidth) {
-        f32&& k + kBandRows <= p.k&& n + kPanelWidth <= p.n
-            ? pack_band<kFormat>(p, DType::f32, k, n, kBandRows, kPanelWidth)
-            : pack_band<kFormat>(p, p.dtype, k, n, least(kBandRows, p.k - k), p.n - n);
+        f32&& k + kPackRows <= p.k&& n + kPanelWidth <= p.n
+            ? pack_rows<kFormat>(p, DType::f32, k, n, kPackRows, kPanelWidth)
+            : pack_rows<kFormat>(p, p.dtype, k, n, min_of(kPackRows, p.k - k), p.n - n);
       }
     }
     return;
@@ -86,17 +88,17 @@ void pack_as(const Packing p) {
   }
 }
 
-void pack(const Packing& p) {
+void pack(const PackArgs& p) {
   if (p.format == PanelFormat::f32) return pack_as<PanelFormat::f32>(p);
   p.format == PanelFormat::f16 ? pack_as<PanelFormat::f16>(p) : pack_as<PanelFormat::bf16>(p);
 }
 
 // A source word holds two columns of b, and a word of the result two rows. So pairs of words first swap
 // halves.
-void turn_panels(const Turning& turning) {
+void transpose_panels(const PanelTransposeArgs& args) {
   constexpr int64_t kStepBytes = 4 * kPanelWidth;
   constexpr std::make_integer_sequence<int, kLanes> kAll;
-  const Turning t = turning;
+  const PanelTransposeArgs t = args;
   for (int64_t k = 0; k < t.k; k += 2 * kLanes) {
     const char* source = static_cast<const char*>(t.from) + (t.first + k) / kPanelWidth * t.from_panel_bytes +
                          (t.first + k) % kPanelWidth * 4;

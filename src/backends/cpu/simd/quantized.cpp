@@ -21,7 +21,7 @@ struct PanelBlock {
 
 LATHE_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 
-void round_inputs(DType type, const float* x, int64_t blocks, InputBlock* to) {
+void quantize_inputs(DType type, const float* x, int64_t blocks, InputBlock* to) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   for (; blocks > 0; --blocks, x += kBlockWidth, ++to) {
     Vec magnitudes{}, codes{};
@@ -49,19 +49,19 @@ template <DType kType>
 constexpr int kTileRows = (kType == DType::int8 ? 2 : 4) + (kLanes == 16 ? 2 : 0);
 #endif
 
-// Far enough to cover a trip to memory at the rate of one core.
+// Far enough to cover the latency of memory at the rate of one core.
 constexpr int64_t kPrefetchBytes = 2048;
 
-// Weights to ask for ahead of their use: `step` bytes with each block.
+// Weights to prefetch: `step` bytes with each block.
 struct Prefetch {
   const char* next;
   int64_t step;
 };
 
 template <DType kType, int kRows>
-void multiply_tile(const QuantizedProduct& p, int64_t row, Prefetch prefetch) {
+void microkernel(const QuantizedMatmulArgs& p, int64_t row, Prefetch prefetch) {
   if constexpr (kRows > 1) {
-    if (p.m - row < kRows) return multiply_tile<kType, kRows - 1>(p, row, prefetch);
+    if (p.m - row < kRows) return microkernel<kType, kRows - 1>(p, row, prefetch);
   }
   const int64_t blocks = p.blocks;
   const InputBlock* x = p.x + row * blocks;
@@ -90,7 +90,7 @@ void multiply_tile(const QuantizedProduct& p, int64_t row, Prefetch prefetch) {
     LATHE_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Vec scales = widen_f16(load<Halves>(block->scales[v]));
       LATHE_UNROLL for (int r = 0; r < kRows; ++r) {
-        add_product(sums[r][v], to_floats(dots[r][v].total()), scales * x[r * blocks].scale);
+        multiply_add(sums[r][v], to_floats(dots[r][v].total()), scales * x[r * blocks].scale);
       }
     }
   }
@@ -107,27 +107,27 @@ void multiply_tile(const QuantizedProduct& p, int64_t row, Prefetch prefetch) {
   }
 }
 
-// A single tile fetches just ahead of itself. Several share out the next panel.
+// A single tile prefetches just ahead of itself. Several tiles each prefetch a part of the next panel.
 template <DType kType>
-void multiply_panel(const QuantizedProduct& p) {
+void multiply_panel(const QuantizedMatmulArgs& p) {
   constexpr int64_t kRows = kTileRows<kType>, kBytes = sizeof(PanelBlock<kType>);
   const int64_t tiles = (p.m + kRows - 1) / kRows;
   Prefetch prefetch{static_cast<const char*>(p.panel) + (tiles == 1 ? kPrefetchBytes : p.blocks * kBytes),
                     (kBytes + tiles - 1) / tiles};
   for (int64_t row = 0; row < p.m; row += kRows, prefetch.next += p.blocks * prefetch.step)
-    multiply_tile<kType, kRows>(p, row, prefetch);
+    microkernel<kType, kRows>(p, row, prefetch);
 }
 
-void multiply(const QuantizedProduct& p) {
+void matmul(const QuantizedMatmulArgs& p) {
   p.type == DType::int8 ? multiply_panel<DType::int8>(p) : multiply_panel<DType::int4>(p);
 }
 
 // Where a block's column lies in its row's words.
 template <DType kType>
-struct CodePlace {
+struct CodePosition {
   int word, shift;
 
-  LATHE_INLINE explicit CodePlace(int column)
+  LATHE_INLINE explicit CodePosition(int column)
       : word(column / 4 % PanelBlock<kType>::kWords),
         shift(column % 4 * 8 + (kType == DType::int4 && column >= 16 ? 4 : 0)) {}
 };
@@ -145,8 +145,8 @@ void encode_blocks(const float* values, int64_t blocks, void* panel) {
       Bits words[PanelBlock<kType>::kWords] = {};
       for (int i = 0; i < kBlockWidth; ++i) {
         const Ints codes = __builtin_convertvector(nearest_code<kType>(columns[i], inverse), Ints);
-        const CodePlace<kType> place(i);
-        words[place.word] |= Bits(codes + code_offset(kType)) << place.shift;
+        const CodePosition<kType> position(i);
+        words[position.word] |= Bits(codes + code_offset(kType)) << position.shift;
       }
       for (int i = 0; i < block->kWords; ++i) store(block->words[i][v], words[i]);
     }
@@ -162,10 +162,10 @@ void decode_blocks(const void* panel, int64_t blocks, float* values, int64_t val
   const auto* block = static_cast<const PanelBlock<kType>*>(panel);
   for (; blocks > 0; --blocks, ++block) {
     for (int i = 0; i < kBlockWidth; ++i, values += values_row) {
-      const CodePlace<kType> place(i);
+      const CodePosition<kType> position(i);
       for (int v = 0; v < kVectors; ++v) {
         const Bits held =
-            (load<Bits>(block->words[place.word][v]) >> place.shift) & (2 * code_offset(kType) - 1);
+            (load<Bits>(block->words[position.word][v]) >> position.shift) & (2 * code_offset(kType) - 1);
         store(values + v * kLanes,
               to_floats(Ints(held) - code_offset(kType)) * widen_f16(load<Halves>(block->scales[v])));
       }
@@ -182,7 +182,7 @@ void decode(DType type, const void* panel, int64_t blocks, float* values, int64_
 
 // Constant-initialised: no code of this file may run before the CPU has been asked what it has.
 namespace LATHE_INSTRUCTION_SET {
-extern constinit const QuantizedKernels kQuantizedKernels = {kPanelRows, round_inputs, multiply, encode,
+extern constinit const QuantizedKernels kQuantizedKernels = {kPanelRows, quantize_inputs, matmul, encode,
                                                              decode};
 }
 

@@ -38,7 +38,7 @@ LATHE_INLINE Vec splat(float x) { return x - Vec{}; }
 LATHE_INLINE Vec as_floats(Bits x) { return __builtin_bit_cast(Vec, x); }
 LATHE_INLINE Bits as_bits(Vec x) { return __builtin_bit_cast(Bits, x); }
 LATHE_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
-LATHE_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+LATHE_INLINE int64_t min_of(int64_t a, int64_t b) { return a < b ? a : b; }
 
 LATHE_INLINE Ints lane_numbers() {
   constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -118,7 +118,7 @@ LATHE_INLINE void store_first(float* to, Vec x, int64_t count) { __builtin_memcp
 #endif
 
 // sum += a * b, in sum's own register. Left to choose, GCC overwrites `a` and then spills a full tile.
-LATHE_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+LATHE_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
 #if defined(__AVX2__)
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
@@ -175,9 +175,9 @@ LATHE_INLINE Vec exp(Vec x) {
   return x < -87 ? Vec{} : series * as_floats((as_bits(shifted) + 127) << 23);
 }
 
-// A place in a row, for loops that are written once for whole vectors and for the last, partial one.
+// A position in a row, for loops that are written once for whole vectors and for the last, partial one.
 template <bool kWhole>
-struct Place {
+struct Cursor {
   int64_t index;
   int64_t count;
 
@@ -197,8 +197,8 @@ struct Place {
 template <class Body>
 LATHE_INLINE void each_vector(int64_t count, Body body) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) body(Place<true>{i, kLanes});
-  if (i < count) body(Place<false>{i, count - i});
+  for (; i + kLanes <= count; i += kLanes) body(Cursor<true>{i, kLanes});
+  if (i < count) body(Cursor<false>{i, count - i});
 }
 
 }  // namespace

@@ -6,22 +6,22 @@
 #include "backends/cuda/common/numbers.cuh"
 #include "backends/cuda/runtime/context.h"
 
-// Starting kernels, and what the threads of a block do together. Blocks are one-dimensional and hold whole
-// warps.
+// Kernel launches, and warp and block reductions. Blocks are one-dimensional and hold whole warps.
 namespace lathe::cuda {
 
 constexpr int kWarp = 32;
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
 struct Grid {
   int64_t x = 1, y = 1, z = 1;
   int threads = 256;
   int64_t shared_bytes = 0;
-  // Every thread calls await_earlier_kernels() before it writes anything or reads an activation.
-  bool awaits = false;
+  // Allows programmatic dependent launch (PDL). Every thread must then call pdl_wait() before it writes
+  // anything or reads an activation.
+  bool pdl = false;
 
-  Grid awaiting() const { return {x, y, z, threads, shared_bytes, true}; }
+  Grid with_pdl() const { return {x, y, z, threads, shared_bytes, true}; }
 };
 
 // An empty grid launches nothing.
@@ -31,7 +31,7 @@ void launch(Context& c, void (*kernel)(Parameters...), const Grid& grid,
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   // A kernel must ask for more than 48 KiB, and its static arrays count too.
   if (grid.shared_bytes > (40 << 10)) {
-    // Always the same amount, so that a later launch cannot take away what a recorded one needs.
+    // Always the same amount, so that a later launch cannot take away what a captured one needs.
     check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
                                cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(c.device.shared_bytes)),
@@ -46,15 +46,15 @@ void launch(Context& c, void (*kernel)(Parameters...), const Grid& grid,
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = c.stream;
   config.attrs = &overlap;
-  config.numAttrs = grid.awaits && c.may_overlap && c.after_own_kernel ? 1 : 0;
+  config.numAttrs = grid.pdl && c.pdl_enabled && c.after_own_kernel ? 1 : 0;
   check(start_kernel(config, kernel, arguments...), "starting a kernel");
   c.after_own_kernel = true;
 }
 
-// The first call of a short kernel that has nothing to do ahead of its inputs.
-__device__ inline void take_turn() {
-  release_next_kernel();
-  await_earlier_kernels();
+// The first call of a short PDL kernel, which has nothing to do before its inputs are ready.
+__device__ inline void pdl_release_and_wait() {
+  pdl_release();
+  pdl_wait();
 }
 
 __device__ inline int thread_index() { return static_cast<int>(threadIdx.x); }
@@ -69,33 +69,33 @@ struct Packs {
   uint32_t per_row;
 
   Packs(int64_t rows, int64_t cols) : rows(rows), cols(cols), per_row(ceil_div(cols, kPack)) {
-    require_at_most(rows * per_row * kPack, int64_t{kPack} * (UINT32_MAX - kMostThreads), "elements at once");
+    require_at_most(rows * per_row * kPack, int64_t{kPack} * (UINT32_MAX - kMaxThreads), "elements at once");
   }
   Grid grid() const { return {.x = ceil_div(rows * per_row, Grid{}.threads)}; }
 
-  struct Place {
+  struct Position {
     int64_t row, col;
     int64_t count;  // elements left in the row; 0 for a thread past the end
   };
-  __device__ Place mine() const {
+  __device__ Position mine() const {
     const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
     const int64_t row = index / per_row, col = int64_t{index % per_row} * kPack;
     return {row, col, row < rows ? cols - col : 0};
   }
 };
 
-struct Plus {
-  static constexpr float kNeutral = 0;
+struct Sum {
+  static constexpr float kIdentity = 0;
   __device__ float operator()(float a, float b) const { return a + b; }
 };
 
-struct Largest {
-  static constexpr float kNeutral = -INFINITY;
+struct Max {
+  static constexpr float kIdentity = -INFINITY;
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
 // Over each run of kLanes lanes, all of which get the same bits.
-template <class Combine = Plus, int kLanes = kWarp>
+template <class Combine = Sum, int kLanes = kWarp>
 __device__ float warp_reduce(float value) {
 #pragma unroll
   for (int step = kLanes / 2; step > 0; step /= 2)
@@ -104,7 +104,7 @@ __device__ float warp_reduce(float value) {
 }
 
 // Every thread of the block must call it, and all get the same bits.
-template <class Combine = Plus, int kCount>
+template <class Combine = Sum, int kCount>
 __device__ void block_reduce(float (&values)[kCount]) {
   __shared__ float of_warps[kCount][kWarp];
 #pragma unroll
@@ -119,10 +119,10 @@ __device__ void block_reduce(float (&values)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
     values[i] =
-        warp_reduce<Combine>(lane_index() < warp_count() ? of_warps[i][lane_index()] : Combine::kNeutral);
+        warp_reduce<Combine>(lane_index() < warp_count() ? of_warps[i][lane_index()] : Combine::kIdentity);
 }
 
-template <class Combine = Plus>
+template <class Combine = Sum>
 __device__ float block_reduce(float value) {
   float values[1] = {value};
   block_reduce<Combine>(values);
@@ -142,7 +142,7 @@ __device__ void each_own_pack(int cols, Function f) {
 
 // A warp for each 32 packs of a row, up to a full block.
 inline int threads_for_row(int64_t cols) {
-  return static_cast<int>(std::clamp<int64_t>(round_up(ceil_div(cols, kPack), kWarp), kWarp, kMostThreads));
+  return static_cast<int>(std::clamp<int64_t>(round_up(ceil_div(cols, kPack), kWarp), kWarp, kMaxThreads));
 }
 
 }  // namespace lathe::cuda

@@ -57,7 +57,8 @@ __device__ float rounded(float value) {
   return widen(narrow<T>(value));
 }
 
-// A thread moves eight neighbouring elements at a time: the widest access, 16 bytes, of a 16-bit type.
+// Vectorized access: a thread moves a pack of eight neighbouring elements at a time: the widest access, 16
+// bytes, of a 16-bit type.
 constexpr int kPack = 8;
 
 struct Floats {
@@ -110,7 +111,7 @@ __device__ Pack<T> load_aligned(const T* from) {
 }
 
 // The first `count` of eight elements, at any address; the rest are zero. Load all of a step's operands
-// before widening any, so that they travel together.
+// before widening any, so that the loads are in flight together.
 template <class T>
 __device__ Pack<T> load_pack(const T* from, int64_t count) {
   if (count >= kPack && is_aligned(from)) return load_aligned(from);

@@ -6,12 +6,12 @@ namespace {
 
 constexpr int kRowsPerPart = 128;
 
-// A lane for each element of `to`; the warps share its parts.
+// A lane for each element of `to`; the warps divide its partial sums.
 template <class T>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMaxThreads)
     sum_partials_kernel(View<float> partials, int parts, int64_t count, int64_t cols, Write write,
                         View<T> to) {
-  __shared__ float of_warps[kMostThreads];
+  __shared__ float of_warps[kMaxThreads];
   const int64_t element = int64_t{blockIdx.x} * kWarp + lane_index();
   float sum = 0;
   if (element < count) {

@@ -20,15 +20,15 @@ __device__ inline std::byte* shared_memory() {
   return reinterpret_cast<std::byte*>(dynamic_shared);
 }
 
-// Programmatic dependent launch: the next kernel may start once every block has called this...
-__device__ inline void release_next_kernel() {
+// Programmatic dependent launch (PDL): the next kernel may start once every block has called this...
+__device__ inline void pdl_release() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 // ...and here it waits until the kernels before it have ended and their writes can be seen.
-__device__ inline void await_earlier_kernels() {
+__device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -93,19 +93,19 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// 16 aligned bytes from global to shared memory. They have arrived after this thread's await_copies().
-__device__ inline void copy_async(void* to, const void* from) {
+// 16 aligned bytes from global to shared memory. They have arrived after this thread's cp_async_wait().
+__device__ inline void cp_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)),
                "l"(__cvta_generic_to_global(from))
                : "memory");
 }
 
-__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ inline void cp_async_wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Four 8 x 8 matrices of 16-bit numbers. Lane 8 * m + r names row r of matrix m, and lane 4 * r + c receives
 // columns 2 * c and 2 * c + 1 of each matrix's row r.
 template <bool kTransposed>
-__device__ inline void load_matrices(uint32_t (&words)[4], const void* row) {
+__device__ inline void ldmatrix_x4(uint32_t (&words)[4], const void* row) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -121,8 +121,7 @@ __device__ inline void load_matrices(uint32_t (&words)[4], const void* row) {
 
 // sums [16, 8] += a [16, 16] * b [16, 8] on the tensor cores, in bf16 or else fp16.
 template <bool kBf16>
-__device__ inline void multiply_fragments(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0,
-                                          uint32_t b1) {
+__device__ inline void mma_m16n8k16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if constexpr (kBf16) {
     asm volatile(
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "

@@ -2,13 +2,13 @@
 
 #include "backends/cuda/common/launch.cuh"
 
-// Small matrix products in shared memory, for attention and LoRA.
+// Warp-level matmuls on tiles in shared memory, for attention and LoRA.
 namespace lathe::cuda {
 
-// A warp multiplies this many rows, and depths are multiples of it.
+// A warp multiplies this many rows, and k is a multiple of it.
 constexpr int kWarpRows = 16;
 
-// Rows are 16 bytes longer than their data, which spreads a column over all the banks.
+// Rows are 16 bytes longer than their data, which avoids bank conflicts.
 template <class T, int kCols>
 struct Tile {
   static constexpr int kVector = 16 / sizeof(T);
@@ -27,7 +27,7 @@ struct Tile {
   __device__ Tile from(int row, int col = 0) const { return {at(row, col)}; }
 
   // The whole block copies columns [begin, end) of the rows that source(row) points to, and zeroes the rest,
-  // with the rows for which it gives null. The tile is ready after await_tiles().
+  // with the rows for which it gives null. The tile is ready after wait_for_tiles().
   template <class Source>
   __device__ void fill(int rows, int begin, int end, Source source) const {
     constexpr int kVectors = kCols / kVector;
@@ -38,7 +38,7 @@ struct Tile {
       if (!from || col >= end || col + kVector <= begin) {
         *reinterpret_cast<uint4*>(at(row, col)) = uint4{};
       } else if (col >= begin && col + kVector <= end && is_aligned(from + col)) {
-        copy_async(at(row, col), from + col);
+        cp_async(at(row, col), from + col);
       } else {
 #pragma unroll 1
         for (int j = col; j < col + kVector; ++j) *at(row, j) = j >= begin && j < end ? from[j] : T{};
@@ -47,15 +47,15 @@ struct Tile {
   }
 };
 
-__device__ inline void await_tiles() {
-  await_copies();
+__device__ inline void wait_for_tiles() {
+  cp_async_wait();
   __syncthreads();
 }
 
-// A warp's [16, kCols] of f32 sums, laid over its lanes as the tensor cores leave them. A lane holds two
-// rows, its `halves`, and of each 8 columns two neighbours. Four neighbouring lanes share a row.
+// A warp's [16, kCols] of f32 accumulators, in the fragment layout of mma.sync. A lane holds two rows, its
+// `halves`, and of each 8 columns two neighbours. Four neighbouring lanes share a row.
 template <int kCols>
-struct Sums {
+struct Accumulator {
   float values[kCols / 8][4] = {};
 
   __device__ static int row(int half) { return lane_index() / 4 + 8 * half; }
@@ -63,7 +63,7 @@ struct Sums {
 
   // Calls f(half, col, value, the same element of `other`).
   template <class Function>
-  __device__ void each_with(Sums& other, Function f) {
+  __device__ void each_with(Accumulator& other, Function f) {
 #pragma unroll
     for (int block = 0; block < kCols / 8; ++block) {
 #pragma unroll
@@ -105,21 +105,21 @@ struct Sums {
   }
 };
 
-// Which way a factor's tile lies.
-enum class Depth : uint8_t { along_rows, down_columns };
+// Which dimension of an operand's tile is contiguous, as in CUTLASS's K-major and MN-major.
+enum class Major : uint8_t { k, mn };
 
-// sums += a * b for one whole warp, over kDepth terms. With Depth::along_rows, a is [16, depth] and b is
-// [cols, depth]; with down_columns they are [depth, 16] and [depth, cols].
-template <int kDepth, Depth kA, Depth kB, int kCols, class T, int kACols, int kBCols>
-__device__ void multiply(Sums<kCols>& sums, Tile<T, kACols> a, Tile<T, kBCols> b) {
-  constexpr bool kTurnA = kA == Depth::down_columns, kTurnB = kB == Depth::down_columns;
+// sums += a * b for one whole warp, over kDepth terms. With Major::k, a is [16, depth] and b is [cols,
+// depth]; with Major::mn they are [depth, 16] and [depth, cols].
+template <int kDepth, Major kA, Major kB, int kCols, class T, int kACols, int kBCols>
+__device__ void warp_matmul(Accumulator<kCols>& sums, Tile<T, kACols> a, Tile<T, kBCols> b) {
+  constexpr bool kTransposeA = kA == Major::mn, kTransposeB = kB == Major::mn;
   if constexpr (sizeof(T) == 4) {
     // The tensor cores would round f32 to 10 bits.
 #pragma unroll 1
     for (int k = 0; k < kDepth; ++k) {
       sums.each([&](int half, int col, float& sum) {
-        const int row = Sums<kCols>::row(half);
-        sum += *(kTurnA ? a.at(k, row) : a.at(row, k)) * *(kTurnB ? b.at(k, col) : b.at(col, k));
+        const int row = Accumulator<kCols>::row(half);
+        sum += *(kTransposeA ? a.at(k, row) : a.at(row, k)) * *(kTransposeB ? b.at(k, col) : b.at(col, k));
       });
     }
   } else {
@@ -128,13 +128,14 @@ __device__ void multiply(Sums<kCols>& sums, Tile<T, kACols> a, Tile<T, kBCols> b
 #pragma unroll 2
     for (int k = 0; k < kDepth; k += kWarpRows) {
       uint32_t left[4], right[4];
-      load_matrices<kTurnA>(left, kTurnA ? a.at(k + outer + line, inner) : a.at(inner + line, k + outer));
+      ldmatrix_x4<kTransposeA>(left,
+                               kTransposeA ? a.at(k + outer + line, inner) : a.at(inner + line, k + outer));
 #pragma unroll
       for (int n = 0; n < kCols; n += 16) {
-        load_matrices<kTurnB>(right,
-                              kTurnB ? b.at(k + inner + line, n + outer) : b.at(n + outer + line, k + inner));
-        multiply_fragments<std::is_same_v<T, Bf16>>(sums.values[n / 8], left, right[0], right[1]);
-        multiply_fragments<std::is_same_v<T, Bf16>>(sums.values[n / 8 + 1], left, right[2], right[3]);
+        ldmatrix_x4<kTransposeB>(
+            right, kTransposeB ? b.at(k + inner + line, n + outer) : b.at(n + outer + line, k + inner));
+        mma_m16n8k16<std::is_same_v<T, Bf16>>(sums.values[n / 8], left, right[0], right[1]);
+        mma_m16n8k16<std::is_same_v<T, Bf16>>(sums.values[n / 8 + 1], left, right[2], right[3]);
       }
     }
   }

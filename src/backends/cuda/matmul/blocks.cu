@@ -7,7 +7,7 @@ namespace {
 // In both kernels, `packs` has a pack for each piece of a row that a thread takes.
 template <DType kType, class T>
 __global__ void encode_kernel(Packs packs, View<T> weight, BlockMatrix blocks) {
-  const Packs::Place p = packs.mine();
+  const Packs::Position p = packs.mine();
   if (p.count == 0) return;
   const int64_t block = p.col / kPack;
   float values[kBlockWidth];
@@ -25,8 +25,8 @@ __global__ void encode_kernel(Packs packs, View<T> weight, BlockMatrix blocks) {
 template <DType kType, class T>
 __global__ void decode_kernel(Packs packs, BlockMatrix blocks, View<int32_t> ids, int64_t first_row,
                               int first_half, View<T> to) {
-  take_turn();
-  const Packs::Place p = packs.mine();
+  pdl_release_and_wait();
+  const Packs::Position p = packs.mine();
   if (p.count == 0) return;
   const int half = static_cast<int>(p.col / kPack);
   HalfBlock<kType> piece;
@@ -36,18 +36,18 @@ __global__ void decode_kernel(Packs packs, BlockMatrix blocks, View<int32_t> ids
     store(to.at(p.row, piece.column(half, pack)), kPack, piece.values(pack));
 }
 
-// Every block reads all of x from the L2 cache. Beyond this many rows, that costs more than decoding the
+// Every block reads all of x from the L2 cache. Beyond this many rows, that costs more than dequantizing the
 // weight to memory once.
 constexpr int kFusedRows = 32;
 constexpr int kFusedOutputs = 16, kFusedWarps = 8, kGroups = kFusedRows / 8;
 
-// y (+)= x * weight^T, with codes going from registers to the tensor cores. The warps share the depth. The
-// four lanes that feed a row each bring a half block, and the same columns of x: the order of a sum's terms
-// is free.
+// y (+)= x * weight^T, dequantizing in registers for the tensor cores. The warps split k. The four lanes that
+// feed a row each load a half block and the same columns of x, which works because a sum's terms may come in
+// any order.
 template <DType kType, class T>
 __global__ void __launch_bounds__(kFusedWarps* kWarp)
-    block_product_kernel(View<T> x, int rows, BlockMatrix weight, int outputs, Write write, Output<T> y) {
-  take_turn();
+    quantized_matmul_kernel(View<T> x, int rows, BlockMatrix weight, int outputs, Write write, Output<T> y) {
+  pdl_release_and_wait();
   const int first = static_cast<int>(blockIdx.x) * kFusedOutputs, line = lane_index() / 4;
   const int halves = 2 * static_cast<int>(weight.row_blocks);
   const auto fetch = [&](HalfBlock<kType>(&pieces)[2], int half) {
@@ -82,8 +82,8 @@ __global__ void __launch_bounds__(kFusedWarps* kWarp)
             row < rows && half < halves ? load_aligned(x.at(row, pieces[0].column(half, pack))) : Pack<T>{};
 #pragma unroll
         for (int i = 0; i < 2; ++i)
-          multiply_fragments<std::is_same_v<T, Bf16>>(sums[group], left[i], right.words[2 * i],
-                                                      right.words[2 * i + 1]);
+          mma_m16n8k16<std::is_same_v<T, Bf16>>(sums[group], left[i], right.words[2 * i],
+                                                right.words[2 * i + 1]);
       }
     }
   }
@@ -106,26 +106,26 @@ __global__ void __launch_bounds__(kFusedWarps* kWarp)
   }
 }
 
-void multiply_fused(const Product& p, Context& c) {
+void fused_dequantize_matmul(const MatmulArgs& p, Context& c) {
   const Grid grid{.x = ceil_div(p.b.rows, kFusedOutputs),
                   .threads = kFusedWarps * kWarp,
                   .shared_bytes = int64_t{4} * kFusedWarps * kFusedRows * kFusedOutputs,
-                  .awaits = true};
+                  .pdl = true};
   with_blocks(p.b.dtype, [&]<class Type>(Type) {
     with_type(p.a.dtype, [&]<class T>(T) {
       if constexpr (sizeof(T) == 2)
-        launch(c, block_product_kernel<Type::value, T>, grid, p.a, p.a.rows, BlockMatrix(p.b), p.b.rows,
+        launch(c, quantized_matmul_kernel<Type::value, T>, grid, p.a, p.a.rows, BlockMatrix(p.b), p.b.rows,
                p.write, p.out);
     });
   });
 }
 
-// How many of a product's `outputs` one slab of the decoded weight gives. Slabs never cut a sum.
-int64_t slab_outputs(int64_t outputs, int64_t depth, DType dtype, const Device& device) {
+// How many of a matmul's `outputs` one chunk of the dequantized weight gives. Chunks never split k.
+int64_t chunk_outputs(int64_t outputs, int64_t depth, DType dtype, const Device& device) {
   constexpr int64_t kTile = 128;
   const int64_t affordable = device.memory_bytes / 512 / (depth * size_of(dtype));
-  const int64_t slabs = ceil_div(outputs, std::max(affordable, kTile));
-  return std::min(outputs, round_up(ceil_div(outputs, slabs), kTile));
+  const int64_t chunks = ceil_div(outputs, std::max(affordable, kTile));
+  return std::min(outputs, round_up(ceil_div(outputs, chunks), kTile));
 }
 
 }  // namespace
@@ -144,29 +144,29 @@ void decode_blocks(const Tensor& blocks, const Tensor& ids, int64_t first_row, i
   const Packs packs(to.rows, to.cols / kHalfWidth * kPack);
   with_blocks(blocks.dtype, [&]<class Type>(Type) {
     with_type(to.dtype, [&]<class T>(T) {
-      launch(c, decode_kernel<Type::value, T>, packs.grid().awaiting(), packs, BlockMatrix(blocks), ids,
+      launch(c, decode_kernel<Type::value, T>, packs.grid().with_pdl(), packs, BlockMatrix(blocks), ids,
              first_row, first_col / kHalfWidth, to);
     });
   });
 }
 
-int64_t room_for_blocks(const Tensor& weight, DType dtype, const Device& device) {
+int64_t dequantize_workspace_bytes(const Tensor& weight, DType dtype, const Device& device) {
   if (!is_quantized(weight.dtype)) return 0;
-  return size_of(dtype) * std::max(slab_outputs(weight.rows, weight.cols, dtype, device) * weight.cols,
-                                   slab_outputs(weight.cols, weight.rows, dtype, device) * weight.rows);
+  return size_of(dtype) * std::max(chunk_outputs(weight.rows, weight.cols, dtype, device) * weight.cols,
+                                   chunk_outputs(weight.cols, weight.rows, dtype, device) * weight.rows);
 }
 
-void multiply_by_blocks(const Product& p, Context& c) {
-  const bool forward = p.flow == Flow::forward;
+void quantized_matmul(const MatmulArgs& p, Context& c) {
+  const bool forward = p.kind == MatmulKind::forward;
   if (forward && p.a.rows <= kFusedRows && p.a.dtype != DType::f32 && has_aligned_rows(p.a))
-    return multiply_fused(p, c);
-  const int64_t depth = p.a.cols, step = slab_outputs(p.out.cols, depth, p.a.dtype, c.device);
+    return fused_dequantize_matmul(p, c);
+  const int64_t depth = p.a.cols, step = chunk_outputs(p.out.cols, depth, p.a.dtype, c.device);
   for (int64_t first = 0; first < p.out.cols; first += step) {
     const int64_t outputs = std::min(step, p.out.cols - first);
-    const Tensor slab =
-        Tensor::dense(p.room, forward ? outputs : depth, forward ? depth : outputs, p.a.dtype);
-    decode_blocks(p.b, {}, forward ? first : 0, forward ? 0 : first, slab, c);
-    multiply({p.flow, p.a, slab, p.out.col_range(first, outputs), p.write}, c);
+    const Tensor chunk =
+        Tensor::dense(p.workspace, forward ? outputs : depth, forward ? depth : outputs, p.a.dtype);
+    decode_blocks(p.b, {}, forward ? first : 0, forward ? 0 : first, chunk, c);
+    matmul({p.kind, p.a, chunk, p.out.col_range(first, outputs), p.write}, c);
   }
 }
 

@@ -34,8 +34,8 @@ struct HalfBlock {
                   : half / 2 * 2 * kHalfWidth + half % 2 * kPack + pack * kHalfWidth;
   }
 
-  // A conversion from an integer would take eight times as long as these two steps, which are exact: a code
-  // without a sign becomes the second byte of the float 2^15, and a multiply-add takes the excess away.
+  // A conversion from an integer would take eight times as long as these two steps, which are exact: an
+  // unsigned code becomes the second byte of the float 2^15, and a multiply-add subtracts the offset.
   __device__ Floats values(int pack) const {
     uint32_t words[2];
     if constexpr (kBytes) {

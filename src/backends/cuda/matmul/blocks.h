@@ -11,10 +11,10 @@ void encode_blocks(const Tensor& weight, const Tensor& blocks, Context& c);
 void decode_blocks(const Tensor& blocks, const Tensor& ids, int64_t first_row, int64_t first_col,
                    const Tensor& to, Context& c);
 
-// For a product whose `b` is such a weight.
-void multiply_by_blocks(const Product& product, Context& c);
+// For a matmul whose `b` is such a weight.
+void quantized_matmul(const MatmulArgs& args, Context& c);
 
-// What Product::room has to hold, if the other factor is of type `dtype`. 0 for any other kind of weight.
-int64_t room_for_blocks(const Tensor& weight, DType dtype, const Device& device);
+// The size of MatmulArgs::workspace, if the other operand is of type `dtype`. 0 for any other kind of weight.
+int64_t dequantize_workspace_bytes(const Tensor& weight, DType dtype, const Device& device);
 
 }  // namespace lathe::cuda

@@ -29,13 +29,13 @@ uint32_t alignment_of(const Tensor& tensor) {
   return 1u << std::countr_zero(reinterpret_cast<uintptr_t>(tensor.data) | 256);
 }
 
-// cuBLASLt's matrices lie column by column, so it sees each of ours transposed. It is therefore asked for
-// out^T, with our `b` as its A and our `a` as its B.
+// cuBLASLt's matrices are column-major, so it sees each of ours transposed. It is therefore asked for out^T,
+// with our `b` as its A and our `a` as its B.
 struct Description {
   cublasLtMatmulDescOpaque_t operation{};
   cublasLtMatrixLayoutOpaque_t first{}, second{}, out{};
 
-  explicit Description(const Product& p) {
+  explicit Description(const MatmulArgs& p) {
     const auto set = [&](cublasLtMatmulDescAttributes_t name, const auto& value) {
       check_blas(cublasLtMatmulDescSetAttribute(&operation, name, &value, sizeof value),
                  "describing a product");
@@ -46,13 +46,13 @@ struct Description {
     };
     check_blas(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
     const bool fp8 = is_fp8(p.a.dtype);
-    set(CUBLASLT_MATMUL_DESC_TRANSA, fp8 || p.flow == Flow::forward ? CUBLAS_OP_T : CUBLAS_OP_N);
-    set(CUBLASLT_MATMUL_DESC_TRANSB, !fp8 && p.flow == Flow::to_weight ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_TRANSA, fp8 || p.kind == MatmulKind::forward ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, !fp8 && p.kind == MatmulKind::wgrad ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (fp8) {
       set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p.b_scale.data);
       set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, p.a_scale.data);
-      // It keeps fewer bits of a sum, which the long sums of gradients cannot spare.
-      set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(p.flow == Flow::forward));
+      // Fast accumulation keeps fewer bits, which the long sums of gradients cannot spare.
+      set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(p.kind == MatmulKind::forward));
     }
     if (p.bias) {
       set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
@@ -64,33 +64,33 @@ struct Description {
   }
 };
 
-// Asking for an algorithm takes longer than most products, so token counts share one by bucket: eight buckets
-// to each doubling. It is always chosen for the bucket's own size, so the order of the batches cannot change
-// it.
-Product at_bucket_size(Product p) {
-  const auto bucket = [](int64_t tokens, int64_t least_step) {
-    return round_up(tokens, std::max(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(tokens)) / 8),
-                                     least_step));
+// Asking the heuristic for an algorithm takes longer than most matmuls, so token counts share one by bucket:
+// eight buckets to each doubling. It is always chosen for the bucket's own size, so the order of the batches
+// cannot change it.
+MatmulArgs at_bucket_size(MatmulArgs p) {
+  const auto bucket = [](int64_t tokens, int64_t min_step) {
+    return round_up(
+        tokens, std::max(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(tokens)) / 8), min_step));
   };
-  if (is_fp8(p.a.dtype) && p.flow == Flow::to_weight) {
+  if (is_fp8(p.a.dtype) && p.kind == MatmulKind::wgrad) {
     p.a.cols = p.b.cols = std::min({bucket(p.a.cols, kFp8Multiple), p.a.stride, p.b.stride});
     return p;
   }
   p.a.rows = bucket(p.a.rows, 8);
-  (p.flow == Flow::to_weight ? p.b : p.out).rows = p.a.rows;
+  (p.kind == MatmulKind::wgrad ? p.b : p.out).rows = p.a.rows;
   return p;
 }
 
 }  // namespace
 
-class Products {
+class CublasLt {
  public:
-  Products() { check_blas(cublasLtCreate(&handle_), "starting"); }
-  Products(const Products&) = delete;
-  Products& operator=(const Products&) = delete;
-  ~Products() { cublasLtDestroy(handle_); }
+  CublasLt() { check_blas(cublasLtCreate(&handle_), "starting"); }
+  CublasLt(const CublasLt&) = delete;
+  CublasLt& operator=(const CublasLt&) = delete;
+  ~CublasLt() { cublasLtDestroy(handle_); }
 
-  void multiply(const Product& p, Context& c) {
+  void matmul(const MatmulArgs& p, Context& c) {
     Description d(p);
     const cublasLtMatmulAlgo_t* algorithm = choose(at_bucket_size(p));
     if (!algorithm || !suits(*algorithm, d)) algorithm = choose(p);
@@ -109,8 +109,8 @@ class Products {
  private:
   using Key = std::array<int64_t, 17>;
 
-  static Key key_of(const Product& p) {
-    Key key{static_cast<int64_t>(p.flow), p.bias ? alignment_of(p.bias) : 0};
+  static Key key_of(const MatmulArgs& p) {
+    Key key{static_cast<int64_t>(p.kind), p.bias ? alignment_of(p.bias) : 0};
     size_t next = 2;
     for (const Tensor& t : {p.a, p.b, p.out}) {
       for (const int64_t part :
@@ -120,15 +120,15 @@ class Products {
     return key;
   }
 
-  const cublasLtMatmulAlgo_t* choose(const Product& p) {
+  const cublasLtMatmulAlgo_t* choose(const MatmulArgs& p) {
     const auto [entry, is_new] = algorithms_.try_emplace(key_of(p));
-    // The other ways to join a split sum round its parts to the output's type, so they are the last resort.
+    // The other split-K reductions round the partial sums to the output's type, so they are the last resort.
     if (is_new) entry->second = ask(p, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     if (is_new && !entry->second) entry->second = ask(p, CUBLASLT_REDUCTION_SCHEME_MASK);
     return entry->second ? &*entry->second : nullptr;
   }
 
-  std::optional<cublasLtMatmulAlgo_t> ask(const Product& p, uint32_t reductions) const {
+  std::optional<cublasLtMatmulAlgo_t> ask(const MatmulArgs& p, uint32_t reductions) const {
     cublasLtMatmulPreferenceOpaque_t preference{};
     check_blas(cublasLtMatmulPreferenceInit(&preference), "choosing an algorithm");
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, const auto& value) {
@@ -161,11 +161,11 @@ class Products {
   std::map<Key, std::optional<cublasLtMatmulAlgo_t>> algorithms_;
 };
 
-void multiply(const Product& product, Context& c) {
-  if (is_quantized(product.b.dtype)) return multiply_by_blocks(product, c);
-  c.products->multiply(product, c);
+void matmul(const MatmulArgs& args, Context& c) {
+  if (is_quantized(args.b.dtype)) return quantized_matmul(args, c);
+  c.cublaslt->matmul(args, c);
 }
 
-std::shared_ptr<Products> open_products() { return std::make_shared<Products>(); }
+std::shared_ptr<CublasLt> open_cublaslt() { return std::make_shared<CublasLt>(); }
 
 }  // namespace lathe::cuda

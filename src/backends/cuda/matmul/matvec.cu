@@ -7,19 +7,19 @@
 namespace lathe::cuda {
 namespace {
 
-constexpr int kProductWarps = 8;
-// Two blocks of a product share a processor with one of the next, which is already fetching its weights.
-constexpr int kBlocksPerProcessor = 2;
+constexpr int kMatvecWarps = 8;
+// Two blocks of a matvec share an SM with one block of the next, which is already prefetching its weights.
+constexpr int kBlocksPerSm = 2;
 
 // Every block keeps its own copy of x, normalised if need be.
 template <class T>
-__device__ void stage_input(const VectorJob<T>& job, T* staged) {
+__device__ void stage_input(const MatvecJob<T>& job, T* staged) {
   constexpr int kVector = 16 / sizeof(T);
   for (int row = 0; row < job.rows; ++row) {
     for (int col = thread_index() * kVector; col < job.depth; col += thread_count() * kVector)
-      copy_async(staged + row * job.depth + col, job.x.at(row, col));
+      cp_async(staged + row * job.depth + col, job.x.at(row, col));
   }
-  await_copies();
+  cp_async_wait();
   __syncthreads();
   if (!job.norm_weight) return;
   for (int row = 0; row < job.rows; ++row) {
@@ -31,9 +31,9 @@ __device__ void stage_input(const VectorJob<T>& job, T* staged) {
   __syncthreads();
 }
 
-// Rounds wherever the separate ops would have stored, so that folding them in changes little.
+// The epilogue. It rounds wherever the separate ops would have stored, so that fusing them changes little.
 template <class T>
-__device__ void finish_pair(const VectorJob<T>& job, int row, int pair, T* slot, float (&values)[2]) {
+__device__ void epilogue(const MatvecJob<T>& job, int row, int pair, T* slot, float (&values)[2]) {
   const int first = job.first_of(pair), cols[2] = {first, job.output_of(pair, 1)};
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
@@ -62,24 +62,24 @@ __device__ void finish_pair(const VectorJob<T>& job, int row, int pair, T* slot,
 }
 
 template <class T, class Batch>
-__global__ void __launch_bounds__(kProductWarps* kWarp, kBlocksPerProcessor + 1)
-    vector_product_kernel(const __grid_constant__ VectorJob<T> job) {
+__global__ void __launch_bounds__(kMatvecWarps* kWarp, kBlocksPerSm + 1)
+    matvec_kernel(const __grid_constant__ MatvecJob<T> job) {
   // Weights and indices are not written during a step, so they are fetched while earlier kernels still run.
-  const int step = static_cast<int>(gridDim.x) * kProductWarps, row = lane_index();
-  int pair = static_cast<int>(blockIdx.x) * kProductWarps + warp_index();
+  const int step = static_cast<int>(gridDim.x) * kMatvecWarps, row = lane_index();
+  int pair = static_cast<int>(blockIdx.x) * kMatvecWarps + warp_index();
   Batch batch;
   if (pair < job.pairs) batch.fetch(job, pair, 0);
   if (job.norm_weight && blockIdx.x == 0)
     each_own_pack(job.depth, [&](int col, int) { prefetch_to_l2(job.norm_weight.at(0, col)); });
   T* slot = job.cache.memory && row < job.rows ? job.cache.slot_of_row(row) : nullptr;
-  await_earlier_kernels();
-  // Only now, or a whole step's kernels would crowd in to wait.
-  release_next_kernel();
+  pdl_wait();
+  // Only now, or a whole step's kernels would occupy the SMs just to wait.
+  pdl_release();
 
   T* x = reinterpret_cast<T*>(shared_memory());
   stage_input(job, x);
   for (; pair < job.pairs; pair += step) {
-    float sums[kMostRows][2] = {};
+    float sums[kMaxRows][2] = {};
     for (int start = 0; start < job.depth; start += batch.kSpan) {
       batch.accumulate(job, x, start, sums);
       const bool last = start + batch.kSpan >= job.depth;
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kProductWarps* kWarp, kBlocksPerProcessor + 1)
     }
     float values[2] = {};
 #pragma unroll
-    for (int r = 0; r < kMostRows; ++r) {
+    for (int r = 0; r < kMaxRows; ++r) {
       if (r >= job.rows) break;
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
@@ -96,32 +96,31 @@ __global__ void __launch_bounds__(kProductWarps* kWarp, kBlocksPerProcessor + 1)
         if (r == row) values[which] = sum;
       }
     }
-    if (row < job.rows) finish_pair(job, row, pair, slot, values);
+    if (row < job.rows) epilogue(job, row, pair, slot, values);
   }
 }
 
 }  // namespace
 
-bool suits_vector_product(const Tensor& x, const Tensor& weight, const Device& device) {
+bool suits_matvec(const Tensor& x, const Tensor& weight, const Device& device) {
   if (is_quantized(weight.dtype) && x.dtype == DType::f32) return false;
-  return x.rows <= kMostRows && x.cols % kPack == 0 && has_aligned_rows(x) && has_aligned_rows(weight) &&
-         x.size() * size_of(x.dtype) <= device.shared_bytes / kBlocksPerProcessor;
+  return x.rows <= kMaxRows && x.cols % kPack == 0 && has_aligned_rows(x) && has_aligned_rows(weight) &&
+         x.size() * size_of(x.dtype) <= device.shared_bytes / kBlocksPerSm;
 }
 
-void multiply(const VectorProduct& product, Context& c) {
-  with_type(product.x.dtype, [&]<class T>(T) {
-    const VectorJob<T> job(product);
-    // All blocks run at once, and take the same number of turns.
-    const int64_t turns = ceil_div(job.pairs, kProductWarps * kBlocksPerProcessor * c.device.processors);
-    const Grid grid{.x = ceil_div(job.pairs, kProductWarps * turns),
-                    .threads = kProductWarps * kWarp,
-                    .shared_bytes = product.x.size() * size_of(product.x.dtype),
-                    .awaits = true};
-    if (!is_quantized(product.weight.dtype))
-      return launch(c, vector_product_kernel<T, WeightBatch<T>>, grid, job);
+void matvec(const MatvecArgs& args, Context& c) {
+  with_type(args.x.dtype, [&]<class T>(T) {
+    const MatvecJob<T> job(args);
+    // All blocks run at once, and take the same number of iterations.
+    const int64_t iterations = ceil_div(job.pairs, kMatvecWarps * kBlocksPerSm * c.device.sm_count);
+    const Grid grid{.x = ceil_div(job.pairs, kMatvecWarps * iterations),
+                    .threads = kMatvecWarps * kWarp,
+                    .shared_bytes = args.x.size() * size_of(args.x.dtype),
+                    .pdl = true};
+    if (!is_quantized(args.weight.dtype)) return launch(c, matvec_kernel<T, WeightBatch<T>>, grid, job);
     if constexpr (sizeof(T) == 2) {
-      with_blocks(product.weight.dtype, [&]<class Type>(Type) {
-        launch(c, vector_product_kernel<T, BlockBatch<T, Type::value>>, grid, job);
+      with_blocks(args.weight.dtype, [&]<class Type>(Type) {
+        launch(c, matvec_kernel<T, BlockBatch<T, Type::value>>, grid, job);
       });
     }
   });

@@ -6,17 +6,17 @@
 
 namespace lathe::cuda {
 
-// y = x * weight^T + bias for a few rows, where only the time to read the weight counts. The optional parts
-// fold in the neighbouring ops of a decoding step. y may lie over `residual`, and over nothing else.
-struct VectorProduct {
+// A fused matvec (GEMV): y = x * weight^T + bias for a few rows, which is bound by reading the weight. The
+// optional parts fuse the neighbouring ops of a decoding step. y may alias `residual`, and nothing else.
+struct MatvecArgs {
   Tensor x, weight, bias, y;
 
-  // First, x is normalised.
+  // The prologue normalises x.
   NormOp norm;
   Tensor norm_weight, norm_bias;
 
-  // Last comes one of: adding a residual; an activation; or, for queries, keys and values, RoPE and the cache
-  // write, each optional.
+  // The epilogue is one of: adding a residual; an activation; or, for queries, keys and values, RoPE and the
+  // cache write, each optional.
   Tensor residual;
   std::optional<ActivationOp> activation;
   Heads heads;
@@ -24,8 +24,8 @@ struct VectorProduct {
   Args<CachedAttentionOp> cached;
 };
 
-bool suits_vector_product(const Tensor& x, const Tensor& weight, const Device& device);
+bool suits_matvec(const Tensor& x, const Tensor& weight, const Device& device);
 
-void multiply(const VectorProduct& product, Context& c);
+void matvec(const MatvecArgs& args, Context& c);
 
 }  // namespace lathe::cuda

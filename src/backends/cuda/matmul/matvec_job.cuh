@@ -4,14 +4,14 @@
 #include "backends/cuda/matmul/matvec.h"
 #include "backends/cuda/ops/attention/cache.cuh"
 
-// A VectorProduct as its kernel sees it, and how a warp reads each kind of weight.
+// MatvecArgs as its kernel sees it, and how a warp reads each kind of weight.
 namespace lathe::cuda {
 
-// With more rows the multiplying would take longer than the reading, and cuBLASLt's tensor cores do better.
-constexpr int kMostRows = 4;
+// With more rows it would be compute-bound, and cuBLASLt's tensor cores do better.
+constexpr int kMaxRows = 4;
 
 template <class T>
-struct VectorJob {
+struct MatvecJob {
   View<T> x, weight;
   BlockMatrix blocks;  // the weight, if it is int8 or int4
   View<float> bias;
@@ -24,13 +24,13 @@ struct VectorJob {
   bool activated;
   ActivationOp activation;
   View<float> rope_table;
-  Cache<T> cache;
+  PagedKvCache<T> cache;
   int first_key, first_value;  // columns
 
   // A warp computes two outputs, `gap` apart, so that it holds both of a rotated or gated pair.
   int gap, pairs;
 
-  explicit VectorJob(const VectorProduct& p)
+  explicit MatvecJob(const MatvecArgs& p)
       : x(p.x),
         weight(p.weight),
         blocks(p.weight),
@@ -61,9 +61,9 @@ struct VectorJob {
 
   // Adds the products of one pack of a pair's two weight rows, at column `col` of the staged input.
   __device__ void add_terms(const T* staged, int col, const Floats& first, const Floats& second,
-                            float (&sums)[kMostRows][2]) const {
+                            float (&sums)[kMaxRows][2]) const {
 #pragma unroll
-    for (int row = 0; row < kMostRows; ++row) {
+    for (int row = 0; row < kMaxRows; ++row) {
       if (row >= rows) break;
       const Floats values = load_aligned(staged + row * depth + col).widened();
 #pragma unroll
@@ -75,8 +75,8 @@ struct VectorJob {
   }
 };
 
-// 128 bytes of two weight rows for each lane. With 8 to 16 warps on a processor, 32 to 64 KiB are on their
-// way, where its share of an H100's bandwidth times the latency is about 16 KiB.
+// 128 bytes of two weight rows for each lane. With 8 to 16 warps on an SM, 32 to 64 KiB are in flight. An
+// H100 needs about 16 KiB for each SM to reach its bandwidth (bandwidth times latency).
 template <class T>
 struct WeightBatch {
   static constexpr int kPacks = 4 / Pack<T>::kVectors;
@@ -84,7 +84,7 @@ struct WeightBatch {
 
   Pack<T> packs[kPacks][2];
 
-  __device__ void fetch(const VectorJob<T>& job, int pair, int start) {
+  __device__ void fetch(const MatvecJob<T>& job, int pair, int start) {
     const int col = start + lane_index() * kPack;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
@@ -99,8 +99,8 @@ struct WeightBatch {
     }
   }
 
-  __device__ void accumulate(const VectorJob<T>& job, const T* x, int start,
-                             float (&sums)[kMostRows][2]) const {
+  __device__ void accumulate(const MatvecJob<T>& job, const T* x, int start,
+                             float (&sums)[kMaxRows][2]) const {
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) {
       const int col = start + lane_index() * kPack + k * kStep;
@@ -118,7 +118,7 @@ struct BlockBatch {
 
   __device__ static int half_at(int start, int k) { return start / kHalfWidth + k * kWarp + lane_index(); }
 
-  __device__ void fetch(const VectorJob<T>& job, int pair, int start) {
+  __device__ void fetch(const MatvecJob<T>& job, int pair, int start) {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const int output = job.output_of(pair, which);
@@ -130,8 +130,8 @@ struct BlockBatch {
     }
   }
 
-  __device__ void accumulate(const VectorJob<T>& job, const T* x, int start,
-                             float (&sums)[kMostRows][2]) const {
+  __device__ void accumulate(const MatvecJob<T>& job, const T* x, int start,
+                             float (&sums)[kMaxRows][2]) const {
 #pragma unroll
     for (int k = 0; k < kHalves; ++k) {
       if (half_at(start, k) * kHalfWidth >= job.depth) continue;

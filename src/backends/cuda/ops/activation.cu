@@ -10,7 +10,7 @@ namespace {
 // y's.
 template <class T>
 struct Activated {
-  static constexpr int kMostParts = 1;
+  static constexpr int kMaxParts = 1;
 
   ActivationOp op;
   int64_t cols;
@@ -28,7 +28,7 @@ struct Activated {
 
 template <class T>
 struct ActivationGradient {
-  static constexpr int kMostParts = 2;
+  static constexpr int kMaxParts = 2;
 
   ActivationOp op;
   int64_t cols;
@@ -50,13 +50,13 @@ struct ActivationGradient {
 
 template <class Source, class T>
 __global__ void activation_kernel(Packs packs, Source source, View<T> result) {
-  take_turn();
-  const Packs::Place p = packs.mine();
+  pdl_release_and_wait();
+  const Packs::Position p = packs.mine();
   if (p.count == 0) return;
-  Floats values[Source::kMostParts];
+  Floats values[Source::kMaxParts];
   source.get(p.row, p.col, values, p.count);
   store(result.at(p.row, p.col), p.count, values[0]);
-  if constexpr (Source::kMostParts == 2) {
+  if constexpr (Source::kMaxParts == 2) {
     if (source.op.gated) store(result.at(p.row, packs.cols + p.col), p.count, values[1]);
   }
 }
@@ -66,7 +66,7 @@ __global__ void activation_kernel(Packs packs, Source source, View<T> result) {
 void run(const ActivationOp& op, const Args<ActivationOp>& t, Context& c) {
   const Packs packs(t.y.rows, t.y.cols);
   with_type(t.y.dtype, [&]<class T>(T) {
-    launch(c, activation_kernel<Activated<T>, T>, packs.grid().awaiting(), packs,
+    launch(c, activation_kernel<Activated<T>, T>, packs.grid().with_pdl(), packs,
            Activated<T>{op, t.y.cols, t.x}, t.y);
   });
 }

@@ -9,7 +9,7 @@ namespace {
 
 template <class From, class To>
 __global__ void copy_kernel(Packs packs, View<From> from, View<To> to) {
-  const Packs::Place p = packs.mine();
+  const Packs::Position p = packs.mine();
   if (p.count > 0) store(to.at(p.row, p.col), p.count, load(from.at(p.row, p.col), p.count));
 }
 
@@ -24,7 +24,7 @@ void copy_matrix(const Tensor& from, const Tensor& to, Context& c) {
   });
 }
 
-// cuBLASLt reads plain weights both ways round, so only FP8 has a layout of its own.
+// cuBLASLt reads plain weights transposed or not, so only FP8 has a layout of its own.
 void run(const DeriveOp&, const Args<DeriveOp>& t, Context& c) {
   if (is_fp8(t.copy.dtype)) return run(Fp8CastOp{}, {t.weight, fp8_parts(t.copy)}, c);
   if (is_quantized(t.copy.dtype)) return encode_blocks(t.weight, t.copy, c);

@@ -6,8 +6,8 @@ namespace {
 
 template <class T>
 __global__ void add_kernel(Packs packs, View<T> a, View<T> b, View<T> y) {
-  take_turn();
-  const Packs::Place p = packs.mine();
+  pdl_release_and_wait();
+  const Packs::Position p = packs.mine();
   if (p.count == 0) return;
   const Pack<T> left = load_pack(a.at(p.row, p.col), p.count);
   const Floats right = load(b.at(p.row, p.col), p.count);
@@ -19,7 +19,7 @@ __global__ void add_kernel(Packs packs, View<T> a, View<T> b, View<T> y) {
 
 template <class T>
 __global__ void accumulate_kernel(Packs packs, View<T> x, View<float> total) {
-  const Packs::Place p = packs.mine();
+  const Packs::Position p = packs.mine();
   if (p.count == 0) return;
   const Floats terms = load(x.at(p.row, p.col), p.count);
   Floats sum = load(total.at(p.row, p.col), p.count);
@@ -30,7 +30,7 @@ __global__ void accumulate_kernel(Packs packs, View<T> x, View<float> total) {
 
 template <class T>
 __global__ void dropout_kernel(Packs packs, Dropout dropout, View<T> x, View<uint32_t> row_keys, View<T> y) {
-  const Packs::Place p = packs.mine();
+  const Packs::Position p = packs.mine();
   if (p.count == 0) return;
   const DropoutMask mask = dropout ? dropout.mask(row_keys[p.row]) : DropoutMask{};
   Floats values = load(x.at(p.row, p.col), p.count);
@@ -44,7 +44,7 @@ __global__ void dropout_kernel(Packs packs, Dropout dropout, View<T> x, View<uin
 void run(const AddOp&, const Args<AddOp>& t, Context& c) {
   const Packs packs(t.y.rows, t.y.cols);
   with_type(t.y.dtype,
-            [&]<class T>(T) { launch(c, add_kernel<T>, packs.grid().awaiting(), packs, t.a, t.b, t.y); });
+            [&]<class T>(T) { launch(c, add_kernel<T>, packs.grid().with_pdl(), packs, t.a, t.b, t.y); });
 }
 
 void run(const AccumulateOp&, const Args<AccumulateOp>& t, Context& c) {

@@ -8,8 +8,8 @@ namespace {
 
 template <class Stored, class T>
 __global__ void embedding_kernel(Packs packs, View<int32_t> ids, View<Stored> table, View<T> y) {
-  take_turn();
-  const Packs::Place p = packs.mine();
+  pdl_release_and_wait();
+  const Packs::Position p = packs.mine();
   if (p.count > 0) store(y.at(p.row, p.col), p.count, load(table.at(ids[p.row], p.col), p.count));
 }
 
@@ -21,7 +21,8 @@ __global__ void embedding_backward_kernel(View<int32_t> ids, View<T> dy, View<fl
     atomicAdd(d_table.at(id, col), widen(*dy.at(row, col)));
 }
 
-// Without atomics: a warp owns 256 columns of the ids that leave its remainder, and adds their rows in order.
+// Deterministic, without atomics. A warp owns 256 columns of the ids with id % gridDim.x == blockIdx.x, and
+// adds their rows in order.
 template <class T>
 __global__ void ordered_embedding_backward_kernel(View<int32_t> ids, View<T> dy, View<float> d_table,
                                                   int rows, int cols) {
@@ -43,7 +44,7 @@ __global__ void ordered_embedding_backward_kernel(View<int32_t> ids, View<T> dy,
 
 template <class T>
 __global__ void scatter_rows_kernel(Packs packs, View<int32_t> rows, int count, View<T> x, View<T> y) {
-  const Packs::Place p = packs.mine();
+  const Packs::Position p = packs.mine();
   if (p.count == 0) return;
   int low = 0;
   for (int high = count; low < high;) {
@@ -65,7 +66,7 @@ void run(const EmbeddingOp&, const Args<EmbeddingOp>& t, Context& c) {
   const Packs packs(t.y.rows, t.y.cols);
   with_type(t.table.dtype, [&]<class Stored>(Stored) {
     with_type(t.y.dtype, [&]<class T>(T) {
-      launch(c, embedding_kernel<Stored, T>, packs.grid().awaiting(), packs, t.ids, t.table, t.y);
+      launch(c, embedding_kernel<Stored, T>, packs.grid().with_pdl(), packs, t.ids, t.table, t.y);
     });
   });
 }
@@ -74,7 +75,7 @@ void run(const EmbeddingBackwardOp&, const Args<EmbeddingBackwardOp>& t, Context
   with_type(t.dy.dtype, [&]<class T>(T) {
     if (!c.deterministic)
       return launch(c, embedding_backward_kernel<T>, {.x = t.dy.rows}, t.ids, t.dy, t.d_table, t.dy.cols);
-    const Grid grid{.x = 4 * c.device.processors, .y = ceil_div(t.dy.cols, kWarp * kPack), .threads = kWarp};
+    const Grid grid{.x = 4 * c.device.sm_count, .y = ceil_div(t.dy.cols, kWarp * kPack), .threads = kWarp};
     launch(c, ordered_embedding_backward_kernel<T>, grid, t.ids, t.dy, t.d_table, t.dy.rows, t.dy.cols);
   });
 }

@@ -10,7 +10,7 @@ Caster::Caster(const Tensor& shape, const Fp8<Tensor>& y, Context& c, int parts)
       c_(c) {
   if (shape.cols % kFp8Multiple != 0 || !has_aligned_rows(shape) || !has_aligned_rows(y.transposed))
     throw Error("a cast to FP8 needs aligned rows, and a width that is a multiple of 16");
-  check(cudaMemsetAsync(peak(), 0, sizeof(uint32_t), c.stream), "zeroing memory");
+  check(cudaMemsetAsync(amax(), 0, sizeof(uint32_t), c.stream), "zeroing memory");
   c.after_own_kernel = false;
 }
 
@@ -23,7 +23,7 @@ void Caster::cast_stored(const Tensor& x) const {
 
 void run(const Fp8CastOp&, const Args<Fp8CastOp>& t, Context& c) {
   const Caster caster(t.x, t.y, c);
-  with_type(t.x.dtype, [&]<class T>(T) { caster.find_peak(StoredSource<T>{t.x}); });
+  with_type(t.x.dtype, [&]<class T>(T) { caster.find_amax(StoredSource<T>{t.x}); });
   caster.cast_stored(t.x);
 }
 

@@ -1,4 +1,4 @@
-// Norms of the columns that hold queries and keys, a head at a time.
+// QK-norm: an RMSNorm of each query and key head.
 #include "backends/cuda/ops/kernels.h"
 
 namespace lathe::cuda {

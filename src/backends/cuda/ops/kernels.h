@@ -72,7 +72,7 @@ int64_t workspace(const CastingOp<NormBackwardOp>& op, const Args<CastingOp<Norm
                   const Context& c);
 
 // The second half of CachedAttentionOp, for when the new keys and values are in the cache already.
-void attend_over_cache(const AttentionOp& op, const Args<CachedAttentionOp>& t, Context& c);
+void paged_attention(const AttentionOp& op, const Args<CachedAttentionOp>& t, Context& c);
 
 // RescaleBackwardOp with a workspace of the caller's. x may be f32 where dy is not.
 void rescale_backward(const Args<RescaleBackwardOp>& t, void* workspace, Context& c);
@@ -80,7 +80,7 @@ void rescale_backward(const Args<RescaleBackwardOp>& t, void* workspace, Context
 // Copies between any two floating-point types. It does nothing if both are the same memory.
 void copy_matrix(const Tensor& from, const Tensor& to, Context& c);
 
-// Sums over rows go through partial sums, added in a fixed order, so they repeat without atomics.
+// Sums over rows go through partial sums, added in a fixed order, so they are deterministic.
 enum class Write : uint8_t { replace, add };
 // partials: f32 [any, to.size()].
 void sum_partials(const Tensor& partials, const Tensor& to, Write write, Context& c);

@@ -9,23 +9,23 @@
 namespace lathe::cuda {
 namespace {
 
-// Sets y to `product` plus the bias and LoRA's update.
-void multiply_into_output(const Lora& lora, const Args<LinearOp>& t, Product product, Context& c) {
+// Sets y to the matmul's result plus the bias and LoRA's update.
+void matmul_with_epilogue(const Lora& lora, const Args<LinearOp>& t, MatmulArgs args, Context& c) {
   // cuBLASLt's own bias has the output's type, and only its kernels for plain, aligned cases are sure to have
   // one.
-  const bool plain = t.y.dtype == t.x.dtype && has_aligned_rows(product.a) && has_aligned_rows(product.b) &&
-                     has_aligned_rows(t.y) && t.y.cols % 8 == 0 && !is_quantized(product.b.dtype);
+  const bool plain = t.y.dtype == t.x.dtype && has_aligned_rows(args.a) && has_aligned_rows(args.b) &&
+                     has_aligned_rows(t.y) && t.y.cols % 8 == 0 && !is_quantized(args.b.dtype);
   if (!lora.slices.empty() || (t.bias && !plain)) {
     begin_output(lora, t, c);
-    product.write = Write::add;
+    args.write = Write::add;
   } else if (t.bias) {
-    product.bias = Tensor::dense(c.launch.workspace, 1, t.bias.cols, t.y.dtype);
-    copy_matrix(t.bias, product.bias, c);
+    args.bias = Tensor::dense(c.launch.workspace, 1, t.bias.cols, t.y.dtype);
+    copy_matrix(t.bias, args.bias, c);
   }
-  multiply(product, c);
+  matmul(args, c);
 }
 
-// Does all of backward but its two large products, and says how dx's is to be written.
+// Does all of backward but its two large matmuls, and returns whether dx's matmul must accumulate.
 Write begin_backward(const Lora& lora, const Args<LinearBackwardOp>& t, Context& c) {
   // First, while the end of dy is still in the L2 cache.
   if (t.d_bias)
@@ -38,32 +38,32 @@ Write begin_backward(const Lora& lora, const Args<LinearBackwardOp>& t, Context&
 
 int64_t workspace(const LinearOp& op, const Args<LinearOp>& t, const Context& c) {
   return std::max({lora_workspace(op.lora, t), t.bias.size() * size_of(t.y.dtype),
-                   room_for_blocks(t.weight, t.x.dtype, c.device)});
+                   dequantize_workspace_bytes(t.weight, t.x.dtype, c.device)});
 }
 
 void run(const LinearOp& op, const Args<LinearOp>& t, Context& c) {
   if (t.y.rows == 0) return;
   const bool adapted = !op.lora.slices.empty();
-  if (suits_vector_product(t.x, t.weight, c.device) && (!adapted || t.y.dtype == t.x.dtype)) {
-    if (!adapted) return multiply(VectorProduct{t.x, t.weight, t.bias, t.y}, c);
+  if (suits_matvec(t.x, t.weight, c.device) && (!adapted || t.y.dtype == t.x.dtype)) {
+    if (!adapted) return matvec(MatvecArgs{t.x, t.weight, t.bias, t.y}, c);
     begin_output(op.lora, t, c);
-    return multiply(VectorProduct{.x = t.x, .weight = t.weight, .y = t.y, .residual = t.y}, c);
+    return matvec(MatvecArgs{.x = t.x, .weight = t.weight, .y = t.y, .residual = t.y}, c);
   }
-  multiply_into_output(
-      op.lora, t, {.flow = Flow::forward, .a = t.x, .b = t.weight, .out = t.y, .room = c.launch.workspace},
-      c);
+  matmul_with_epilogue(
+      op.lora, t,
+      {.kind = MatmulKind::forward, .a = t.x, .b = t.weight, .out = t.y, .workspace = c.launch.workspace}, c);
 }
 
 int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, const Context& c) {
   return std::max({lora_workspace(op.forward.lora, t), row_sum_parts(t.dy.rows) * t.d_bias.size() * 4,
-                   room_for_blocks(t.weight, t.dy.dtype, c.device)});
+                   dequantize_workspace_bytes(t.weight, t.dy.dtype, c.device)});
 }
 
 void run(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, Context& c) {
   if (t.dy.rows == 0) return;
   const Write write = begin_backward(op.forward.lora, t, c);
-  if (t.dx) multiply({Flow::to_input, t.dy, t.weight, t.dx, write, c.launch.workspace}, c);
-  if (t.d_weight) multiply({Flow::to_weight, t.dy, t.x, t.d_weight, Write::add}, c);
+  if (t.dx) matmul({MatmulKind::dgrad, t.dy, t.weight, t.dx, write, c.launch.workspace}, c);
+  if (t.d_weight) matmul({MatmulKind::wgrad, t.dy, t.x, t.d_weight, Write::add}, c);
 }
 
 int64_t workspace(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, const Context& c) {
@@ -75,9 +75,9 @@ void run(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, Context& c) {
   Args<LinearOp> plain = t.linear;
   plain.x.dtype = op.linear.compute_dtype;  // even if it is absent, x tells the type of activations
   const Fp8<Tensor> weight = fp8_parts(plain.weight);
-  multiply_into_output(op.linear.lora, plain,
-                       fp8_product(Flow::forward, t.x.cast, t.x.scale, weight.cast, weight.scale, plain.y),
-                       c);
+  matmul_with_epilogue(
+      op.linear.lora, plain,
+      fp8_matmul_args(MatmulKind::forward, t.x.cast, t.x.scale, weight.cast, weight.scale, plain.y), c);
 }
 
 int64_t workspace(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t, const Context& c) {
@@ -90,14 +90,14 @@ void run(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t, Cont
   const Write write = begin_backward(op.linear.forward.lora, t.linear, c);
   if (t.linear.dx) {
     const Fp8<Tensor> weight = fp8_parts(t.linear.weight);
-    multiply(fp8_product(Flow::to_input, t.dy.cast, t.dy.scale, weight.transposed, weight.scale, t.linear.dx,
-                         write),
-             c);
+    matmul(fp8_matmul_args(MatmulKind::dgrad, t.dy.cast, t.dy.scale, weight.transposed, weight.scale,
+                           t.linear.dx, write),
+           c);
   }
   if (t.linear.d_weight) {
-    multiply(fp8_product(Flow::to_weight, filled_transpose(t.dy, rows), t.dy.scale,
-                         filled_transpose(t.x, rows), t.x.scale, t.linear.d_weight, Write::add),
-             c);
+    matmul(fp8_matmul_args(MatmulKind::wgrad, filled_transpose(t.dy, rows), t.dy.scale,
+                           filled_transpose(t.x, rows), t.x.scale, t.linear.d_weight, Write::add),
+           c);
   }
 }
 

@@ -12,24 +12,25 @@ constexpr int kRanks = kWarpRows;
 constexpr int kRegionRows = 256, kRegionCols = 256;
 constexpr int kExpandedCols = 128;
 
-// One side of the adapter: a wide activation and the factor that meets it, x with lora_a or y with lora_b.
-struct Side {
-  static constexpr int kMostSlices = 8;
+// One side of the adapter: a wide activation and the LoRA matrix that it is multiplied by, x with lora_a or y
+// with lora_b.
+struct LoraSide {
+  static constexpr int kMaxSlices = 8;
 
   struct Slice {
     int column, width;  // in the activation
-    int factor_row, factor_column;
+    int weight_row, weight_column;
     float scale;
   };
 
   int count = 0, rank = 0, widest = 0;
-  Slice slices[kMostSlices] = {};
+  Slice slices[kMaxSlices] = {};
   Dropout dropout;
   View<uint32_t> row_keys;
 
-  static Side of_output(const Lora& lora) {
-    require_at_most(std::ssize(lora.slices), kMostSlices, "LoRA slices in a matrix");
-    Side side;
+  static LoraSide of_output(const Lora& lora) {
+    require_at_most(std::ssize(lora.slices), kMaxSlices, "LoRA slices in a matrix");
+    LoraSide side;
     side.rank = static_cast<int>(lora.rank);
     for (const LoraSlice& slice : lora.slices) {
       side.slices[side.count++] = {static_cast<int>(slice.column), static_cast<int>(slice.width), 0,
@@ -39,8 +40,8 @@ struct Side {
     return side;
   }
 
-  static Side of_input(const Lora& lora, int64_t width, const Tensor& row_keys) {
-    Side side = of_output(lora);
+  static LoraSide of_input(const Lora& lora, int64_t width, const Tensor& row_keys) {
+    LoraSide side = of_output(lora);
     side.widest = static_cast<int>(width);
     for (int s = 0; s < side.count; ++s)
       side.slices[s] = {0, side.widest, s * side.rank, 0, side.slices[s].scale};
@@ -60,36 +61,38 @@ __device__ auto rows_from(View<T> matrix, int64_t row, int64_t col, int64_t live
   return [=](int i) { return i < live ? matrix.at(row + i, col) : nullptr; };
 }
 
-// One pass over a region of dropout(wide), for up to 16 ranks of one slice, gives the region's share of
-//   scale * dropout(wide) * factor^T, in low_partials [column region][rows, slices * rank], and of
-//   low^T * dropout(wide), in factor_partials [row region][the factor's shape].
+// The shrink step, as vLLM calls it. One pass over a region of dropout(wide), for up to 16 ranks of one
+// slice, gives the region's partial sums of
+//   scale * dropout(wide) * weight^T, in low_partials [column region][rows, slices * rank], and of
+//   low^T * dropout(wide), in weight_partials [row region][the weight's shape].
 // Either may be absent.
 template <class T>
 __global__ void __launch_bounds__(kLoraThreads)
-    contract_kernel(const __grid_constant__ Side side, int64_t rows, View<T> wide, View<T> factor,
-                    View<T> low, View<float> low_partials, View<float> factor_partials, int64_t factor_cols) {
+    lora_shrink_kernel(const __grid_constant__ LoraSide side, int64_t rows, View<T> wide, View<T> weight,
+                       View<T> low, View<float> low_partials, View<float> weight_partials,
+                       int64_t weight_cols) {
   std::byte* next = shared_memory();
   const auto wide_tile = Tile<T, kRegionCols>::take(next, kStepRows);
-  const auto factor_tile = Tile<T, kRegionCols>::take(next, kRanks);
+  const auto weight_tile = Tile<T, kRegionCols>::take(next, kRanks);
   const auto low_tile = Tile<T, kRanks>::take(next, kStepRows);
 
   const int s = static_cast<int>(blockIdx.x) % side.count;
-  const Side::Slice slice = side.slices[s];
+  const LoraSide::Slice slice = side.slices[s];
   const int first_rank = static_cast<int>(blockIdx.x) / side.count * kRanks;
   const int ranks = min(kRanks, side.rank - first_rank), low_col = s * side.rank + first_rank;
   const int first_col = static_cast<int>(blockIdx.y) * kRegionCols, cols = slice.width - first_col;
-  const int factor_row = slice.factor_row + first_rank, factor_col = slice.factor_column + first_col;
+  const int weight_row = slice.weight_row + first_rank, weight_col = slice.weight_column + first_col;
   const float kept = 1 / (1 - side.dropout.rate);
-  if (low_partials) factor_tile.fill(kRanks, 0, cols, rows_from(factor, factor_row, factor_col, ranks));
+  if (low_partials) weight_tile.fill(kRanks, 0, cols, rows_from(weight, weight_row, weight_col, ranks));
 
   constexpr int kWarpCols = kRegionCols * kWarp / kLoraThreads;
-  Sums<kWarpCols> d_factor;
+  Accumulator<kWarpCols> d_weight;
   const int64_t region = int64_t{blockIdx.z} * kRegionRows;
   for (int64_t first = region; first < region + kRegionRows && first < rows; first += kStepRows) {
     __syncthreads();
     wide_tile.fill(kStepRows, 0, cols, rows_from(wide, first, slice.column + first_col, rows - first));
-    if (factor_partials) low_tile.fill(kStepRows, 0, ranks, rows_from(low, first, low_col, rows - first));
-    await_tiles();
+    if (weight_partials) low_tile.fill(kStepRows, 0, ranks, rows_from(low, first, low_col, rows - first));
+    wait_for_tiles();
     if (side.dropout) {
       // Survivors are scaled afterwards, in f32.
       for (int i = warp_index(); i < kStepRows; i += warp_count()) {
@@ -101,9 +104,9 @@ __global__ void __launch_bounds__(kLoraThreads)
       __syncthreads();
     }
     if (low_partials) {
-      Sums<kRanks> sums;
-      multiply<kRegionCols, Depth::along_rows, Depth::along_rows>(
-          sums, wide_tile.from(warp_index() * kWarpRows), factor_tile);
+      Accumulator<kRanks> sums;
+      warp_matmul<kRegionCols, Major::k, Major::k>(sums, wide_tile.from(warp_index() * kWarpRows),
+                                                   weight_tile);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int64_t row = first + warp_index() * kWarpRows + sums.row(half);
@@ -112,35 +115,35 @@ __global__ void __launch_bounds__(kLoraThreads)
                        slice.scale * kept);
       }
     }
-    if (factor_partials) {
-      multiply<kStepRows, Depth::down_columns, Depth::down_columns>(
-          d_factor, low_tile, wide_tile.from(0, warp_index() * kWarpCols));
+    if (weight_partials) {
+      warp_matmul<kStepRows, Major::mn, Major::mn>(d_weight, low_tile,
+                                                   wide_tile.from(0, warp_index() * kWarpCols));
     }
   }
   const int warp_col = warp_index() * kWarpCols;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (!factor_partials || d_factor.row(half) >= ranks) continue;
-    const int64_t at = (factor_row + d_factor.row(half)) * factor_cols + factor_col + warp_col;
-    d_factor.store_row(half, factor_partials.at(blockIdx.z, at), cols - warp_col, kept);
+    if (!weight_partials || d_weight.row(half) >= ranks) continue;
+    const int64_t at = (weight_row + d_weight.row(half)) * weight_cols + weight_col + warp_col;
+    d_weight.store_row(half, weight_partials.at(blockIdx.z, at), cols - warp_col, kept);
   }
 }
 
-// wide = bias + the sum over slices of dropout(low * factor). It only writes `wide`.
+// The expand step: wide = bias + the sum over slices of dropout(low * weight). It only writes `wide`.
 template <class T, bool kDropout>
 __global__ void __launch_bounds__(kLoraThreads, kDropout ? 3 : 4)
-    expand_kernel(const __grid_constant__ Side side, int64_t rows, int cols, View<T> low, View<T> factor,
-                  View<float> bias, Output<T> wide) {
+    lora_expand_kernel(const __grid_constant__ LoraSide side, int64_t rows, int cols, View<T> low,
+                       View<T> weight, View<float> bias, Output<T> wide) {
   std::byte* next = shared_memory();
   const auto result = Tile<float, kExpandedCols>::take(next, kStepRows);
-  const auto factor_tile = Tile<T, kExpandedCols>::take(next, kRanks);
+  const auto weight_tile = Tile<T, kExpandedCols>::take(next, kRanks);
   const auto low_tile = Tile<T, kRanks>::take(next, kStepRows);
   const int64_t first = int64_t{blockIdx.y} * kStepRows;
   const int first_col = static_cast<int>(blockIdx.x) * kExpandedCols, warp_row = warp_index() * kWarpRows;
 
-  Sums<kExpandedCols> total;
+  Accumulator<kExpandedCols> total;
   for (int s = 0; s < side.count; ++s) {
-    const Side::Slice slice = side.slices[s];
+    const LoraSide::Slice slice = side.slices[s];
     const int begin = slice.column - first_col, end = begin + slice.width;
     if (begin >= kExpandedCols || end <= 0) continue;
     const DropoutMask masks[2] = {side.mask(first + warp_row + total.row(0), rows, s),
@@ -149,15 +152,15 @@ __global__ void __launch_bounds__(kLoraThreads, kDropout ? 3 : 4)
       const int ranks = min(kRanks, side.rank - first_rank);
       __syncthreads();
       low_tile.fill(kStepRows, 0, ranks, rows_from(low, first, s * side.rank + first_rank, rows - first));
-      factor_tile.fill(kRanks, begin, end,
-                       rows_from(factor, slice.factor_row + first_rank, slice.factor_column - begin, ranks));
-      await_tiles();
+      weight_tile.fill(kRanks, begin, end,
+                       rows_from(weight, slice.weight_row + first_rank, slice.weight_column - begin, ranks));
+      wait_for_tiles();
       if (!kDropout) {
-        multiply<kRanks, Depth::along_rows, Depth::down_columns>(total, low_tile.from(warp_row), factor_tile);
+        warp_matmul<kRanks, Major::k, Major::mn>(total, low_tile.from(warp_row), weight_tile);
         continue;
       }
-      Sums<kExpandedCols> terms;
-      multiply<kRanks, Depth::along_rows, Depth::down_columns>(terms, low_tile.from(warp_row), factor_tile);
+      Accumulator<kExpandedCols> terms;
+      warp_matmul<kRanks, Major::k, Major::mn>(terms, low_tile.from(warp_row), weight_tile);
       total.each_with(terms, [&](int half, int col, float& sum, float& term) {
         sum += term * dropout_factor(masks[half], first_col + col);
       });
@@ -178,11 +181,11 @@ __global__ void __launch_bounds__(kLoraThreads, kDropout ? 3 : 4)
   }
 }
 
-// What contract_kernel reads and where its sums go. `low_result` and `d_factor` are optional.
-struct Contraction {
-  Side side;
-  Tensor wide, factor, low;
-  Tensor low_result, d_factor;
+// What lora_shrink_kernel reads and where its sums go. `low_result` and `d_weight` are optional.
+struct LoraShrink {
+  LoraSide side;
+  Tensor wide, weight, low;
+  Tensor low_result, d_weight;
 
   // Takes the partial sums from `allocator`; without a context, that is all it does.
   void run(BumpAllocator& allocator, Context* c) const {
@@ -191,21 +194,21 @@ struct Contraction {
                      .z = ceil_div(wide.rows, kRegionRows),
                      .threads = kLoraThreads};
     const Tensor low_partials = low_result ? allocator.take(shape.y, low_result.size()) : Tensor{};
-    const Tensor factor_partials = d_factor ? allocator.take(shape.z, d_factor.size()) : Tensor{};
+    const Tensor weight_partials = d_weight ? allocator.take(shape.z, d_weight.size()) : Tensor{};
     if (!c) return;
     with_type(wide.dtype, [&]<class T>(T) {
       Grid grid = shape;
       grid.shared_bytes = Tile<T, kRegionCols>::bytes(kStepRows + kRanks) + Tile<T, kRanks>::bytes(kStepRows);
-      launch(*c, contract_kernel<T>, grid, side, wide.rows, wide, factor, low, low_partials, factor_partials,
-             d_factor.cols);
+      launch(*c, lora_shrink_kernel<T>, grid, side, wide.rows, wide, weight, low, low_partials,
+             weight_partials, d_weight.cols);
     });
     if (low_result) sum_partials(low_partials, low_result, Write::replace, *c);
-    if (d_factor) sum_partials(factor_partials, d_factor, Write::add, *c);
+    if (d_weight) sum_partials(weight_partials, d_weight, Write::add, *c);
   }
 };
 
-void expand(const Side& side, DType activations, const Tensor& low, const Tensor& factor, const Tensor& bias,
-            const Tensor& wide, Context& c) {
+void expand(const LoraSide& side, DType activations, const Tensor& low, const Tensor& weight,
+            const Tensor& bias, const Tensor& wide, Context& c) {
   with_type(activations, [&]<class T>(T) {
     const Grid grid{.x = ceil_div(wide.cols, kExpandedCols),
                     .y = ceil_div(wide.rows, kStepRows),
@@ -213,26 +216,26 @@ void expand(const Side& side, DType activations, const Tensor& low, const Tensor
                     .shared_bytes = Tile<float, kExpandedCols>::bytes(kStepRows) +
                                     Tile<T, kExpandedCols>::bytes(kRanks) +
                                     Tile<T, kRanks>::bytes(kStepRows)};
-    launch(c, side.dropout ? expand_kernel<T, true> : expand_kernel<T, false>, grid, side, wide.rows,
-           wide.cols, low, factor, bias, wide);
+    launch(c, side.dropout ? lora_expand_kernel<T, true> : lora_expand_kernel<T, false>, grid, side,
+           wide.rows, wide.cols, low, weight, bias, wide);
   });
 }
 
-int64_t contract_forward(const Lora& lora, const Args<LinearOp>& t, Context* c) {
+int64_t shrink_forward(const Lora& lora, const Args<LinearOp>& t, Context* c) {
   if (lora.slices.empty()) return 0;
   BumpAllocator allocator(c ? c->launch.workspace : nullptr);
-  Contraction{Side::of_input(lora, t.x.cols, t.row_keys), t.x, t.lora_a, {}, t.low, {}}.run(allocator, c);
+  LoraShrink{LoraSide::of_input(lora, t.x.cols, t.row_keys), t.x, t.lora_a, {}, t.low, {}}.run(allocator, c);
   return allocator.used();
 }
 
-int64_t contract_backward(const Lora& lora, const Args<LinearBackwardOp>& t, Context* c) {
+int64_t shrink_backward(const Lora& lora, const Args<LinearBackwardOp>& t, Context* c) {
   if (lora.slices.empty()) return 0;
   BumpAllocator allocator(c ? c->launch.workspace : nullptr);
   // It includes the slices' scales. While only sizes are wanted, `low` stands in for it.
   const Tensor taken = allocator.take(t.low.rows, t.low.cols, t.dy.dtype), d_low = c ? taken : t.low;
-  const Side input = Side::of_input(lora, t.lora_a.cols, t.row_keys);
-  Contraction{Side::of_output(lora), t.dy, t.lora_b, t.low, d_low, t.d_lora_b}.run(allocator, c);
-  if (t.d_lora_a) Contraction{input, t.x, {}, d_low, {}, t.d_lora_a}.run(allocator, c);
+  const LoraSide input = LoraSide::of_input(lora, t.lora_a.cols, t.row_keys);
+  LoraShrink{LoraSide::of_output(lora), t.dy, t.lora_b, t.low, d_low, t.d_lora_b}.run(allocator, c);
+  if (t.d_lora_a) LoraShrink{input, t.x, {}, d_low, {}, t.d_lora_a}.run(allocator, c);
   if (t.dx && c) expand(input, t.dy.dtype, d_low, t.lora_a, {}, t.dx, *c);
   return allocator.used();
 }
@@ -240,20 +243,18 @@ int64_t contract_backward(const Lora& lora, const Args<LinearBackwardOp>& t, Con
 }  // namespace
 
 void begin_output(const Lora& lora, const Args<LinearOp>& t, Context& c) {
-  contract_forward(lora, t, &c);
-  expand(Side::of_output(lora), t.x.dtype, t.low, t.lora_b, t.bias, t.y, c);
+  shrink_forward(lora, t, &c);
+  expand(LoraSide::of_output(lora), t.x.dtype, t.low, t.lora_b, t.bias, t.y, c);
 }
 
-int64_t lora_workspace(const Lora& lora, const Args<LinearOp>& t) {
-  return contract_forward(lora, t, nullptr);
-}
+int64_t lora_workspace(const Lora& lora, const Args<LinearOp>& t) { return shrink_forward(lora, t, nullptr); }
 
 void lora_backward(const Lora& lora, const Args<LinearBackwardOp>& t, Context& c) {
-  contract_backward(lora, t, &c);
+  shrink_backward(lora, t, &c);
 }
 
 int64_t lora_workspace(const Lora& lora, const Args<LinearBackwardOp>& t) {
-  return contract_backward(lora, t, nullptr);
+  return shrink_backward(lora, t, nullptr);
 }
 
 }  // namespace lathe::cuda

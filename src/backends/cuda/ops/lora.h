@@ -2,15 +2,15 @@
 
 #include "backends/cuda/ops/kernels.h"
 
-// LoRA adds no pass that changes a wide activation. Its update is written first, and the main product adds to
-// it while it is busy multiplying. Backward reads dy once, for two products, and x once.
+// LoRA needs no extra read-modify-write pass over a wide activation. Its update is written first, and the
+// main matmul accumulates into it. Backward reads dy once, for two matmuls, and x once.
 namespace lathe::cuda {
 
 // Computes `low`, if there are slices, and sets y to the bias plus LoRA's update. Either may be absent.
 void begin_output(const Lora& lora, const Args<LinearOp>& t, Context& c);
 int64_t lora_workspace(const Lora& lora, const Args<LinearOp>& t);
 
-// Adds to LoRA's gradients, and sets dx to LoRA's share of it.
+// Adds to LoRA's gradients, and sets dx to LoRA's term of it.
 void lora_backward(const Lora& lora, const Args<LinearBackwardOp>& t, Context& c);
 int64_t lora_workspace(const Lora& lora, const Args<LinearBackwardOp>& t);
 

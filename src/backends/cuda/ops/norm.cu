@@ -21,12 +21,12 @@ struct Segments {
   }
 };
 
-// Before a cast to FP8 it is given `peak` and `moments`, and maybe no `ys`.
+// Before a cast to FP8 it is given `amax` and `moments`, and maybe no `ys`.
 template <class T, bool kWide>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMaxThreads)
     norm_kernel(NormOp op, Segments segments, View<T> xs, View<T> residuals, View<float> weight,
-                View<float> bias, View<T> sums, View<T> ys, uint32_t* peak, RowMoments* moments) {
-  take_turn();
+                View<float> bias, View<T> sums, View<T> ys, uint32_t* amax, RowMoments* moments) {
+  pdl_release_and_wait();
   const int cols = segments.cols, first = thread_index() * kPack;
   const T *x = segments.in(xs, blockIdx.x), *residual = segments.in(residuals, blockIdx.x);
   T* sum = segments.in(sums, blockIdx.x);
@@ -46,20 +46,20 @@ __global__ void __launch_bounds__(kMostThreads)
   const T* source = residual ? sum : x;
   const auto values = [&](int col) { return col == first ? held : load(source + col, cols - col); };
   T* y = segments.in(ys, blockIdx.x);
-  float own_peak = 0;
+  float own_amax = 0;
   const RowMoments found = normalise_row<kWide>(op, cols, values, weight.data, bias.data,
                                                 [&](int col, int count, const Floats& result) {
                                                   if (y) store(y + col, count, result);
-                                                  if (peak) own_peak = peak_with(own_peak, result);
+                                                  if (amax) own_amax = amax_with(own_amax, result);
                                                 });
-  if (!peak) return;
+  if (!amax) return;
   if (thread_index() == 0) moments[blockIdx.x] = found;
-  note_peak(own_peak, peak);
+  update_amax(own_amax, amax);
 }
 
 // A source for fp8.cuh.
 struct Normalised {
-  static constexpr int kMostParts = 1;
+  static constexpr int kMaxParts = 1;
 
   View<Bf16> x;
   View<float> weight, bias;
@@ -72,15 +72,15 @@ struct Normalised {
   }
 };
 
-// Block b leaves its share of the gain's and the bias's gradients in row b of their partials.
-template <class T, bool kWide, bool kPeak>
-__global__ void __launch_bounds__(kMostThreads)
+// Block b leaves its partial sums of the weight's and the bias's gradients in row b of their partials.
+template <class T, bool kWide, bool kAmax>
+__global__ void __launch_bounds__(kMaxThreads)
     norm_backward_kernel(NormOp op, Segments segments, View<T> xs, View<float> weight, View<T> dys,
                          View<T> d_sums, View<T> dxs, View<float> weight_partials, View<float> bias_partials,
-                         uint32_t* peak) {
+                         uint32_t* amax) {
   const int cols = segments.cols, first = thread_index() * kPack;
   Floats held_d_weight, held_d_bias;
-  float own_peak = 0;
+  float own_amax = 0;
   const auto accumulate = [&](View<float> partials, Floats& held, int col, bool fresh, const Floats& terms) {
     if (!partials) return;
     Floats sum = col == first ? held : fresh ? Floats{} : load(partials.at(blockIdx.x, col), cols - col);
@@ -100,16 +100,16 @@ __global__ void __launch_bounds__(kMostThreads)
     };
     const float mean = row_mean<kWide>(op, cols, [&](int col) { return read(x, held_x, col); });
 
-    float sums[3] = {};  // of centred^2, of dy * gain, and of dy * gain * centred
+    float sums[3] = {};  // of centred^2, of dy * weight, and of dy * weight * centred
     each_own_pack<kWide>(cols, [&](int col, int count) {
       const Floats values = read(x, held_x, col), upstream = read(dy, held_dy, col);
-      const Floats gains = load(weight.data + col, count);
+      const Floats weights = load(weight.data + col, count);
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
         const float centred = i < count ? values[i] - mean : 0;
         sums[0] += centred * centred;
-        sums[1] += upstream[i] * gains[i];
-        sums[2] += upstream[i] * gains[i] * centred;
+        sums[1] += upstream[i] * weights[i];
+        sums[2] += upstream[i] * weights[i] * centred;
       }
     });
     block_reduce(sums);
@@ -118,60 +118,60 @@ __global__ void __launch_bounds__(kMostThreads)
     const float along = sums[2] * factor / static_cast<float>(cols);
 
     each_own_pack<kWide>(cols, [&](int col, int count) {
-      const Floats upstream = read(dy, held_dy, col), gains = load(weight.data + col, count);
+      const Floats upstream = read(dy, held_dy, col), weights = load(weight.data + col, count);
       Floats terms = read(x, held_x, col), dx = d_sum ? read(d_sum, held_d_sum, col) : Floats{};
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
         const float normalised = (terms[i] - mean) * factor;
-        dx[i] += (upstream[i] * gains[i] - shift - normalised * along) * factor;
+        dx[i] += (upstream[i] * weights[i] - shift - normalised * along) * factor;
         terms[i] = upstream[i] * normalised;
       }
       store(segments.in(dxs, segment) + col, count, dx);
-      if (kPeak) own_peak = peak_with(own_peak, dx);
+      if (kAmax) own_amax = amax_with(own_amax, dx);
       accumulate(weight_partials, held_d_weight, col, segment == blockIdx.x, terms);
       accumulate(bias_partials, held_d_bias, col, segment == blockIdx.x, upstream);
     });
   }
   if (weight_partials) store(weight_partials.at(blockIdx.x, first), cols - first, held_d_weight);
   if (bias_partials) store(bias_partials.at(blockIdx.x, first), cols - first, held_d_bias);
-  if (kPeak) note_peak(own_peak, peak);
+  if (kAmax) update_amax(own_amax, amax);
 }
 
-// Only such rows pay the registers that going round again costs.
-bool is_wide(const Tensor& weight) { return weight.cols > kMostThreads * kPack; }
+// Only such rows need a loop over packs, which costs registers.
+bool is_wide(const Tensor& weight) { return weight.cols > kMaxThreads * kPack; }
 
 struct NormPartials {
   int64_t blocks;
   Tensor weight, bias;
 
-  // At 64 registers a thread, a processor holds 1,024 threads.
+  // At 64 registers a thread, an SM holds 1,024 threads.
   NormPartials(const Args<NormBackwardOp>& t, const Device& device, BumpAllocator& allocator)
       : blocks(std::min<int64_t>(t.x.size() / t.weight.cols,
-                                 device.processors * (kMostThreads / threads_for_row(t.weight.cols)))) {
+                                 device.sm_count * (kMaxThreads / threads_for_row(t.weight.cols)))) {
     if (t.d_weight) weight = allocator.take(blocks, t.weight.cols);
     if (t.d_bias) bias = allocator.take(blocks, t.weight.cols);
   }
 };
 
-void launch_norm(const NormOp& op, const Args<NormOp>& t, uint32_t* peak, RowMoments* moments, Context& c) {
+void launch_norm(const NormOp& op, const Args<NormOp>& t, uint32_t* amax, RowMoments* moments, Context& c) {
   const Segments segments(t.x, t.weight.cols);
-  const Grid grid{.x = segments.count, .threads = threads_for_row(segments.cols), .awaits = true};
+  const Grid grid{.x = segments.count, .threads = threads_for_row(segments.cols), .pdl = true};
   with_type(t.x.dtype, [&]<class T>(T) {
     launch(c, is_wide(t.weight) ? norm_kernel<T, true> : norm_kernel<T, false>, grid, op, segments, t.x,
-           t.residual, t.weight, t.bias, t.sum, t.y, peak, moments);
+           t.residual, t.weight, t.bias, t.sum, t.y, amax, moments);
   });
 }
 
-template <class T, bool kPeak>
-void launch_norm_backward(const NormBackwardOp& op, const Args<NormBackwardOp>& t, uint32_t* peak,
+template <class T, bool kAmax>
+void launch_norm_backward(const NormBackwardOp& op, const Args<NormBackwardOp>& t, uint32_t* amax,
                           Context& c) {
   if (t.x.rows == 0) return;
   BumpAllocator allocator(c.launch.workspace);
   const NormPartials partials(t, c.device, allocator);
   const Grid grid{.x = partials.blocks, .threads = threads_for_row(t.weight.cols)};
-  launch(c, is_wide(t.weight) ? norm_backward_kernel<T, true, kPeak> : norm_backward_kernel<T, false, kPeak>,
+  launch(c, is_wide(t.weight) ? norm_backward_kernel<T, true, kAmax> : norm_backward_kernel<T, false, kAmax>,
          grid, op.forward, Segments(t.x, t.weight.cols), t.x, t.weight, t.dy, t.d_sum, t.dx, partials.weight,
-         partials.bias, peak);
+         partials.bias, amax);
   if (t.d_weight) sum_partials(partials.weight, t.d_weight, Write::add, c);
   if (t.d_bias) sum_partials(partials.bias, t.d_bias, Write::add, c);
 }
@@ -189,7 +189,7 @@ void run(const CastingOp<NormOp>& op, const Args<CastingOp<NormOp>>& t, Context&
   const Caster caster(p.y, t.y, c);
   auto* moments = static_cast<RowMoments*>(c.launch.workspace);
   if (!op.keeps_result) p.y = {};
-  launch_norm(op.producer, p, caster.peak(), moments, c);
+  launch_norm(op.producer, p, caster.amax(), moments, c);
   p.y ? caster.cast_stored(p.y) : caster.cast(Normalised{p.sum ? p.sum : p.x, p.weight, p.bias, moments});
 }
 
@@ -211,7 +211,7 @@ int64_t workspace(const CastingOp<NormBackwardOp>& op, const Args<CastingOp<Norm
 // dx is always stored, because the residual stream goes on in bf16.
 void run(const CastingOp<NormBackwardOp>& op, const Args<CastingOp<NormBackwardOp>>& t, Context& c) {
   const Caster caster(t.producer.dx, t.y, c);
-  launch_norm_backward<Bf16, true>(op.producer, t.producer, caster.peak(), c);
+  launch_norm_backward<Bf16, true>(op.producer, t.producer, caster.amax(), c);
   caster.cast_stored(t.producer.dx);
 }
 

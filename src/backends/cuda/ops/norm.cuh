@@ -25,9 +25,9 @@ __device__ inline float rstd(const NormOp& op, float squares, int cols) {
 struct RowMoments {
   float mean, rstd;
 
-  __device__ Floats normalised(Floats x, const Floats& gains, const Floats& biases) const {
+  __device__ Floats normalised(Floats x, const Floats& weights, const Floats& biases) const {
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) x[i] = (x[i] - mean) * rstd * gains[i] + biases[i];
+    for (int i = 0; i < kPack; ++i) x[i] = (x[i] - mean) * rstd * weights[i] + biases[i];
     return x;
   }
 };
@@ -45,8 +45,8 @@ __device__ RowMoments normalise_row(const NormOp& op, int cols, Values values, c
   });
   const RowMoments moments{mean, rstd(op, block_reduce(squares), cols)};
   each_own_pack<kWide>(cols, [&](int col, int count) {
-    const Floats gains = load(weight + col, count), biases = bias ? load(bias + col, count) : Floats{};
-    take(col, count, moments.normalised(values(col), gains, biases));
+    const Floats weights = load(weight + col, count), biases = bias ? load(bias + col, count) : Floats{};
+    take(col, count, moments.normalised(values(col), weights, biases));
   });
   return moments;
 }

@@ -23,7 +23,7 @@ __global__ void sum_kernel(const float* x, int64_t count, bool squares, float* p
 __global__ void adamw_kernel(Packs packs, AdamWOp op, float mean_correction, float variance_correction,
                              const float* square_sum, float* weights, float* gradients, float* means,
                              float* variances) {
-  const Packs::Place p = packs.mine();
+  const Packs::Position p = packs.mine();
   if (p.count == 0) return;
   const float norm = sqrtf(*square_sum) * op.gradient_scale;
   if (!(norm < INFINITY)) return store(gradients + p.col, p.count, Floats{});
@@ -50,7 +50,7 @@ __global__ void adamw_kernel(Packs packs, AdamWOp op, float mean_correction, flo
 
 void run(const SumOp& op, const Args<SumOp>& t, Context& c) {
   Grid grid = Packs(1, t.x.size()).grid();
-  grid.x = std::min<int64_t>(grid.x, 8 * c.device.processors);
+  grid.x = std::min<int64_t>(grid.x, 8 * c.device.sm_count);
   const Tensor partials = Tensor::dense(c.scratch, grid.x, 1);
   launch(c, sum_kernel, grid, t.x.row(0), t.x.size(), op.squares, partials.row(0));
   sum_partials(partials, t.total, Write::add, c);

@@ -9,8 +9,8 @@ constexpr int kRescaledRows = 32;
 
 template <class T>
 __global__ void rescale_kernel(Packs packs, View<T> x, View<float> scale, View<float> bias, View<T> y) {
-  take_turn();
-  const Packs::Place p = packs.mine();
+  pdl_release_and_wait();
+  const Packs::Position p = packs.mine();
   if (p.count == 0) return;
   const Pack<T> inputs = load_pack(x.at(p.row, p.col), p.count);
   const Floats scales = load(scale.at(0, p.col), p.count), biases = load(bias.at(0, p.col), p.count);
@@ -20,12 +20,12 @@ __global__ void rescale_kernel(Packs packs, View<T> x, View<float> scale, View<f
   store(y.at(p.row, p.col), p.count, values);
 }
 
-// A thread takes one pack of kRescaledRows rows. `parts` has a row for each such stretch.
+// A thread takes one pack of kRescaledRows rows. `parts` has a row for each such chunk.
 template <class X, class T>
 __global__ void rescale_backward_kernel(Packs parts, int64_t rows, View<X> x, View<float> scale,
                                         View<float> bias, View<T> dy, View<T> dx, View<float> scale_sums,
                                         View<float> bias_sums) {
-  const Packs::Place p = parts.mine();
+  const Packs::Position p = parts.mine();
   if (p.count == 0) return;
   const Floats scales = load(scale.at(0, p.col), p.count), biases = load(bias.at(0, p.col), p.count);
   Floats d_scale, d_bias;
@@ -49,7 +49,7 @@ __global__ void rescale_backward_kernel(Packs parts, int64_t rows, View<X> x, Vi
 void run(const RescaleOp&, const Args<RescaleOp>& t, Context& c) {
   const Packs packs(t.y.rows, t.y.cols);
   with_type(t.y.dtype, [&]<class T>(T) {
-    launch(c, rescale_kernel<T>, packs.grid().awaiting(), packs, t.x, t.scale, t.bias, t.y);
+    launch(c, rescale_kernel<T>, packs.grid().with_pdl(), packs, t.x, t.scale, t.bias, t.y);
   });
 }
 

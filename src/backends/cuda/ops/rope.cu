@@ -5,18 +5,18 @@
 namespace lathe::cuda {
 namespace {
 
-// They travel as a kernel's parameter, so they need no device memory of their own.
+// They are passed as a kernel parameter, so they need no device memory of their own.
 struct Frequencies {
-  static constexpr int kMost = 128;
+  static constexpr int kMax = 128;
 
-  double values[kMost];
+  double values[kMax];
   int count;
 };
 
 // A block for each token.
 __global__ void rope_table_kernel(const __grid_constant__ Frequencies frequencies, float scale,
                                   View<int32_t> positions, View<float> table) {
-  take_turn();
+  pdl_release_and_wait();
   const int j = thread_index();
   if (j >= frequencies.count) return;
   double sine, cosine;
@@ -29,8 +29,8 @@ __global__ void rope_table_kernel(const __grid_constant__ Frequencies frequencie
 template <class T>
 __global__ void rope_kernel(Packs packs, uint32_t heads, float direction, View<T> x, View<float> table,
                             View<T> y) {
-  take_turn();
-  const Packs::Place p = packs.mine();
+  pdl_release_and_wait();
+  const Packs::Position p = packs.mine();
   if (p.count == 0) return;
   const int64_t half = packs.cols, row = static_cast<uint32_t>(p.row) / heads;
   const int64_t col = (p.row - row * heads) * 2 * half + p.col;
@@ -41,9 +41,9 @@ __global__ void rope_kernel(Packs packs, uint32_t heads, float direction, View<T
   Floats a = first.widened(), b = second.widened();
 #pragma unroll
   for (int i = 0; i < kPack; ++i) {
-    const float turned = a[i] * cosine[i] - b[i] * sine[i] * direction;
+    const float rotated = a[i] * cosine[i] - b[i] * sine[i] * direction;
     b[i] = b[i] * cosine[i] + a[i] * sine[i] * direction;
-    a[i] = turned;
+    a[i] = rotated;
   }
   store(y.at(row, col), p.count, a);
   store(y.at(row, col + half), p.count, b);
@@ -51,7 +51,7 @@ __global__ void rope_kernel(Packs packs, uint32_t heads, float direction, View<T
 
 // A source for fp8.cuh.
 struct Rotated {
-  static constexpr int kMostParts = 1;
+  static constexpr int kMaxParts = 1;
 
   int half, first_value;
   float direction;
@@ -59,9 +59,9 @@ struct Rotated {
   View<float> table;
 
   __device__ void get(int64_t row, int col, Floats (&y)[1]) const {
-    const bool turned = col < first_value, is_first = col / half % 2 == 0;
+    const bool rotated = col < first_value, is_first = col / half % 2 == 0;
     const Pack<Bf16> own = load_aligned(x.at(row, col)),
-                     partner = load_aligned(x.at(row, !turned    ? col
+                     partner = load_aligned(x.at(row, !rotated   ? col
                                                       : is_first ? col + half
                                                                  : col - half));
     const Floats cosine = load_aligned(table.at(row, col % half)).widened(),
@@ -71,17 +71,17 @@ struct Rotated {
 #pragma unroll
     for (int i = 0; i < kPack; ++i)
       y[0][i] =
-          turned ? y[0][i] * cosine[i] + other[i] * sine[i] * (is_first ? -direction : direction) : y[0][i];
+          rotated ? y[0][i] * cosine[i] + other[i] * sine[i] * (is_first ? -direction : direction) : y[0][i];
   }
 };
 
 }  // namespace
 
 void run(const RopeTableOp& op, const Args<RopeTableOp>& t, Context& c) {
-  require_at_most(2 * std::ssize(op.frequencies), 2 * Frequencies::kMost, "columns in a head");
+  require_at_most(2 * std::ssize(op.frequencies), 2 * Frequencies::kMax, "columns in a head");
   Frequencies frequencies{.values = {}, .count = static_cast<int>(op.frequencies.size())};
   std::copy(op.frequencies.begin(), op.frequencies.end(), frequencies.values);
-  launch(c, rope_table_kernel, Grid{.x = t.table.rows, .threads = Frequencies::kMost}.awaiting(), frequencies,
+  launch(c, rope_table_kernel, Grid{.x = t.table.rows, .threads = Frequencies::kMax}.with_pdl(), frequencies,
          op.scale, t.positions, t.table);
 }
 
@@ -90,7 +90,7 @@ void run(const RopeOp& op, const Args<RopeOp>& t, Context& c) {
   copy_matrix(t.qkv.col_range(values, t.y.cols - values), t.y.col_range(values, t.y.cols - values), c);
   const Packs packs(t.y.rows * heads, op.heads.width / 2);
   with_type(t.y.dtype, [&]<class T>(T) {
-    launch(c, rope_kernel<T>, packs.grid().awaiting(), packs, heads, op.inverse ? -1.0f : 1.0f, t.qkv,
+    launch(c, rope_kernel<T>, packs.grid().with_pdl(), packs, heads, op.inverse ? -1.0f : 1.0f, t.qkv,
            t.table, t.y);
   });
 }

@@ -1,12 +1,12 @@
-// A block draws one token, without sorting: each filter is a threshold on the logits, found by bisection over
-// a short list of candidates. Every sum has a fixed order, so a draw repeats exactly.
+// A block samples a token without sorting: each filter is a threshold on the logits, found by bisection over
+// a short list of candidates. Every sum has a fixed order, so sampling is deterministic.
 #include "backends/cuda/common/launch.cuh"
 #include "backends/cuda/ops/kernels.h"
 
 namespace lathe::cuda {
 namespace {
 
-// Calls f(token, logit) for this thread's share of the logits.
+// Calls f(token, logit) for this thread's part of the logits.
 template <class Function>
 __device__ void each_logit(const float* logits, int count, Function f) {
   each_own_pack(count, [&](int first, int left) {
@@ -18,32 +18,32 @@ __device__ void each_logit(const float* logits, int count, Function f) {
   });
 }
 
-struct Peak {
+struct Argmax {
   float logit;
   int token;        // the first to reach it; with NaN logits, the last of all
   float own_logit;  // the largest that this thread saw
 };
 
-__device__ Peak find_peak(const float* logits, int count) {
+__device__ Argmax find_argmax(const float* logits, int count) {
   float own = -INFINITY;
   int token = count - 1;
   each_logit(logits, count, [&](int at, float logit) {
     token = logit > own ? at : token;
     own = fmaxf(own, logit);
   });
-  const float peak = block_reduce<Largest>(own);
+  const float top = block_reduce<Max>(own);
   // A token's number is exact in a float.
-  const float first = -block_reduce<Largest>(own == peak ? -static_cast<float>(token) : -INFINITY);
-  return {peak, static_cast<int>(first), own};
+  const float first = -block_reduce<Max>(own == top ? -static_cast<float>(token) : -INFINITY);
+  return {top, static_cast<int>(first), own};
 }
 
-// The probabilities of the logits from `least` up, before they are divided by their sum.
-struct Weigher {
-  float peak, factor;
-  float least = -INFINITY;
+// The probabilities of the logits from `threshold` up, before they are divided by their sum.
+struct SoftmaxWeights {
+  float top, factor;
+  float threshold = -INFINITY;
 
-  __device__ float exponent(float logit) const { return (logit - peak) * factor; }
-  __device__ float operator()(float logit) const { return logit < least ? 0 : __expf(exponent(logit)); }
+  __device__ float exponent(float logit) const { return (logit - top) * factor; }
+  __device__ float operator()(float logit) const { return logit < threshold ? 0 : __expf(exponent(logit)); }
 
   __device__ float total(const float* logits, int count) const {
     float sum = 0;
@@ -53,7 +53,7 @@ struct Weigher {
 };
 
 // The largest threshold at which the block's sum of own(threshold) is positive and reaches `need`, or else
-// minus infinity. It settles one bit at a time of a key that rises with the float.
+// minus infinity. It searches bit by bit over an integer key that sorts like the float.
 template <class Own>
 __device__ float bisect(float need, Own own) {
   constexpr uint32_t kSign = 0x80000000u;
@@ -92,39 +92,41 @@ class Candidates {
   int size_ = 0;
 };
 
-// The least logit that top-k, top-p and min-p keep.
-__device__ float least_kept(const SamplingParams& draw, const float* logits, int count, const Peak& peak,
-                            float* memory) {
-  const float by_min_p = peak.logit + draw.temperature * logf(draw.min_p);
-  const bool has_top_k = draw.top_k > 0 && draw.top_k < count;
-  if (!has_top_k && draw.top_p >= 1) return by_min_p;
-  Weigher weigh{peak.logit, 1 / draw.temperature};
-  const auto top_k = static_cast<float>(draw.top_k);
+// The smallest logit that top-k, top-p and min-p keep.
+__device__ float filter_threshold(const SamplingParams& params, const float* logits, int count,
+                                  const Argmax& top, float* memory) {
+  const float by_min_p = top.logit + params.temperature * logf(params.min_p);
+  const bool has_top_k = params.top_k > 0 && params.top_k < count;
+  if (!has_top_k && params.top_p >= 1) return by_min_p;
+  SoftmaxWeights weigh{top.logit, 1 / params.temperature};
+  const auto top_k = static_cast<float>(params.top_k);
   float total = 0, floor;
   if (has_top_k) {
-    // The k-th largest of the threads' peaks is no more than the k-th largest logit.
-    floor = bisect(top_k, [&](float threshold) { return peak.own_logit >= threshold ? 1.0f : 0.0f; });
+    // The k-th largest of the threads' maxima is no more than the k-th largest logit.
+    floor = bisect(top_k, [&](float threshold) { return top.own_logit >= threshold ? 1.0f : 0.0f; });
   } else {
     // Logits below this floor cannot add up to half of what top-p leaves out.
     total = weigh.total(logits, count);
-    floor = peak.logit + draw.temperature * logf(total * (1 - draw.top_p) / static_cast<float>(2 * count));
+    floor = top.logit + params.temperature * logf(total * (1 - params.top_p) / static_cast<float>(2 * count));
   }
   const Candidates candidates(logits, count, floor, memory);
   if (has_top_k) {
-    weigh.least =
+    weigh.threshold =
         bisect(top_k, [&](float from) { return candidates.sum_from(from, [](float) { return 1.0f; }); });
-    total = block_reduce(candidates.sum_from(weigh.least, weigh));
+    total = block_reduce(candidates.sum_from(weigh.threshold, weigh));
   }
-  const float by_top_p = draw.top_p < 1 ? bisect(draw.top_p * total,
-                                                 [&](float from) { return candidates.sum_from(from, weigh); })
-                                        : -INFINITY;
-  return fmaxf(fmaxf(weigh.least, by_top_p), by_min_p);
+  const float by_top_p =
+      params.top_p < 1
+          ? bisect(params.top_p * total, [&](float from) { return candidates.sum_from(from, weigh); })
+          : -INFINITY;
+  return fmaxf(fmaxf(weigh.threshold, by_top_p), by_min_p);
 }
 
-// The first token at which the running weight passes `target`. Each round gives a warp to each part of the
-// range and narrows the range to one part. If rounding leaves the target out of reach, the last weighty part
-// wins.
-__device__ int find_token(const float* logits, int count, const Weigher& weigh, float target, int fallback) {
+// Inverse CDF sampling: the first token at which the running weight passes `target`. Each round gives a warp
+// to each part of the range and narrows the range to one part. If rounding leaves the target out of reach,
+// the last part with any weight wins.
+__device__ int find_token(const float* logits, int count, const SoftmaxWeights& weigh, float target,
+                          int fallback) {
   __shared__ float of_parts[kWarp];
   int begin = 0;
   for (int end = count; end - begin > 1;) {
@@ -154,46 +156,46 @@ __device__ int find_token(const float* logits, int count, const Weigher& weigh, 
 }
 
 // Row b of `memory` is block b's: penalised logits, then candidates.
-__global__ void __launch_bounds__(kMostThreads)
-    sample_kernel(View<float> all_logits, int count, View<int32_t> draws, int draw_count, View<int32_t> seen,
-                  View<float> memory, View<int32_t> tokens, View<float> log_probs) {
+__global__ void __launch_bounds__(kMaxThreads)
+    sample_kernel(View<float> all_logits, int count, View<int32_t> all_params, int sample_count,
+                  View<int32_t> seen, View<float> memory, View<int32_t> tokens, View<float> log_probs) {
   float *penalised = memory.at(blockIdx.x), *candidates = penalised + memory.stride / 2;
-  for (int index = static_cast<int>(blockIdx.x); index < draw_count; index += static_cast<int>(gridDim.x)) {
-    const SamplingParams draw = *reinterpret_cast<const SamplingParams*>(draws.at(index));
-    const float *raw = all_logits.at(draw.row), *logits = raw;
-    const Peak raw_peak = find_peak(raw, count);
-    Peak peak = raw_peak;
-    if (draw.seen_end > draw.seen_begin) {
+  for (int index = static_cast<int>(blockIdx.x); index < sample_count; index += static_cast<int>(gridDim.x)) {
+    const SamplingParams params = *reinterpret_cast<const SamplingParams*>(all_params.at(index));
+    const float *raw = all_logits.at(params.row), *logits = raw;
+    const Argmax raw_top = find_argmax(raw, count);
+    Argmax top = raw_top;
+    if (params.seen_end > params.seen_begin) {
       __syncthreads();
       each_own_pack(count, [&](int at, int left) { store(penalised + at, left, load(raw + at, left)); });
       __syncthreads();
-      for (int k = draw.seen_begin + thread_index(); k < draw.seen_end; k += thread_count())
-        penalised[seen[k]] = draw.penalised(raw[seen[k]], *seen.at(k, 1));
+      for (int k = params.seen_begin + thread_index(); k < params.seen_end; k += thread_count())
+        penalised[seen[k]] = params.penalised(raw[seen[k]], *seen.at(k, 1));
       __syncthreads();
       logits = penalised;
-      peak = find_peak(logits, count);
+      top = find_argmax(logits, count);
     }
 
-    int token = peak.token;
+    int token = top.token;
     const auto raw_log_prob = [&](float factor) {
-      const Weigher weigh{raw_peak.logit, factor};
+      const SoftmaxWeights weigh{raw_top.logit, factor};
       return weigh.exponent(raw[token]) - logf(weigh.total(raw, count));
     };
-    float tempered = 0, drawn = 0;
-    if (draw.temperature > 0) {
-      const Weigher weigh{peak.logit, 1 / draw.temperature,
-                          least_kept(draw, logits, count, peak, candidates)};
+    float tempered = 0, sampled = 0;
+    if (params.temperature > 0) {
+      const SoftmaxWeights weigh{top.logit, 1 / params.temperature,
+                                 filter_threshold(params, logits, count, top, candidates)};
       const float total = weigh.total(logits, count);
-      token = find_token(logits, count, weigh, draw.uniform * total, token);
-      drawn = weigh.exponent(logits[token]) - logf(total);
+      token = find_token(logits, count, weigh, params.uniform * total, token);
+      sampled = weigh.exponent(logits[token]) - logf(total);
       tempered = raw_log_prob(weigh.factor);
     }
-    const float untempered = draw.temperature == 1 ? tempered : raw_log_prob(1);
+    const float untempered = params.temperature == 1 ? tempered : raw_log_prob(1);
     if (thread_index() != 0) continue;
     tokens[index] = token;
     *log_probs.at(index, 0) = untempered;
     *log_probs.at(index, 1) = tempered;
-    *log_probs.at(index, 2) = drawn;
+    *log_probs.at(index, 2) = sampled;
   }
 }
 

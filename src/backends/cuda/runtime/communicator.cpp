@@ -19,10 +19,10 @@ namespace {
 
 // The host may run this many collectives ahead of the GPU.
 constexpr int64_t kSlots = 256;
-constexpr std::chrono::milliseconds kWatchPeriod{50};
+constexpr std::chrono::milliseconds kWatchdogPeriod{50};
 
-// Gives the first rank's id, once it is clear that everyone has a GPU of their own.
-ncclUniqueId introduce(Ranks& ranks, const cudaUUID_t& gpu) {
+// Returns rank 0's NCCL id, after checking that every rank has its own GPU.
+ncclUniqueId exchange_unique_id(Ranks& ranks, const cudaUUID_t& gpu) {
   ncclUniqueId id{};
   if (const ncclResult_t status = ranks.rank() == 0 ? ncclGetUniqueId(&id) : ncclSuccess;
       status != ncclSuccess)
@@ -43,24 +43,24 @@ ncclUniqueId introduce(Ranks& ranks, const cudaUUID_t& gpu) {
   return id;
 }
 
-// Its blocks go ahead of those of a product, so that the other ranks are not kept waiting.
-Stream make_urgent_stream() {
+// Its blocks are scheduled before those of a matmul, so that the other ranks are not kept waiting.
+Stream make_high_priority_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, -1), "creating a stream");
   return {stream, cudaStreamDestroy};
 }
 
-// NCCL itself waits for ever. So its calls are made not to block, and a thread watches its kernels.
+// NCCL has no timeout. So the communicator is non-blocking, and a watchdog thread times its kernels.
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(Ranks& ranks, Member self)
+  NcclCommunicator(Ranks& ranks, RankGpu self)
       : self_(std::move(self)), rank_(ranks.rank()), timeout_(ranks.timeout()) {
-    const ncclUniqueId id = introduce(ranks, self_.uuid);
+    const ncclUniqueId id = exchange_unique_id(ranks, self_.uuid);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    resolve_defaults(ncclCommInitRankConfig(&nccl_, ranks.size(), id, rank_, &config));
-    self_.lost->throw_if_so();
-    watcher_ = std::thread([this] { watch(); });
+    finish_call(ncclCommInitRankConfig(&nccl_, ranks.size(), id, rank_, &config));
+    self_.abort_status->throw_if_aborted();
+    watchdog_ = std::thread([this] { run_watchdog(); });
   }
   NcclCommunicator(const NcclCommunicator&) = delete;
   NcclCommunicator& operator=(const NcclCommunicator&) = delete;
@@ -72,8 +72,8 @@ class NcclCommunicator final : public Communicator {
     closing_ = true;
     lock.unlock();
     closed_.notify_one();
-    watcher_.join();
-    if (nccl_ && !failing) resolve_defaults(ncclCommFinalize(nccl_));
+    watchdog_.join();
+    if (nccl_ && !failing) finish_call(ncclCommFinalize(nccl_));
     if (nccl_) (failing ? ncclCommAbort : ncclCommDestroy)(nccl_);
   }
 
@@ -96,7 +96,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   void wait(Ticket ticket) override {
-    self_.lost->throw_if_so();
+    self_.abort_status->throw_if_aborted();
     // A slot is used again only once its collective has ended.
     if (ticket > started_ - kSlots) order(self_.stream, slot_of(ticket).ended);
   }
@@ -119,15 +119,15 @@ class NcclCommunicator final : public Communicator {
   Ticket start(Collective collective) {
     const Slot& slot = slot_of(started_ + 1);
     check(cudaEventSynchronize(slot.ended.get()), "waiting for a collective");
-    // These may block behind a stalled collective, which the watcher needs the lock to end.
+    // These may block behind a stalled collective, and the watchdog needs the lock to abort that.
     mark(self_.stream, slot.ready);
     order(stream_, slot.ready);
     const std::lock_guard lock(mutex_);
-    self_.lost->throw_if_so();
+    self_.abort_status->throw_if_aborted();
     ended_ = std::max(ended_, started_ + 1 - kSlots);
 
-    resolve_defaults(collective());
-    self_.lost->throw_if_so();
+    finish_call(collective());
+    self_.abort_status->throw_if_aborted();
     mark(stream_, slot.ended);
     return ++started_;
   }
@@ -139,14 +139,14 @@ class NcclCommunicator final : public Communicator {
   }
 
   // Waits for the host's part of a call.
-  void resolve_defaults(ncclResult_t status) {
+  void finish_call(ncclResult_t status) {
     for (const Stopwatch clock; status == ncclInProgress && clock.seconds() < timeout_; status = state())
       std::this_thread::yield();
-    if (status != ncclSuccess) give_up(status);
+    if (status != ncclSuccess) abort_communicator(status);
   }
 
-  void give_up(ncclResult_t status) {
-    self_.lost->message =
+  void abort_communicator(ncclResult_t status) {
+    self_.abort_status->message =
         status == ncclInProgress
             ? fmt::format(
                   "the GPU of rank {} waited {} s for the others, so a rank has died or stalled. If it is "
@@ -154,29 +154,29 @@ class NcclCommunicator final : public Communicator {
                   rank_, timeout_)
             : fmt::format("NCCL failed on rank {}: {}. NCCL_DEBUG=WARN shows why.", rank_,
                           ncclGetErrorString(status));
-    self_.lost->happened = true;
+    self_.abort_status->happened = true;
     if (nccl_) ncclCommAbort(std::exchange(nccl_, nullptr));
   }
 
-  // The clock runs only while one collective has its input and does not end.
-  void watch() {
+  // The timeout counts only while one collective has its input ready and has not finished.
+  void run_watchdog() {
     cudaSetDevice(self_.device);
     const auto happened = [](const Event& event) { return cudaEventQuery(event.get()) == cudaSuccess; };
     std::unique_lock lock(mutex_);
     Stopwatch clock;
-    for (Ticket seen = 0; !closed_.wait_for(lock, kWatchPeriod, [&] { return closing_ || !nccl_; });
+    for (Ticket seen = 0; !closed_.wait_for(lock, kWatchdogPeriod, [&] { return closing_ || !nccl_; });
          seen = ended_) {
       while (ended_ < started_ && happened(slot_of(ended_ + 1).ended)) ++ended_;
       if (ended_ != seen || ended_ == started_ || !happened(slot_of(ended_ + 1).ready)) clock = {};
       const ncclResult_t status = clock.seconds() > timeout_ ? ncclInProgress : state();
-      if (status != ncclSuccess) give_up(status);
+      if (status != ncclSuccess) abort_communicator(status);
     }
   }
 
-  const Member self_;
+  const RankGpu self_;
   const int rank_;
   const double timeout_;
-  const Stream stream_ = make_urgent_stream();
+  const Stream stream_ = make_high_priority_stream();
   const std::array<Slot, kSlots> slots_;
 
   std::mutex mutex_;  // for what follows, and for every call of NCCL
@@ -184,12 +184,12 @@ class NcclCommunicator final : public Communicator {
   Ticket started_ = 0, ended_ = 0;
   bool closing_ = false;
   std::condition_variable closed_;
-  std::thread watcher_;
+  std::thread watchdog_;
 };
 
 }  // namespace
 
-std::unique_ptr<Communicator> connect_gpus(Ranks& ranks, Member self) {
+std::unique_ptr<Communicator> connect_gpus(Ranks& ranks, RankGpu self) {
   return std::make_unique<NcclCommunicator>(ranks, std::move(self));
 }
 

@@ -8,24 +8,24 @@
 
 namespace lathe::cuda {
 
-// Giving up on the other ranks frees the kernels that wait for them, and leaves rubbish in memory. So whoever
-// has waited for the GPU asks here whether to believe what it finds.
-struct LostRanks {
+// Aborting the communicator releases the kernels that wait for other ranks, and leaves garbage in memory. So
+// this must be checked after every wait for the GPU.
+struct AbortStatus {
   std::atomic<bool> happened = false;
   std::string message;  // written once, before `happened`
 
-  void throw_if_so() const;
+  void throw_if_aborted() const;
 };
 
 // The GPU of one rank.
-struct Member {
+struct RankGpu {
   int device = 0;
   cudaUUID_t uuid{};
   Stream stream;  // the backend's
-  std::shared_ptr<LostRanks> lost;
+  std::shared_ptr<AbortStatus> abort_status;
 };
 
 // Collectives through NCCL. Throws InputError if it is missing, or if two ranks have one GPU.
-std::unique_ptr<Communicator> connect_gpus(Ranks& ranks, Member self);
+std::unique_ptr<Communicator> connect_gpus(Ranks& ranks, RankGpu self);
 
 }  // namespace lathe::cuda

@@ -4,7 +4,7 @@
 
 namespace lathe::cuda {
 
-std::unique_ptr<Communicator> connect_gpus(Ranks&, Member) {
+std::unique_ptr<Communicator> connect_gpus(Ranks&, RankGpu) {
   fail_input("this build cannot train on several GPUs. Install NCCL with its header and build again.");
 }
 

@@ -15,7 +15,7 @@ void require_at_most(int64_t value, int64_t limit, std::string_view what) {
     fail_input("the CUDA backend takes at most {} {}, not {}. Use --device cpu.", limit, what, value);
 }
 
-void LostRanks::throw_if_so() const {
+void AbortStatus::throw_if_aborted() const {
   if (happened) fail("{}", message);
 }
 

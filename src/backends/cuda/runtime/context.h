@@ -10,7 +10,7 @@
 namespace lathe::cuda {
 
 class AttentionPlans;
-class Products;
+class CublasLt;
 
 // Throws unless `status` is success. `doing` names the call.
 void check(cudaError_t status, std::string_view doing);
@@ -25,7 +25,7 @@ using Stream = std::shared_ptr<CUstream_st>;
 struct Device {
   int index = 0;             // among the visible ones. Each thread has to choose it for itself
   int architecture = 0;      // 90 for sm_90
-  int processors = 0;        // streaming multiprocessors
+  int sm_count = 0;          // streaming multiprocessors
   int64_t shared_bytes = 0;  // the most that one block can ask for, less room for static arrays
   int64_t memory_bytes = 0;
 };
@@ -41,13 +41,13 @@ struct Context {
   bool deterministic = false;
   cudaStream_t stream = nullptr;
   void* scratch = nullptr;  // holds nothing from one op to the next
-  Products* products = nullptr;
+  CublasLt* cublaslt = nullptr;
   AttentionPlans* attention_plans = nullptr;
   Launch launch;  // of the current op
 
-  // Kernels overlap only inside a recording, where no kernel writes weights or indices, and only with our
-  // own.
-  bool may_overlap = false;
+  // Programmatic dependent launch is used only inside a CUDA graph, where no kernel writes weights or
+  // indices, and only after one of our own kernels.
+  bool pdl_enabled = false;
   bool after_own_kernel = false;
 };
 

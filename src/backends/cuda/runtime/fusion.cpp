@@ -18,7 +18,7 @@ class Fuser {
 
   void launch_all() {
     while (next_ < program_.size()) {
-      if (launch_product()) continue;
+      if (launch_matvec()) continue;
       const Instruction& instruction = program_[next_++];
       launch_op(*instruction.op, instruction.operands, instruction.launch, c_);
     }
@@ -41,17 +41,17 @@ class Fuser {
     return instruction.operands[operand].data == value.data && (instruction.last_uses >> operand & 1);
   }
 
-  // The arena may have given a later op's output the place of an earlier one's input, which other blocks of
-  // the one kernel would still be reading.
-  static bool can_write(const VectorProduct& p, const Tensor& y) { return !overlap(y, p.x); }
+  // The arena may have placed a later op's output over an earlier op's input, which other blocks of the fused
+  // kernel would still be reading.
+  static bool can_write(const MatvecArgs& p, const Tensor& y) { return !overlap(y, p.x); }
 
-  bool launch_product() {
+  bool launch_matvec() {
     const NormOp* norm = op_at<NormOp>(next_);
     const size_t index = norm ? next_ + 1 : next_;
     const LinearOp* linear = op_at<LinearOp>(index);
     if (!linear || !linear->lora.slices.empty()) return false;
     const auto t = operands_at<LinearOp>(index);
-    VectorProduct p{t.x, t.weight, t.bias, t.y};
+    MatvecArgs p{t.x, t.weight, t.bias, t.y};
     if (norm) {
       const auto n = operands_at<NormOp>(next_);
       if (n.residual || !consumes(index, 0, n.y)) return false;
@@ -60,22 +60,22 @@ class Fuser {
       p.norm_weight = n.weight;
       p.norm_bias = n.bias;
     }
-    if (p.x.rows == 0 || !suits_vector_product(p.x, p.weight, c_.device) || !can_write(p, p.y)) return false;
+    if (p.x.rows == 0 || !suits_matvec(p.x, p.weight, c_.device) || !can_write(p, p.y)) return false;
     next_ = index + 1;
-    if (!fold_residual(p) && !fold_activation(p)) {
-      fold_rope(p);
-      fold_cache_write(p);
+    if (!fuse_residual(p) && !fuse_activation(p)) {
+      fuse_rope(p);
+      fuse_cache_write(p);
     }
-    multiply(p, c_);
+    matvec(p, c_);
     if (p.cached.cache) {
       c_.launch = program_[next_].launch;
-      attend_over_cache(op_at<CachedAttentionOp>(next_++)->attention, p.cached, c_);
+      paged_attention(op_at<CachedAttentionOp>(next_++)->attention, p.cached, c_);
     }
     return true;
   }
 
-  // Takes over the addition of the next norm, which is left to normalise the sum.
-  bool fold_residual(VectorProduct& p) {
+  // Fuses the next norm's residual add. That norm then only normalises the sum.
+  bool fuse_residual(MatvecArgs& p) {
     if (!op_at<NormOp>(next_)) return false;
     const auto t = operands_at<NormOp>(next_);
     if (!t.residual || !(consumes(next_, 0, p.y) || consumes(next_, 1, p.y))) return false;
@@ -88,7 +88,7 @@ class Fuser {
     return true;
   }
 
-  bool fold_activation(VectorProduct& p) {
+  bool fuse_activation(MatvecArgs& p) {
     const ActivationOp* op = op_at<ActivationOp>(next_);
     if (!op || !consumes(next_, 0, p.y) || !can_write(p, operands_at<ActivationOp>(next_).y)) return false;
     p.activation = *op;
@@ -96,7 +96,7 @@ class Fuser {
     return true;
   }
 
-  void fold_rope(VectorProduct& p) {
+  void fuse_rope(MatvecArgs& p) {
     const RopeOp* op = op_at<RopeOp>(next_);
     if (!op || op->inverse || !consumes(next_, 0, p.y) || !can_write(p, operands_at<RopeOp>(next_).y)) return;
     const auto t = operands_at<RopeOp>(next_++);
@@ -105,7 +105,7 @@ class Fuser {
     p.y = t.y;
   }
 
-  void fold_cache_write(VectorProduct& p) const {
+  void fuse_cache_write(MatvecArgs& p) const {
     const CachedAttentionOp* op = op_at<CachedAttentionOp>(next_);
     if (!op || operands_at<CachedAttentionOp>(next_).qkv.data != p.y.data) return;
     p.heads = op->attention.heads;

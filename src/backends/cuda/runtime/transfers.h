@@ -11,7 +11,7 @@ using Event = std::shared_ptr<CUevent_st>;
 Event make_event(unsigned flags);
 
 // Copies between host and device through a ring of pinned buffers. An upload waits only when the whole ring
-// is still on its way, so the host can fill one buffer while the device takes another.
+// is still in flight, so the host can fill one buffer while the device takes another.
 class Transfers {
  public:
   explicit Transfers(cudaStream_t stream);

@@ -8,32 +8,33 @@ bool has_f32_inputs(const LstmOp& op, const Args<LstmOp>& t) {
   return op.compute_dtype == DType::f32 && t.weight_ih.dtype == DType::f32;
 }
 
-// The parts of the workspace. Those of a step have a row for each rank.
+// The parts of the workspace. Those of a step have a row for each slot.
 struct ForwardBuffers {
-  ForwardBuffers(const LstmOp& op, const Args<LstmOp>& t, const VectorKernels& simd, Buffers& buffers) {
+  ForwardBuffers(const LstmOp& op, const Args<LstmOp>& t, const VectorKernels& simd,
+                 WorkspaceAllocator& allocator) {
     const int64_t sequences = t.offsets.rows - 1, hidden = t.weight_hh.rows / 4;
-    order = buffers.take(1, sequences);
+    order = allocator.take(1, sequences);
     order.dtype = DType::i32;
-    bias = buffers.take(1, 4 * hidden);
-    x = buffers.take(sequences, t.x.cols);
-    h = buffers.take(sequences, t.y.cols);
-    c = buffers.take(sequences, hidden);
-    products = buffers.take(sequences, 4 * hidden);
-    output = t.weight_hr ? buffers.take(sequences, hidden) : h;
-    if (has_f32_inputs(op, t)) weight_ih = buffers.take_packed(t.weight_ih, Layout::packed, simd);
-    weight_hh = buffers.take_packed(t.weight_hh, Layout::packed, simd);
-    weight_hr = buffers.take_packed(t.weight_hr, Layout::packed, simd);
-    inputs = t.gates ? t.gates : buffers.take(t.x.rows, 4 * hidden);
+    bias = allocator.take(1, 4 * hidden);
+    x = allocator.take(sequences, t.x.cols);
+    h = allocator.take(sequences, t.y.cols);
+    c = allocator.take(sequences, hidden);
+    preactivations = allocator.take(sequences, 4 * hidden);
+    output = t.weight_hr ? allocator.take(sequences, hidden) : h;
+    if (has_f32_inputs(op, t)) weight_ih = allocator.take_packed(t.weight_ih, Layout::packed, simd);
+    weight_hh = allocator.take_packed(t.weight_hh, Layout::packed, simd);
+    weight_hr = allocator.take_packed(t.weight_hr, Layout::packed, simd);
+    inputs = t.gates ? t.gates : allocator.take(t.x.rows, 4 * hidden);
   }
 
-  Tensor order, bias, x, h, c, products, output, weight_ih, weight_hh, weight_hr, inputs;
+  Tensor order, bias, x, h, c, preactivations, output, weight_ih, weight_hh, weight_hr, inputs;
 };
 
-// The input product is one large multiplication, unless a step alone has the rows to keep the vector units
+// The input projection is one large matmul, unless a single step has enough rows to keep the vector units
 // busy. Then each step does its own, and the result never travels to memory and back.
-bool multiplies_inputs_by_step(const LstmOp& op, const Args<LstmOp>& t, const Ranking& ranking) {
+bool multiplies_inputs_by_step(const LstmOp& op, const Args<LstmOp>& t, const SortedSequences& sorted) {
   const int64_t enough = fits_cache(t.weight_ih.size() + t.weight_hh.size()) ? 8 : 48;
-  return has_f32_inputs(op, t) && t.x.rows >= enough * ranking.length(0);
+  return has_f32_inputs(op, t) && t.x.rows >= enough * sorted.length(0);
 }
 
 // [h | c] of a position.
@@ -45,16 +46,16 @@ float* cached_state(const Args<LstmOp>& t, int64_t sequence, int64_t position) {
 }  // namespace
 
 int64_t workspace(const LstmOp& op, const Args<LstmOp>& t, const VectorKernels& simd) {
-  Buffers buffers(nullptr);
-  const ForwardBuffers sized(op, t, simd, buffers);
-  return buffers.bytes();
+  WorkspaceAllocator allocator(nullptr);
+  const ForwardBuffers sized(op, t, simd, allocator);
+  return allocator.bytes();
 }
 
 void run(const LstmOp& op, const Args<LstmOp>& t, Context& c) {
   if (t.x.rows == 0) return;
-  Buffers buffers(c.workspace);
-  const ForwardBuffers b(op, t, c.simd, buffers);
-  const Ranking ranking(op, t.offsets, t.rows, b.order);
+  WorkspaceAllocator allocator(c.workspace);
+  const ForwardBuffers b(op, t, c.simd, allocator);
+  const SortedSequences sorted(op, t.offsets, t.rows, b.order);
   const CellKernels& cell = cell_kernels(c.simd);
   const int64_t hidden = b.c.cols, width = b.h.cols;
 
@@ -62,55 +63,56 @@ void run(const LstmOp& op, const Args<LstmOp>& t, Context& c) {
   if (t.bias_hh) c.simd.add(b.bias.row(0), t.bias_hh.row(0), 4 * hidden, b.bias.row(0));
   pack(c, t.weight_hh, b.weight_hh);
   pack(c, t.weight_hr, b.weight_hr);
-  const bool by_step = multiplies_inputs_by_step(op, t, ranking);
+  const bool by_step = multiplies_inputs_by_step(op, t, sorted);
   if (by_step) {
     pack(c, t.weight_ih, b.weight_ih);
   } else {
-    multiply(c, b.inputs, {t.x}, {t.weight_ih, true}, {op.compute_dtype});
+    matmul(c, b.inputs, {t.x}, {t.weight_ih, true}, {op.compute_dtype});
   }
 
-  const auto start = [&](int64_t rank) {
-    const int64_t s = ranking.sequence(rank), row = ranking.row(rank, 0);
+  const auto start = [&](int64_t slot) {
+    const int64_t s = sorted.sequence(slot), row = sorted.row(slot, 0);
     const int64_t position = t.cache ? index_at(t.positions, row) : 0;
     const float* state = position > 0 ? cached_state(t, s, position - 1) : nullptr;
-    copy_row(state ? state : row_or_null(t.h0, s), width, b.h.row(rank));
-    copy_row(state ? state + width : row_or_null(t.c0, s), hidden, b.c.row(rank));
-    if (by_step) copy_row(t.x.row(row), t.x.cols, b.x.row(rank));
+    copy_row(state ? state : row_or_null(t.h0, s), width, b.h.row(slot));
+    copy_row(state ? state + width : row_or_null(t.c0, s), hidden, b.c.row(slot));
+    if (by_step) copy_row(t.x.row(row), t.x.cols, b.x.row(slot));
   };
-  const auto finish_step = [&](int64_t rank, int64_t step) {
-    const int64_t s = ranking.sequence(rank), row = ranking.row(rank, step);
+  const auto finish_step = [&](int64_t slot, int64_t step) {
+    const int64_t s = sorted.sequence(slot), row = sorted.row(slot, step);
     const auto keep = [&](float* to_h, float* to_c) {
-      if (to_h) copy_row(b.h.row(rank), width, to_h);
-      if (to_c) copy_row(b.c.row(rank), hidden, to_c);
+      if (to_h) copy_row(b.h.row(slot), width, to_h);
+      if (to_c) copy_row(b.c.row(slot), hidden, to_c);
     };
     keep(t.y.row(row), row_or_null(t.cells, row));
     if (t.cache) {
       float* state = cached_state(t, s, index_at(t.positions, row));
       keep(state, state + width);
     }
-    if (step + 1 == ranking.length(rank)) return keep(row_or_null(t.hn, s), row_or_null(t.cn, s));
-    if (by_step) copy_row(t.x.row(ranking.row(rank, step + 1)), t.x.cols, b.x.row(rank));
+    if (step + 1 == sorted.length(slot)) return keep(row_or_null(t.hn, s), row_or_null(t.cn, s));
+    if (by_step) copy_row(t.x.row(sorted.row(slot, step + 1)), t.x.cols, b.x.row(slot));
   };
-  const auto run_cohort = [&](Cohort& cohort) {
-    cohort.go_to(0);
-    cohort.each(start);
-    for (int64_t step = 0; step < cohort.steps(); cohort.go_to(++step)) {
-      if (by_step) cohort.multiply(b.products, b.x, b.weight_ih);
-      cohort.multiply(b.products, b.h, b.weight_hh, by_step);
-      cohort.each([&](int64_t rank) {
-        const int64_t row = ranking.row(rank, step);
-        cohort.fetch_ahead(rank, step, step + 1, {&t.y, &t.cells, by_step ? &t.gates : &b.inputs});
-        if (by_step) cohort.fetch_ahead(rank, step + 1, step + 2, {&t.x});
-        cell.forward({hidden, b.products.row(rank), b.bias.row(0), by_step ? nullptr : b.inputs.row(row),
-                      t.gates ? t.gates.row(row) : b.products.row(rank), b.c.row(rank), b.output.row(rank)});
-        if (!t.weight_hr) finish_step(rank, step);
+  const auto run_group = [&](SequenceGroup& group) {
+    group.go_to(0);
+    group.each(start);
+    for (int64_t step = 0; step < group.steps(); group.go_to(++step)) {
+      if (by_step) group.matmul(b.preactivations, b.x, b.weight_ih);
+      group.matmul(b.preactivations, b.h, b.weight_hh, by_step);
+      group.each([&](int64_t slot) {
+        const int64_t row = sorted.row(slot, step);
+        group.prefetch_ahead(slot, step, step + 1, {&t.y, &t.cells, by_step ? &t.gates : &b.inputs});
+        if (by_step) group.prefetch_ahead(slot, step + 1, step + 2, {&t.x});
+        cell.forward(
+            {hidden, b.preactivations.row(slot), b.bias.row(0), by_step ? nullptr : b.inputs.row(row),
+             t.gates ? t.gates.row(row) : b.preactivations.row(slot), b.c.row(slot), b.output.row(slot)});
+        if (!t.weight_hr) finish_step(slot, step);
       });
       if (!t.weight_hr) continue;
-      cohort.multiply(b.h, b.output, b.weight_hr);
-      cohort.each([&](int64_t rank) { finish_step(rank, step); });
+      group.matmul(b.h, b.output, b.weight_hr);
+      group.each([&](int64_t slot) { finish_step(slot, step); });
     }
   };
-  Cohort::split(c, ranking, t.weight_hh, std::cref(run_cohort));
+  SequenceGroup::split(c, sorted, t.weight_hh, std::cref(run_group));
 }
 
 }  // namespace lathe::cpu

@@ -2,14 +2,14 @@
 
 #include <cstdint>
 
-// One step of one sequence of an LSTM, apart from its products. Like VectorKernels, these exist once for each
+// One step of one sequence of an LSTM, apart from its matmuls. Like VectorKernels, these exist once for each
 // instruction set. Rows of gates are [input | forget | candidate | output], each `hidden` wide.
 namespace lathe::cpu {
 
 struct CellStep {
   int64_t hidden;
-  const float *products, *bias;
-  const float* inputs;  // added to `products`; may be null
+  const float *preactivations, *bias;
+  const float* inputs;  // added to `preactivations`; may be null
   float* gates;         // may be either of those two
   float* c;             // updated
   float* output;
@@ -18,11 +18,11 @@ struct CellStep {
 struct CellGradient {
   int64_t hidden;
   const float *gates, *c, *d_output;
-  const float* earlier_c;  // null for zeros
-  float* dc;               // updated
-  float* d_gates[2];       // before their activations: for the next product, and to keep
-  float* d_bias;           // they are added to it
-  float* output;           // computed again; may be null
+  const float* previous_c;  // null for zeros
+  float* dc;                // updated
+  float* d_gates[2];        // before their activations: for the next matmul, and to keep
+  float* d_bias;            // they are added to it
+  float* output;            // computed again; may be null
 };
 
 struct CellKernels {

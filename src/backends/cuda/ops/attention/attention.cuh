@@ -3,9 +3,9 @@
 #include "backends/cuda/common/tiles.cuh"
 #include "backends/cuda/ops/attention/cache.cuh"
 
-// Our own attention goes tile by tile, and never holds all the scores. The query heads that share a key head
-// are worked on together: a sequence's queries are numbered token * group + head in the group. That fills a
-// tile even when each sequence brings one token.
+// Our own flash attention, which goes tile by tile and never holds all the scores. For GQA, the query heads
+// that share a KV head are packed together: a sequence's queries are numbered token * group + head in the
+// group. That fills a tile even when each sequence brings one token.
 namespace lathe::cuda {
 
 constexpr float kLog2E = 1.44269504f;
@@ -33,22 +33,23 @@ void with_tiling(DType dtype, int64_t width, Function f) {
   });
 }
 
-// Only the device knows the sequences' lengths. So sequence s gets the tiles from number
-// offsets[s] * per_token / tile_rows + s on, which is enough for it and at most one too many.
+// Only the device knows the sequences' lengths. So sequence s starts at tile offsets[s] * per_token /
+// tile_rows + s. That gives it enough tiles, and at most one too many.
 inline int64_t tile_count(const Tensor& qkv, const Tensor& offsets, int64_t per_token, int64_t tile_rows) {
   return qkv.rows == 0 ? 0 : qkv.rows * per_token / tile_rows + offsets.rows - 1;
 }
 
-// A packed batch, and the tile of it that this block owns. blockIdx.y is the key head.
+// A packed batch of variable-length sequences, and the tile of it that this block owns. blockIdx.y is the KV
+// head.
 template <class T>
-struct Packed {
+struct VarlenBatch {
   AttentionOp op;
   View<T> qkv;
   View<int32_t> offsets;
   View<uint32_t> row_keys;
   int sequences, group, width;
 
-  Packed(const AttentionOp& op, const Tensor& qkv, const Tensor& offsets, const Tensor& row_keys)
+  VarlenBatch(const AttentionOp& op, const Tensor& qkv, const Tensor& offsets, const Tensor& row_keys)
       : op(op),
         qkv(qkv),
         offsets(offsets),
@@ -57,12 +58,12 @@ struct Packed {
         group(static_cast<int>(op.heads.group())),
         width(static_cast<int>(op.heads.width)) {}
 
-  struct Place {
+  struct TileLocation {
     int sequence, first_row, length;
     int first;  // the tile's first query or key; past the end for a tile too many
   };
 
-  __device__ Place locate(int tile, int per_token, int tile_rows) const {
+  __device__ TileLocation locate(int tile, int per_token, int tile_rows) const {
     const auto start = [&](int s) { return offsets[s] * per_token / tile_rows + s; };
     const int s = last_at_or_before(tile, sequences, start);
     return {s, offsets[s], offsets[s + 1] - offsets[s], (tile - start(s)) * tile_rows};
@@ -74,10 +75,10 @@ struct Packed {
     int64_t row;
   };
 
-  __device__ Query query(const Place& place, int number) const {
+  __device__ Query query(const TileLocation& location, int number) const {
     const int token = number / group;
-    return {token < place.length, token, static_cast<int>(blockIdx.y) * group + number % group,
-            place.first_row + token};
+    return {token < location.length, token, static_cast<int>(blockIdx.y) * group + number % group,
+            location.first_row + token};
   }
 
   __device__ DropoutMask mask(const Query& q) const {
@@ -89,9 +90,9 @@ struct Packed {
   }
 
   // Sources for Tile::fill(): queries from `first` on, in qkv or in a matrix like y...
-  __device__ auto queries(View<T> matrix, const Place& place, int first) const {
-    return [this, matrix, place, first](int i) {
-      const Query q = query(place, first + i);
+  __device__ auto queries(View<T> matrix, const TileLocation& location, int first) const {
+    return [this, matrix, location, first](int i) {
+      const Query q = query(location, first + i);
       return q.exists ? matrix.at(q.row, q.head * width) : nullptr;
     };
   }
@@ -101,8 +102,8 @@ struct Packed {
     return [=](int i) { return i >= begin && i < end ? first + i * stride : nullptr; };
   }
 
-  __device__ const T* keys(const Place& place, int first) const {
-    return qkv.at(place.first_row + first, op.heads.key_column(blockIdx.y));
+  __device__ const T* keys(const TileLocation& location, int first) const {
+    return qkv.at(location.first_row + first, op.heads.key_column(blockIdx.y));
   }
 };
 

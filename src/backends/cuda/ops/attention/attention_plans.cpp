@@ -19,10 +19,10 @@ Args<AttentionBackwardOp> widened(const Args<AttentionOp>& t) {
 
 AttentionShape shape_of(const AttentionOp& op, const Args<AttentionBackwardOp>& t, const Launch& launch) {
   // cuDNN works in tiles of up to 128 tokens.
-  const int64_t tokens = round_up(std::max(launch.most_tokens, t.qkv.rows), 128);
+  const int64_t tokens = round_up(std::max(launch.max_tokens, t.qkv.rows), 128);
   const int64_t limit = launch.limits.sequence_length;
   const int64_t length = limit > 0 ? std::min(round_up(limit, 128), tokens) : tokens;
-  const int64_t live = t.offsets.rows - 1, sequences = std::max(launch.most_sequences, live);
+  const int64_t live = t.offsets.rows - 1, sequences = std::max(launch.max_sequences, live);
   return {.backward = static_cast<bool>(t.dy),
           .dtype = t.qkv.dtype,
           .query_heads = op.heads.query,
@@ -37,15 +37,14 @@ AttentionShape shape_of(const AttentionOp& op, const Args<AttentionBackwardOp>& 
           .y_stride = t.y.stride};
 }
 
-RaggedLayout carve_layout(const AttentionShape& shape, BumpAllocator& allocator) {
+RaggedLayout allocate_layout(const AttentionShape& shape, BumpAllocator& allocator) {
   const auto starts = [&] { return static_cast<int64_t*>(allocator.take(8 * (shape.sequences + 1))); };
   return {static_cast<int32_t*>(allocator.take(4 * shape.sequences)), starts(), starts(), starts()};
 }
 
 // What cudnn-frontend sets aside for backward: the queries' gradient in f32, a sum for each query, and for
-// grouped queries the gradients of keys and values for every query head. The library adds a little for each
-// sequence.
-int64_t foreseen_bytes(const AttentionShape& shape) {
+// GQA the gradients of keys and values for every query head. The library adds a little for each sequence.
+int64_t estimated_bytes(const AttentionShape& shape) {
   const int64_t library = (1 << 20) + 4096 * shape.sequences, group = shape.query_heads / shape.key_heads;
   if (!shape.backward) return library;
   return library +
@@ -60,7 +59,7 @@ bool AttentionPlans::suits_cudnn(const AttentionOp& op, const Operands& t, const
   if (!enabled_ || (generation != 9 && generation != 10)) return false;
   if (t.qkv.dtype == DType::f32 || op.dropout || (op.heads.width != 64 && op.heads.width != 128))
     return false;
-  // cuDNN's repeatable backward would keep every score of a batch at full capacity.
+  // cuDNN's deterministic backward would keep every score of a batch at full capacity.
   return !t.dy || (!c.deterministic && t.dy.stride == t.y.stride && t.d_qkv.stride == t.qkv.stride);
 }
 
@@ -68,8 +67,8 @@ int64_t AttentionPlans::workspace_for(const AttentionOp& op, const Operands& t, 
   if (!suits_cudnn(op, t, c)) return 0;
   const AttentionShape shape = shape_of(op, t, {});
   BumpAllocator allocator;
-  carve_layout(shape, allocator);
-  return allocator.used() + foreseen_bytes(shape);
+  allocate_layout(shape, allocator);
+  return allocator.used() + estimated_bytes(shape);
 }
 
 int64_t AttentionPlans::workspace(const AttentionOp& op, const Args<AttentionOp>& t, const Context& c) const {
@@ -114,7 +113,7 @@ void AttentionPlans::finish_planning(Entry& entry) {
       warn(fmt::format("attention runs on Lathe's own, slower kernels, because {}", error.what()));
     return;
   }
-  if (entry.plan->workspace_bytes() > foreseen_bytes(entry.shape))
+  if (entry.plan->workspace_bytes() > estimated_bytes(entry.shape))
     entry.own_workspace = allocate_on_device(entry.plan->workspace_bytes());
 }
 
@@ -126,7 +125,7 @@ bool AttentionPlans::run_plan(const AttentionOp& op, const Operands& t, Context&
   if (entry.pending.valid()) finish_planning(entry);
   if (!entry.plan) return false;
   BumpAllocator allocator(c.launch.workspace);
-  const RaggedLayout layout = carve_layout(entry.shape, allocator);
+  const RaggedLayout layout = allocate_layout(entry.shape, allocator);
   write_ragged_layout(entry.shape, t.offsets, layout, c);
   entry.plan->run(t, layout, entry.own_workspace ? entry.own_workspace.get() : allocator.take(0), c.stream);
   c.after_own_kernel = false;

@@ -31,7 +31,7 @@ class AttentionPlans {
     AttentionShape shape;
     std::future<std::unique_ptr<CudnnPlan>> pending;
     std::unique_ptr<CudnnPlan> plan;  // null if cuDNN declined
-    Backend::Memory own_workspace;    // only if the plan needs more than was foreseen
+    Backend::Memory own_workspace;    // only if the plan needs more than was estimated
   };
   using Operands = Args<AttentionBackwardOp>;
 

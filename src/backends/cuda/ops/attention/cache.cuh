@@ -7,7 +7,7 @@
 
 namespace lathe::cuda {
 
-// The last of 0 to count - 1 whose start(), which never falls, is at most `value`.
+// Binary search: the last i in [0, count) with start(i) <= value. start() must not decrease.
 template <class Start>
 __device__ int last_at_or_before(int value, int count, Start start) {
   int low = 0;
@@ -22,16 +22,16 @@ __device__ int last_at_or_before(int value, int count, Start start) {
   return low;
 }
 
-// A layer of the KV cache. A page is [key heads, then value heads][kPageTokens][width], so that the keys of
-// one head are one run of memory.
+// A layer of the paged KV cache. A page is [key heads, then value heads][kPageTokens][width], so that the
+// keys of one head are contiguous.
 template <class T>
-struct Cache {
+struct PagedKvCache {
   View<T> memory;
   View<int32_t> offsets, positions, page_offsets, pages;
   int sequences = 0, width = 0;
 
-  Cache() = default;
-  Cache(const Heads& heads, const Args<CachedAttentionOp>& t)
+  PagedKvCache() = default;
+  PagedKvCache(const Heads& heads, const Args<CachedAttentionOp>& t)
       : memory(t.cache),
         offsets(t.offsets),
         positions(t.positions),
@@ -45,7 +45,7 @@ struct Cache {
     return memory.at(pages[page_offsets[sequence] + position / kPageTokens], position % kPageTokens * width);
   }
 
-  // Null for a row that only fills up a recorded step, and belongs to no sequence.
+  // Null for a row that only pads a CUDA graph's batch, and belongs to no sequence.
   __device__ T* slot_of_row(int row) const {
     if (row >= offsets[sequences]) return nullptr;
     return slot(last_at_or_before(row, sequences, [&](int s) { return offsets[s]; }), positions[row]);

@@ -10,7 +10,7 @@ constexpr int kLongestPrompt = 1024;
 // A thread sums the gradients of this many of a prompt's vectors, over this many tokens.
 constexpr int kKeysAtOnce = 16, kTokensAtOnce = 128;
 
-// One warp's query. Those past the end repeat the last, so that a warp always stays whole, and store nothing.
+// One warp's query. Those past the end repeat the last, so that no lane exits early, and store nothing.
 template <class T>
 struct PromptedQuery {
   int64_t row, head, column;
@@ -41,21 +41,21 @@ struct PromptedQuery {
     __syncwarp();
   }
 
-  __device__ void weigh(View<T> qkv, float scale, float* weights) const {
+  __device__ void attention_weights(View<T> qkv, float scale, float* weights) const {
     dot(qkv, keys, scale, weights);
-    float peak = -INFINITY, sum = 0;
-    for (int key = lane_index(); key < length; key += kWarp) peak = fmaxf(peak, weights[key]);
-    peak = warp_reduce<Largest>(peak);
+    float row_max = -INFINITY, sum = 0;
+    for (int key = lane_index(); key < length; key += kWarp) row_max = fmaxf(row_max, weights[key]);
+    row_max = warp_reduce<Max>(row_max);
     for (int key = lane_index(); key < length; key += kWarp)
-      sum += weights[key] = __expf(weights[key] - peak);
+      sum += weights[key] = __expf(weights[key] - row_max);
     sum = warp_reduce(sum);
     for (int key = lane_index(); key < length; key += kWarp) weights[key] /= sum;
     __syncwarp();
   }
 
   // to = from + factor * weights * vectors, in this head's columns.
-  __device__ void add_mix(View<T> from, float factor, const float* weights, View<T> vectors,
-                          View<T> to) const {
+  __device__ void add_weighted_sum(View<T> from, float factor, const float* weights, View<T> vectors,
+                                   View<T> to) const {
     for (int d = lane_index(); d < width && live; d += kWarp) {
       float sum = 0;
       for (int key = 0; key < length; ++key) sum += weights[key] * widen(*vectors.at(key, d));
@@ -67,11 +67,11 @@ struct PromptedQuery {
 template <class T>
 __global__ void prefix_attention_kernel(PrefixAttentionOp op, int64_t rows, int length, View<T> qkv,
                                         View<T> prefix, View<float> gate, View<T> attended, View<T> y) {
-  take_turn();
+  pdl_release_and_wait();
   const PromptedQuery<T> query(op.heads, rows, length, prefix);
   float* weights = reinterpret_cast<float*>(shared_memory()) + warp_index() * length;
-  query.weigh(qkv, op.scale, weights);
-  query.add_mix(attended, *gate.at(0, query.head), weights, query.values, y);
+  query.attention_weights(qkv, op.scale, weights);
+  query.add_weighted_sum(attended, *gate.at(0, query.head), weights, query.values, y);
 }
 
 // Adds to the queries' gradient. It leaves each query's gated weights and the gradients of its dot products,
@@ -84,23 +84,23 @@ __global__ void prefix_query_kernel(PrefixAttentionOp op, int64_t rows, int leng
   const PromptedQuery<T> query(op.heads, rows, length, prefix);
   float *weights = reinterpret_cast<float*>(shared_memory()) + 2 * warp_index() * length,
         *gradients = weights + length;
-  query.weigh(qkv, op.scale, weights);
+  query.attention_weights(qkv, op.scale, weights);
   query.dot(dy, query.values, 1, gradients);
-  float expected = 0;
-  for (int key = lane_index(); key < length; key += kWarp) expected += weights[key] * gradients[key];
-  expected = warp_reduce(expected);
+  float delta = 0;
+  for (int key = lane_index(); key < length; key += kWarp) delta += weights[key] * gradients[key];
+  delta = warp_reduce(delta);
   for (int key = lane_index(); key < length && query.live; key += kWarp) {
     const float weight = *gates.at(0, query.head) * weights[key];
     *all_weights.at(query.row, query.head * length + key) = weight;
     *all_gradients.at(query.row, query.head * length + key) = gradients[key] =
-        op.scale * weight * (gradients[key] - expected);
+        op.scale * weight * (gradients[key] - delta);
   }
   __syncwarp();
-  if (query.live && lane_index() == 0) *gate_terms.at(query.row, query.head) = expected;
-  if (d_qkv) query.add_mix(d_qkv, 1, gradients, query.keys, d_qkv);
+  if (query.live && lane_index() == 0) *gate_terms.at(query.row, query.head) = delta;
+  if (d_qkv) query.add_weighted_sum(d_qkv, 1, gradients, query.keys, d_qkv);
 }
 
-// A thread for each column of the prefix. partials: [stretches of tokens, length * total width].
+// A thread for each column of the prefix. partials: [chunks of tokens, length * total width].
 template <class T>
 __global__ void prefix_gradient_kernel(Heads heads, int64_t rows, int length, View<T> qkv, View<T> dy,
                                        View<float> weights, View<float> gradients, View<float> partials) {
@@ -110,10 +110,10 @@ __global__ void prefix_gradient_kernel(Heads heads, int64_t rows, int length, Vi
   const bool is_value = col >= heads.value_column(0);
   const View<T> wide = is_value ? dy : qkv;
   const View<float> factors = is_value ? weights : gradients;
-  const int64_t place = col - (is_value ? heads.value_column(0) : heads.key_column(0)),
+  const int64_t offset = col - (is_value ? heads.value_column(0) : heads.key_column(0)),
                 first_row = int64_t{blockIdx.x} * kTokensAtOnce;
-  const int64_t group = place < 0 ? 0 : heads.group(), first_head = place / heads.width * group,
-                d = place % heads.width;
+  const int64_t group = offset < 0 ? 0 : heads.group(), first_head = offset / heads.width * group,
+                d = offset % heads.width;
   float sums[kKeysAtOnce] = {};
   for (int64_t row = first_row; row < first_row + kTokensAtOnce && row < rows; ++row) {
     for (int64_t head = first_head; head < first_head + group; ++head) {
@@ -153,7 +153,7 @@ struct PromptWorkspace {
 
 void run(const PrefixAttentionOp& op, const Args<PrefixAttentionOp>& t, Context& c) {
   with_type(t.y.dtype, [&]<class T>(T) {
-    launch(c, prefix_attention_kernel<T>, prompt_grid(op.heads, t.y.rows, t.prefix.rows, 1).awaiting(), op,
+    launch(c, prefix_attention_kernel<T>, prompt_grid(op.heads, t.y.rows, t.prefix.rows, 1).with_pdl(), op,
            t.y.rows, t.prefix.rows, t.qkv, t.prefix, t.gate, t.attended, t.y);
   });
 }

@@ -6,13 +6,13 @@ namespace {
 
 // The parts of the workspace. All but `inputs` have a row for each sequence, and serve the stepwise path.
 struct LstmBuffers {
-  Tensor inputs, h, c, products, output;
+  Tensor inputs, h, c, preactivations, output;
 
   LstmBuffers(const Args<LstmOp>& t, BumpAllocator& allocator) {
     const int64_t sequences = t.offsets.rows - 1, hidden = t.weight_hh.rows / 4;
     h = allocator.take(sequences, t.y.cols, t.y.dtype);
     c = allocator.take(sequences, hidden);
-    products = allocator.take(sequences, 4 * hidden);
+    preactivations = allocator.take(sequences, 4 * hidden);
     output = t.weight_hr ? allocator.take(sequences, hidden, t.y.dtype) : h;
     inputs = t.gates ? t.gates : allocator.take(t.x.rows, 4 * hidden);
   }
@@ -70,23 +70,23 @@ struct LstmForward : LstmSteps {
   }
 };
 
-// The sigmoid is a scaled tanh, so that the threads of a unit do not part ways.
+// The sigmoid is a scaled tanh, so that the threads of a unit do not diverge.
 __device__ float activate_gate(int gate, float z) {
-  const float squashed = tanhf(gate == 2 ? z : 0.5f * z);
-  return gate == 2 ? squashed : 0.5f + 0.5f * squashed;
+  const float tanh_z = tanhf(gate == 2 ? z : 0.5f * z);
+  return gate == 2 ? tanh_z : 0.5f + 0.5f * tanh_z;
 }
 
 // Updates c, and returns the unit's output.
-__device__ float advance_cell(const Gates& gates, float& c) {
+__device__ float cell_forward(const Gates& gates, float& c) {
   c = gates.forget * c + gates.input * gates.candidate;
   return gates.output * tanhf(c);
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMostThreads) resident_lstm_kernel(LstmForward<T> p, View<T> weight_hh) {
+__global__ void __launch_bounds__(kMaxThreads) persistent_lstm_kernel(LstmForward<T> p, View<T> weight_hh) {
   const int s = own_sequence(), length = p.length(s);
   if (length == 0) return;
-  const Resident<T> block(p.hidden);
+  const PersistentBlock<T> block(p.hidden);
   // The threads that only fill up the last warp follow the last unit, and write nothing.
   const bool real = thread_index() < 4 * p.hidden;
   const int unit = min(thread_index() / 4, p.hidden - 1), gate = thread_index() % 4,
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kMostThreads) resident_lstm_kernel(LstmForward
     const float next_input = real && !last ? *p.inputs.at(next_row, col) : 0;
     __syncthreads();
     const float own = activate_gate(gate, block.dot(block.vector(step)) + input + bias);
-    const float h = advance_cell(gather_gates(own), c);
+    const float h = cell_forward(gather_gates(own), c);
     if (real && gate == 0) block.vector(step + 1)[unit] = h;
     if (real && gate == 0) p.put_h(s, row, last, unit, h);
     if (real && gate == 1) p.put_c(s, row, last, unit, c);
@@ -124,7 +124,7 @@ __global__ void start_lstm_kernel(LstmForward<T> p, View<T> h, View<float> c) {
 }
 
 template <class T>
-__global__ void lstm_step_kernel(LstmForward<T> p, int step, bool projects, View<float> products,
+__global__ void lstm_step_kernel(LstmForward<T> p, int step, bool projects, View<float> preactivations,
                                  View<float> c, View<T> output) {
   const int s = own_sequence(), unit = own_unit();
   if (unit >= p.hidden || step >= p.length(s)) return;
@@ -133,14 +133,14 @@ __global__ void lstm_step_kernel(LstmForward<T> p, int step, bool projects, View
 #pragma unroll
   for (int gate = 0; gate < 4; ++gate) {
     const int col = gate * p.hidden + unit;
-    gates[gate] = activate_gate(gate, *products.at(s, col) + *p.inputs.at(row, col) + p.bias(col));
+    gates[gate] = activate_gate(gate, *preactivations.at(s, col) + *p.inputs.at(row, col) + p.bias(col));
   }
 #pragma unroll
   for (int gate = 0; gate < 4; ++gate) {
     if (p.gates) *p.gates.at(row, gate * p.hidden + unit) = gates[gate];
   }
   float cell = *c.at(s, unit);
-  const float h = advance_cell({gates[0], gates[1], gates[2], gates[3]}, cell);
+  const float h = cell_forward({gates[0], gates[1], gates[2], gates[3]}, cell);
   *c.at(s, unit) = cell;
   *output.at(s, unit) = narrow<T>(h);
   p.put_c(s, row, step + 1 == p.length(s), unit, cell);
@@ -166,18 +166,18 @@ void run(const LstmOp& op, const Args<LstmOp>& t, Context& c) {
   if (t.x.rows == 0) return;
   BumpAllocator allocator(c.launch.workspace);
   const LstmBuffers b(t, allocator);
-  multiply({Flow::forward, t.x, t.weight_ih, b.inputs}, c);
+  matmul({MatmulKind::forward, t.x, t.weight_ih, b.inputs}, c);
   with_type(t.y.dtype, [&]<class T>(T) {
     const LstmForward<T> p(op, t, b.inputs);
-    if (const Resident<T> block(p.hidden); block.suits(t.weight_hr, c.device))
-      return launch(c, resident_lstm_kernel<T>, block.grid(p.sequences), p, t.weight_hh);
+    if (const PersistentBlock<T> block(p.hidden); block.suits(t.weight_hr, c.device))
+      return launch(c, persistent_lstm_kernel<T>, block.grid(p.sequences), p, t.weight_hh);
     const bool projects = static_cast<bool>(t.weight_hr);
     launch(c, start_lstm_kernel<T>, p.unit_grid(), p, b.h, b.c);
-    for (int step = 0; step < p.most_steps(t.x.rows, c.launch.limits); ++step) {
-      multiply({Flow::forward, b.h, t.weight_hh, b.products}, c);
-      launch(c, lstm_step_kernel<T>, p.unit_grid(), p, step, projects, b.products, b.c, b.output);
+    for (int step = 0; step < p.max_steps(t.x.rows, c.launch.limits); ++step) {
+      matmul({MatmulKind::forward, b.h, t.weight_hh, b.preactivations}, c);
+      launch(c, lstm_step_kernel<T>, p.unit_grid(), p, step, projects, b.preactivations, b.c, b.output);
       if (!projects) continue;
-      multiply({Flow::forward, b.output, t.weight_hr, b.h}, c);
+      matmul({MatmulKind::forward, b.output, t.weight_hr, b.h}, c);
       launch(c, put_projected_kernel<T>, p.unit_grid(), p, step, b.h);
     }
   });

@@ -4,9 +4,10 @@
 #include "backends/cuda/ops/kernels.h"
 
 // What the LSTM's forward and backward kernels share. There are two paths:
-// - resident: if weight_hh fits a block's shared memory and there is no projection, a block takes a sequence
+// - persistent: if weight_hh fits a block's shared memory and there is no projection, a block takes a
+// sequence
 //   through all of its steps, with a thread for each gate of each unit;
-// - stepwise: otherwise each step is a product in cuBLASLt and a kernel with a thread for each unit.
+// - stepwise: otherwise each step is a matmul in cuBLASLt and a kernel with a thread for each unit.
 namespace lathe::cuda {
 
 struct LstmSteps {
@@ -30,7 +31,7 @@ struct LstmSteps {
   }
 
   // The lengths are on the device, so the stepwise path runs as many steps as the longest could have.
-  int64_t most_steps(int64_t tokens, const Limits& limits) const {
+  int64_t max_steps(int64_t tokens, const Limits& limits) const {
     const int64_t most = tokens - sequences + 1;
     return limits.sequence_length > 0 ? std::min(most, limits.sequence_length) : most;
   }
@@ -46,14 +47,14 @@ __device__ float value_or_zero(View<T> matrix, int64_t row, int col) {
   return matrix ? widen(*matrix.at(row, col)) : 0;
 }
 
-// A resident block's shared memory: a row of weights for each thread, then the vectors that they multiply,
-// twice over so that a step needs one barrier. Rows are an odd number of 16-byte words apart, which spreads
-// neighbouring threads over the banks.
+// A persistent block's shared memory: a row of weights for each thread, then the vectors that they multiply,
+// double-buffered so that a step needs one barrier. Rows are an odd number of 16-byte words apart, which
+// avoids bank conflicts.
 template <class T>
-struct Resident {
+struct PersistentBlock {
   int hidden, padded;
 
-  constexpr explicit Resident(int hidden)
+  constexpr explicit PersistentBlock(int hidden)
       : hidden(hidden), padded(static_cast<int>(round_up(hidden, kPack))) {}
 
   constexpr int threads() const { return static_cast<int>(round_up(4 * hidden, kWarp)); }
@@ -66,7 +67,7 @@ struct Resident {
   constexpr int64_t bytes() const { return weight_bytes() + int64_t{8} * vector_stride() * 4; }
 
   bool suits(const Tensor& weight_hr, const Device& device) const {
-    return !weight_hr && threads() <= kMostThreads && bytes() <= device.shared_bytes;
+    return !weight_hr && threads() <= kMaxThreads && bytes() <= device.shared_bytes;
   }
   Grid grid(int sequences) const { return {.x = sequences, .threads = threads(), .shared_bytes = bytes()}; }
 
@@ -114,7 +115,7 @@ struct Gates {
   }
 };
 
-// From the four threads of a unit in a resident block.
+// From the four threads of a unit in a persistent block.
 __device__ inline Gates gather_gates(float own) {
   const int first = lane_index() / 4 * 4;
   const float input = __shfl_sync(kAllLanes, own, first), forget = __shfl_sync(kAllLanes, own, first + 1);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Takes the place of src/backends/cuda/platform.cuh and of nvcc's built-in functions.
+// Takes the place of src/backends/cuda/common/platform.cuh and of nvcc's built-in functions.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -43,7 +43,7 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t choices) {
   return result;
 }
 
-inline void __syncthreads() { emulation::meet_block(); }
+inline void __syncthreads() { emulation::sync_block(); }
 inline void __syncwarp() { emulation::ballot(false); }
 inline unsigned __ballot_sync(unsigned, bool vote) { return emulation::ballot(vote); }
 inline float __shfl_sync(unsigned, float value, int lane) { return emulation::shuffle(value, lane); }
@@ -60,8 +60,8 @@ cudaError_t start_kernel(const cudaLaunchConfig_t& config, void (*kernel)(Parame
 
 using emulation::shared_memory;
 
-inline void release_next_kernel() {}
-inline void await_earlier_kernels() { emulation::note_await(); }
+inline void pdl_release() {}
+inline void pdl_wait() { emulation::note_pdl_wait(); }
 
 inline uint32_t narrow_to_bf16(float first, float second) {
   return float_to_bf16(first) | uint32_t{float_to_bf16(second)} << 16;
@@ -78,16 +78,16 @@ inline uint32_t narrow_to_fp8(bool e4m3, float first, float second) {
 inline uint4 load_streaming(const uint4* from) { return *from; }
 inline uint2 load_streaming(const uint2* from) { return *from; }
 inline void prefetch_to_l2(const void*) {}
-inline void copy_async(void* to, const void* from) { emulation::start_copy(to, from); }
-inline void await_copies() { emulation::finish_copies(); }
+inline void cp_async(void* to, const void* from) { emulation::start_copy(to, from); }
+inline void cp_async_wait() { emulation::finish_copies(); }
 
 template <bool kTransposed>
-void load_matrices(uint32_t (&words)[4], const void* row) {
+void ldmatrix_x4(uint32_t (&words)[4], const void* row) {
   emulation::ldmatrix(words, row, kTransposed);
 }
 
 template <bool kBf16>
-void multiply_fragments(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+void mma_m16n8k16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   emulation::mma(sums, a, b0, b1, kBf16);
 }
 

@@ -5,10 +5,10 @@
 
 #include "backends/backend.h"
 
-// Runs single ops inside another framework, on its GPU, stream and memory.
+// Runs single ops inside another framework, such as PyTorch, on its GPU, stream and memory.
 namespace lathe::cuda {
 
-struct Borrowed {
+struct ExternalStream {
   int device = 0;
   void* stream = nullptr;
   // Memory aligned to 256 bytes, which the framework reuses only for later work on the stream.
@@ -16,8 +16,8 @@ struct Borrowed {
 };
 
 // Whether this build has kernels for that GPU. Both functions make it the calling thread's device.
-bool can_borrow(int device);
-void launch_borrowed(const Borrowed& where, const Op& op, std::span<const Tensor> operands,
-                     const Limits& limits);
+bool has_kernels_for(int device);
+void launch_on_external_stream(const ExternalStream& where, const Op& op, std::span<const Tensor> operands,
+                               const Limits& limits);
 
 }  // namespace lathe::cuda
