@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
+#include "backends/cuda/gpus.h"
 #include "backends/cuda/matmul/matmul.h"
 #include "backends/cuda/ops/attention/attention_plans.h"
 #include "backends/cuda/runtime/communicator.h"
+#include "backends/cuda/runtime/fast_paths.h"
 #include "backends/cuda/runtime/fusion.h"
 #include "backends/cuda/runtime/transfers.h"
 #include "core/error.h"
@@ -20,75 +21,7 @@ namespace {
 
 // The libraries load their kernels on first use, and CUDA graphs take some memory too.
 constexpr int64_t kLibraryBytes = 768 << 20;
-// Our kernels' static shared arrays are smaller than this.
-constexpr int64_t kStaticSharedBytes = 2 << 10;
 constexpr int kFirstWithFp8 = 89;
-
-int attribute(cudaDeviceAttr name, int device) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, name, device), "describing the GPU");
-  return value;
-}
-
-cudaDeviceProp properties_of(int device) {
-  cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, device), "describing the GPU");
-  return properties;
-}
-
-Device device_of(int index, const cudaDeviceProp& gpu) {
-  return {index, gpu.major * 10 + gpu.minor, gpu.multiProcessorCount,
-          static_cast<int64_t>(gpu.sharedMemPerBlockOptin) - kStaticSharedBytes,
-          static_cast<int64_t>(gpu.totalGlobalMem)};
-}
-
-std::string title_of(const cudaDeviceProp& p) {
-  return fmt::format("{}, sm_{}{}, {}", p.name, p.major, p.minor, format_bytes(p.totalGlobalMem));
-}
-
-// 0 if there is none.
-int driver_version() {
-  int version = 0;
-  return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
-}
-
-// At least one.
-int count_gpus() {
-  int count = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaSuccess && count > 0) return count;
-  const int driver = driver_version();
-  if (driver == 0)
-    fail_input("there is no NVIDIA driver (libcuda.so.1). Install one for CUDA {}.", CUDART_VERSION / 1000);
-  if (status == cudaErrorInsufficientDriver) {
-    fail_input("the NVIDIA driver is for CUDA {}.{}, and this build needs CUDA {}. Update the driver.",
-               driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
-  }
-  fail_input("the NVIDIA driver offers no GPU ({}). Check nvidia-smi and CUDA_VISIBLE_DEVICES.",
-             cudaGetErrorString(status));
-}
-
-// LATHE_CUDA_DISABLE lists fast paths to leave out, to find which of them is at fault.
-struct FastPaths {
-  bool cudnn = true, graphs = true, fusion = true, overlap = true;
-
-  FastPaths() {
-    const char* setting = std::getenv("LATHE_CUDA_DISABLE");
-    for (std::string_view rest = setting ? setting : ""; !rest.empty();) {
-      const std::string_view name = rest.substr(0, rest.find(','));
-      rest.remove_prefix(std::min(name.size() + 1, rest.size()));
-      named(name) = false;
-    }
-  }
-
-  bool& named(std::string_view name) {
-    if (name == "cudnn") return cudnn;
-    if (name == "graphs") return graphs;
-    if (name == "fusion") return fusion;
-    if (name == "overlap") return overlap;
-    fail_input("LATHE_CUDA_DISABLE holds '{}'. List any of cudnn, graphs, fusion and overlap.", name);
-  }
-};
 
 Stream make_stream() {
   cudaStream_t stream = nullptr;
@@ -280,32 +213,7 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
-Device describe_device(int device) { return device_of(device, properties_of(device)); }
-
 bool is_built() { return true; }
-
-bool may_have_gpu() {
-  int count = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  return status == cudaSuccess ? count > 0 : status == cudaErrorInsufficientDriver && driver_version() > 0;
-}
-
-std::vector<std::string> list_devices() {
-  int count = 0;
-  if (cudaGetDeviceCount(&count) != cudaSuccess) return {};
-  std::vector<std::string> titles(count);
-  for (int i = 0; i < count; ++i) titles[i] = fmt::format("cuda:{} ({})", i, title_of(properties_of(i)));
-  return titles;
-}
-
-// A failure shows in the calls that follow.
-int switch_gpu(std::optional<int> index) noexcept {
-  int before = 0, count = 0;
-  cudaGetDevice(&before);
-  cudaGetDeviceCount(&count);
-  cudaSetDevice(index.value_or(local_rank() % std::max(count, 1)));
-  return before;
-}
 
 std::unique_ptr<Backend> open(bool deterministic) {
   // A launcher may show each rank only its own GPU. Ranks that do share one may sample, and connect() refuses
