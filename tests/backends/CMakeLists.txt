@@ -1,6 +1,6 @@
 # The suite runs on whichever backends its program is linked to.
 file(GLOB suite CONFIGURE_DEPENDS *.cpp)
-list(FILTER suite EXCLUDE REGEX "/backends_test.cpp$")
+list(FILTER suite EXCLUDE REGEX "/devices_test.cpp$")
 add_library(lathe_backend_suite OBJECT EXCLUDE_FROM_ALL)
 lathe_add_sources(lathe_backend_suite ${suite})
 target_include_directories(lathe_backend_suite PUBLIC ${PROJECT_SOURCE_DIR}/tests)
@@ -8,7 +8,9 @@ target_compile_options(lathe_backend_suite PRIVATE -O0)
 target_link_libraries(lathe_backend_suite PUBLIC lathe_runtime GTest::gmock_main
                       INTERFACE $<TARGET_OBJECTS:lathe_simd_sixteen_lanes>)
 
-add_executable(backends_tests EXCLUDE_FROM_ALL backends_test.cpp)
+file(GLOB cpu_tests CONFIGURE_DEPENDS cpu/*.cpp)
+add_executable(backends_tests EXCLUDE_FROM_ALL)
+lathe_add_sources(backends_tests devices_test.cpp ${cpu_tests})
 target_compile_options(backends_tests PRIVATE -O0)
 target_link_libraries(backends_tests PRIVATE lathe_backend_suite)
 set_target_properties(backends_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
