@@ -2,10 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "backends/cpu/backend.h"
-#include "backends/cpu/matmul/matmul.h"
 #include "core/error.h"
-#include "core/random.h"
 
 namespace lathe {
 namespace {

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "backends/conformance.h"
-#include "backends/cpu/backend.h"
 #include "core/random.h"
 #include "ops/nn/cross_entropy.h"
 #include "ops/nn/embedding.h"

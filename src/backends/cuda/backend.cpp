@@ -12,7 +12,6 @@
 #include "backends/cuda/runtime/transfers.h"
 #include "core/error.h"
 #include "core/os/launcher.h"
-#include "core/progress.h"
 #include "ops/fp8.h"
 #include "quant/blocks.h"
 
@@ -147,7 +146,7 @@ class CudaBackend final : public Backend {
     capture.pdl_enabled = fast_.overlap;
     capture.after_own_kernel = false;
     // Relaxed, so that a library may load a kernel, and another thread may plan, in the meantime.
-    check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed), "recording a step");
+    check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed), "capturing a CUDA graph");
     cudaGraph_t graph = nullptr;
     try {
       if (fast_.fusion) {
@@ -159,13 +158,13 @@ class CudaBackend final : public Backend {
       if (cudaStreamEndCapture(stream_.get(), &graph) == cudaSuccess) cudaGraphDestroy(graph);
       throw;
     }
-    check(cudaStreamEndCapture(stream_.get(), &graph), "recording a step");
+    check(cudaStreamEndCapture(stream_.get(), &graph), "capturing a CUDA graph");
     cudaGraphExec_t ready = nullptr;
     const cudaError_t status = cudaGraphInstantiateWithFlags(&ready, graph, 0);
     cudaGraphDestroy(graph);
-    check(status, "recording a step");
+    check(status, "capturing a CUDA graph");
     return [step = std::shared_ptr<CUgraphExec_st>(ready, cudaGraphExecDestroy), stream = stream_] {
-      check(cudaGraphLaunch(step.get(), stream.get()), "replaying a step");
+      check(cudaGraphLaunch(step.get(), stream.get()), "replaying a CUDA graph");
     };
   }
 

@@ -43,7 +43,7 @@ void run(const EmbeddingOp&, const Args<EmbeddingOp>& t, Context& c) {
 }
 
 void run(const EmbeddingBackwardOp&, const Args<EmbeddingBackwardOp>& t, Context& c) {
-  // Ids repeat, so threads share out columns rather than rows.
+  // Ids repeat, so threads divide columns rather than rows.
   c.for_ranges(t.dy.cols, 128, [&](int64_t begin, int64_t end, int) {
     for (int64_t row = 0; row < t.dy.rows; ++row) {
       float* sum = t.d_table.row(index_at(t.ids, row)) + begin;

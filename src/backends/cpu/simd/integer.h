@@ -2,7 +2,7 @@
 
 #include "backends/cpu/simd/vec.h"
 
-// Dot matmuls of bytes, four to a lane: unsigned weights by signed activations.
+// Dot products of bytes, four to a lane: unsigned weights by signed activations.
 namespace lathe::cpu {
 namespace {
 

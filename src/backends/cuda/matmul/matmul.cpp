@@ -38,13 +38,13 @@ struct Description {
   explicit Description(const MatmulArgs& p) {
     const auto set = [&](cublasLtMatmulDescAttributes_t name, const auto& value) {
       check_blas(cublasLtMatmulDescSetAttribute(&operation, name, &value, sizeof value),
-                 "describing a product");
+                 "describing a matmul");
     };
     const auto lay_out = [](cublasLtMatrixLayoutOpaque_t& layout, const Tensor& t) {
       check_blas(cublasLtMatrixLayoutInit(&layout, blas_type(t.dtype), t.cols, t.rows, t.stride),
                  "describing a matrix");
     };
-    check_blas(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
+    check_blas(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a matmul");
     const bool fp8 = is_fp8(p.a.dtype);
     set(CUBLASLT_MATMUL_DESC_TRANSA, fp8 || p.kind == MatmulKind::forward ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, !fp8 && p.kind == MatmulKind::wgrad ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -95,7 +95,7 @@ class CublasLt {
     const cublasLtMatmulAlgo_t* algorithm = choose(at_bucket_size(p));
     if (!algorithm || !suits(*algorithm, d)) algorithm = choose(p);
     if (!algorithm) {
-      fail("cuBLASLt has no {} product of [{}, {}] and [{}, {}]", name_of(p.a.dtype), p.a.rows, p.a.cols,
+      fail("cuBLASLt has no {} matmul of [{}, {}] and [{}, {}]", name_of(p.a.dtype), p.a.rows, p.a.cols,
            p.b.rows, p.b.cols);
     }
     const float one = 1, kept = p.write == Write::add ? 1 : 0;

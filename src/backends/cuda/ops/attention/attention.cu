@@ -124,7 +124,7 @@ template <class T>
 __global__ void write_cache_kernel(Packs packs, uint32_t heads, View<T> keys_and_values,
                                    PagedKvCache<T> cache) {
   pdl_release();
-  const Packs::TileLocation p = packs.mine();
+  const Packs::Position p = packs.mine();
   const int row = static_cast<int>(static_cast<uint32_t>(p.row) / heads),
             head = static_cast<int>(p.row - row * heads);
   T* slot = p.count > 0 ? cache.slot_of_row(row) : nullptr;

@@ -5,8 +5,7 @@
 
 // What the LSTM's forward and backward kernels share. There are two paths:
 // - persistent: if weight_hh fits a block's shared memory and there is no projection, a block takes a
-// sequence
-//   through all of its steps, with a thread for each gate of each unit;
+//   sequence through all of its steps, with a thread for each gate of each unit;
 // - stepwise: otherwise each step is a matmul in cuBLASLt and a kernel with a thread for each unit.
 namespace lathe::cuda {
 
