@@ -78,7 +78,7 @@ ModuleTest read_layers(const AdapterFiles& adapter) {
   for (const Json& item : adapter.json->value("layers_to_transform", Json())) {
     if (!item.is_number_integer())
       config.refuse("layers_to_transform", "expected a layer's index or a list of them.");
-    numbers.push_back(item.dump());
+    numbers.push_back(to_line(item));
   }
   if (numbers.empty()) return [](const std::string&) { return true; };
   std::vector<Pattern> patterns;

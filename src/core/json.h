@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/containers/ordered_map.h"
 #include "core/json_fwd.h"
 #include "core/os/files.h"
 
@@ -13,11 +14,17 @@ namespace lathe {
 // Throws InputError as "FILE:LINE: cause", where `text` starts on `first_line` of `file`.
 Json parse_json(std::string_view text, const std::string& file, int64_t first_line = 1);
 
-// Reads a file that holds one JSON object.
+// Null where parse_json() would throw.
+Json parse_json_or_null(std::string_view text);
+
+// These two also refuse any value but an object.
+Json parse_json_object(std::string_view text, const std::string& file);
 Json read_json_object(const Path& path);
 
-// One line of text; bytes that are not UTF-8 become U+FFFD.
+// Use these and parse_json(), not Json::dump() and Json::parse(), which take seconds to compile in each unit.
+// Bytes that are not UTF-8 become U+FFFD.
 std::string to_line(const Json& value);
+std::string to_indented(const Json& value, int indent = 2);  // ends with a newline
 
 // Indented, through AtomicFile.
 void write_json(const Path& path, const Json& value);

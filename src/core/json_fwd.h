@@ -4,7 +4,10 @@
 
 namespace lathe {
 
-// Keeps keys in file order, which chat templates can observe. Look-up is linear in the key count.
-using Json = nlohmann::ordered_json;
+template <class Key, class T, class... Ignored>
+class OrderedMap;
+
+// Keeps keys in file order, which chat templates can observe.
+using Json = nlohmann::basic_json<OrderedMap>;
 
 }  // namespace lathe

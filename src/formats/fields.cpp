@@ -14,9 +14,7 @@ const Json* find_step(const Json& parent, std::string_view step) {
   }
   if (!parent.is_object()) return nullptr;
   const auto& members = parent.get_ref<const Json::object_t&>();
-  for (const auto& [key, value] : members) {
-    if (key == step) return &value;
-  }
+  if (const auto exact = members.find(step); exact != members.end()) return &exact->second;
   const std::string wanted = plain_name(step);
   const Json* found = nullptr;
   for (const auto& [key, value] : members) {

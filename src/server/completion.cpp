@@ -10,45 +10,25 @@ namespace {
 
 constexpr int64_t kMostSamples = 128, kMostChoices = 1024, kMostTopLogprobs = 20, kMostTokens = 1 << 24;
 constexpr size_t kMostStops = 32, kLongestStop = 256;
-// Handing an object to a template takes time in the square of its keys.
 constexpr int64_t kMostKeys = 20000;
 // An answer that is not streamed is held whole, at up to 600 bytes for each token or alternative.
 constexpr int64_t kMostHeldEntries = 1 << 20;
 
-// At least as many as the keys of the JSON that tools and their calls may carry as text.
-int64_t colons_in_embedded_json(const Json& value, bool is_embedded = false) {
-  int64_t colons = 0;
-  if (value.is_string() && is_embedded) {
-    const auto& text = value.get_ref<const std::string&>();
-    for (size_t i = 0; i < text.size(); ++i)
-      colons += text[i] == ':' || (text[i] == 'u' && text.compare(i, 4, "u003") == 0);
-  } else if (value.is_structured()) {
-    for (const auto& item : value.items()) {
-      const std::string& key = item.key();
-      colons += colons_in_embedded_json(
-          item.value(), is_embedded || key.starts_with("tool") || key.starts_with("function"));
-    }
-  }
-  return colons;
-}
-
-void check_keys(int64_t keys) {
-  if (keys > kMostKeys)
-    fail_input("the body has more than {} keys. Send fewer messages or tools.", kMostKeys);
+int64_t count_keys(const Json& value) {
+  if (!value.is_structured()) return 0;
+  int64_t keys = value.is_object() ? std::ssize(value) : 0;
+  for (const Json& item : value) keys += count_keys(item);
+  return keys;
 }
 
 Json parse_body(const std::string& body) {
-  int64_t keys = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < body.size(); ++i) {
-    keys += body[i] == ':' && !in_string;
-    in_string ^= body[i] == '"';
-    i += body[i] == '\\';
-  }
-  check_keys(keys);
   Json json = parse_json(body, "the body");
-  check_keys(keys + colons_in_embedded_json(json));
   if (!json.is_object()) fail_input("the body is of type {}. Send a JSON object.", json.type_name());
+  int64_t keys = count_keys(json);
+  if (const auto tools = json.find("tools"); tools != json.end() && tools->is_string())
+    keys += count_keys(parse_json_or_null(tools->get_ref<const std::string&>()));
+  if (keys > kMostKeys)
+    fail_input("the body has more than {} keys. Send fewer messages or tools.", kMostKeys);
   return json;
 }
 

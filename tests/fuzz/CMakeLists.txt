@@ -12,9 +12,9 @@ add_executable(fuzz)
 set_target_properties(fuzz PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 file(GLOB targets CONFIGURE_DEPENDS *.cpp)
 target_sources(fuzz PRIVATE ${targets})
-foreach(folder core formats formats/megatron formats/torch text text/jinja text/jinja/builtins text/tokenizer
-               text/tokenizer/sentencepiece text/tokenizer/stages chat data/readers graph models checkpoints/program
-               train/checkpoint)
+foreach(folder core core/containers formats formats/megatron formats/torch text text/jinja text/jinja/builtins
+               text/tokenizer text/tokenizer/sentencepiece text/tokenizer/stages chat data/readers graph models
+               checkpoints/program train/checkpoint)
   file(GLOB sources CONFIGURE_DEPENDS ${root}/src/${folder}/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/version.cpp$")
   string(MAKE_C_IDENTIFIER ${folder} group)

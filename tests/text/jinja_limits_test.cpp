@@ -27,6 +27,25 @@ TEST(JinjaLimits, WorkInsideOneFilterOrFunctionCountsAsSteps) {
   }
 }
 
+TEST(JinjaLimits, LookingUpAKeyTakesFewStepsInADictOfAnySize) {
+  DictBuilder dict, variables;
+  for (int64_t i = 0; i < 20'000; ++i) dict.set(std::to_string(i), i);
+  dict.set(int64_t{1}, "one");
+  dict.set(0.0, "zero");
+  dict.set(Value(List{"a"}, Value::Flavor::tuple), "tuple");
+  dict.set("0", "first");
+  const Value built = dict.build();
+  variables.set("d", built);
+  const Template source(kSpendMost + std::string("{% for k in d %}{{ '' if k in d else k }}{% endfor %}"
+                                                 "{{ d['19999'] }} {{ d[1.0] }} {{ d[true] }} {{ d[-0.0] }} "
+                                                 "{{ d[('a',)] }} {{ d[d | first] }} {{ 'x' in d }}"),
+                        "chat.jinja");
+  EXPECT_EQ(source.render(variables, 0), "19999 one one zero tuple first False");
+  const Value without = built.with("5", Value());
+  EXPECT_FALSE(without.get("5").is_defined());
+  EXPECT_EQ(without.get("6").integer(), 6);
+}
+
 TEST(JinjaLimits, TheSourceAndATimeFormatAreBounded) {
   EXPECT_EQ(render(std::string(1 << 20, 'a')).size(), 1 << 20);
   EXPECT_THAT([] { render(std::string((1 << 20) + 1, 'a')); }, refuses_with("chat.jinja", "1 MiB"));

@@ -247,9 +247,6 @@ TEST(Tokenizer, WhatWouldGrowOrSearchWithoutBoundIsRefused) {
   const auto backtracking =
       load_small(R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "(a|aa)+$"}}})");
   EXPECT_THAT([&] { backtracking->encode(std::string(60, 'a') + "b", false); }, refuses_with("gave up"));
-  Json keys;
-  for (int i = 0; i < 1001; ++i) keys[std::to_string(i)] = 0;
-  EXPECT_THAT([&] { load_small(keys.dump()); }, refuses_with("tokenizer.json", "more than 1000 keys"));
   // The character that normalizing lengthens most.
   EXPECT_NO_THROW(load_small(R"({"normalizer": {"type": "NFKD"}})")
                       ->encode(replace_all(std::string(999, 'x'), "x", "\ufdfa"), false));

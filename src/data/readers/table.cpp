@@ -108,13 +108,15 @@ void TableHeader::resolve_defaults(std::string_view start, const RowKeys& keys) 
   };
   dialect_.is_padded = is_padded(span_.begin) && is_padded(span_.end);
 
-  std::map<std::string, int> uses;
+  std::map<std::string, int> uses, seen;
   for (const std::string& name : names_) ++uses[plain_name(name)];
   for (const std::string& name : names_) {
     const std::string plain = plain_name(name);
-    // With a space, a name used twice matches no key exactly, and is refused as ambiguous if it is read.
+    // A name used twice gets trailing spaces, so that it makes two keys and matches neither exactly. Reading
+    // it is then refused as ambiguous.
+    const char* spaces = uses[plain] == 1 ? "" : seen[name]++ == 0 ? " " : "  ";
     columns_.push_back(
-        {plain.empty() ? "" : name + (uses[plain] > 1 ? " " : ""),
+        {plain.empty() ? "" : name + spaces,
          starts_named_path(plain, keys) ||
              is_one_of(plain, {"history", "ids", "inputids", "instances", "tools", "functions"}),
          !is_one_of(plain, {"text", "content"})});
@@ -151,7 +153,6 @@ std::string TableHeader::fault_of(const CellRow& row, std::string_view text) con
 
 Json TableHeader::object_of(const std::vector<std::string>& cells) const {
   Json row = Json::object();
-  // Appended directly, because inserting would compare each key with all before it.
   auto& members = row.get_ref<Json::object_t&>();
   members.reserve(width());
   for (size_t i = 0; i < std::min(cells.size(), width()); ++i) {
@@ -165,7 +166,7 @@ Json TableHeader::object_of(const std::vector<std::string>& cells) const {
       if (value && !(is_message_list(*value) && find_any(value->front(), {"content", "value", "tool_calls"})))
         value.reset();
     }
-    members.emplace_back(column.key, value ? std::move(*value) : Json(cells[i]));
+    members.emplace(column.key, value ? std::move(*value) : Json(cells[i]));
   }
   return row;
 }

@@ -108,8 +108,7 @@ class Evaluator {
     const auto loop = std::make_shared<Loop>(paid_for(iterated(child(node, 1, scope))), admits);
     bool completed_a_pass = false;
     while (const auto item = loop->advance()) {
-      pass->variables.keys.clear();
-      pass->variables.values.clear();
+      pass->variables.clear();
       assign(node.children[0], *item, pass);
       pass->variables.set(kLoopName, Value(loop));
       const Flow flow = run(node.children[3], pass);

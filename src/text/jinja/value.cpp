@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/little_endian.h"
 #include "text/jinja/steps.h"
 
 namespace lathe::jinja {
@@ -16,31 +17,33 @@ int nest(int inner_depth) {
   return inner_depth + 1;
 }
 
-size_t index_of(const List& keys, const Value& key) {
-  constexpr int64_t kKeysPerStep = 8;
-  const int64_t index = std::find(keys.begin(), keys.end(), key) - keys.begin();
-  if (index >= kKeysPerStep) spend(index / kKeysPerStep);
-  return index;
+// Equal values hash alike, as 1, 1.0 and true do. Rare kinds of key, such as tuples, all share a hash.
+uint32_t hash_of(const Value& key) {
+  if (key.is_number()) return hash_key(bytes_of(key.number() + 0.0));  // the sum turns -0.0 into 0.0
+  if (!key.is_string()) return 0;
+  spend(key.shallow_cost());
+  return hash_key(key.string());
 }
 
 }  // namespace
 
 struct Value::Container {
-  List keys;  // empty in a list
-  List items;
+  DictBuilder entries;  // a list has values only
   int depth = 1;
   int64_t cost = 1;
 
-  Container(List dict_keys, List values) : keys(std::move(dict_keys)), items(std::move(values)) {
-    for (const List* part : {&keys, &items}) {
+  explicit Container(DictBuilder contents) : entries(std::move(contents)) {
+    for (const List* part : {&entries.keys_, &entries.values_}) {
       for (const Value& value : *part) {
         depth = std::max(depth, nest(value.depth()));
         cost += value.deep_cost();
       }
     }
-    if (items.size() > kMaxItems || cost > kMaxDeepCost) fail_input("a list or dict has grown too large");
-    spend(1 + std::ssize(items));
+    if (items().size() > kMaxItems || cost > kMaxDeepCost) fail_input("a list or dict has grown too large");
+    spend(1 + std::ssize(items()));
   }
+
+  const List& items() const { return entries.values_; }
 };
 
 Value::Value(std::string text, Flavor flavor) : kind_(Kind::string), flavor_(flavor) {
@@ -49,14 +52,18 @@ Value::Value(std::string text, Flavor flavor) : kind_(Kind::string), flavor_(fla
   spend(shallow_cost());
 }
 
-Value::Value(List items, Flavor flavor)
-    : kind_(Kind::list), flavor_(flavor), data_(std::make_shared<Container>(List(), std::move(items))) {}
+Value::Value(List items, Flavor flavor) : kind_(Kind::list), flavor_(flavor) {
+  DictBuilder contents;
+  contents.values_ = std::move(items);
+  data_ = std::make_shared<Container>(std::move(contents));
+}
 
 Value Value::dict(List keys, List values) {
-  Value dict;
-  dict.kind_ = Kind::dict;
-  dict.data_ = std::make_shared<Container>(std::move(keys), std::move(values));
-  return dict;
+  DictBuilder dict;
+  dict.keys_ = std::move(keys);
+  dict.values_ = std::move(values);
+  dict.index_new_keys();
+  return dict.build();
 }
 
 Value Value::undefined(const Value& name) {
@@ -72,7 +79,7 @@ bool Value::is_true() const {
     case Kind::real: return real_ != 0;
     case Kind::string: return !string().empty();
     case Kind::list:
-    case Kind::dict: return flavor_ == Flavor::generator || !container().items.empty();
+    case Kind::dict: return flavor_ == Flavor::generator || !container().items().empty();
     default: return kind_ == Kind::object;
   }
 }
@@ -105,17 +112,17 @@ const std::string& Value::string() const {
 
 const List& Value::list() const {
   if (!is_list()) fail_expected("a list");
-  return container().items;
+  return container().items();
 }
 
 const List& Value::keys() const {
   if (!is_dict()) fail_expected("a dict");
-  return container().keys;
+  return container().entries.keys_;
 }
 
 const List& Value::values() const {
   if (!is_dict()) fail_expected("a dict");
-  return container().items;
+  return container().items();
 }
 
 Object& Value::object() const {
@@ -126,25 +133,26 @@ Object& Value::object() const {
 const Value::Container& Value::container() const { return *static_cast<const Container*>(data_.get()); }
 
 Value Value::get(const Value& key) const {
-  if (!is_dict()) return undefined(key);
-  const size_t index = index_of(keys(), key);
-  return index < keys().size() ? values()[index] : undefined(key);
+  const Value* found = is_dict() ? container().entries.find(key) : nullptr;
+  return found != nullptr ? *found : undefined(key);
 }
 
 Value Value::with(const Value& key, const Value& value) const {
-  DictBuilder copy{keys(), values()};
+  if (!is_dict()) fail_expected("a dict");
+  DictBuilder copy = container().entries;
   if (value.is_defined()) {
     copy.set(key, value);
-  } else if (const auto index = static_cast<ptrdiff_t>(index_of(keys(), key)); index < std::ssize(keys())) {
-    copy.keys.erase(copy.keys.begin() + index);
-    copy.values.erase(copy.values.begin() + index);
+  } else if (const auto at = static_cast<ptrdiff_t>(copy.position_of(key)); at < std::ssize(keys())) {
+    copy.keys_.erase(copy.keys_.begin() + at);
+    copy.values_.erase(copy.values_.begin() + at);
+    return dict(std::move(copy.keys_), std::move(copy.values_));
   }
   return copy.build();
 }
 
 int64_t Value::shallow_cost() const {
   if (is_string()) return 1 + std::ssize(string()) / kBytesPerStep;
-  return is_list() || is_dict() ? 1 + std::ssize(container().items) : 1;
+  return is_list() || is_dict() ? 1 + std::ssize(container().items()) : 1;
 }
 
 int64_t Value::deep_cost() const { return is_list() || is_dict() ? container().cost : shallow_cost(); }
@@ -196,17 +204,45 @@ Object::Object(int depth) : depth_(nest(depth)) {}
 Value Object::call(Arguments&) { fail_input("a {} cannot be called", type_name()); }
 
 void DictBuilder::set(const Value& key, Value value) {
-  const size_t index = index_of(keys, key);
-  if (index == keys.size()) {
-    keys.push_back(key);
-    values.emplace_back();
+  const size_t position = position_of(key);
+  if (position == keys_.size()) {
+    keys_.push_back(key);
+    values_.emplace_back();
+    index_new_keys();
   }
-  values[index] = std::move(value);
+  values_[position] = std::move(value);
 }
 
 const Value* DictBuilder::find(const Value& key) const {
-  const size_t index = index_of(keys, key);
-  return index < keys.size() ? &values[index] : nullptr;
+  const size_t position = position_of(key);
+  return position < keys_.size() ? &values_[position] : nullptr;
+}
+
+void DictBuilder::clear() {
+  keys_.clear();
+  values_.clear();
+  index_ = {};
+}
+
+Value DictBuilder::build() {
+  Value dict;
+  dict.kind_ = Value::Kind::dict;
+  dict.data_ = std::make_shared<Value::Container>(std::move(*this));
+  return dict;
+}
+
+size_t DictBuilder::position_of(const Value& key) const {
+  const bool is_indexed = keys_.size() > KeyIndex::kFewKeys;
+  const auto matches = [&](size_t position) {
+    if (is_indexed) spend(1);  // for keys that share a hash
+    return keys_[position] == key;
+  };
+  return index_.find(
+      keys_.size(), [&] { return hash_of(key); }, matches);
+}
+
+void DictBuilder::index_new_keys() {
+  index_.extend(keys_.size(), [&](size_t position) { return hash_of(keys_[position]); });
 }
 
 void check_text_size(size_t bytes) {

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/containers/key_index.h"
+
 namespace lathe::jinja {
 
 // Limits that keep a faulty template from exhausting memory or the stack.
@@ -14,6 +16,7 @@ constexpr size_t kMaxTextBytes = size_t{64} << 20;
 constexpr size_t kMaxItems = 4'000'000;
 constexpr int kMaxValueDepth = 300;
 
+class DictBuilder;
 class Object;
 class Value;
 using List = std::vector<Value>;
@@ -79,6 +82,7 @@ class Value {
   [[noreturn]] void fail_expected(std::string_view expected) const;
 
  private:
+  friend class DictBuilder;
   struct Container;
   const Container& container() const;
 
@@ -118,14 +122,25 @@ class Object {
   int depth_;
 };
 
-// Collects a dict's entries. A key keeps its first place and its last value.
-struct DictBuilder {
-  List keys;
-  List values;
-
+// A dict that can be changed. A key that is set twice keeps its first position and its last value.
+class DictBuilder {
+ public:
   void set(const Value& key, Value value);
   const Value* find(const Value& key) const;
-  Value build() { return Value::dict(std::move(keys), std::move(values)); }
+  void clear();
+  // Leaves the builder empty.
+  Value build();
+
+ private:
+  friend class Value;
+
+  // keys_.size() if the key is absent.
+  size_t position_of(const Value& key) const;
+  void index_new_keys();
+
+  List keys_;
+  List values_;
+  KeyIndex index_;
 };
 
 bool operator==(const Value& a, const Value& b);

@@ -28,12 +28,7 @@ std::string merge_list(const Path& file) {
 
 std::string tokenizer_json_of(const Path& vocabulary, const Path& merges) {
   const std::string tokens(without_bom(read_small_file(vocabulary)));
-  Json ids;
-  try {
-    ids = parse_json(tokens, vocabulary.string());
-  } catch (const InputError&) {
-    // The message below is of more use.
-  }
+  const Json ids = parse_json_or_null(tokens);
   const auto end = ids.find("<|endoftext|>");
   if (end == ids.end() || !end->is_number_unsigned()) {
     fail_input(

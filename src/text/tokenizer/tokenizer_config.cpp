@@ -173,7 +173,7 @@ std::string TokenizerConfig::to_file() const {
     for (const auto& [role, token] : named_tokens) file.emplace(role, token.content);
     if (add_bos) file.emplace("add_bos_token", *add_bos);
   }
-  return file == before ? original : file.dump(2) + "\n";
+  return file == before ? original : to_indented(file);
 }
 
 }  // namespace lathe

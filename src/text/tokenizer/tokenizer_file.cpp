@@ -11,8 +11,6 @@ namespace {
 
 // Sequences of steps may nest, but real files stay under 10.
 constexpr size_t kMaxNesting = 50;
-// Of an object other than the vocabulary. Adding one searches them all.
-constexpr size_t kMaxKeys = 1000;
 
 // Receives nlohmann's SAX events.
 class Reader {
@@ -82,8 +80,6 @@ class Reader {
     if (part_ != Part::settings) fail_input("merge {} is not a pair of tokens", merges_.size() + 1);
     if (open_.empty()) return root_;
     if (++values_ > kMostJsonValues) fail_input("the JSON has more than {} values", kMostJsonValues);
-    if (open_.back()->is_object() && open_.back()->size() == kMaxKeys)
-      fail_input("an object other than model.vocab has more than {} keys", kMaxKeys);
     return open_.back()->is_array() ? open_.back()->emplace_back() : (*open_.back())[key_];
   }
 

@@ -281,7 +281,7 @@ std::string byte_tokenizer_json() {
                          "the byte tokenizer");
   for (int byte = 0; byte < 256; ++byte)
     file["model"]["vocab"][std::string(byte_level_spelling(byte))] = byte;
-  return file.dump(2) + "\n";
+  return to_indented(file);
 }
 
 }  // namespace lathe

@@ -85,7 +85,7 @@ std::string manifest_of(const Checkpoint& c) {
   manifest["shards"] = c.checksums;
   const std::string checksum = checksum_of(manifest);
   manifest["checksum"] = checksum;
-  return manifest.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
+  return to_indented(manifest, 1);
 }
 
 std::optional<Checkpoint> parse_manifest(const std::string& text, const Path& file) {

@@ -89,7 +89,7 @@ struct RunLog::State {
     std::ifstream earlier(metrics_path);
     std::string block;
     for (std::string line; std::getline(earlier, line);) {
-      const Json row = Json::parse(line, nullptr, false);
+      const Json row = parse_json_or_null(line);
       if (!is_kept(row, keep)) continue;
       if (row.contains("seconds") && row["seconds"].is_number()) time += row["seconds"].get<double>();
       show(row, time);
