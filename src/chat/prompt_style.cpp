@@ -5,9 +5,9 @@
 #include "core/ascii.h"
 #include "core/error.h"
 #include "core/json.h"
-#include "core/os/temporary_folder.h"
 #include "formats/repository_files.h"
 #include "text/text_file.h"
+#include "text/tokenizer/file_names.h"
 #include "text/tokenizer/plain_text.h"
 #include "text/utf8.h"
 
@@ -15,7 +15,6 @@ namespace lathe {
 namespace {
 
 constexpr std::string_view kMark = "{# lathe_prompt_style_v1 #}";
-constexpr const char* kTemplateFile = "chat_template.jinja";
 constexpr std::string_view kInstruction = "{instruction}", kInput = "{input}", kOutput = "{output}";
 constexpr size_t kLongestStyle = 1 << 20;
 
@@ -153,16 +152,15 @@ std::string alpaca_prompt(std::string_view instruction, std::string_view input) 
       input.empty() ? "" : fmt::format("### Input:\n{}\n\n", input));
 }
 
-// Through the files of a saved model, so that it is now what it will be when loaded again.
+// The tokenizer is loaded again from its new files, so that it behaves now as it will after saving.
 TextFormat with_prompt_style(const TextFormat& format, const std::string& style) {
   std::string source = source_of(style, format);
   if (!contains(source, kMark)) source += kMark;
-  const TemporaryFolder folder;
-  format.tokenizer->save(folder.path());
-  std::filesystem::remove_all(folder / "additional_chat_templates");
-  folder.write(kTemplateFile, source);
-  return {Tokenizer::load(folder.path()), ChatTemplate::with_tokens_of(folder.path(), source, style),
-          format.end_of_text};
+  FileSet files = format.tokenizer->files();
+  files.contents.erase(tokenizer_files::kToolTemplate);
+  files.contents[tokenizer_files::kChatTemplate] = source;
+  ChatTemplate chat = ChatTemplate::with_tokens_of(files, source, style);
+  return {Tokenizer::load(std::move(files)), std::move(chat), format.end_of_text};
 }
 
 bool has_prompt_style(const TextFormat& format) {
@@ -171,12 +169,12 @@ bool has_prompt_style(const TextFormat& format) {
 
 void save_prompt_style(const TextFormat& format, const Path& folder) {
   if (format.chat && has_prompt_style(format))
-    return write_file(folder / kTemplateFile, format.chat->source());
+    return write_file(folder / tokenizer_files::kChatTemplate, format.chat->source());
   if (const auto earlier = saved_prompt_style(folder)) std::filesystem::remove(*earlier);
 }
 
 std::optional<std::string> saved_prompt_style(const Path& folder) {
-  const Path file = folder / kTemplateFile;
+  const Path file = folder / tokenizer_files::kChatTemplate;
   return is_present(file) && contains(read_file(file), kMark) ? std::optional(file.string()) : std::nullopt;
 }
 

@@ -5,9 +5,9 @@
 #include "chat/answer_spans.h"
 #include "core/error.h"
 #include "core/json.h"
-#include "core/limits.h"
 #include "text/jinja/print.h"
 #include "text/jinja/template.h"
+#include "text/tokenizer/file_names.h"
 #include "text/tokenizer/tokenizer_config.h"
 
 namespace lathe {
@@ -170,26 +170,31 @@ struct ChatTemplate::State {
   }
 };
 
-std::optional<ChatTemplate> ChatTemplate::load(const Path& folder) {
-  const TokenizerConfig config = TokenizerConfig::read(folder);
+std::optional<ChatTemplate> ChatTemplate::load(const FileSet& files) {
+  const TokenizerConfig config = TokenizerConfig::read(files);
   const Json variables = tokens_of(config);
-  const bool in_files = std::filesystem::exists(folder / "chat_template.jinja");
-  const auto named = [&](const std::string& name, const Path& file) -> std::optional<BoundTemplate> {
-    if (in_files && std::filesystem::exists(file))
-      return BoundTemplate(read_small_file(file), variables, file.string());
+  const bool in_files = files.find(tokenizer_files::kChatTemplate) != nullptr;
+  const auto named = [&](const std::string& name, const char* file) -> std::optional<BoundTemplate> {
+    if (const std::string* source = in_files ? files.find(file) : nullptr)
+      return BoundTemplate(*source, variables, files.path_of(file));
     if (in_files || !config.chat_templates.contains(name)) return std::nullopt;
     return BoundTemplate(config.chat_templates.at(name), variables,
-                         (folder / "tokenizer_config.json").string() + " (chat_template)");
+                         files.path_of(tokenizer_files::kConfig) + " (chat_template)");
   };
-  std::optional<BoundTemplate> usual = named("default", folder / "chat_template.jinja");
+  std::optional<BoundTemplate> usual = named("default", tokenizer_files::kChatTemplate);
   if (!usual) return std::nullopt;
-  return ChatTemplate(
-      State{std::move(*usual), named("tool_use", folder / "additional_chat_templates/tool_use.jinja")});
+  return ChatTemplate(State{std::move(*usual), named("tool_use", tokenizer_files::kToolTemplate)});
 }
 
-ChatTemplate ChatTemplate::with_tokens_of(const Path& folder, const std::string& source,
+std::optional<ChatTemplate> ChatTemplate::load(const Path& folder) {
+  using namespace tokenizer_files;
+  return load(FileSet::read(
+      folder, {kModelConfig, kConfig, kSpecialTokens, kAddedTokens, kChatTemplate, kToolTemplate}));
+}
+
+ChatTemplate ChatTemplate::with_tokens_of(const FileSet& files, const std::string& source,
                                           const std::string& file_name) {
-  return {source, tokens_of(TokenizerConfig::read(folder)), file_name};
+  return {source, tokens_of(TokenizerConfig::read(files)), file_name};
 }
 
 ChatTemplate::ChatTemplate(State state) : state_(std::make_shared<State>(std::move(state))) {}

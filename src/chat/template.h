@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/json_fwd.h"
-#include "core/os/files.h"
+#include "core/os/file_set.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace lathe {
@@ -21,11 +21,12 @@ struct RenderedChat {
 // `messages` is an array of {role, content, ...}; `tools` is an array, or null.
 class ChatTemplate {
  public:
-  // From chat_template.jinja or tokenizer_config.json. Empty if the folder has no template.
+  // From chat_template.jinja or tokenizer_config.json. Empty if neither has a template.
+  static std::optional<ChatTemplate> load(const FileSet& files);
   static std::optional<ChatTemplate> load(const Path& folder);
 
-  // Another template, which may read the special tokens of the folder's tokenizer.
-  static ChatTemplate with_tokens_of(const Path& folder, const std::string& source,
+  // Another template, which may read the special tokens of the tokenizer in `files`.
+  static ChatTemplate with_tokens_of(const FileSet& files, const std::string& source,
                                      const std::string& file_name);
 
   // `variables` is an object of what the template may read besides the chat, such as bos_token.

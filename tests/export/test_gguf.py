@@ -198,6 +198,16 @@ def test_a_program_gives_the_same_file_as_its_folder(chatty, tmp_path):
     assert export(tmp_path / "model.lathe", tmp_path / chatty.name).read_bytes() == chatty.read_bytes()
 
 
+def test_tokenizers_need_no_temporary_folder(chatty, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "absent"))
+    program = tmp_path / "model.lathe"
+    lathe("export", model=chatty.parent, format="program", out=program)
+    assert export(program, tmp_path / chatty.name).read_bytes() == chatty.read_bytes()
+    flags = {"prompt": "a", "prompt_style": "alpaca", "temperature": 0, "max_new_tokens": 3}
+    from_folder = lathe("generate", model=chatty.parent, **flags)
+    assert lathe("generate", model=program, **flags).stdout == from_folder.stdout
+
+
 def test_a_model_without_a_tokenizer_takes_ids(tiny, tmp_path):
     bare = shutil.copytree(tiny("llama"), tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     assert settings_of(export(bare, tmp_path / "model.gguf"))["tokenizer.ggml.model"] == "no_vocab"

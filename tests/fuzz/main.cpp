@@ -3,8 +3,8 @@
 #include <fstream>
 #include <random>
 
-#include "core/os/temporary_folder.h"
 #include "fuzz/target.h"
+#include "support/temporary_folder.h"
 
 namespace lathe::fuzz {
 namespace {

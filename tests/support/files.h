@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "core/os/temporary_folder.h"
+#include "support/temporary_folder.h"
 
 namespace lathe {
 

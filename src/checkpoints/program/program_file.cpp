@@ -7,7 +7,7 @@
 #include "checkpoints/save.h"
 #include "core/error.h"
 #include "core/json.h"
-#include "core/os/temporary_folder.h"
+#include "core/limits.h"
 
 namespace lathe {
 namespace {
@@ -19,12 +19,11 @@ std::string tensor_of_file(const Path& name) { return "files/" + name.string(); 
 
 // A file is a tensor of whole words. Gives each one's length in bytes.
 Json add_tokenizer_files(const Tokenizer& tokenizer, std::vector<TensorToWrite>& tensors) {
-  const TemporaryFolder folder;
-  tokenizer.save(folder.path());
   Json lengths = Json::object();
   for (const Path& name : Tokenizer::file_names()) {
-    if (!std::filesystem::exists(folder / name)) continue;
-    std::string bytes = read_file(folder / name);
+    const std::string* file = tokenizer.files().find(name);
+    if (file == nullptr) continue;
+    std::string bytes = *file;
     lengths[name.string()] = bytes.size();
     bytes.resize(round_up(std::ssize(bytes), 4));
     tensors.push_back({tensor_of_file(name), DType::i32, {std::ssize(bytes) / 4}, [bytes](void* to) {
@@ -36,19 +35,21 @@ Json add_tokenizer_files(const Tokenizer& tokenizer, std::vector<TensorToWrite>&
 
 // Only the names that a tokenizer's files can have are taken, so the program chooses no path.
 void take_tokenizer(Model& model, const Config& lengths) {
-  std::optional<TemporaryFolder> folder;
+  FileSet files{model.name};
   for (const Path& name : Tokenizer::file_names()) {
     const auto entry = model.tensors.extract(tensor_of_file(name));
     if (!entry && !lengths.has(name)) continue;
     if (!entry ||
         round_up(std::min<int64_t>(lengths.index(name, 0), INT32_MAX), 4) != std::ssize(entry.mapped().bytes))
       lengths.refuse(name, "the tensor of that file has another length. Export the model again.");
-    if (!folder) folder.emplace();
-    folder->write(name, entry.mapped().bytes.substr(0, lengths.index(name, 0)));
+    if (lengths.index(name, 0) > kLargestSettingsFile)
+      lengths.refuse(name, "that is too large for a tokenizer's file. Export the model again.");
+    files.contents[name] = entry.mapped().bytes.substr(0, lengths.index(name, 0));
   }
-  if (!folder) return;
+  if (files.contents.empty()) return;
   try {
-    model.set_text(Tokenizer::load(folder->path()), ChatTemplate::load(folder->path()));
+    std::optional<ChatTemplate> chat = ChatTemplate::load(files);
+    model.set_text(Tokenizer::load(std::move(files)), std::move(chat));
   } catch (const InputError& error) {
     fail_input("{}: its tokenizer is damaged. Export the model again. {}", model.name, error.what());
   }

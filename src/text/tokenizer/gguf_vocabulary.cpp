@@ -4,8 +4,8 @@
 
 #include "core/error.h"
 #include "core/json.h"
-#include "core/os/temporary_folder.h"
 #include "core/progress.h"
+#include "text/tokenizer/file_names.h"
 #include "text/tokenizer/sentencepiece/fields.h"
 #include "text/tokenizer/stages/word_patterns.h"
 #include "text/tokenizer/tokenizer_file.h"
@@ -56,15 +56,17 @@ struct WordRule {
 class VocabularyReader {
  public:
   VocabularyReader(const Tokenizer& tokenizer, const std::string& model)
-      : tokenizer_(tokenizer), model_(model) {
-    tokenizer.save(folder_.path());
-    config_ = TokenizerConfig::read(folder_.path());
+      : tokenizer_(tokenizer),
+        files_(tokenizer.files()),
+        model_(model),
+        config_(TokenizerConfig::read(files_)) {
     result_.tokens.resize(tokenizer.size());
   }
 
   GgufVocabulary read() {
-    const bool is_json = std::filesystem::exists(folder_ / "tokenizer.json");
-    const std::string file = read_file(folder_ / (is_json ? "tokenizer.json" : "tokenizer.model"));
+    const bool is_json = files_.find(tokenizer_files::kJson) != nullptr;
+    const std::string& file =
+        files_.contents.at(is_json ? tokenizer_files::kJson : tokenizer_files::kSentencePiece);
     parts_ = (is_json ? read_tokenizer_json : read_sentencepiece)(file, model_, config_);
     for (TokenId id = 0; id < parts_.vocabulary->size(); ++id) {
       const std::string spelling(parts_.vocabulary->token(id));
@@ -176,18 +178,19 @@ class VocabularyReader {
   }
 
   void read_chat_templates() {
-    if (!std::filesystem::exists(folder_ / "chat_template.jinja")) {
+    const std::string* usual = files_.find(tokenizer_files::kChatTemplate);
+    if (usual == nullptr) {
       result_.chat_templates = config_.chat_templates;
       return;
     }
-    result_.chat_templates["default"] = read_file(folder_ / "chat_template.jinja");
-    if (const Path file = folder_ / "additional_chat_templates/tool_use.jinja"; std::filesystem::exists(file))
-      result_.chat_templates["tool_use"] = read_file(file);
+    result_.chat_templates["default"] = *usual;
+    if (const std::string* with_tools = files_.find(tokenizer_files::kToolTemplate))
+      result_.chat_templates["tool_use"] = *with_tools;
   }
 
   const Tokenizer& tokenizer_;
+  const FileSet& files_;
   const std::string& model_;
-  const TemporaryFolder folder_;
   TokenizerConfig config_;
   TokenizerParts parts_;
   GgufVocabulary result_;

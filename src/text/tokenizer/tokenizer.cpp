@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/limits.h"
+#include "text/tokenizer/file_names.h"
 #include "text/tokenizer/merge_files.h"
 #include "text/tokenizer/stages/rewriters.h"
 #include "text/tokenizer/tokenizer_parts.h"
@@ -12,16 +13,6 @@
 
 namespace lathe {
 namespace {
-
-using Files = std::map<Path, std::string>;  // contents, by path within a folder
-
-constexpr const char* kJsonName = "tokenizer.json";
-constexpr const char* kSentencePieceName = "tokenizer.model";
-
-// What save() carries over besides the tokenizer and its config.
-constexpr const char* kCompanionFiles[] = {"special_tokens_map.json", "added_tokens.json",
-                                           "chat_template.jinja", "additional_chat_templates/tool_use.jinja",
-                                           kSentencePieceName};
 
 // For a tokenizer.json that comes with no config.
 constexpr const char* kUsualEndTokens[] = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"};
@@ -33,7 +24,7 @@ std::vector<AddedToken> sorted_by_id(std::vector<AddedToken> tokens) {
 
 class StagedTokenizer : public Tokenizer {
  public:
-  StagedTokenizer(TokenizerParts parts, TokenizerConfig config, Files files, const std::string& file_name)
+  StagedTokenizer(TokenizerParts parts, TokenizerConfig config, FileSet files, const std::string& file_name)
       : parts_(std::move(parts)), files_(std::move(files)), size_(parts_.vocabulary->size()) {
     add_listed_tokens(config);
     for (const char* content : kUsualEndTokens) {
@@ -57,7 +48,7 @@ class StagedTokenizer : public Tokenizer {
       }
     }
     chain_stages(config.split_special_tokens);
-    files_["tokenizer_config.json"] = config.to_file();
+    files_.contents[tokenizer_files::kConfig] = config.to_file();
   }
 
   Encoding encode(std::string_view text, bool add_special) const override {
@@ -101,15 +92,7 @@ class StagedTokenizer : public Tokenizer {
   std::optional<TokenId> bos() const override { return bos_; }
   std::optional<TokenId> eos() const override { return eos_; }
 
-  void save(const Path& folder) const override {
-    for (const Path& name : file_names()) {
-      if (!files_.contains(name)) std::filesystem::remove(folder / name);
-    }
-    for (const auto& [name, bytes] : files_) {
-      make_folder((folder / name).parent_path());
-      write_file(folder / name, bytes);
-    }
-  }
+  const FileSet& files() const override { return files_; }
 
  private:
   std::optional<TokenId> id_of_token(std::string_view token) const {
@@ -164,7 +147,7 @@ class StagedTokenizer : public Tokenizer {
   }
 
   TokenizerParts parts_;
-  Files files_;
+  FileSet files_;
   StageList stages_;
   std::map<TokenId, AddedToken> added_;
   std::map<std::string, TokenId, std::less<>> added_ids_;
@@ -173,52 +156,64 @@ class StagedTokenizer : public Tokenizer {
   std::optional<TokenId> eos_;
 };
 
-std::shared_ptr<const Tokenizer> assemble(std::string bytes, const Path& file, TokenizerConfig config,
-                                          Files files) {
+// `bytes` are those of `file`, in either format, and `files` are the others.
+std::shared_ptr<const Tokenizer> assemble(std::string bytes, const Path& file, FileSet files) {
+  TokenizerConfig config = TokenizerConfig::read(files);
+  files.contents.erase(tokenizer_files::kModelConfig);
   const bool is_json = file.extension() == ".json" || without_bom(bytes).starts_with('{');
   TokenizerParts parts = (is_json ? read_tokenizer_json : read_sentencepiece)(bytes, file.string(), config);
-  files[is_json ? kJsonName : kSentencePieceName] = std::move(bytes);
+  files.contents[is_json ? tokenizer_files::kJson : tokenizer_files::kSentencePiece] = std::move(bytes);
   return std::make_shared<StagedTokenizer>(std::move(parts), std::move(config), std::move(files),
                                            file.string());
-}
-
-Path tokenizer_file_in(const Path& folder) {
-  for (const char* name : {kJsonName, kSentencePieceName}) {
-    if (std::filesystem::exists(folder / name)) return folder / name;
-  }
-  fail_input("{}: has neither {} nor {}. Copy one in from the model it was made from.", folder.string(),
-             kJsonName, kSentencePieceName);
 }
 
 }  // namespace
 
 std::shared_ptr<const Tokenizer> Tokenizer::load(const Path& path) {
+  std::vector<Path> names = file_names();
+  names.emplace_back(tokenizer_files::kModelConfig);
   std::error_code unreadable;  // reading reports that
-  const Path file = std::filesystem::is_directory(path, unreadable) ? tokenizer_file_in(path) : path;
-  std::string bytes = read_small_file(file);
+  if (std::filesystem::is_directory(path, unreadable)) return load(FileSet::read(path, names));
+  std::string bytes = read_small_file(path);
   // The files beside it describe a tokenizer only if it has one of the standard names.
-  if (file.filename() != kJsonName && file.filename() != kSentencePieceName)
-    return assemble(std::move(bytes), file, {}, {});
-  const Path folder = file.parent_path();
-  Files files;
-  for (const char* name : kCompanionFiles) {
-    if (std::filesystem::exists(folder / name)) files[name] = read_small_file(folder / name);
+  if (path.filename() != tokenizer_files::kJson && path.filename() != tokenizer_files::kSentencePiece)
+    names.clear();
+  std::erase(names, Path(tokenizer_files::kJson));  // it is either `path` or not the one asked for
+  return assemble(std::move(bytes), path, FileSet::read(path.parent_path(), names));
+}
+
+std::shared_ptr<const Tokenizer> Tokenizer::load(FileSet files) {
+  using tokenizer_files::kJson, tokenizer_files::kSentencePiece;
+  const bool has_json = files.find(kJson) != nullptr;
+  const char* name = has_json ? kJson : kSentencePiece;
+  if (!files.find(name)) {
+    fail_input("{}: has neither {} nor {}. Copy one in from the model it was made from.",
+               files.origin.string(), kJson, kSentencePiece);
   }
-  return assemble(std::move(bytes), file, TokenizerConfig::read(folder), std::move(files));
+  // A tokenizer.model that holds JSON is saved under both names, so it has to stay in the set.
+  std::string bytes = has_json ? std::move(files.contents[name]) : files.contents[name];
+  const Path file = files.path_of(name);
+  return assemble(std::move(bytes), file, std::move(files));
+}
+
+void Tokenizer::save(const Path& folder) const {
+  for (const Path& name : file_names()) {
+    if (!files().find(name)) std::filesystem::remove(folder / name);
+  }
+  files().write(folder);
 }
 
 std::vector<Path> Tokenizer::file_names() {
-  std::vector<Path> names{kJsonName, "tokenizer_config.json"};
-  names.insert(names.end(), std::begin(kCompanionFiles), std::end(kCompanionFiles));
-  return names;
+  using namespace tokenizer_files;
+  return {kJson, kConfig, kSpecialTokens, kAddedTokens, kChatTemplate, kToolTemplate, kSentencePiece};
 }
 
 std::shared_ptr<const Tokenizer> Tokenizer::bytes() {
-  return assemble(byte_tokenizer_json(), kJsonName, {}, {});
+  return assemble(byte_tokenizer_json(), tokenizer_files::kJson, {});
 }
 
 std::shared_ptr<const Tokenizer> load_merge_files(const Path& vocabulary, const Path& merges) {
-  return assemble(tokenizer_json_of(vocabulary, merges), vocabulary, {}, {});
+  return assemble(tokenizer_json_of(vocabulary, merges), vocabulary, {});
 }
 
 std::string Tokenizer::decode(std::span<const TokenId> ids) const {

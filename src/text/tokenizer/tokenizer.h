@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/os/files.h"
+#include "core/os/file_set.h"
 #include "core/token_id.h"
 
 namespace lathe {
@@ -29,6 +29,8 @@ class Tokenizer {
  public:
   // `path` is a model folder, a tokenizer.json or a SentencePiece model.
   static std::shared_ptr<const Tokenizer> load(const Path& path);
+  // From tokenizer.json or tokenizer.model, and the files that go with it.
+  static std::shared_ptr<const Tokenizer> load(FileSet files);
   // One token for each byte, then an end-of-text token.
   static std::shared_ptr<const Tokenizer> bytes();
 
@@ -48,9 +50,10 @@ class Tokenizer {
   virtual std::optional<TokenId> bos() const = 0;
   virtual std::optional<TokenId> eos() const = 0;
 
-  // Writes the files from which transformers, and load(), get this tokenizer and its chat template back.
-  // Those of another tokenizer are removed, or they would be loaded in this one's place.
-  virtual void save(const Path& folder) const = 0;
+  // The files from which transformers, and load(), get this tokenizer and its chat template back.
+  virtual const FileSet& files() const = 0;
+  // Writes files(). Those of another tokenizer are removed, or they would be loaded in this one's place.
+  void save(const Path& folder) const;
   // Every file that save() may write or remove.
   static std::vector<Path> file_names();
 

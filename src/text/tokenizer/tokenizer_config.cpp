@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "text/tokenizer/file_names.h"
 
 namespace lathe {
 namespace {
@@ -15,12 +16,13 @@ constexpr std::string_view kClassNames[] = {"PreTrainedTokenizerFast", "GPT2Toke
 
 // Calls use(object) if the file exists, and blames the file for a value of the wrong type.
 template <class Use>
-void with_file(const Path& path, const Use& use) {
-  if (!std::filesystem::exists(path)) return;
+void with_file(const FileSet& files, const char* name, const Use& use) {
+  const std::string* text = files.find(name);
+  if (text == nullptr) return;
   try {
-    use(read_json_object(path));
+    use(parse_json_object(*text, files.path_of(name)));
   } catch (const Json::exception& error) {
-    fail_input("{}: a setting is missing or of the wrong type: {}", path.string(), error.what());
+    fail_input("{}: a setting is missing or of the wrong type: {}", files.path_of(name), error.what());
   }
 }
 
@@ -132,25 +134,25 @@ AddedToken parse_added_token(const Json& entry) {
           .single_word = entry.value("single_word", false)};
 }
 
-TokenizerConfig TokenizerConfig::read(const Path& folder) {
+TokenizerConfig TokenizerConfig::read(const FileSet& files) {
   TokenizerConfig config;
   std::optional<std::string> declared;
   std::string model_type;
-  with_file(folder / "config.json", [&](const Json& file) {
+  with_file(files, tokenizer_files::kModelConfig, [&](const Json& file) {
     declared = setting<std::string>(file, "tokenizer_class");
     model_type = setting<std::string>(file, "model_type").value_or("");
   });
   config.set_class(choose_class(declared, model_type));
-  with_file(folder / "tokenizer_config.json", [&](const Json& file) {
-    config.original = read_file(folder / "tokenizer_config.json");
+  with_file(files, tokenizer_files::kConfig, [&](const Json& file) {
+    config.original = *files.find(tokenizer_files::kConfig);
     if (const auto own = setting<std::string>(file, "tokenizer_class")) declared = own;
     config.set_class(choose_class(declared, model_type));
     read_settings(file, config);
   });
   if (!config.lists_all_added_tokens) {
-    with_file(folder / "special_tokens_map.json",
+    with_file(files, tokenizer_files::kSpecialTokens,
               [&](const Json& file) { read_special_tokens(file, config); });
-    with_file(folder / "added_tokens.json", [&](const Json& file) { read_token_ids(file, config); });
+    with_file(files, tokenizer_files::kAddedTokens, [&](const Json& file) { read_token_ids(file, config); });
   }
   return config;
 }
@@ -164,7 +166,7 @@ void TokenizerConfig::set_class(TokenizerClass chosen) {
 }
 
 std::string TokenizerConfig::to_file() const {
-  const Json before = original.empty() ? Json::object() : parse_json(original, "tokenizer_config.json");
+  const Json before = original.empty() ? Json::object() : parse_json(original, tokenizer_files::kConfig);
   Json file = before;
   const auto declared = setting<std::string>(file, "tokenizer_class");
   if (!declared || class_named(*declared) != kind)

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/json_fwd.h"
-#include "core/os/files.h"
+#include "core/os/file_set.h"
 #include "text/tokenizer/stages/splitters.h"
 
 namespace lathe {
@@ -19,7 +19,7 @@ enum class TokenizerClass { generic, gpt2, llama, qwen2 };
 // What the files beside a tokenizer say about it, read as transformers' AutoTokenizer reads them.
 struct TokenizerConfig {
   // Reads tokenizer_config.json, special_tokens_map.json, added_tokens.json and config.json, where present.
-  static TokenizerConfig read(const Path& folder);
+  static TokenizerConfig read(const FileSet& files);
 
   // Also swaps the old class's default tokens for the new one's.
   void set_class(TokenizerClass chosen);
