@@ -1,56 +1,32 @@
 #include "hub/http.h"
 
 #include <curl/curl.h>
-#include <dlfcn.h>
 
 #include <cmath>
 #include <exception>
 
 #include "core/ascii.h"
 #include "core/error.h"
+#include "core/os/shared_library.h"
 
 namespace lathe {
 namespace {
 
 // Linking libcurl and the thirty libraries behind it would add about 5 ms to every start of the program.
-class Curl {
-  static void* open() {
-    for (const char* name : {"libcurl.so.4", "libcurl-gnutls.so.4"}) {
-      if (void* library = ::dlopen(name, RTLD_LAZY | RTLD_LOCAL)) return library;
-    }
-    fail("downloads need libcurl ({}). Install libcurl4, or set HF_HUB_OFFLINE=1.", ::dlerror());
-  }
-
-  template <class Function>
-  Function* find(const char* name) const {
-    void* address = ::dlsym(library_, name);
-    if (address == nullptr) fail("libcurl lacks {}. Install libcurl4.", name);
-    return reinterpret_cast<Function*>(address);
-  }
-
-  void* library_ = open();
-
- public:
-  Curl() { find<decltype(curl_global_init)>("curl_global_init")(CURL_GLOBAL_DEFAULT); }
-
-  template <class Function>
-  using Pointer = Function* const;
-  Pointer<decltype(curl_easy_init)> init = find<decltype(curl_easy_init)>("curl_easy_init");
-  Pointer<decltype(curl_easy_cleanup)> cleanup = find<decltype(curl_easy_cleanup)>("curl_easy_cleanup");
-  Pointer<decltype(curl_easy_reset)> reset = find<decltype(curl_easy_reset)>("curl_easy_reset");
-  Pointer<decltype(curl_easy_setopt)> set = find<decltype(curl_easy_setopt)>("curl_easy_setopt");
-  Pointer<decltype(curl_easy_getinfo)> get = find<decltype(curl_easy_getinfo)>("curl_easy_getinfo");
-  Pointer<decltype(curl_easy_perform)> perform = find<decltype(curl_easy_perform)>("curl_easy_perform");
-  Pointer<decltype(curl_easy_strerror)> explain = find<decltype(curl_easy_strerror)>("curl_easy_strerror");
-  Pointer<decltype(curl_slist_append)> append = find<decltype(curl_slist_append)>("curl_slist_append");
-  Pointer<decltype(curl_slist_free_all)> free_list =
-      find<decltype(curl_slist_free_all)>("curl_slist_free_all");
-};
-
-const Curl& curl() {
-  static const Curl library;
+SharedLibrary load_curl() {
+  SharedLibrary library(std::vector<std::string>{"libcurl.so.4", "libcurl-gnutls.so.4"});
+  if (!library.is_loaded())
+    fail("downloads need libcurl ({}). Install libcurl4, or set HF_HUB_OFFLINE=1.", library.failure());
+  library.require<decltype(curl_global_init)>("curl_global_init")(CURL_GLOBAL_DEFAULT);
   return library;
 }
+
+const SharedLibrary& curl() {
+  static const SharedLibrary library = load_curl();
+  return library;
+}
+
+#define LATHE_CURL(name) LATHE_IMPORT(curl(), curl_##name)
 
 struct Exchange {
   const HttpRequest& request;
@@ -95,14 +71,15 @@ std::optional<int64_t> HttpReply::number(const std::string& name) const {
 
 HttpReply HttpClient::send(const HttpRequest& request) {
   constexpr long kReceiveBuffer = 512 << 10;
-  if (!handle_) handle_.reset(curl().init(), curl().cleanup);
+  if (!handle_) handle_.reset(LATHE_CURL(easy_init)(), LATHE_CURL(easy_cleanup));
   if (!handle_) fail("libcurl could not start");
   CURL* handle = handle_.get();
-  const auto set = [&](CURLoption option, auto value) { curl().set(handle, option, value); };
+  const auto set_option = LATHE_CURL(easy_setopt);
+  const auto set = [&](CURLoption option, auto value) { set_option(handle, option, value); };
 
-  std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(nullptr, curl().free_list);
+  std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(nullptr, LATHE_CURL(slist_free_all));
   for (const std::string& header : request.headers)
-    headers.reset(curl().append(headers.release(), header.c_str()));
+    headers.reset(LATHE_CURL(slist_append)(headers.release(), header.c_str()));
   Exchange exchange{request};
   const auto milliseconds = static_cast<long>(std::ceil(request.timeout * 1000));
   set(CURLOPT_URL, request.url.c_str());
@@ -124,12 +101,12 @@ HttpReply HttpClient::send(const HttpRequest& request) {
     set(CURLOPT_TIMEOUT_MS, milliseconds);
   }
 
-  const CURLcode code = curl().perform(handle);
+  const CURLcode code = LATHE_CURL(easy_perform)(handle);
   char* redirect = nullptr;
-  curl().get(handle, CURLINFO_REDIRECT_URL, &redirect);
+  LATHE_CURL(easy_getinfo)(handle, CURLINFO_REDIRECT_URL, &redirect);
   if (redirect) exchange.reply.redirect = redirect;
-  if (code != CURLE_OK) exchange.reply.failure = curl().explain(code);
-  curl().reset(handle);
+  if (code != CURLE_OK) exchange.reply.failure = LATHE_CURL(easy_strerror)(code);
+  LATHE_CURL(easy_reset)(handle);
   if (exchange.thrown) std::rethrow_exception(exchange.thrown);
   return std::move(exchange.reply);
 }

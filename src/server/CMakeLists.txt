@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(lathe_server STATIC)
 lathe_add_sources(lathe_server ${sources})
-target_link_libraries(lathe_server PUBLIC lathe_generate ${CMAKE_DL_LIBS})
+target_link_libraries(lathe_server PUBLIC lathe_generate)
 
 # Linking cpp-httplib and OpenSSL behind it would add about 4 ms to every start of the program, so what uses
 # them is a module, which http.cpp loads from lib/.

@@ -1,19 +1,17 @@
 #include "server/http.h"
 
-#include <dlfcn.h>
-
 #include "core/error.h"
+#include "core/os/shared_library.h"
 
 namespace lathe::server {
 
 std::unique_ptr<Listener> make_listener() {
-  void* module = ::dlopen("liblathe_http.so", RTLD_NOW | RTLD_LOCAL);
-  void* entry = module ? ::dlsym(module, "lathe_new_listener") : nullptr;
-  if (entry == nullptr) {
+  const SharedLibrary module({"liblathe_http.so"}, SharedLibrary::Binding::now);
+  if (!module.is_loaded()) {
     fail("serving needs cpp-httplib, and the build's lib/liblathe_http.so beside the program ({}).",
-         ::dlerror());
+         module.failure());
   }
-  return std::unique_ptr<Listener>(reinterpret_cast<decltype(&lathe_new_listener)>(entry)());
+  return std::unique_ptr<Listener>(module.require<decltype(lathe_new_listener)>("lathe_new_listener")());
 }
 
 }  // namespace lathe::server

@@ -12,7 +12,6 @@ else()
   list(FILTER sources EXCLUDE REGEX "onednn.cpp$")
 endif()
 lathe_add_sources(lathe_backends ${sources})
-target_link_libraries(lathe_backends PUBLIC ${CMAKE_DL_LIBS})
 
 # The sources in simd/ are compiled once for each instruction set, and chosen among at run time.
 function(lathe_vector_kernels name lanes sources)

@@ -25,7 +25,7 @@ target_include_directories(lathe_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_D
 set_target_properties(lathe_cuda_host PROPERTIES ALL_KERNELS "${all_kernels}")
 
 add_library(lathe_cuda STATIC ${CMAKE_CURRENT_BINARY_DIR}/kernels.cu vendor/library.cpp vendor/cublaslt.cpp)
-target_link_libraries(lathe_cuda PRIVATE lathe_cuda_host CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_libraries(lathe_cuda PRIVATE lathe_cuda_host CUDA::cudart_static)
 set_property(SOURCE vendor/library.cpp PROPERTY COMPILE_DEFINITIONS LATHE_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
 target_link_libraries(lathe_backends PRIVATE lathe_cuda)
 

@@ -1,6 +1,5 @@
 #include "backends/cpu/matmul/onednn.h"
 
-#include <dlfcn.h>
 #include <oneapi/dnnl/dnnl.h>
 
 #include <array>
@@ -10,21 +9,18 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/os/shared_library.h"
 
 namespace lathe::cpu {
 namespace {
 
 // Opened on demand: linking its 40 MB would slow every start, on machines that never use it too.
-void* library() {
-  static void* const handle = ::dlopen("libdnnl.so.2", RTLD_LAZY | RTLD_LOCAL);
-  return handle;
+const SharedLibrary& onednn() {
+  static const SharedLibrary library({"libdnnl.so.2"});
+  return library;
 }
 
-#define LATHE_DNNL(name)                                                                         \
-  [] {                                                                                           \
-    static const auto function = reinterpret_cast<decltype(&(name))>(::dlsym(library(), #name)); \
-    return function;                                                                             \
-  }()
+#define LATHE_DNNL(name) LATHE_IMPORT(onednn(), name)
 
 void check(dnnl_status_t status) {
   if (status != dnnl_success)
@@ -53,8 +49,8 @@ class SingleThreaded {
 
  private:
   struct Functions {
-    int (*get)() = reinterpret_cast<int (*)()>(::dlsym(library(), "omp_get_max_threads"));
-    void (*set)(int) = reinterpret_cast<void (*)(int)>(::dlsym(library(), "omp_set_num_threads"));
+    int (*get)() = onednn().find<int()>("omp_get_max_threads");
+    void (*set)(int) = onednn().find<void(int)>("omp_set_num_threads");
   };
   static const Functions& openmp() {
     static const Functions functions;
@@ -195,7 +191,7 @@ class OneDnn final : public MatmulLibrary {
 }  // namespace
 
 std::unique_ptr<MatmulLibrary> open_onednn(const VectorKernels& simd, int threads) {
-  return library() ? std::make_unique<OneDnn>(simd, threads) : nullptr;
+  return onednn().is_loaded() ? std::make_unique<OneDnn>(simd, threads) : nullptr;
 }
 
 }  // namespace lathe::cpu
