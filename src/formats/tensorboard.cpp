@@ -1,5 +1,7 @@
 #include "formats/tensorboard.h"
 
+#include <protozero/pbf_writer.hpp>
+
 #include <array>
 
 #include "core/error.h"
@@ -12,18 +14,6 @@ namespace {
 constexpr int kWallTime = 1, kStep = 2, kFileVersion = 3, kSummary = 5, kSessionLog = 7;
 constexpr int kSummaryValue = 1, kTag = 1, kSimpleValue = 2;
 constexpr int kSessionStatus = 1, kSessionStart = 1;
-
-enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kSized = 2, kFixed32 = 5 };
-
-std::string varint(uint64_t value) {
-  std::string bytes;
-  for (; value >= 0x80; value >>= 7) bytes += static_cast<char>(value | 0x80);
-  return bytes + static_cast<char>(value);
-}
-
-std::string field(int number, WireType type, const std::string& bytes) {
-  return varint(number << 3 | type) + (type == kSized ? varint(bytes.size()) : "") + bytes;
-}
 
 constexpr auto kCrcTable = [] {
   std::array<uint32_t, 256> table{};
@@ -45,26 +35,33 @@ std::string with_checksum(const std::string& bytes) {
 
 EventFile::EventFile(Path path, double time) : path_(std::move(path)), file_(path_, std::ios::binary) {
   if (!file_) fail_input("{}: cannot write there. Choose another folder for TensorBoard.", path_.string());
-  add_event(0, time, field(kFileVersion, kSized, "brain.Event:2"));
-  add_event(0, time, field(kSessionLog, kSized, field(kSessionStatus, kVarint, varint(kSessionStart))));
+  add_event(0, time, kFileVersion, "brain.Event:2");
+  std::string session;
+  protozero::pbf_writer(session).add_enum(kSessionStatus, kSessionStart);
+  add_event(0, time, kSessionLog, session);
 }
 
 void EventFile::add(int64_t step, double time, const std::vector<std::pair<std::string, float>>& scalars) {
   std::string summary;
-  for (const auto& [tag, value] : scalars) {
-    summary += field(kSummaryValue, kSized,
-                     field(kTag, kSized, tag) + field(kSimpleValue, kFixed32, bytes_of(value)));
+  protozero::pbf_writer values(summary);
+  for (const auto& [tag, scalar] : scalars) {
+    protozero::pbf_writer value(values, kSummaryValue);
+    value.add_string(kTag, tag);
+    value.add_float(kSimpleValue, scalar);
   }
-  add_event(step, time, field(kSummary, kSized, summary));
+  add_event(step, time, kSummary, summary);
 }
 
 void EventFile::flush() {
   if (!file_.flush()) fail("{}: cannot write. Is the disk full?", path_.string());
 }
 
-void EventFile::add_event(int64_t step, double time, const std::string& content) {
-  const std::string event =
-      field(kWallTime, kFixed64, bytes_of(time)) + field(kStep, kVarint, varint(step)) + content;
+void EventFile::add_event(int64_t step, double time, int field, const std::string& content) {
+  std::string event;
+  protozero::pbf_writer writer(event);
+  writer.add_double(kWallTime, time);
+  writer.add_int64(kStep, step);
+  writer.add_bytes(field, content);
   file_ << with_checksum(bytes_of<uint64_t>(event.size())) << with_checksum(event);
 }
 

@@ -20,7 +20,8 @@ class EventFile {
   void flush();
 
  private:
-  void add_event(int64_t step, double time, const std::string& content);
+  // `content` goes into the Event message's field with that number.
+  void add_event(int64_t step, double time, int field, const std::string& content);
 
   Path path_;
   std::ofstream file_;

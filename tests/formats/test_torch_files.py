@@ -100,6 +100,17 @@ def test_zip64(folder, tensors, monkeypatch):
     assert_holds(folder, tensors)
 
 
+def test_entries_may_lie_past_4_gib(folder, tensors):
+    torch.save(tensors, folder / "small.bin")
+    with zipfile.ZipFile(folder / "small.bin") as small, (folder / "pytorch_model.bin").open("wb") as file:
+        file.write(b"PK\3\4")
+        file.seek(2**32 + 64)  # a hole, which takes no room on the disk
+        with zipfile.ZipFile(file, "w") as archive:
+            for name in small.namelist():
+                archive.writestr(name, small.read(name))
+    assert_holds(folder, tensors)
+
+
 def test_shards_stay_inside_the_folder(folder, tensors):
     shard_of = {name: f"pytorch_model-{index % 2}.bin" for index, name in enumerate(tensors)}
     for shard in set(shard_of.values()):
@@ -154,6 +165,17 @@ def with_first_storage(change):
     return lambda path: repack(path, lambda name, data: change(data) if name == "data/0" else data)
 
 
+def overwriting(signature, offset, data):
+    """Overwrites a field of the first ZIP record with that signature."""
+
+    def spoil(path):
+        whole = path.read_bytes()
+        at = whole.index(signature) + offset
+        path.write_bytes(whole[:at] + data + whole[at + len(data) :])
+
+    return spoil
+
+
 def cut_stream(path):
     torch.save(torch.load(path), path, _use_new_zipfile_serialization=False)
     path.write_bytes(path.read_bytes()[:-1])
@@ -161,6 +183,9 @@ def cut_stream(path):
 
 DAMAGE = {
     "cut": (lambda path: path.write_bytes(path.read_bytes()[:-200]), "incomplete"),
+    "cut-end-record": (lambda path: path.write_bytes(path.read_bytes()[:-1]), "incomplete"),
+    "entry-size": (overwriting(b"PK\1\2", 20, b"\0\0\0\x7f" * 2), "ZIP directory does not fit"),
+    "entry-offset": (overwriting(b"PK\1\2", 42, b"\1"), "ZIP directory does not fit"),
     "cut-stream": (cut_stream, "incomplete"),
     "empty": (lambda path: path.write_text(""), "torch.save()"),
     "pointer": (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),

@@ -26,11 +26,13 @@ std::string zip_of(const std::string& pickle, const std::string& storage, bool w
   const uint64_t start = archive.size(), end = start + directory.size();
   archive += directory;
   if (wide) {
-    archive += "PK\6\6" + zeros(28) + bytes_of<uint64_t>(2) + zeros(8) + bytes_of(start);
-    archive += "PK\6\7" + zeros(4) + bytes_of(end) + zeros(4);
+    const std::string count = bytes_of<uint64_t>(2);
+    archive += "PK\6\6" + zeros(20) + count + count + bytes_of(end - start) + bytes_of(start);
+    archive += "PK\6\7" + zeros(4) + bytes_of(end) + bytes_of<uint32_t>(1);
   }
-  return archive + "PK\5\6" + zeros(6) + bytes_of<uint16_t>(2) + zeros(4) + bytes_of<uint32_t>(start) +
-         zeros(2);
+  const std::string count = bytes_of<uint16_t>(2);
+  return archive + "PK\5\6" + zeros(4) + count + count + bytes_of<uint32_t>(end - start) +
+         bytes_of<uint32_t>(start) + zeros(2);
 }
 
 std::string stream_of(const std::string& pickle, const std::string& storage) {
@@ -57,14 +59,14 @@ std::vector<Parts> pickle_seeds() {
            "ctorch\nFloatStorage\n" + text("0") + text("cpu") + "K\14tQ" + view + "\x89}" + type + "tR";
   };
   const std::string dense = tensor(2, "K\0K\3K\4\x86K\4K\1\x86"s);
-  const std::string turned = tensor(2, "J\1\0\0\0(K\2M\2\0K\2tK\1K\4\x8a\10\2\0\0\0\0\0\0\0\x87"s);
+  const std::string transposed = tensor(2, "J\1\0\0\0(K\2M\2\0K\2tK\1K\4\x8a\10\2\0\0\0\0\0\0\0\x87"s);
   const std::string typed = tensor(3, "K\0K\5\x85K\2\x85"s, "ctorch\nbfloat16\n");
   const std::string storage(48, 'x');
   std::vector<Parts> seeds;
   for (const std::string& pickle : {
            "\x80\2" + text("collections") + text("OrderedDict") + "\x93)Rq\1(" + text("a") + dense + "\x94" +
                text("b") + "h\1u}b.",
-           "}K\1](" + turned + "NG12345678C\1a\x8f(K\1\x90" + "es.",
+           "}K\1](" + transposed + "NG12345678C\1a\x8f(K\1\x90" + "es.",
            "ctorch._utils\n_rebuild_parameter\n" + typed + "\x88N\x87R.",
        }) {
     seeds.insert(seeds.end(), {{pickle, storage},

@@ -35,10 +35,9 @@ Json small_file(std::string_view changes = "{}") {
 }
 
 std::shared_ptr<const Tokenizer> load_small(std::string_view changes = "{}", std::string_view config = "") {
-  const TempFolder folder;
-  folder.write("tokenizer.json", small_file(changes).dump());
-  if (!config.empty()) folder.write("tokenizer_config.json", config);
-  return Tokenizer::load(folder.path());
+  FileSet files{"small", {{"tokenizer.json", small_file(changes).dump()}}};
+  if (!config.empty()) files.contents["tokenizer_config.json"] = config;
+  return Tokenizer::load(std::move(files));
 }
 
 std::vector<std::string> sources(const Tokenizer& tokenizer, const std::string& text) {
@@ -250,6 +249,27 @@ TEST(Tokenizer, WhatWouldGrowOrSearchWithoutBoundIsRefused) {
   // The character that normalizing lengthens most.
   EXPECT_NO_THROW(load_small(R"({"normalizer": {"type": "NFKD"}})")
                       ->encode(replace_all(std::string(999, 'x'), "x", "\ufdfa"), false));
+}
+
+TEST(Tokenizer, ItsFilesInMemoryAreThoseThatItSaves) {
+  const TempFolder folder;
+  const auto tokenizer = load_small("{}", R"({"eos_token": "<s>"})");
+  tokenizer->save(folder.path());
+  EXPECT_EQ(FileSet::read(folder.path(), Tokenizer::file_names()).contents, tokenizer->files().contents);
+  const auto again = Tokenizer::load(tokenizer->files());
+  EXPECT_EQ(again->eos(), 1);
+  EXPECT_EQ(again->files().contents, tokenizer->files().contents);
+  EXPECT_THAT([] { load_small("{}", "{\n,"); }, refuses_with("small/tokenizer_config.json:2"));
+}
+
+TEST(SentencePiece, AModelThatIsCutShortIsRefused) {
+  const std::string pieces = small_sentencepiece();
+  const std::string whole = pieces + proto_field(3, proto_field(2, character_map_of_c_to_b()));
+  const auto load = [&](size_t size) {
+    Tokenizer::load(FileSet{"cut", {{"tokenizer.model", whole.substr(0, size)}}});
+  };
+  EXPECT_THAT([&] { load(5); }, refuses_with("cut/tokenizer.model", "not a SentencePiece model"));
+  EXPECT_THAT([&] { load(whole.size() - 9); }, refuses_with("cut/tokenizer.model", "normalization rules"));
 }
 
 TEST(Tokenizer, ADamagedSentencePieceModelIsBadInput) {

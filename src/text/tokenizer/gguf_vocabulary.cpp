@@ -138,7 +138,7 @@ class VocabularyReader {
   void read_pieces(const std::string& file) {
     const SentencePieceFields fields = read_sentencepiece_fields(file);
     if (!fields.is_bpe) refuse("is a SentencePiece model whose model_type is not BPE");
-    if (fields.normalizes) caution("normalizes characters or white space");
+    if (fields.normalizes()) caution("normalizes characters or white space");
     for (size_t id = 0; id < std::min(fields.pieces.size(), result_.tokens.size()); ++id) {
       result_.tokens[id].kind = static_cast<TokenKind>(fields.pieces[id].type);
       result_.tokens[id].score = fields.pieces[id].score;

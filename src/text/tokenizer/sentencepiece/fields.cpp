@@ -1,65 +1,74 @@
 #include "text/tokenizer/sentencepiece/fields.h"
 
-#include <cstring>
+#include <protozero/pbf_reader.hpp>
 
 namespace lathe {
 namespace {
 
-// One field of a protocol buffer: a number, or bytes such as those of an inner message.
-struct ProtoField {
-  uint64_t tag = 0, number = 0;
-  std::string_view bytes;
-};
+using Wire = protozero::pbf_wire_type;
+using protozero::pbf_reader, protozero::tag_and_type;
 
-uint64_t take_varint(std::string_view& bytes) {
-  uint64_t value = 0;
-  for (int shift = 0; shift < 64 && !bytes.empty(); shift += 7) {
-    const auto byte = static_cast<uint8_t>(bytes.front());
-    bytes.remove_prefix(1);
-    value |= uint64_t{byte & 127u} << shift;
-    if (byte < 128) break;
+// The field numbers are those of sentencepiece_model.proto. As in protobuf, a field of another wire type is
+// skipped.
+
+SentencePieceFields::Entry read_piece(pbf_reader piece) {
+  constexpr uint32_t kScore = tag_and_type(2, Wire::fixed32), kType = tag_and_type(3, Wire::varint);
+  SentencePieceFields::Entry entry;
+  while (piece.next()) {
+    switch (piece.tag_and_type()) {
+      case kScore: entry.score = piece.get_float(); break;
+      case kType: entry.type = piece.get_uint64(); break;
+      default: piece.skip();
+    }
   }
-  return value;
+  return entry;
 }
 
-ProtoField take_field(std::string_view& message) {
-  constexpr uint64_t kVarint = 0, kFixed64 = 1, kBytes = 2, kFixed32 = 5;
-  const uint64_t key = take_varint(message), type = key & 7;
-  ProtoField field{key >> 3};
-  if (type == kVarint) field.number = take_varint(message);
-  const uint64_t length = type == kBytes     ? take_varint(message)
-                          : type == kFixed64 ? 8
-                          : type == kFixed32 ? 4
-                                             : 0;
-  field.bytes = message.substr(0, length);
-  message.remove_prefix(field.bytes.size());
-  return field;
+void read_trainer(pbf_reader trainer, SentencePieceFields& fields) {
+  constexpr uint32_t kModelType = 3, kBpe = 2;
+  while (trainer.next(kModelType, Wire::varint)) fields.is_bpe = trainer.get_uint64() == kBpe;
+}
+
+void read_normalizer(pbf_reader normalizer, SentencePieceFields& fields) {
+  constexpr uint32_t kCharacterMap = tag_and_type(2, Wire::length_delimited);
+  constexpr uint32_t kTrimsSpaces = tag_and_type(4, Wire::varint);
+  while (normalizer.next()) {
+    switch (normalizer.tag_and_type()) {
+      case kCharacterMap: {
+        const protozero::data_view map = normalizer.get_view();
+        fields.character_map = {map.data(), map.size()};
+        break;
+      }
+      case kTrimsSpaces: fields.trims_spaces = normalizer.get_uint64() != 0; break;
+      default: normalizer.skip();
+    }
+  }
 }
 
 }  // namespace
 
 SentencePieceFields read_sentencepiece_fields(std::string_view bytes) {
-  // The tags of sentencepiece_model.proto.
-  constexpr uint64_t kPiece = 1, kScore = 2, kPieceType = 3;
-  constexpr uint64_t kTrainer = 2, kModelType = 3, kBpe = 2;
-  constexpr uint64_t kNormalizer = 3, kCharacterMap = 2, kTrimsSpaces = 4;
-  SentencePieceFields result;
-  bool trims = true;
-  while (!bytes.empty()) {
-    ProtoField part = take_field(bytes);
-    if (part.tag == kPiece) result.pieces.emplace_back();
-    while (!part.bytes.empty()) {
-      const ProtoField field = take_field(part.bytes);
-      if (part.tag == kPiece && field.tag == kScore && field.bytes.size() == sizeof(float))
-        std::memcpy(&result.pieces.back().score, field.bytes.data(), sizeof(float));
-      if (part.tag == kPiece && field.tag == kPieceType) result.pieces.back().type = field.number;
-      if (part.tag == kTrainer && field.tag == kModelType) result.is_bpe = field.number == kBpe;
-      if (part.tag == kNormalizer && field.tag == kCharacterMap) result.character_map = field.bytes;
-      if (part.tag == kNormalizer && field.tag == kTrimsSpaces) trims = field.number != 0;
+  constexpr uint32_t kPieceField = tag_and_type(1, Wire::length_delimited);
+  constexpr uint32_t kTrainerField = tag_and_type(2, Wire::length_delimited);
+  constexpr uint32_t kNormalizerField = tag_and_type(3, Wire::length_delimited);
+  using Damage = SentencePieceFields::Damage;
+  SentencePieceFields fields;
+  pbf_reader model(bytes.data(), bytes.size());
+  uint32_t field = 0;
+  try {
+    for (; model.next(); field = 0) {
+      field = model.tag_and_type();
+      switch (field) {
+        case kPieceField: fields.pieces.push_back(read_piece(model.get_message())); break;
+        case kTrainerField: read_trainer(model.get_message(), fields); break;
+        case kNormalizerField: read_normalizer(model.get_message(), fields); break;
+        default: model.skip();
+      }
     }
+  } catch (const protozero::exception&) {
+    fields.damage = field == kNormalizerField ? Damage::in_normalizer : Damage::elsewhere;
   }
-  result.normalizes = trims || !result.character_map.empty();
-  return result;
+  return fields;
 }
 
 }  // namespace lathe

@@ -69,11 +69,14 @@ class SentencePiece : public Stage {
   void load(std::string_view bytes) {
     // This comes first, because loading encodes the samples that a model may hold.
     const SentencePieceFields fields = read_sentencepiece_fields(bytes);
-    if (!fields.character_map.empty() && !is_sound_character_map(fields.character_map))
+    using Damage = SentencePieceFields::Damage;
+    if (fields.damage == Damage::in_normalizer ||
+        (!fields.character_map.empty() && !is_sound_character_map(fields.character_map)))
       refuse("its normalization rules are cut short or scrambled");
     bool loaded = false;
     try {
-      loaded = !bytes.empty() && prefixing_.LoadFromSerializedProto({bytes.data(), bytes.size()}).ok();
+      loaded = !bytes.empty() && fields.damage == Damage::none &&
+               prefixing_.LoadFromSerializedProto({bytes.data(), bytes.size()}).ok();
     } catch (const std::bad_alloc&) {
       throw;
     } catch (const std::exception&) {
