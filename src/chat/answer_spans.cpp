@@ -12,7 +12,7 @@ namespace {
 using jinja::List;
 using jinja::Value;
 
-// Text that no template writes of its own accord.
+// Text that no template would write by itself.
 constexpr const char* kProbe = "Zq7probe";
 
 size_t common_prefix(std::string_view a, std::string_view b) {
@@ -27,7 +27,7 @@ std::string_view marker_at(std::string_view text, size_t begin) {
   return closed ? text.substr(begin, last + 1 - begin) : std::string_view();
 }
 
-// How far `text` follows `expected`, stopping short of a marker or a character that it follows only in part.
+// The length of the common prefix of `text` and `expected`. It never ends inside a marker or a character.
 size_t agreement(std::string_view expected, std::string_view text) {
   size_t size = common_prefix(expected, text);
   if (size == expected.size()) return size;
@@ -37,8 +37,8 @@ size_t agreement(std::string_view expected, std::string_view text) {
   return size;
 }
 
-// How much of `tail`, the text after the last answer's content, ends the turn: its first marker, or all up to
-// the EOS token if only markers lie between.
+// `tail` is the text after the last answer's content. Returns how much of it ends the turn. That is its first
+// marker, or everything through the EOS token if only markers come before that.
 size_t end_of_turn_size(std::string_view tail, std::string_view eos) {
   size_t first_end = 0;
   for (size_t at = 0; at < tail.size();) {
@@ -94,7 +94,7 @@ class AnswerFinder {
     if (!in_prompt || !in_text) return std::nullopt;
     const std::string_view expected = std::string_view(prompt).substr(*in_prompt);
     const size_t agreed = agreement(expected, text_.substr(*in_text));
-    // A prompt may go on past the role header, to open a thought that a finished turn does not show.
+    // A generation prompt may open a reasoning block after the role header. A finished turn does not show it.
     const size_t missing = expected.size() - agreed;
     if (missing > 0 && missing >= frame_.header.size()) return std::nullopt;
     return *in_text + agreed;
@@ -133,7 +133,8 @@ class AnswerFinder {
     return other == rendered ? std::nullopt : std::optional(common_prefix(rendered, other));
   }
 
-  // Few templates render an empty chat, but then no message comes earlier that could quote the header.
+  // Few templates can render an empty chat. Searching for the header is safe here, because no earlier message
+  // could quote it.
   std::optional<size_t> end_of_first_header() const {
     const size_t at = frame_.header.empty() ? text_.npos : text_.find(frame_.header);
     const auto content = anchor(text_, messages_.size(), false, 0);
@@ -171,7 +172,7 @@ AnswerFrame AnswerFrame::probe(const RenderChat& render, const std::string& eos_
     frame.trailer = tail.substr(closing);
     if (closing == 0) frame.late_end = eos_token;
   } catch (const InputError&) {
-    // A template may insist on more than this chat has. Real chats then show whether that matters.
+    // A template may refuse this minimal chat. If it refuses real chats too, the error is reported then.
   }
   return frame;
 }

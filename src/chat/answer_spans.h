@@ -7,8 +7,8 @@
 #include "text/jinja/value.h"
 #include "text/tokenizer/tokenizer.h"
 
-// Finds the assistant's part of a rendered chat by comparing it with other renderings, so that it needs no
-// help from the template and no message can pass for a marker.
+// Finds the assistant's part of a rendered chat by comparing it with other renderings, so the template needs
+// no annotations, and a message's text cannot be mistaken for a marker.
 namespace lathe {
 
 using RenderChat = std::function<std::string(const jinja::List& messages, bool add_generation_prompt)>;

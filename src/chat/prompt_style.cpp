@@ -20,14 +20,14 @@ constexpr size_t kLongestStyle = 1 << 20;
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
 
-// Texts with places.
+// Texts with placeholders such as {instruction}.
 struct StyleLayout {
   std::string with_input, without_input;  // a request
   std::string closing;                    // follows an answer
 };
 
 // {Prompt} and {{ instruction }} become {instruction}, and so on. Other braces are text.
-std::string with_standard_places(std::string_view text, const std::string& file) {
+std::string with_standard_placeholders(std::string_view text, const std::string& file) {
   std::string result;
   for (size_t at = 0; at < text.size();) {
     const size_t braces = text.substr(at).starts_with("{{") ? 2 : 1;
@@ -54,7 +54,8 @@ std::string with_standard_places(std::string_view text, const std::string& file)
   return result;
 }
 
-// A paragraph that only presents the input goes with it. The last one stays, because it opens the answer.
+// Drops each paragraph that has the input but not the instruction. The last paragraph always stays, because
+// it opens the answer.
 std::string without_input(std::string_view request) {
   std::string kept;
   for (size_t end = 0; (end = request.find("\n\n")) != request.npos; request.remove_prefix(end + 2)) {
@@ -65,7 +66,7 @@ std::string without_input(std::string_view request) {
 }
 
 StyleLayout read_layout(std::string_view written, const std::string& file) {
-  const std::string text = with_standard_places(written, file);
+  const std::string text = with_standard_placeholders(written, file);
   const size_t output = std::min(text.find(kOutput), text.size());
   const std::string request = text.substr(0, output);
   const std::string closing = text.substr(std::min(output + kOutput.size(), text.size()));
@@ -80,7 +81,7 @@ StyleLayout read_layout(std::string_view written, const std::string& file) {
   return {request, without_input(request), trimmed(closing).empty() ? "" : closing};
 }
 
-// A line of Jinja that writes `text`, with the given expressions in its places.
+// A line of Jinja that writes `text`, with the given expressions for its placeholders.
 std::string writing(std::string_view text, std::string_view instruction = "", std::string_view input = "") {
   const auto spliced = [](std::string_view expression) { return fmt::format("\" + {} + \"", expression); };
   return fmt::format(
@@ -88,8 +89,8 @@ std::string writing(std::string_view text, std::string_view instruction = "", st
       replace_all(replace_all(to_line(text), kInstruction, spliced(instruction)), kInput, spliced(input)));
 }
 
-// Rendered chats are tokenised as they stand. This spells out what the tokenizer would put before plain text:
-// its BOS, and perhaps a space that it leaves out after a special token.
+// Rendered chats are tokenized without special tokens, so the template has to write what the tokenizer would
+// put before plain text. That is its BOS, and perhaps a space.
 std::string opening_for(const Tokenizer& tokenizer, std::string_view request) {
   const std::vector<TokenId> wanted = encode_opening(tokenizer, request).ids;
   if (tokenizer.encode(request, false).ids == wanted || wanted.empty()) return "";
@@ -100,7 +101,7 @@ std::string opening_for(const Tokenizer& tokenizer, std::string_view request) {
   return !fits(bos) && fits(bos + " ") ? bos + " " : bos;
 }
 
-// A message's content is the instruction followed by the input. Lathe gives the two apart as well.
+// A message's content is the instruction followed by the input. Lathe also passes the two as separate fields.
 std::string to_jinja(const StyleLayout& layout, const TextFormat& format) {
   const std::string end = format.end_of_text ? format.tokenizer->token_bytes(*format.end_of_text, false) : "";
   return fmt::format(R"({}

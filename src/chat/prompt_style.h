@@ -6,14 +6,15 @@
 
 #include "chat/text_format.h"
 
-// A prompt style is a chat template that the user chose in place of the model's own. Being one, it travels
-// with a model's tokenizer, and other tools apply it too. A comment in it tells it from the rest.
+// A prompt style is a chat template that the user chose in place of the model's own. It is saved with the
+// tokenizer, so other tools apply it too. A Jinja comment marks it as a prompt style.
 namespace lathe {
 
 // Word for word what models tuned on Stanford Alpaca have seen.
 std::string alpaca_prompt(std::string_view instruction, std::string_view input);
 
-// `style` is "alpaca", or a file of Jinja or of text with places. The new tokenizer saves the style too.
+// `style` is "alpaca", or a file of Jinja or of text with placeholders. The new tokenizer saves the style
+// too.
 TextFormat with_prompt_style(const TextFormat& format, const std::string& style);
 
 bool has_prompt_style(const TextFormat& format);

@@ -92,7 +92,7 @@ struct Rendering {
   std::string text;
 };
 
-// Tries transformers' form of the messages first, and reports that one's fault if no form will do.
+// Tries transformers' form of the messages first. If every form fails, it reports that first error.
 Rendering render_in_any_form(const RenderChat& render, const List& messages, bool add_generation_prompt) {
   std::exception_ptr first_fault;
   std::vector<List> tried;
@@ -124,7 +124,7 @@ class BoundTemplate {
 
   const std::string& source() const { return source_; }
 
-  // Holds the clock still, so that its renderings can be compared.
+  // Every rendering sees the same time, so that they can be compared.
   RenderChat renderer(const Json& tools) const {
     if (!tools.is_null() && !tools.is_array())
       fail_input("\"tools\" must be an array, not {}", tools.type_name());

@@ -13,7 +13,7 @@ template <class... Args>
   throw Error(fmt::format(message, std::forward<Args>(args)...));
 }
 
-// For faults the user can mend. Say where (file and line), the cause and the remedy.
+// For errors that the user can fix. Say where (file and line), the cause and the remedy.
 template <class... Args>
 [[noreturn]] void fail_input(fmt::format_string<Args...> message, Args&&... args) {
   throw InputError(fmt::format(message, std::forward<Args>(args)...));

@@ -14,7 +14,7 @@ uint64_t hash_text(std::string_view text) {
 }
 
 void fill_normal(float* out, int64_t first, int64_t count, uint64_t key, float stddev) {
-  // Box and Muller: two uniform numbers give two normal ones.
+  // The Box-Muller transform: two uniform numbers give two normal ones.
   for (int64_t i = 0; i < count; i += 2) {
     const uint64_t bits = random_bits(key, first + i);
     const float radius = stddev * std::sqrt(-2 * std::log(static_cast<float>((bits >> 40) + 1) * 0x1p-24f));
@@ -32,7 +32,7 @@ void fill_uniform(float* out, int64_t first, int64_t count, uint64_t key, float 
 }
 
 int64_t shuffled(int64_t index, int64_t size, uint64_t key) {
-  // A Feistel network permutes the next power of four; values past `size` go round again.
+  // A Feistel network permutes the next power of four; a value past `size` is permuted again (cycle walking).
   constexpr int kRounds = 8;
   const int half =
       std::max<int>(3, (static_cast<int>(std::bit_width(static_cast<uint64_t>(size - 1))) + 1) / 2);

@@ -21,7 +21,7 @@ constexpr double kSpinSeconds = 200e-6;
 
 constexpr int32_t kStop = -1;
 
-// What this thread has yet to fetch.
+// What this thread has yet to prefetch.
 thread_local std::span<const char> wanted;
 
 void relax() {
@@ -73,7 +73,7 @@ int cpu_quota() {
 
 int default_thread_count() {
   const int own = cpus_in_mask(0), ranks = local_ranks();
-  // A rank whose mask is narrower than its launcher's has been given its share already.
+  // If a rank's affinity mask is narrower than its launcher's, the launcher has already divided the CPUs.
   const int share = std::max(own, cpus_in_mask(::getppid())) / ranks;
   return std::max(std::min({own, share, cpu_quota() / ranks}), 1);
 }

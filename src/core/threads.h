@@ -13,15 +13,15 @@ namespace lathe {
 // The CPUs this process may use: its affinity mask and cgroup quota, shared among local ranks.
 int default_thread_count();
 
-// Runs loops on several threads. A loop ends when its tasks have ended, not when every worker has
-// looked in, so a worker that the system keeps waiting holds nobody up. One loop at a time.
+// Runs loops on several threads. A loop waits for its tasks and not for every worker, so a worker that is
+// descheduled delays nobody. Only one loop may run at a time.
 class ThreadPool {
  public:
   // The caller of for_each() is one of the `threads`. 0 means default_thread_count().
   explicit ThreadPool(int threads = 0);
   // Calls work(argument) once on each of up to `threads` threads, and waits: OpenMP's GOMP_parallel.
   using Team = void (*)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
-  // Starts no threads but borrows a team's, which would otherwise spin on the CPUs that ours need.
+  // Runs on OpenMP's threads and starts none. Idle OpenMP threads spin, and would slow a pool of our own.
   ThreadPool(int threads, Team team) : team_(team), team_size_(threads) {}
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
@@ -48,7 +48,7 @@ class ThreadPool {
              [&](int64_t i, int thread) { task(i * grain, std::min(count, (i + 1) * grain), thread); });
   }
 
-  // Has the calling thread fetch these bytes into its cache whenever it waits for the others, or for a loop.
+  // The calling thread will prefetch these bytes while it waits for other threads or for the next loop.
   static void fetch_while_waiting(const void* first, int64_t bytes);
 
  private:
@@ -63,7 +63,7 @@ class ThreadPool {
   int team_size_ = 0;
   std::atomic<int> team_arrivals_ = 0;
   double spin_seconds_ = 0;
-  // The loop in hand. Only a thread that holds one of its tasks may read these.
+  // The current loop. Only a thread that holds one of its tasks may read these.
   const void* task_ = nullptr;
   Invoke invoke_ = nullptr;
   int64_t count_ = 0;

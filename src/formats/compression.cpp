@@ -14,7 +14,7 @@
 
 namespace lathe {
 
-// This one copies; those derived from it unpack.
+// The base class copies its input. Derived classes decompress it.
 class ByteStream::Codec {
  public:
   Codec() = default;
@@ -37,7 +37,7 @@ class ByteStream::Codec {
 namespace {
 
 constexpr size_t kStoredBytes = 128 << 10;
-// Text and rows pack 3 to 30 times. A small file may grow as it likes.
+// Real text compresses 3 to 30 times. The ratio is not checked while the output is small.
 constexpr int64_t kMostGrowth = 300, kFreeBytes = 256 << 20, kLookAheadBytes = 1 << 20;
 
 class Gzip : public ByteStream::Codec {
@@ -50,7 +50,7 @@ class Gzip : public ByteStream::Codec {
   ~Gzip() override { inflateEnd(&stream_); }
 
   size_t convert(std::string_view& in, std::span<char> out) override {
-    // Another member may follow one that has ended, and so may padding.
+    // A gzip member may be followed by another member, or by padding.
     if (may_end) in.remove_prefix(std::min(in.find_first_not_of('\0'), in.size()));
     if (may_end && in.empty()) return 0;
     stream_.next_in = reinterpret_cast<const Bytef*>(in.data());
@@ -135,7 +135,7 @@ void ByteStream::check_growth() {
     fail_input("{}: is {} that unpacks to over {} times its size. If it is real data, unpack it first.",
                name_, codec_->name, kMostGrowth);
   }
-  // Unpacking is much faster than what the caller does with the bytes, so a second reader finds out at once.
+  // Decompressing is much faster than the caller's work, so a second reader can check the whole file early.
   std::error_code ignored;
   if (std::exchange(has_looked_ahead_, true) || !std::filesystem::is_regular_file(name_, ignored)) return;
   ByteStream ahead(name_);

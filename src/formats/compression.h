@@ -9,8 +9,8 @@
 
 namespace lathe {
 
-// A file or a pipe, read a block at a time. If it starts as gzip or zstd does, it is unpacked on the way,
-// unless it grows far more than real data does.
+// A file or a pipe, read a block at a time. gzip and zstd are detected and decompressed. A file that expands
+// far more than real data does is refused.
 class ByteStream {
  public:
   explicit ByteStream(const Path& path);
@@ -18,7 +18,7 @@ class ByteStream {
 
   // Appends `count` bytes, or the rest if that is less. False in that case.
   bool read(std::string& bytes, size_t count);
-  // Of the file as it is stored.
+  // Counts the bytes before decompression.
   int64_t bytes_read() const { return bytes_read_; }
 
   class Codec;

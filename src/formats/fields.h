@@ -21,7 +21,7 @@ const Json* find_any(const Json& row, std::initializer_list<std::string_view> ke
 // Refuses a field that is missing or null.
 const Json& require_field(const Json& row, std::string_view path);
 
-// A string as it is; a number or a truth value as JSON spells it.
+// A string as it is; a number or a boolean as JSON spells it.
 std::string text_of(const Json& value, std::string_view name);
 
 // "id", "text"

@@ -27,7 +27,7 @@ class GgufFile {
   void add_list(const std::string& key, const std::vector<std::string>& values);
   void add_list(const std::string& key, const std::vector<int32_t>& values);
   void add_list(const std::string& key, const std::vector<float>& values);
-  // The kind of file that one with most matrices in `dtype` is.
+  // The file type for a model whose matrices are mostly in `dtype`.
   void add_file_type(DType dtype);
 
   void add_tensor(GgufTensor tensor) { tensors_.push_back(std::move(tensor)); }

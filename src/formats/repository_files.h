@@ -12,7 +12,7 @@ namespace lathe {
 // them.
 bool stays_inside(std::string_view name);
 
-// Throws InputError if `bytes` are the stand-in that a clone without Git LFS leaves.
+// Throws InputError if `bytes` are the pointer file that a clone without Git LFS leaves.
 void refuse_lfs_pointer(const Path& path, std::string_view bytes);
 
 // False for a broken link and for a path that cannot be looked at.

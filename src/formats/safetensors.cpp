@@ -105,14 +105,14 @@ std::optional<std::vector<int64_t>> sizes_at(const Json& entry, const char* key)
 }
 
 // A tensor and where its header entry puts it in the data.
-struct Placed {
+struct LocatedTensor {
   std::string name;
   StoredTensor tensor;
   int64_t begin = 0;
   int64_t end = 0;
 };
 
-Placed read_entry(const Path& path, const std::string& name, const Json& entry) {
+LocatedTensor read_entry(const Path& path, const std::string& name, const Json& entry) {
   const auto shape = sizes_at(entry, "shape");
   const auto offsets = sizes_at(entry, "data_offsets");
   if (!shape || !offsets || offsets->size() != 2 || !entry.contains("dtype") || !entry["dtype"].is_string()) {
@@ -135,12 +135,12 @@ Placed read_entry(const Path& path, const std::string& name, const Json& entry) 
   return {name, {.dtype = type->dtype, .dtype_name = dtype_name, .shape = *shape, .path = path}, begin, end};
 }
 
-void check_tiling(const Path& path, std::vector<Placed>& placed, int64_t data_bytes) {
-  std::sort(placed.begin(), placed.end(), [](const Placed& a, const Placed& b) {
+void check_tiling(const Path& path, std::vector<LocatedTensor>& placed, int64_t data_bytes) {
+  std::sort(placed.begin(), placed.end(), [](const LocatedTensor& a, const LocatedTensor& b) {
     return std::tie(a.begin, a.end) < std::tie(b.begin, b.end);
   });
   int64_t end = 0;
-  for (const Placed& next : placed) {
+  for (const LocatedTensor& next : placed) {
     if (next.begin != end) {
       fail_input("{}: is damaged: tensor {} starts at byte {} of the data, not {}. {}", path.string(),
                  next.name, next.begin, end, kGetItAgain);
@@ -255,7 +255,7 @@ TensorFiles read_safetensors(const Path& path) {
   check_tensor_count(path, header.size() - header.count(kMetadataKey));
 
   TensorFiles result;
-  std::vector<Placed> placed;
+  std::vector<LocatedTensor> placed;
   for (const auto& [name, entry] : header.items()) {
     if (name != kMetadataKey) {
       placed.push_back(read_entry(path, name, entry));
@@ -265,7 +265,7 @@ TensorFiles read_safetensors(const Path& path) {
     }
   }
   check_tiling(path, placed, static_cast<int64_t>(data.size()));
-  for (Placed& entry : placed) {
+  for (LocatedTensor& entry : placed) {
     entry.tensor.bytes = data.substr(entry.begin, entry.end - entry.begin);
     entry.tensor.file = file;
     result.tensors.emplace(std::move(entry.name), std::move(entry.tensor));

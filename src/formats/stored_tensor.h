@@ -12,7 +12,7 @@
 
 namespace lathe {
 
-// Makes the rows of a tensor that no file holds as it is, such as one that is cut into shards.
+// Computes the rows of a tensor that is not contiguous in one file, such as a sharded one.
 struct TensorRecipe {
   int64_t row_bytes = 0;
   std::function<void(int64_t first, int64_t count, char* to)> make_rows;  // threads may call it at once
@@ -27,7 +27,7 @@ struct StoredTensor {
   std::string_view bytes;  // inside `file`; not necessarily aligned
   std::shared_ptr<const MappedFile> file;
   Path path;
-  // In place of `bytes` and `file`. Only a tensor straight from read_safetensors() is sure to have none.
+  // If set, it replaces `bytes` and `file`. Tensors straight from read_safetensors() never have one.
   std::shared_ptr<const TensorRecipe> recipe;
 
   int64_t size() const;
@@ -38,7 +38,7 @@ struct StoredTensor {
   std::string_view rows(int64_t first, int64_t count, std::string& buffer) const;
   // Converts `count` elements, from the `first` in row-major order. The stored type must be known.
   void read(int64_t first, int64_t count, void* to, DType to_type) const;
-  // Stops what has been read from counting as resident.
+  // Drops the pages that were read from resident memory.
   void release() const;
 };
 

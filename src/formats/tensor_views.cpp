@@ -17,8 +17,7 @@ std::function<void()> release_of(const StoredTensor& tensor) {
   return [tensor] { tensor.release(); };
 }
 
-// A few rows at a time, column by column: a matrix that is stored by columns is then read in whole cache
-// lines.
+// Copies a few rows at a time, column by column, so that a column-major matrix is read in whole cache lines.
 template <int64_t kElementBytes>
 void gather(const StoredTensor& stored, const std::vector<int64_t>& strides, int64_t first, int64_t count,
             char* to) {

@@ -52,7 +52,7 @@ class BlobLock {
   int descriptor_;
 };
 
-// A download in progress. Unlike an AtomicFile's, its bytes outlive a failure, for the next run to continue.
+// A download in progress. Its bytes are kept after a failure, so that the next run can resume.
 class PartialBlob {
  public:
   explicit PartialBlob(Path blob);

@@ -76,7 +76,8 @@ std::string HubClient::url_of(const std::string& revision, const std::string& fi
                      percent_encoded(revision, "-._~"), percent_encoded(file, "-._~/"));
 }
 
-// Follows redirects, a HEAD's only until one describes the file. Only the endpoint sees the token.
+// Follows redirects. A HEAD request stops at the first one that describes the file. The token is sent to the
+// endpoint only.
 HttpReply HubClient::send(HttpRequest request) {
   request.headers.insert(request.headers.end(), {"Accept-Encoding: identity", "User-Agent: lathe"});
   const size_t public_headers = request.headers.size();
@@ -119,12 +120,12 @@ void HubClient::explain(const HttpReply& reply, const std::string& revision, con
 }
 
 std::optional<RemoteFile> HubClient::look_up(const std::string& revision, const std::string& file,
-                                             bool hurried) {
+                                             bool single_try) {
   const double timeout =
-      hurried ? std::min(settings_.metadata_timeout, kHurriedSeconds) : settings_.metadata_timeout;
+      single_try ? std::min(settings_.metadata_timeout, kHurriedSeconds) : settings_.metadata_timeout;
   const HttpRequest request{.url = url_of(revision, file), .timeout = timeout};
   HttpReply reply = send(request);
-  for (int failures = 1; may_pass(reply) && !hurried && failures < kLookUpTries; ++failures) {
+  for (int failures = 1; may_pass(reply) && !single_try && failures < kLookUpTries; ++failures) {
     pause_after(reply, failures);
     reply = send(request);
   }
@@ -170,8 +171,8 @@ void HubClient::receive(const RemoteFile& file, PartialBlob& partial) {
     failures = partial.size() > furthest ? 1 : failures + 1;
     furthest = std::max(furthest, partial.size());
     if (!(may_pass(reply) || range_refused) || failures == kDownloadTries) {
-      // The hub has just described this file, so a bare refusal is its storage's and says nothing of the
-      // name.
+      // The hub has just described this file, so the name is right. A refusal with no error code comes from
+      // the storage host.
       if (reply.failure.empty() && reply.header("x-error-code").empty())
         reply.failure = fmt::format("the download was refused with HTTP {}", reply.status);
       explain(reply, file.commit, file.name);
@@ -187,7 +188,7 @@ void HubClient::download(const RemoteFile& file, const HubCache& cache) {
   if (absent || (file.size && file.size != cached_size)) {
     PartialBlob partial(cache.blob(file.etag));
     if (file.size && partial.size() > *file.size) partial.clear();
-    // The damage may lie in what an earlier run left, so a mismatch earns one fresh start.
+    // An earlier run's partial download may be damaged, so a checksum mismatch restarts the download once.
     for (bool fresh_start = false;; fresh_start = true) {
       receive(file, partial);
       if (partial.matches_name()) break;

@@ -23,9 +23,9 @@ class HubClient {
  public:
   HubClient(const HubSettings& settings, std::string repository);
 
-  // Empty if the hub has no such file. `hurried` makes one short try, for a caller who has a cached copy.
+  // Empty if the hub has no such file. `single_try` makes one short try, for a caller who has a cached copy.
   std::optional<RemoteFile> look_up(const std::string& revision, const std::string& file,
-                                    bool hurried = false);
+                                    bool single_try = false);
 
   // Puts the file in its snapshot, downloading what the cache lacks of it.
   void download(const RemoteFile& file, const HubCache& cache);

@@ -29,7 +29,7 @@ bool is_name_part(std::string_view part) {
          part.find("--") == part.npos && part.find("..") == part.npos;
 }
 
-// Whether a valid hub name is more likely a path with a slip in it.
+// Whether a valid hub name is more likely a mistyped path.
 bool looks_local(const Path& name) {
   if (is_one_of(name.extension().string(),
                 {".json", ".model", ".safetensors", ".pth", ".pt", ".bin", ".gguf"}))
@@ -105,16 +105,16 @@ class HubModel {
     return gather(needed_, cached(), [&](const std::string& file) { return is_present(cached() / file); });
   }
 
-  Path update(bool hurried) {
+  Path update(bool single_try) {
     const std::optional<RemoteFile> first =
-        is_commit(name_.revision) ? std::nullopt : find_first_file(hurried);
+        is_commit(name_.revision) ? std::nullopt : find_first_file(single_try);
     const std::string commit = first ? first->commit : name_.revision;
     Path snapshot = cache_.snapshot(commit);
     std::vector<std::string> missing;
     const std::string lacking = gather(needed_, snapshot, [&](const std::string& file) {
       if (is_present(snapshot / file)) return true;
       if (cache_.is_known_missing(commit, file)) return false;
-      auto remote = first && first->name == file ? first : client_.look_up(commit, file, hurried);
+      auto remote = first && first->name == file ? first : client_.look_up(commit, file, single_try);
       if (!remote) {
         missing.push_back(file);
         return false;
@@ -127,7 +127,7 @@ class HubModel {
       fail_input("{}: has no {} on the hub. Choose a repository or @revision in the transformers layout.",
                  name_.repository, lacking);
     }
-    // Last, so that an update that breaks off leaves the earlier snapshot in use.
+    // Done last, so that an interrupted update leaves the earlier snapshot in use.
     for (const std::string& file : missing) cache_.remember_missing(commit, file);
     if (first) cache_.remember_commit(name_.revision, commit);
     return snapshot;
@@ -135,13 +135,13 @@ class HubModel {
 
  private:
   // Any file that exists tells which commit the revision means.
-  std::optional<RemoteFile> find_first_file(bool hurried) {
+  std::optional<RemoteFile> find_first_file(bool single_try) {
     std::vector<std::string> files = {kConfig, kAdapterConfig};
     if (needed_ == ModelFiles::tokenizer) files.insert(files.end(), {"tokenizer.json", "tokenizer.model"});
     std::stable_partition(files.begin(), files.end(),
                           [&](const std::string& file) { return is_present(cached() / file); });
     for (const std::string& file : files) {
-      if (auto remote = client_.look_up(name_.revision, file, hurried)) return remote;
+      if (auto remote = client_.look_up(name_.revision, file, single_try)) return remote;
     }
     fail_input(
         "{}: no such folder here, and the hub has no such model with a config.json at \"{}\". Check the "
@@ -171,7 +171,7 @@ Path resolve_model(const std::string& name, ModelFiles needed) {
         name, settings.cache.string(), lacking);
   }
   try {
-    return model.update(/*hurried=*/lacking.empty());
+    return model.update(/*single_try=*/lacking.empty());
   } catch (const Error& error) {
     if (!lacking.empty()) throw;
     warn(fmt::format("using the cached copy. {}", error.what()));

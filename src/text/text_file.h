@@ -16,7 +16,7 @@ class TextStream {
   // The whole characters of the next `bytes`, which is at least 32.
   std::string read(size_t bytes);
   bool has_ended() const { return has_ended_; }
-  // Of the file as it is stored.
+  // Counts the bytes before decompression and decoding.
   int64_t bytes_read() const { return stream_.bytes_read(); }
 
  private:
@@ -27,7 +27,7 @@ class TextStream {
   std::string name_;
   ByteStream stream_;
   const char* wide_encoding_ = nullptr;
-  std::shared_ptr<void> converter_;  // from it
+  std::shared_ptr<void> converter_;  // from wide_encoding_ to UTF-8
   std::string broken_off_;           // the first bytes of the next character
   int64_t line_ = 1;
   bool has_started_ = false, has_ended_ = false, after_return_ = false;

@@ -30,8 +30,8 @@ void add_tokens(GgufFile& file, const Model& model, const GgufVocabulary& vocabu
   }
   file.add_list(key("tokens"), spellings);
   file.add_list(key("token_type"), kinds);
-  vocabulary.word_rule.empty() ? file.add_list(key("scores"), scores)
-                               : file.add_list(key("merges"), vocabulary.merges);
+  vocabulary.pre_tokenizer.empty() ? file.add_list(key("scores"), scores)
+                                   : file.add_list(key("merges"), vocabulary.merges);
 }
 
 void add_special_ids(GgufFile& file, const Model& model, const GgufVocabulary& vocabulary) {
@@ -115,9 +115,9 @@ void add_tokenizer(GgufFile& file, const Model& model) {
     return file.add_text(key("model"), "no_vocab");
   }
   const GgufVocabulary vocabulary = gguf_vocabulary_of(*model.text.tokenizer, model.name);
-  const bool sentencepiece = vocabulary.word_rule.empty();
+  const bool sentencepiece = vocabulary.pre_tokenizer.empty();
   file.add_text(key("model"), sentencepiece ? "llama" : "gpt2");
-  file.add_text(key("pre"), sentencepiece ? "default" : vocabulary.word_rule);
+  file.add_text(key("pre"), sentencepiece ? "default" : vocabulary.pre_tokenizer);
   add_tokens(file, model, vocabulary);
   add_special_ids(file, model, vocabulary);
   file.add_flag(key("clean_spaces"), false);

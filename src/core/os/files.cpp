@@ -96,15 +96,15 @@ void MappedFile::release(std::string_view range) const {
 
 AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
   static std::atomic<int> count;
-  aside_ = fmt::format("{}.{}-{}{}", path_.string(), ::getpid(), count++, kUnfinishedEnding);
-  descriptor_ = ::open(aside_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  temporary_ = fmt::format("{}.{}-{}{}", path_.string(), ::getpid(), count++, kUnfinishedEnding);
+  descriptor_ = ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (descriptor_ < 0) fail_writing(path_);
 }
 
 AtomicFile::~AtomicFile() {
   if (descriptor_ < 0) return;
   ::close(descriptor_);
-  ::unlink(aside_.c_str());
+  ::unlink(temporary_.c_str());
 }
 
 void AtomicFile::write(std::string_view bytes) {
@@ -119,7 +119,7 @@ void AtomicFile::write(std::string_view bytes) {
 }
 
 void AtomicFile::commit() {
-  if (::fsync(descriptor_) != 0 || ::rename(aside_.c_str(), path_.c_str()) != 0) fail_writing(path_);
+  if (::fsync(descriptor_) != 0 || ::rename(temporary_.c_str(), path_.c_str()) != 0) fail_writing(path_);
   ::close(descriptor_);
   descriptor_ = -1;
   // The rename survives a power cut only once the folder is synced too.

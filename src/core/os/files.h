@@ -28,7 +28,7 @@ class MappedFile {
 
   std::string_view bytes() const { return {data_, size_}; }
 
-  // Stops `range`, a part of bytes(), from counting as resident. It stays readable.
+  // Drops the pages of `range`, a part of bytes(), from resident memory. They stay readable.
   void release(std::string_view range) const;
 
  private:
@@ -36,7 +36,7 @@ class MappedFile {
   size_t size_ = 0;
 };
 
-// Writes aside, syncs and renames, so that readers see the old file or all of the new one.
+// Writes a temporary file, syncs it and renames it, so that readers see the old file or all of the new one.
 // Without commit() nothing is left behind.
 class AtomicFile {
  public:
@@ -50,7 +50,7 @@ class AtomicFile {
 
  private:
   Path path_;
-  Path aside_;
+  Path temporary_;
   int descriptor_ = -1;
 };
 

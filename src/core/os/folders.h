@@ -4,7 +4,7 @@
 
 namespace lathe {
 
-// How the name of an AtomicFile ends until it is committed.
+// The suffix of an AtomicFile's temporary file.
 constexpr std::string_view kUnfinishedEnding = ".partial";
 
 // Removes what killed processes left of their AtomicFiles. Nobody may be writing to the folder.
@@ -16,11 +16,11 @@ bool is_same_folder(const Path& a, const Path& b);
 // Makes the folder's list of names survive a power cut.
 void sync_folder(const Path& folder);
 
-// Keeps other holders out of a folder until it is destroyed or the process ends. Where the file system has no
-// locks, everyone holds it.
+// An exclusive lock on a folder, held until it is destroyed or the process ends. On a file system without
+// locks, it always counts as held.
 class FolderLock {
  public:
-  // Waits up to `seconds` for its turn.
+  // Waits up to `seconds` for the lock.
   FolderLock(const Path& folder, double seconds);
   FolderLock(const FolderLock&) = delete;
   FolderLock& operator=(const FolderLock&) = delete;

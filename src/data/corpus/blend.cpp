@@ -6,9 +6,9 @@ Blend::Blend(const std::vector<int64_t>& weights) {
   for (const int64_t weight : weights) sums_.push_back(sums_.back() + weight);
 }
 
-Blend::SamplingParams Blend::at(int64_t sample) const {
-  // Halves the members again and again. Of the first n samples of both halves, the left gets its share,
-  // rounded.
+Blend::Choice Blend::at(int64_t sample) const {
+  // A binary search over the members. Of the first n samples in a range, the left half gets n times its share
+  // of the weight, rounded.
   size_t first = 0, last = sums_.size() - 1;
   while (last - first > 1) {
     const size_t middle = (first + last) / 2;

@@ -38,7 +38,7 @@ std::vector<Path> input_files(const std::vector<std::string>& inputs) {
   return data_files({inputs.begin(), inputs.end()});
 }
 
-// Each file's size, or 0 for a pipe. A bad last file must not come to light only after hours.
+// Each file's size, or 0 for a pipe. Checking them all first reports a bad file before hours of work.
 std::vector<int64_t> input_sizes(const std::vector<Path>& files) {
   std::vector<int64_t> sizes;
   for (const Path& file : files) {
@@ -52,7 +52,7 @@ std::vector<int64_t> input_sizes(const std::vector<Path>& files) {
   return sizes;
 }
 
-// Copies a corpus's ids, and passes over its holes without reading them.
+// Copies a corpus's ids, and skips its sparse holes without reading them.
 class IdCopier {
  public:
   explicit IdCopier(const CorpusFile& corpus)

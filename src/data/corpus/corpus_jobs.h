@@ -6,14 +6,14 @@
 
 #include "data/examples/dataset.h"
 
-// What makes corpora. Both show their progress, and take constant memory.
+// Building and merging corpora. Both jobs show their progress, and take constant memory.
 namespace lathe {
 
 struct CorpusJob {
   std::vector<std::string> inputs;
   Path out;  // the prefix
   bool overwrite = false;
-  // Asked often. If it says yes, the job fails and leaves nothing behind.
+  // Polled often. If it returns true, the job fails and leaves nothing behind.
   std::function<bool()> should_stop;
 };
 

@@ -28,7 +28,7 @@ void encode_text(RecordFile& file, const TextFormat& format, ThreadPool& threads
   sink(ids, true, file.bytes_read());
 }
 
-// The rows of the block in hand. Meanwhile, one thread reads and unpacks the next.
+// Encodes the rows of the current block. Meanwhile, one thread reads and decompresses the next.
 std::vector<std::vector<TokenId>> encode_rows(RecordFile& file, const std::string& key,
                                               const TextFormat& format, ThreadPool& threads) {
   std::vector<std::vector<TokenId>> documents(file.size());

@@ -23,7 +23,7 @@ class TokenRun {
   TokenRun part(int64_t begin, int64_t end) const;
   // In a whole corpus, where a sequence starts. One past the last gives size().
   int64_t start_of(int64_t sequence) const;
-  // The end joins the start.
+  // Wraps around at the end.
   std::vector<TokenId> read(int64_t first, int64_t count) const;
 
   struct Survey {

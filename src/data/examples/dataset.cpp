@@ -26,8 +26,8 @@ std::string list_lines(const std::vector<int64_t>& lines) {
   return lines.size() > kShown ? list + "..." : list;
 }
 
-// Each piece opens with an untrained token, the BOS or else the token before it, so every other is trained
-// once.
+// Each piece starts with an untrained token: the BOS, or else the last token of the previous piece. Every
+// other token is trained exactly once.
 void split_text(RecordFile& file, const TextFormat& format, int64_t max_length, ThreadPool& threads,
                 ExampleStore& examples) {
   const Tokenizer& tokenizer = *format.tokenizer;

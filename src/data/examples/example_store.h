@@ -9,7 +9,7 @@
 
 namespace lathe {
 
-// Examples end to end, in 4 bytes a token and 16 more for each. Growing never copies what is there.
+// Stores examples end to end, in 4 bytes for each token and 16 for each example. Growing never copies them.
 class ExampleStore {
  public:
   struct Cursor {
@@ -45,7 +45,8 @@ class ExampleStore {
   std::deque<Entry> entries_;
 };
 
-// Extends a hash of examples' tokens, and of which are trained. Checkpoints hold it, so it cannot change.
+// Extends a hash of examples' tokens, and of which are trained. Checkpoints store it, so the algorithm must
+// not change.
 uint64_t add_to_hash(uint64_t hash, const Example& example);
 
 }  // namespace lathe

@@ -39,8 +39,8 @@ void append_masked(Example& example, const Encoding& encoding, size_t first, siz
   }
 }
 
-// Appends `text`, whose first `prompt_bytes` keep the ids that they have alone: sampling starts from those,
-// so a token that merged across the join is one that the model could never write.
+// Appends `text`. Its first `prompt_bytes` get the ids that they would have alone, because sampling starts
+// from those ids. The model could never generate a token that spans the prompt and the answer.
 void append_after_prompt(Example& example, const Tokenizer& tokenizer, std::string_view text,
                          size_t prompt_bytes, const std::vector<TextSpan>& answers,
                          const std::function<Encoding(std::string_view)>& encode) {

@@ -8,7 +8,7 @@
 // How a row's content becomes ids. Training and sampling both come through here, so that they agree.
 namespace lathe {
 
-// What a chat template would have left out in silence.
+// What a chat template would have dropped silently.
 struct TemplateGaps {
   bool tools = false;
   bool tool_calls = false;  // these are written into the content instead
@@ -20,7 +20,7 @@ Example lay_out_example(const RowContent& content, const TextFormat& format, Tem
 // Up to where the model's answer begins. A pair's completion is not read.
 std::vector<TokenId> lay_out_prompt(const RowContent& content, const TextFormat& format);
 
-// A chat with no mask.
+// A chat with no loss mask.
 std::vector<TokenId> lay_out_transcript(const Conversation& chat, const TextFormat& format,
                                         bool add_generation_prompt);
 

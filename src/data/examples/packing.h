@@ -19,7 +19,7 @@ std::vector<std::vector<TokenId>> windows_of(std::span<const TokenId> tokens, in
 int64_t rows_needed(const Example& example);
 int64_t trained_tokens(const Example& example);
 
-// Shares the indices of `lengths` among few groups of similar size, none past either limit.
+// Packs the indices of `lengths` into few groups of similar size. No group exceeds either limit.
 std::vector<std::vector<int64_t>> pack(std::span<const int64_t> lengths, int64_t max_tokens,
                                        int64_t max_sequences);
 

@@ -92,7 +92,7 @@ void add_history(Conversation& chat, const Json& history) {
   }
 }
 
-// Shapes that other tools train on, each with its own remedy.
+// Row formats that other tools train on and Lathe refuses, each with its own remedy.
 void refuse_other_shapes(const Json& row) {
   if (const Json* chosen = find_any(row, {"chosen"}); chosen && has(row, "rejected")) {
     const bool is_whole = !has(row, "prompt") || (is_message_list(*chosen) && chosen->size() > 1);

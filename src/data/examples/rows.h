@@ -32,18 +32,18 @@ struct RowShape {
   bool detected = true;  // only then are fields such as "system" read without being named
 };
 
-// Whether any reader looks for this key of its own accord. `plain` is its plain_name().
+// Whether any reader looks for this key by default. `plain` is its plain_name().
 bool is_known_key(std::string_view plain);
 
 RowShape find_example_shape(const Json& row, const RowKeys& keys);
 
-// Refuses a row that has the keys of a richer shape too: reading it as `shape` would lose them in silence.
+// Refuses a row that has the keys of a richer shape too: reading it as `shape` would drop them silently.
 void check_same_shape(const Json& row, const RowShape& shape);
 
 // The shape of a row that needs no answer; `second` is empty if it has none. Empty if no key is known.
 std::optional<RowShape> find_prompt_shape(const Json& row, const std::string& prompt_key);
 
-// Self-Instruct's, which training reads and a prompt leaves out.
+// Self-Instruct's input, which training reads and a prompt leaves out.
 bool has_instance_input(const Json& row);
 
 // Unpaired preference data holds bad answers too, with the label false.

@@ -73,7 +73,7 @@ bool has_word(const Path& path, std::initializer_list<std::string_view> words) {
   return false;
 }
 
-// Training on a set's test part would spoil its scores and give no sign of it.
+// Training on a dataset's test split would silently contaminate its scores.
 void refuse_mixed_splits(const Path& folder, const std::vector<Path>& files) {
   Path training, held_out;
   for (const Path& file : files) {

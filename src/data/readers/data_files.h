@@ -17,8 +17,8 @@ std::optional<DataFormat> format_by_name(const Path& path);
 // The files of rows in a folder and below it, or else its text files, in the order of their paths.
 std::vector<Path> data_in_folder(const Path& folder);
 
-// Each folder gives way to its data, and a warning names what is left out. Refuses a path that is missing, so
-// that it does not come to light only after hours.
+// Replaces each folder with its data files, and warns about files that are left out. A missing path is
+// refused now, before hours of work.
 std::vector<Path> data_files(const std::vector<Path>& paths);
 
 }  // namespace lathe

@@ -20,7 +20,8 @@ bool starts_like_rows(std::string_view text) {
   return text.starts_with('{') && trimmed(text.substr(1)).starts_with('"');
 }
 
-// The length of the object or array that `text` starts with. Without that, whether more text could close it.
+// The length of the object or array that `text` starts with. If it is not closed, tells whether more text
+// could close it.
 size_t bracketed_length(std::string_view text) {
   constexpr size_t kPastAnyLimit = 1 << 16;  // parse_json() then refuses the nesting
   std::string open;                          // the brackets
@@ -75,7 +76,7 @@ RecordFile::RecordFile(const Path& path, bool expect_rows, const RowKeys& keys, 
   if (records_.empty()) fail_input("{}: holds no rows. Name a file that holds data.", name_);
 }
 
-// If so, goes past its header.
+// Whether the file is a table. If so, skips its header.
 bool RecordFile::starts_table(std::optional<DataFormat> named, bool expect_rows, const RowKeys& keys) {
   constexpr size_t kTopBytes = 256 << 10;
   if (named == DataFormat::json) return false;

@@ -22,8 +22,8 @@ constexpr size_t kLongestRow = 128 << 20;  // bytes
 class RecordFile {
  public:
   // With `expect_rows`, the file is read as rows whatever its name. `keys` help to find a table's header.
-  // Only about `block_bytes` of it are held at a time, and the text and the rows below are those of the block
-  // in hand.
+  // Only about `block_bytes` of it are held at a time, and the text and the rows below are those of the
+  // current block.
   RecordFile(const Path& path, bool expect_rows, const RowKeys& keys = {}, size_t block_bytes = 1 << 20);
   RecordFile(const RecordFile&) = delete;
   RecordFile& operator=(const RecordFile&) = delete;
@@ -41,7 +41,8 @@ class RecordFile {
   int64_t size() const { return static_cast<int64_t>(records_.size()); }
   int64_t line(int64_t index) const { return records_[index].line; }
 
-  // Parses a row, which is an object, and hands it over. What `use` throws gains the file and the line.
+  // Parses a row, which is an object, and hands it over. Errors from `use` get the file and the line as a
+  // prefix.
   void visit(int64_t index, const std::function<void(const Json& row)>& use) const;
   // The same for every row. Of several faults, the first in the file is thrown.
   void visit_all(ThreadPool& threads, const std::function<void(int64_t index, const Json& row)>& use) const;
@@ -72,7 +73,7 @@ class RecordFile {
   std::optional<TableHeader> header_;  // of a table
   std::vector<Record> records_;
   int64_t empty_rows_ = 0, repeated_headers_ = 0, short_rows_ = 0, first_short_line_ = 0;
-  // Where the splitting stands.
+  // How far the text has been split into rows.
   size_t split_bytes_ = 0;
   int64_t line_ = 1, open_array_line_ = 0;
 };

@@ -96,11 +96,11 @@ TableHeader TableHeader::find(std::string_view start, const RowKeys& keys) {
     lines += !is_blank(start.substr(begin, end - begin));
     begin = end + 1;
   }
-  best.resolve_defaults(start, keys);
+  best.describe_columns(start, keys);
   return best;
 }
 
-void TableHeader::resolve_defaults(std::string_view start, const RowKeys& keys) {
+void TableHeader::describe_columns(std::string_view start, const RowKeys& keys) {
   if (width() == 1) dialect_.separator = kNoSeparator;
   const auto is_padded = [&](size_t begin) {
     const std::vector<std::string> cells = read_cells(start.substr(begin), dialect_, true).cells;

@@ -38,7 +38,7 @@ class TableHeader {
   };
 
   static TableHeader at(std::string_view start, size_t begin, char separator, const RowKeys& keys);
-  void resolve_defaults(std::string_view start, const RowKeys& keys);
+  void describe_columns(std::string_view start, const RowKeys& keys);
 
   TableDialect dialect_;
   TextSpan span_;

@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kVersionAt = 9, kTypeAt = 17, kSequencesAt = 18, kBoundsAt = 26, kHeaderBytes = 34;
 constexpr int64_t kBytesPerSequence = 12, kBytesPerBound = 8;
 
-// On opening, a larger index is checked only in so many places.
+// Opening a corpus checks at most this many entries of its index.
 constexpr int64_t kSmallIndex = 1 << 16, kPlacesChecked = 64;
 
 constexpr const char* kRemedy = "Copy or build the corpus again.";
@@ -97,7 +97,7 @@ void CorpusFile::open_indexed() {
   refuse_lfs_pointer(prefix_ + ".idx", index_->bytes());
   refuse_lfs_pointer(prefix_ + ".bin", ids_->bytes());
   read_header();
-  // From the end, where a .bin that was cut short shows.
+  // Starts at the end, where a truncated .bin shows.
   const int64_t stride = sequences_ <= kSmallIndex ? 1 : sequences_ / kPlacesChecked;
   for (int64_t sequence = sequences_ - 1; sequence >= 0; sequence -= stride) {
     const int64_t begin = tokens_of(sequence).begin;

@@ -20,7 +20,7 @@ inline constexpr uint64_t kCorpusVersion = 1;
 // By their codes in the index.
 enum class IdType : uint8_t { u8 = 1, i8 = 2, i16 = 3, i32 = 4, i64 = 5, u16 = 8 };
 
-// Empty for a code of floating-point numbers or of nothing.
+// Empty if the code is unknown or means a floating-point type.
 std::optional<IdType> id_type_of(uint8_t code);
 int64_t id_bytes(IdType type);
 const char* id_type_name(IdType type);
@@ -53,7 +53,7 @@ class CorpusFile {
   int64_t documents() const { return documents_; }
 
   IndexRange sequences_of(int64_t document) const;
-  // Places in the .bin, counted in tokens.
+  // Offsets into the .bin, counted in tokens.
   IndexRange tokens_of(int64_t sequence) const;
   void read(int64_t first_token, std::span<int32_t> ids) const;
   // Appends a document's ids while `ids` has fewer than `most`. Returns its whole length.
@@ -61,7 +61,7 @@ class CorpusFile {
 
   // Whether each sequence that was checked on opening starts where the one before it ends.
   bool is_gapless() const { return is_gapless_; }
-  // Of what can be read, but perhaps not as its writer meant.
+  // Warns about a corpus that is readable, but perhaps not as its writer meant.
   void warn_of_oddities() const;
 
   struct Totals {
@@ -70,7 +70,7 @@ class CorpusFile {
   };
   // Checks every entry, in constant memory.
   Totals check_index() const;
-  // Stops what has been read from counting as resident.
+  // Drops the pages that were read from resident memory.
   void release() const;
 
  private:

@@ -74,7 +74,7 @@ class CorpusWriter::ScratchFile {
   std::string path_;
   std::vector<char> buffer_ = std::vector<char>(256 << 10);
   std::FILE* file_;
-  int64_t hole_ = 0;  // bytes to pass over before the next write
+  int64_t hole_ = 0;  // bytes to skip before the next write
 };
 
 IdType id_type_for(int64_t vocabulary) {
@@ -160,7 +160,8 @@ void CorpusWriter::commit() {
   write_index(index);
   ids_->sync();
   check_vacant();
-  // The index goes first and comes last, so that none ever stands beside ids that are not its own.
+  // Removes the old index first and renames the new one last, so that an index never sits beside the wrong
+  // .bin.
   std::filesystem::remove(prefix_ + ".idx");
   ids_->rename(prefix_ + ".bin");
   index.commit();

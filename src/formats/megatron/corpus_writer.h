@@ -19,12 +19,12 @@ class CorpusWriter {
   CorpusWriter(const Path& path, IdType type, bool overwrite);
   ~CorpusWriter();
 
-  // Both extend the open sequence. One that outgrows a 32-bit length goes on as another.
+  // Both extend the open sequence. A sequence that outgrows a 32-bit length is split.
   void append(std::span<const int32_t> ids);
-  // As a hole, which takes no room on the disk.
+  // Writes a sparse hole, which takes no room on the disk.
   void append_zeros(int64_t count);
   void end_sequence();
-  // Of the sequences ended since the last one.
+  // The document holds the sequences that ended since the previous document.
   void end_document();
   void commit();
 
@@ -42,7 +42,8 @@ class CorpusWriter {
   std::string prefix_;
   IdType type_;
   bool overwrite_;
-  // The index's arrays wait on the disk, because each one's place depends on the sizes of those before it.
+  // The index's arrays go to scratch files first, because each one's offset depends on the sizes of those
+  // before it.
   std::unique_ptr<ScratchFile> ids_, lengths_, bounds_;
   int64_t tokens_ = 0, sequences_ = 0, documents_ = 0, open_length_ = 0;
 };

@@ -8,8 +8,8 @@
 // lit-llama's pretraining data: files named PREFIX_0000000000.bin, each a header and then bare ids.
 namespace lathe {
 
-// Those that `path` stands for, by name: itself, those in that folder, or those that start with it and "_".
-// None where it also names a Megatron corpus or a folder of them.
+// The chunk files that `path` names, sorted. It may be a file, a folder, or the PREFIX. Empty if it also
+// names a Megatron corpus or a folder of them.
 std::vector<Path> find_packed_chunks(const Path& path);
 
 // Chunks laid end to end, mapped, without the padding that fills the last one of a run.

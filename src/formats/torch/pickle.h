@@ -9,12 +9,12 @@
 // Python's pickle format, protocols 2 to 5, as a description of objects. Nothing is imported or called.
 namespace lathe {
 
-// A tensor takes about 35.
+// A tensor takes about 35 of these.
 inline constexpr int64_t kMostPickleOperations = 1 << 21;
 
 struct Pickled {
   enum class Kind : uint8_t {
-    other,       // None, a truth value, a float, bytes, or an integer beyond 64 bits
+    other,       // None, a boolean, a float, bytes, or an integer beyond 64 bits
     integer,     // `number`
     text,        // `text`, which need not be UTF-8
     sequence,    // a tuple, list or set of `items`
@@ -27,14 +27,14 @@ struct Pickled {
   Kind kind = Kind::other;
   int64_t number = 0;
   std::string_view text;
-  std::vector<int32_t> items;  // places in Pickle::objects
+  std::vector<int32_t> items;  // indices into Pickle::objects
 };
 
 // Objects may share items and contain themselves, so whatever walks them needs limits of its own.
 struct Pickle {
   std::vector<Pickled> objects;
   int32_t root = 0;
-  size_t size = 0;  // of the bytes that it took
+  size_t size = 0;  // bytes consumed
 
   // Refuses an object that is too short, or an item of another kind.
   const Pickled& item(const Pickled& object, size_t index, Pickled::Kind kind) const;

@@ -163,7 +163,7 @@ class TensorFinder {
 
  private:
   void visit(const Pickled& object, const std::string& name, int depth) {
-    // Containers that hold one another many times over would take for ever.
+    // Containers can share items, so a small pickle could take exponential time to walk.
     if (depth > kDeepestNesting || ++visits_ > kMostPickleOperations || name.size() > kLongestName ||
         found_.tensors.size() > kMostTensors) {
       fail_input(

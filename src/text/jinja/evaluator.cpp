@@ -105,7 +105,7 @@ class Evaluator {
       assign(node.children[0], item, trial);
       return evaluate(condition, trial).is_true();
     };
-    const auto loop = std::make_shared<Loop>(paid_for(iterated(child(node, 1, scope))), admits);
+    const auto loop = std::make_shared<Loop>(charged(iterated(child(node, 1, scope))), admits);
     bool completed_a_pass = false;
     while (const auto item = loop->advance()) {
       pass->variables.clear();
@@ -155,8 +155,8 @@ class Evaluator {
     return globals_.find(name);
   }
 
-  // For work that goes through all of a value. Making one pays for itself.
-  static Value paid_for(Value value) {
+  // Charges steps for iterating over a value. Constructing a value is charged by its constructor.
+  static Value charged(Value value) {
     spend(value.shallow_cost());
     return value;
   }
@@ -180,7 +180,7 @@ class Evaluator {
       case Kind::operation: return binary(node, scope);
       case Kind::slice: {
         const List parts = children(node, scope);
-        return slice(paid_for(parts[0]), parts[1], parts[2], parts[3]);
+        return slice(charged(parts[0]), parts[1], parts[2], parts[3]);
       }
       case Kind::comparison: return compare(node, scope);
       case Kind::negation: return !child(node, 0, scope).is_true();

@@ -3,13 +3,13 @@
 #include <cstdint>
 #include <string_view>
 
-// Whatever takes time or memory in a rendering pays for it in steps, so that one limit bounds both. A step is
-// the evaluation of one node, or a comparable amount of copying or comparing.
+// Everything that takes time or memory in a rendering is counted in steps, so that one limit bounds both. A
+// step is the evaluation of one node, or a comparable amount of copying or comparing.
 namespace lathe::jinja {
 
 inline constexpr int64_t kBytesPerStep = 32;
 
-// While one exists, spend() on its thread draws on it.
+// While one exists, spend() on its thread counts against it.
 class StepBudget {
  public:
   StepBudget();

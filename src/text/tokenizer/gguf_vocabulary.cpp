@@ -14,8 +14,8 @@
 namespace lathe {
 namespace {
 
-// Rules for cutting words are told apart by how they cut this, however a file spells them. NFC leaves it as
-// it is, and no other normalizer does.
+// A pre-tokenizer is identified by how it splits this text, however its file spells it. NFC is the only
+// normalizer that leaves the text unchanged.
 constexpr std::string_view kProbe =
     "It's camelCase, HTMLParser's; I'LL pay $1234567.50 (x2, 42%)!\n\n/usr/bin  -v\t\r\n   a_b 7 "
     "caf\u00e9 \ufb01\u00b2 \u65e5\u672c\u8a9e\u3002\u0939\u093f\u0902\u0926\u0940 \U0001f642?\n end  ";
@@ -40,7 +40,7 @@ Words probe_with(StageList stages) {
   return words;
 }
 
-struct WordRule {
+struct KnownPreTokenizer {
   const char* name;
   std::vector<std::string_view> patterns;
   bool ignores_merges = false;  // a word that is in the vocabulary is one token
@@ -73,7 +73,7 @@ class VocabularyReader {
       if (!spelling.empty()) result_.tokens[id] = {spelling, TokenKind::normal};
     }
     is_json ? read_merges(file) : read_pieces(file);
-    if (result_.word_rule.empty()) mark_bytes();
+    if (result_.pre_tokenizer.empty()) mark_bytes();
     mark_added_tokens();
     read_chat_templates();
     return std::move(result_);
@@ -103,16 +103,16 @@ class VocabularyReader {
       result_.merges.push_back(fmt::format("{} {}", merges[rank].left, merges[rank].right));
     // With nothing to merge, it makes no difference where words end.
     const bool any_rule = merges.size() == 0 && !ignores_merges && words == Words{std::string(kProbe)};
-    result_.word_rule = any_rule ? "gpt-2" : find_word_rule(words, ignores_merges);
+    result_.pre_tokenizer = any_rule ? "gpt-2" : find_pre_tokenizer(words, ignores_merges);
   }
 
-  const char* find_word_rule(const Words& words, bool ignores_merges) const {
+  const char* find_pre_tokenizer(const Words& words, bool ignores_merges) const {
     const std::string llama3 = replace_all(kQwen2Words, R"(|\p{N}|)", R"(|\p{N}{1,3}|)");
-    const WordRule rules[] = {{"gpt-2", {kGpt2Words}},  {"smollm", {R"(\p{N})", kGpt2Words}},
-                              {"qwen2", {kQwen2Words}}, {"llama-bpe", {llama3}, true},
-                              {"smaug-bpe", {llama3}},  {"tekken", {kTekkenWords}, true}};
+    const KnownPreTokenizer rules[] = {{"gpt-2", {kGpt2Words}},  {"smollm", {R"(\p{N})", kGpt2Words}},
+                                       {"qwen2", {kQwen2Words}}, {"llama-bpe", {llama3}, true},
+                                       {"smaug-bpe", {llama3}},  {"tekken", {kTekkenWords}, true}};
     const char* nearest = nullptr;
-    for (const WordRule& rule : rules) {
+    for (const KnownPreTokenizer& rule : rules) {
       if (rule.probe() != words) continue;
       if (rule.ignores_merges == ignores_merges) return rule.name;
       nearest = rule.name;

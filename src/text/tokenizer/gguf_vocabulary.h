@@ -11,8 +11,8 @@ namespace lathe {
 // Numbered as in GGUF and in SentencePiece's models.
 enum class TokenKind : uint8_t { normal = 1, unknown, control, user_defined, unused, byte };
 
-// A tokenizer as one of the two that llama.cpp has built in: byte-level BPE after a named rule for cutting
-// words, or SentencePiece's BPE.
+// A tokenizer as one of the two that llama.cpp has built in: byte-level BPE with a named pre-tokenizer, or
+// SentencePiece's BPE.
 struct GgufVocabulary {
   struct Token {
     std::string spelling;  // empty for an id that has no token
@@ -21,8 +21,8 @@ struct GgufVocabulary {
   };
 
   std::vector<Token> tokens;
-  std::string word_rule;            // empty for SentencePiece
-  std::vector<std::string> merges;  // as "LEFT RIGHT", with a word rule
+  std::string pre_tokenizer;        // empty for SentencePiece
+  std::vector<std::string> merges;  // as "LEFT RIGHT", for byte-level BPE
   std::optional<TokenId> unknown, padding;
   std::map<std::string, std::string> chat_templates;  // by name; the usual one is "default"
 };

@@ -48,9 +48,9 @@ LongTextEncoder::Chunk LongTextEncoder::encode_chunk(size_t begin, size_t end) c
       std::string_view(text_).substr(from - dropped_, character_start(end + kContextBytes) - from);
   const Encoding encoding =
       begin == 0 ? encode_opening(tokenizer_, window) : tokenizer_.encode(window, false);
-  const auto seam_at = [&](size_t index) -> std::optional<Seam> {
+  const auto seam_at = [&](size_t index) -> std::optional<Boundary> {
     if (index == 0 || index == encoding.ids.size()) return {};
-    return Seam{encoding.ids[index - 1], encoding.ids[index], from + encoding.spans[index].begin};
+    return Boundary{encoding.ids[index - 1], encoding.ids[index], from + encoding.spans[index].begin};
   };
   const size_t first = first_token_from(encoding, begin - from);
   const size_t last = end == text_end() ? encoding.ids.size() : first_token_from(encoding, end - from);
@@ -58,8 +58,8 @@ LongTextEncoder::Chunk LongTextEncoder::encode_chunk(size_t begin, size_t end) c
       begin, end, {encoding.ids.begin() + first, encoding.ids.begin() + last}, seam_at(first), seam_at(last)};
 }
 
-// Neighbours that see the same tokens at their seam have cut the text as a single pass would. They can differ
-// only inside a word longer than the context, and then the held chunk grows over that seam.
+// If two chunks agree on the tokens at their boundary, the ids are those of a single pass. They can disagree
+// only inside a word longer than the context. The held chunk is then extended past the boundary.
 void LongTextEncoder::join(Chunk next, std::vector<TokenId>& ids) {
   if (next.begin == 0 || (next.begin == held_.end && next.opening && next.opening == held_.closing)) {
     ids.insert(ids.end(), held_.ids.begin(), held_.ids.end());

@@ -10,7 +10,7 @@
 
 namespace lathe {
 
-// Text that more will follow: one BOS if the tokenizer adds one, and none of what it adds at the end.
+// Encodes the start of a longer text. It gets a BOS if the tokenizer adds one, but no end token.
 Encoding encode_opening(const Tokenizer& tokenizer, std::string_view text);
 
 // Gives the ids of encode_opening() for a text that arrives in blocks, on several threads. It holds little
@@ -25,11 +25,11 @@ class LongTextEncoder {
 
  private:
   // Two neighbouring tokens, and where the second starts. Offsets count from the start of the whole text.
-  struct Seam {
+  struct Boundary {
     TokenId before = 0;
     TokenId after = 0;
     size_t offset = 0;
-    bool operator==(const Seam&) const = default;
+    bool operator==(const Boundary&) const = default;
   };
 
   // The tokens that start in [begin, end).
@@ -37,8 +37,8 @@ class LongTextEncoder {
     size_t begin = 0;
     size_t end = 0;
     std::vector<TokenId> ids;
-    std::optional<Seam> opening;
-    std::optional<Seam> closing;
+    std::optional<Boundary> opening;
+    std::optional<Boundary> closing;
   };
 
   size_t text_end() const { return dropped_ + text_.size(); }
@@ -54,10 +54,10 @@ class LongTextEncoder {
   Chunk held_;          // until a neighbour confirms its end
 };
 
-// The same for a text that is at hand.
+// The same for a text that is all in memory.
 std::vector<TokenId> encode_long_text(const Tokenizer& tokenizer, std::string_view text, ThreadPool& threads);
 
-// Text that follows other text, so without the space that some tokenizers put first.
+// Encodes text that follows other text, so without the prefix space that some tokenizers add.
 Encoding encode_continuation(const Tokenizer& tokenizer, std::string_view text);
 
 }  // namespace lathe

@@ -24,7 +24,7 @@ struct TokenizerConfig {
   // Also swaps the old class's default tokens for the new one's.
   void set_class(TokenizerClass chosen);
 
-  // A tokenizer_config.json that gives this tokenizer whichever model's config.json lies beside it.
+  // A tokenizer_config.json that loads as this tokenizer, no matter which config.json is beside it.
   std::string to_file() const;
 
   std::string original;  // the text of tokenizer_config.json; empty if there is none

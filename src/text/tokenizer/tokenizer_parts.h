@@ -28,7 +28,7 @@ inline Detokenizer space_mark_decoder(bool drops_first_space) {
           .drops_first_space = drops_first_space};
 }
 
-// What each file format comes down to.
+// What every file format is parsed into.
 struct TokenizerParts {
   std::shared_ptr<const Vocabulary> vocabulary;
   std::vector<AddedToken> added_tokens;  // the file's own

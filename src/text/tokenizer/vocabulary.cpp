@@ -38,17 +38,17 @@ const ByteAlphabet& byte_alphabet() {
 void Vocabulary::add(std::string_view token, int64_t id) {
   if (id < 0 || id >= kMaxTokens)
     fail_input("token '{}' has id {}, outside 0 to {}", token, id, kMaxTokens - 1);
-  if (id >= size()) places_.resize(id + 1);
-  if (places_[id].size > 0) fail_input("tokens '{}' and '{}' share id {}", this->token(id), token, id);
+  if (id >= size()) spans_.resize(id + 1);
+  if (spans_[id].size > 0) fail_input("tokens '{}' and '{}' share id {}", this->token(id), token, id);
   if (token.empty()) return;
-  if (2 * places_.size() > slots_.size()) {
-    std::vector<TokenId> old(std::bit_ceil(4 * places_.size()), kFree);
+  if (2 * spans_.size() > slots_.size()) {
+    std::vector<TokenId> old(std::bit_ceil(4 * spans_.size()), kFree);
     old.swap(slots_);
     for (const TokenId other : old) {
       if (other != kFree) slots_[slot_of(this->token(other))] = other;
     }
   }
-  places_[id] = {static_cast<uint32_t>(text_.size()), static_cast<uint32_t>(token.size())};
+  spans_[id] = {static_cast<uint32_t>(text_.size()), static_cast<uint32_t>(token.size())};
   text_ += token;
   slots_[slot_of(token)] = static_cast<TokenId>(id);
 }
@@ -60,7 +60,7 @@ std::optional<TokenId> Vocabulary::find(std::string_view token) const {
 
 std::string_view Vocabulary::token(TokenId id) const {
   if (id < 0 || id >= size()) return {};
-  return {text_.data() + places_[id].begin, places_[id].size};
+  return {text_.data() + spans_[id].begin, spans_[id].size};
 }
 
 size_t Vocabulary::slot_of(std::string_view token) const {

@@ -20,10 +20,10 @@ class Vocabulary {
   // Empty for an id that has no token.
   std::string_view token(TokenId id) const;
   // One more than the largest id.
-  TokenId size() const { return static_cast<TokenId>(places_.size()); }
+  TokenId size() const { return static_cast<TokenId>(spans_.size()); }
 
  private:
-  struct Place {
+  struct Span {
     uint32_t begin = 0;
     uint32_t size = 0;
   };
@@ -32,7 +32,7 @@ class Vocabulary {
   size_t slot_of(std::string_view token) const;
 
   std::string text_;
-  std::vector<Place> places_;                                       // by id
+  std::vector<Span> spans_;                                         // by id
   std::vector<TokenId> slots_ = std::vector<TokenId>(1024, kFree);  // open addressing; a power of two
 };
 

@@ -119,7 +119,8 @@ class Bpe : public Stage {
     return id_of(spelling);
   }
 
-  // A character with no token becomes bytes, the unknown token (the result is then true) or nothing.
+  // A character with no token becomes byte tokens, the unknown token or nothing. Returns true for the unknown
+  // token.
   bool add_missing(std::vector<Symbol>& word, std::string_view text, TextSpan span,
                    bool after_unknown) const {
     const std::string_view bytes = options_.byte_level ? byte_level_spelling(text[span.begin])

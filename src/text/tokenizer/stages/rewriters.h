@@ -10,7 +10,7 @@ namespace lathe {
 
 enum class NormalForm { nfc, nfd, nfkc, nfkd };
 
-// Which stretches of text between added tokens get a prefix.
+// Which segments of text between added tokens get a prefix.
 enum class PrefixScheme { never, first, always };
 
 std::shared_ptr<const Stage> unicode_normalizer(NormalForm form);

@@ -25,7 +25,7 @@ struct TextPiece {
   }
 };
 
-// Each stage of a chain could double the text. NFKD, the worst of real ones, makes 33 bytes of 3.
+// Each stage of a chain could double the text. The worst real one, NFKD, turns 3 bytes into 33.
 inline constexpr int64_t kMostGrowth = 64;
 inline int64_t growth_allowed(std::string_view text) { return kMostGrowth * (std::ssize(text) + 16); }
 
