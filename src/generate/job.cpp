@@ -1,0 +1,135 @@
+#include "generate/job.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "core/progress.h"
+#include "data/examples/prompts.h"
+#include "data/readers/data_files.h"
+#include "generate/distributed.h"
+#include "generate/generator.h"
+#include "text/utf8.h"
+
+namespace lathe {
+namespace {
+
+std::vector<TokenId> typed_prompt(const std::string& prompt, const std::string& system, const Model& model,
+                                  const TextFormat& text) {
+  model.required_text();
+  if (find_invalid_utf8(prompt) || find_invalid_utf8(system))
+    fail_input("the prompt is not valid UTF-8. Check the terminal's encoding.");
+  std::vector<TokenId> ids =
+      system.empty()
+          ? encode_prompt(prompt, text)
+          : encode_chat({{{"role", "system"}, {"content", system}}, {{"role", "user"}, {"content", prompt}}},
+                        text);
+  model.check_length(std::ssize(ids), "the prompt");
+  return ids;
+}
+
+std::string json_line(int64_t index, const std::vector<TokenId>& prompt, const Sample& sample,
+                      LogProbKind kind) {
+  const Json stop = sample.stop_token    ? Json(*sample.stop_token)
+                    : sample.stop_string ? Json(*sample.stop_string)
+                                         : Json();
+  return to_line({{"index", index},
+                  {"sample", sample.number},
+                  {"prompt_ids", prompt},
+                  {"ids", sample.ids},
+                  {"text", sample.text},
+                  {"logprobs", sample.log_probs},
+                  {"logprobs_kind", name_of(kind)},
+                  {"finish_reason", sample.finish == Finish::stop ? "stop" : "length"},
+                  {"stop", stop}}) +
+         "\n";
+}
+
+std::vector<std::vector<TokenId>> checked_prompts(const GenerateOptions& options, const Model& model,
+                                                  const TextFormat& text) {
+  if (options.prompt) return {typed_prompt(*options.prompt, options.system, model, text)};
+  std::vector<std::vector<TokenId>> prompts;
+  for (const Path& file : data_files(options.inputs)) {
+    for (PromptRow& row :
+         read_prompts(file, options.prompt_key, text, PromptUse::generate, model.architecture.vocabulary())) {
+      model.check_length(std::ssize(row.ids), fmt::format("{}:{}: this prompt", file.string(), row.line));
+      prompts.push_back(std::move(row.ids));
+    }
+  }
+  return prompts;
+}
+
+// For this rank's prompts and its share of --batch. Empty if it has no prompts.
+std::optional<DecodePlan> plan_for(const DealtPrompts& prompts, const Model& model, DeviceContext& device,
+                                   const GenerateOptions& options) {
+  Ranks& ranks = *device.ranks;
+  const int64_t count = std::ssize(prompts.mine);
+  std::optional<DecodePlan> plan;
+  std::string summary = "no prompts";
+  if (count > 0) {
+    int64_t longest = 1;
+    for (const auto& entry : prompts.mine) longest = std::max(longest, std::ssize(entry.second));
+    const int64_t share = ceil_div(options.batch, std::min<int64_t>(ranks.size(), prompts.total));
+    plan = plan_decoding(
+        model, device,
+        {std::min(count * options.samples, share),
+         std::min(longest + options.sampling.max_new_tokens - 1, model.architecture.position_limit())});
+    require_fit(*plan, device);
+    summary = fmt::format("{} of {} prompts, KV cache of {} pages ({})", count, prompts.total, plan->pages,
+                          format_bytes(plan->memory.kv_cache));
+  }
+  const std::vector<std::string> summaries = ranks.all_gather(summary);
+  for (int rank = 0; rank < ranks.size() && (ranks.size() > 1 || prompts.total > 1); ++rank)
+    note(ranks.size() > 1 ? fmt::format("rank {}: {}", rank, summaries[rank]) : summary);
+  return plan;
+}
+
+}  // namespace
+
+void generate_samples(DeviceContext& device, const GenerateOptions& options,
+                      const std::function<void(std::string_view)>& print, bool show_progress) {
+  const Model model = load_with_adapter(options.model);
+  TextFormat text = model.text;
+  if (options.raw) text.chat.reset();
+  if (!options.json || !options.sampling.stop.empty()) model.required_text();
+  const DealtPrompts prompts =
+      deal_prompts(*device.ranks, [&] { return checked_prompts(options, model, text); });
+  std::optional<DecodePlan> plan = plan_for(prompts, model, device, options);
+  ParameterStore store = model.make_store(*device.backend, device.threads, 0);
+  std::optional<Generator> generator;
+  if (plan) generator.emplace(device, model, store, std::move(*plan));
+
+  const int64_t total = prompts.total * options.samples;
+  OrderedOutput output(*device.ranks, print);
+  const auto show = [&](int64_t index, const Sample& sample, std::string_view chunk) {
+    const bool last = sample.finish != Finish::running;
+    std::string piece;
+    if (options.json) {
+      if (last) piece = json_line(index, prompts.mine.at(index), sample, options.sampling.log_probs);
+    } else {
+      if (total > 1 && sample.ids.size() == 1)
+        piece = fmt::format("--- prompt {}, sample {} ---\n", index, sample.number);
+      piece += fmt::format("{}{}", chunk, last ? "\n" : "");
+    }
+    output.write(index * options.samples + sample.number, piece, last);
+  };
+  for (const auto& [index, ids] : prompts.mine) {
+    generator->submit({ids, index, options.samples, options.sampling, text.chat.has_value(),
+                       [&show, index = index](const Sample& sample, std::string_view chunk) {
+                         show(index, sample, chunk);
+                       }});
+  }
+
+  std::optional<Progress> progress;
+  if (total > 1 && show_progress) progress.emplace("generate", total);
+  const Stopwatch clock;
+  const auto update_progress = [&] {
+    if (!progress || output.finished() == 0) return;
+    progress->update(output.finished(),
+                     fmt::format("{}/{} samples  {:.0f} tokens/s", output.finished(), total,
+                                 static_cast<double>(output.tokens()) / clock.seconds()));
+  };
+  output.run([&] { return generator && generator->step(); }, update_progress);
+}
+
+}  // namespace lathe

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoints/load.h"
+#include "generate/sampling.h"
+#include "runtime/device_context.h"
+
+namespace lathe {
+
+struct GenerateOptions {
+  ModelChoice model;
+  std::optional<std::string> prompt;
+  std::vector<Path> inputs;
+  std::string prompt_key, system;
+  int64_t samples = 1, batch = 64;
+  bool raw = false, json = false;
+  Sampling sampling;
+};
+
+// What `lathe generate` does. Every rank calls it, and rank 0 calls `print` with the output as it arrives, in
+// the order of the prompts.
+void generate_samples(DeviceContext& device, const GenerateOptions& options,
+                      const std::function<void(std::string_view)>& print, bool show_progress);
+
+}  // namespace lathe
