@@ -8,7 +8,7 @@
 
 namespace lathe::api {
 
-class PagePool;
+struct CacheState;
 
 // Tokens whose keys and values a Cache holds. It keeps the cache alive, and gives up its pages when it goes.
 class Sequence {
@@ -73,7 +73,7 @@ class Cache {
                 const Poll& poll = {}) const;
 
  private:
-  std::shared_ptr<PagePool> pool_;
+  std::shared_ptr<CacheState> state_;
 };
 
 }  // namespace lathe::api

@@ -59,7 +59,7 @@ struct Sample {
   std::string finish_reason;    // "stop" or "length"
 };
 
-class Engine;
+class SharedSession;
 
 // Weights on a device, and their tokenizer. Copies are handles to the same model. Any thread may call it, and
 // work on one model takes turns.
@@ -91,9 +91,9 @@ class Model {
  private:
   friend class Cache;
   friend class Trainer;
-  explicit Model(std::shared_ptr<Engine> engine);
+  explicit Model(std::shared_ptr<SharedSession> shared);
 
-  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<SharedSession> shared_;
 };
 
 }  // namespace lathe::api

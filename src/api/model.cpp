@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "api/engine.h"
 #include "api/options.h"
+#include "api/shared_session.h"
 #include "checkpoints/load.h"
 #include "core/interruption.h"
 #include "core/json.h"
@@ -37,29 +37,29 @@ Model::Model(const std::string& name, const Loading& loading, const Hardware& ha
   const ModelChoice choice = model_choice(name, loading);
   const InterruptionScope downloads(poll);
   DecodePlan smallest;
-  engine_ = std::make_shared<Engine>(hardware, 0, [&](const DeviceContext& device) {
+  shared_ = std::make_shared<SharedSession>(hardware, 0, [&](const DeviceContext& device) {
     lathe::Model model = load_with_adapter(choice);
     smallest = plan_decoding(model, device, {.sequences = 1, .length = 1});
     require_fit(smallest.memory, *device.backend, "Try quantize, or a smaller model.");
     return model;
   });
   // Now, so that later plans see the memory that is left.
-  engine_->store.provide_for(smallest.program);
-  engine_->store.refresh();
+  shared_->session.store().provide_for(smallest.program);
+  shared_->session.store().refresh();
 }
 
-Model::Model(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
+Model::Model(std::shared_ptr<SharedSession> shared) : shared_(std::move(shared)) {}
 
-int64_t Model::vocabulary() const { return engine_->model.architecture.vocabulary(); }
+int64_t Model::vocabulary() const { return shared_->model.architecture.vocabulary(); }
 
 Tokens Model::encode(std::string_view text, bool add_special) const {
   check_utf8(text);
-  return engine_->model.required_text().tokenizer->encode(text, add_special).ids;
+  return shared_->model.required_text().tokenizer->encode(text, add_special).ids;
 }
 
 Tokens Model::encode_prompt(const std::string& prompt) const {
   check_utf8(prompt);
-  return lathe::encode_prompt(prompt, engine_->model.required_text());
+  return lathe::encode_prompt(prompt, shared_->model.required_text());
 }
 
 Tokens Model::encode_chat(const std::vector<Message>& messages) const {
@@ -68,17 +68,17 @@ Tokens Model::encode_chat(const std::vector<Message>& messages) const {
     check_utf8(message.content);
     list.push_back({{"role", message.role}, {"content", message.content}});
   }
-  return lathe::encode_chat(list, engine_->model.required_text());
+  return lathe::encode_chat(list, shared_->model.required_text());
 }
 
 std::string Model::decode(const Tokens& ids) const {
-  engine_->model.check_ids(ids, "the list to decode");
-  return engine_->model.required_text().tokenizer->decode(ids);
+  shared_->model.check_ids(ids, "the list to decode");
+  return shared_->model.required_text().tokenizer->decode(ids);
 }
 
 std::vector<Sample> Model::generate(const std::vector<Tokens>& prompts, const Sampling& sampling,
                                     const Poll& poll) const {
-  const lathe::Model& model = engine_->model;
+  const lathe::Model& model = shared_->model;
   Request request;
   request.sampling = sampling_options(sampling);
   request.samples = sampling.n;
@@ -88,9 +88,9 @@ std::vector<Sample> Model::generate(const std::vector<Tokens>& prompts, const Sa
   std::vector<Sample> samples(prompts.size() * sampling.n);
   if (samples.empty()) return samples;
 
-  const Engine::Lock lock(*engine_, poll);
+  const SharedSession::Lock lock(*shared_, poll);
   Generator& generator =
-      engine_->generator(std::ssize(samples), longest + sampling.max_new_tokens - 1, sampling.batch);
+      shared_->programs.generator(std::ssize(samples), longest + sampling.max_new_tokens - 1, sampling.batch);
   try {
     for (int64_t index = 0; index < std::ssize(prompts); ++index) {
       request.prompt = prompts[index];
@@ -106,26 +106,23 @@ std::vector<Sample> Model::generate(const std::vector<Tokens>& prompts, const Sa
       if (poll) poll();
     }
   } catch (...) {
-    engine_->drop_generator();
+    shared_->programs.drop_generator();
     throw;
   }
   return samples;
 }
 
 std::vector<std::vector<float>> Model::score(const std::vector<Tokens>& sequences, const Poll& poll) const {
-  const int64_t longest = check_all(engine_->model, sequences, "sequence", 1);
-  const Engine::Lock lock(*engine_, poll);
-  Scorer& scorer = engine_->scorer(longest);
+  const int64_t longest = check_all(shared_->model, sequences, "sequence", 1);
+  const SharedSession::Lock lock(*shared_, poll);
+  Scorer& scorer = shared_->programs.scorer(longest);
   std::vector<std::vector<float>> log_probs;
-  // Enough at a time to pack well, and little enough to stop soon when asked.
-  const int64_t chunk_tokens = 2 * engine_->device.backend->full_speed_tokens();
-  for (size_t first = 0, end = 0; first < sequences.size(); first = end) {
-    for (int64_t tokens = 0; end < sequences.size() && tokens < chunk_tokens; ++end)
-      tokens += std::ssize(sequences[end]);
-    for (std::vector<float>& row : scorer.score(std::span(sequences).subspan(first, end - first)))
-      log_probs.push_back(std::move(row));
+  // Small chunks, to stop soon when `poll` throws.
+  const int64_t chunk_tokens = 2 * shared_->device.backend->full_speed_tokens();
+  scorer.score_in_chunks(sequences, chunk_tokens, [&](size_t, std::vector<std::vector<float>> chunk) {
+    for (std::vector<float>& row : chunk) log_probs.push_back(std::move(row));
     if (poll) poll();
-  }
+  });
   return log_probs;
 }
 

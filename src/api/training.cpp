@@ -1,14 +1,12 @@
 #include "lathe/training.h"
 
-#include <map>
-
-#include "api/engine.h"
 #include "api/options.h"
+#include "api/shared_session.h"
 #include "checkpoints/load.h"
 #include "core/interruption.h"
 #include "models/styling.h"
 #include "train/checkpoint/checkpoint.h"
-#include "train/trainer.h"
+#include "train/loop.h"
 
 namespace lathe::api {
 namespace {
@@ -56,7 +54,7 @@ Finetuned finetune(const std::string& model, const Finetuning& run, const Traini
 
 struct Trainer::State {
   FinetuneOptions options;
-  std::shared_ptr<Engine> engine;
+  std::shared_ptr<SharedSession> shared;
   std::optional<lathe::Trainer> trainer;
   int64_t steps = 0;
 };
@@ -67,7 +65,7 @@ Trainer::Trainer(const std::string& model, const Training& training, const Hardw
   FinetuneOptions& o = state_->options = finetune_options(model, training, {.batch = kExamplesAtOnce});
   const InterruptionScope downloads(poll);
   std::optional<TrainPlan> plan;
-  state_->engine = std::make_shared<Engine>(hardware, training.seed, [&](const DeviceContext& device) {
+  state_->shared = std::make_shared<SharedSession>(hardware, training.seed, [&](const DeviceContext& device) {
     lathe::Model loaded = load_model(model);
     o.max_length = length_for(loaded, o.max_length, "max_length");
     apply_prompt_style(loaded, o.prompt_style);
@@ -76,36 +74,25 @@ Trainer::Trainer(const std::string& model, const Training& training, const Hardw
     require_fit(*plan, device);
     return loaded;
   });
-  state_->trainer.emplace(state_->engine->device, state_->engine->store, std::move(*plan), o.run.train);
+  state_->trainer.emplace(state_->shared->session, std::move(*plan), o.run.train);
 }
 
-Model Trainer::model() const { return Model(state_->engine); }
+Model Trainer::model() const { return Model(state_->shared); }
 
 Step Trainer::step(const std::vector<Example>& examples, std::optional<double> lr, const Poll& poll) const {
   const FinetuneOptions& options = state_->options;
   const double rate = in_range("lr", lr, 0, 1e9).value_or(*options.run.train.learning_rate);
   if (examples.empty()) fail_input("a step needs at least one example.");
-  // The loss kernel takes one scale for a micro-batch.
-  std::map<double, std::vector<lathe::Example>> by_weight;
+  std::vector<lathe::Example> whole;
+  std::vector<double> weights;
   for (size_t i = 0; i < examples.size(); ++i) {
-    lathe::Example whole = joined(examples[i], state_->engine->model, options.max_length, i);
-    by_weight[examples[i].weight].push_back(std::move(whole));
+    whole.push_back(joined(examples[i], state_->shared->model, options.max_length, i));
+    weights.push_back(examples[i].weight);
   }
 
-  const Engine::Lock lock(*state_->engine, poll);
-  lathe::Trainer& trainer = *state_->trainer;
-  ++state_->steps;
-  PackedStep step;
-  for (const auto& [weight, group] : by_weight) {
-    // Each group has a number of its own, and so dropout masks of its own.
-    PackedStep part = trainer.pack_step(group, state_->steps + (std::ssize(step.batches) << 32));
-    step.tokens += part.tokens;
-    step.trained_tokens += part.trained_tokens;
-    for (Batch& batch : part.batches)
-      step.batches.emplace_back(std::move(batch)).loss_scale = static_cast<float>(weight);
-  }
-  trainer.launch(std::move(step), rate);
-  const StepResult result = trainer.finish();
+  const SharedSession::Lock lock(*state_->shared, poll);
+  const StepResult result =
+      run_one_step(*state_->trainer, batch_of_examples(whole, std::move(weights)), ++state_->steps, rate);
   return {result.loss, result.gradient_norm};
 }
 
@@ -115,10 +102,10 @@ void Trainer::save(const std::filesystem::path& folder, bool overwrite) const {
         "{}: holds the checkpoints of a run, which would not match these weights. Choose another folder.",
         folder.string());
   check_output({.out = folder, .overwrite = overwrite}, state_->options.method != Method::full);
-  Engine& engine = *state_->engine;
-  const Engine::Lock lock(engine);
+  SharedSession& shared = *state_->shared;
+  const SharedSession::Lock lock(shared);
   make_folder(folder);
-  save_result(state_->options, engine.model, engine.store, folder);
+  save_result(state_->options, shared.model, shared.session.store(), folder);
 }
 
 }  // namespace lathe::api

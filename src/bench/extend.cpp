@@ -48,8 +48,8 @@ double median_milliseconds(DeviceContext& device, const BenchOptions& options, i
                                    .tokens = options.batch * options.new_tokens,
                                    .pages = options.batch * ceil_div(length, kPageTokens)});
   require_fit(plan.memory, *device.backend, "Try a lower --cache, --new or --batch.");
-  ParameterStore store = model.make_store(*device.backend, device.threads, options.seed);
-  Decoder decoder(device, store, std::move(plan));
+  Session session = model.make_session(device, options.seed);
+  Decoder decoder(session, std::move(plan));
   fill_pages(*device.backend, decoder.cache().layers().front());
 
   std::vector<TokenId> ids(length);

@@ -15,8 +15,7 @@
 #include "graph/passes/adapt.h"
 #include "graph/passes/quantize.h"
 #include "models/presets.h"
-#include "ops/nn/embedding.h"
-#include "train/trainer.h"
+#include "train/loop.h"
 
 namespace lathe {
 namespace {
@@ -33,20 +32,19 @@ std::vector<TokenId> random_ids(const Model& model, int64_t count, uint64_t key)
   return ids;
 }
 
-// Runs step(number) `warm_up` + options.steps times. The ratios compare time per token with the median's.
-template <class Step>
-Figures measure(const BenchOptions& options, int64_t warm_up, const MemoryPlan& memory, const Step& step) {
+struct StepTime {
+  double seconds;
+  int64_t tokens;
+};
+
+// The first `warm_up` steps do not count towards the median. The ratios compare time per token with it.
+Figures summarize(const std::vector<StepTime>& steps, int64_t warm_up, const MemoryPlan& memory) {
   std::vector<double> per_token;
-  double first_seconds = 0;
-  for (int64_t i = 0; i < warm_up + options.steps; ++i) {
-    const Stopwatch clock;
-    const int64_t tokens = step(i);
-    if (i == 0) first_seconds = clock.seconds();
-    per_token.push_back(clock.seconds() / static_cast<double>(tokens));
-  }
+  per_token.reserve(steps.size());
+  for (const StepTime& step : steps) per_token.push_back(step.seconds / static_cast<double>(step.tokens));
   const std::vector<double> timed(per_token.begin() + warm_up, per_token.end());
   const double median = quantile(timed, 0.5);
-  return {{"first_step_s", first_seconds},
+  return {{"first_step_s", steps[0].seconds},
           {"tokens_per_s", 1 / median},
           {"first_step_ratio", per_token[0] / median},
           {"p95_ratio", quantile(timed, 0.95) / median},
@@ -66,20 +64,23 @@ Figures measure_training(DeviceContext& device, const Model& model, const BenchO
   TrainPlan plan = plan_training(model.graph(), device, settings, longest, false);
   require_fit(plan, device);
   const MemoryPlan memory = plan.memory;
-  ParameterStore store = model.make_store(*device.backend, device.threads, options.seed);
-  Trainer trainer(device, store, std::move(plan), settings);
-  return measure(options, warm_up, memory, [&](int64_t step) {
-    std::vector<Example> examples;
-    for (int64_t i = step * options.batch; i < (step + 1) * options.batch; ++i) {
-      examples.push_back(
-          fully_trained(random_ids(model, lengths[i % lengths.size()] + 1, random_bits(options.seed, i))));
-    }
-    PackedStep packed = trainer.pack_step(examples, step);
-    const int64_t tokens = packed.tokens;
-    trainer.launch(std::move(packed), 1e-4);
-    if (!std::isfinite(trainer.finish().loss)) fail("bench: the loss is not finite at step {}", step + 1);
-    return tokens;
-  });
+  Session session = model.make_session(device, options.seed);
+  Trainer trainer(session, std::move(plan), settings);
+  const auto batch_for = [&](int64_t step) {
+    return StepBatch{options.batch, [&, first = (step - 1) * options.batch](int64_t index) {
+                       const int64_t i = first + index;
+                       return fully_trained(
+                           random_ids(model, lengths[i % lengths.size()] + 1, random_bits(options.seed, i)));
+                     }};
+  };
+  std::vector<StepTime> times;
+  const auto after_step = [&](const StepReport& report) {
+    if (!std::isfinite(report.result.loss)) fail("bench: the loss is not finite at step {}", report.step);
+    times.push_back({report.seconds, report.counts.tokens});
+  };
+  run_steps(trainer, {batch_for}, 1, warm_up + options.steps,
+            {.learning_rate = [](int64_t) { return 1e-4; }, .after_step = after_step});
+  return summarize(times, warm_up, memory);
 }
 
 // What one run reads of the weights, in the form that the device holds. An embedding reads only a few rows.
@@ -108,16 +109,20 @@ Figures measure_sampling(DeviceContext& device, const BenchOptions& options, int
   require_fit(plan, device);
   const MemoryPlan memory = plan.memory;
   const int64_t weight_bytes = weight_bytes_read(plan.program, *device.backend);
-  ParameterStore store = model.make_store(*device.backend, device.threads, options.seed);
-  Generator generator(device, model, store, std::move(plan));
-  Figures figures = measure(options, 2, memory, [&](int64_t step) {
+  Session session = model.make_session(device, options.seed);
+  Generator generator(session, model, std::move(plan));
+  constexpr int64_t kWarmUp = 2;
+  std::vector<StepTime> times;
+  for (int64_t step = 0; step < kWarmUp + options.steps; ++step) {
+    const Stopwatch clock;
     for (int64_t i = 0; i < options.batch; ++i) {
       generator.submit({.prompt = random_ids(model, prompt_length, random_bits(options.seed, step, i)),
                         .sampling = {.max_new_tokens = new_tokens, .temperature = 0, .ignore_eos = true}});
     }
     generator.run();
-    return options.batch * counted;
-  });
+    times.push_back({clock.seconds(), options.batch * counted});
+  }
+  Figures figures = summarize(times, kWarmUp, memory);
   figures.emplace_back("weight_bytes", weight_bytes);
   return figures;
 }

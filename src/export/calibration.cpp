@@ -10,8 +10,7 @@
 #include "data/examples/packing.h"
 #include "export/gptq.h"
 #include "graph/passes/passes.h"
-#include "ops/nn/linear.h"
-#include "runtime/executor.h"
+#include "runtime/session.h"
 #include "text/text_file.h"
 #include "text/tokenizer/plain_text.h"
 
@@ -181,17 +180,17 @@ class Calibrator {
     const int64_t rows = program.options.capacity.tokens, width = stream_ ? graph_[stream_].cols : 1;
     const Backend::Memory stream = backend_.allocate(rows * width * size_of(type));
     const Tensor bound[] = {hessian, Tensor::dense(stream.get(), rows, width, type)};
-    ParameterStore store(backend_, program.graph.parameters, [&](const Parameter& parameter, void* to) {
-      fill(parameter, static_cast<int32_t>(&parameter - store.parameters().data()), to);
+    Session session(device_, program.graph.parameters, [&](const Parameter& parameter, void* to) {
+      fill(parameter, static_cast<int32_t>(&parameter - session.store().parameters().data()), to);
     });
-    Executor executor(program, store, device_.trace.get(), bound);
+    const std::shared_ptr<Executor> executor = session.bind(program, bound);
     for (size_t i = 0; i < batches_.size(); ++i) {
       InterruptionScope::poll();
       if (stream_) backend_.upload(stream.get(), streams_[i].data(), std::ssize(streams_[i]));
-      executor.run(batches_[i]);
+      executor->run(batches_[i]);
       if (!keeps_output) continue;
-      streams_[i].resize(executor.output().size() * size_of(type));
-      backend_.download(streams_[i].data(), executor.output().data, std::ssize(streams_[i]));
+      streams_[i].resize(executor->output().size() * size_of(type));
+      backend_.download(streams_[i].data(), executor->output().data, std::ssize(streams_[i]));
     }
     backend_.synchronize();
   }

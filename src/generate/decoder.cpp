@@ -1,5 +1,7 @@
 #include "generate/decoder.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 
 namespace lathe {
@@ -40,11 +42,28 @@ void require_fit(const DecodePlan& plan, const DeviceContext& device) {
               "Try a lower --max-new-tokens, --context or --batch, shorter prompts, or a smaller model.");
 }
 
-Decoder::Decoder(DeviceContext& device, ParameterStore& store, DecodePlan plan)
-    : store_(store), weights_version_(store.version()), cache_(*device.backend, plan.program, plan.pages) {
-  executors_.emplace_back(std::move(plan.program), store, device.trace.get(), cache_.layers());
+DecodePlan plan_decoding_in(Session& session, const Model& model, const DecodeOptions& options,
+                            std::string_view remedy) {
+  session.trim_arena();
+  DecodePlan plan = plan_decoding(model, session.device(), options);
+  const int64_t pages_each = ceil_div(options.length, kPageTokens), page = page_bytes(plan.program);
+  const int64_t growth = session.arena_growth(plan.program),
+                spare = usable_memory(session.backend()) - growth;
+  // Half of the spare memory, because the session may get more programs and caches.
+  plan.pages = std::clamp(spare / 2 / std::max<int64_t>(page, 1), pages_each,
+                          options.pages > 0 ? options.pages : options.sequences * pages_each);
+  plan.memory = {.activations = growth, .kv_cache = plan.pages * page};
+  require_fit(plan.memory, session.backend(), remedy);
+  return plan;
+}
+
+Decoder::Decoder(Session& session, DecodePlan plan)
+    : store_(session.store()),
+      weights_version_(store_.version()),
+      cache_(session.backend(), plan.program, plan.pages) {
+  executors_.push_back(session.bind(std::move(plan.program), cache_.layers()));
   for (Program& program : plan.adapted)
-    executors_.emplace_back(std::move(program), store, device.trace.get(), cache_.layers());
+    executors_.push_back(session.bind(std::move(program), cache_.layers()));
 }
 
 KvCache& Decoder::cache() {
@@ -56,7 +75,7 @@ KvCache& Decoder::cache() {
 Tensor Decoder::extend(std::span<const Extension> extensions) {
   cache();
   const int32_t adapter = extensions.empty() ? 0 : extensions.front().sequence->adapter();
-  Executor& executor = executors_.at(adapter);
+  Executor& executor = *executors_.at(adapter);
   Batch batch;
   for (const Extension& extension : extensions) {
     const KvCache::Sequence& sequence = *extension.sequence;

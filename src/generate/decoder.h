@@ -1,13 +1,14 @@
 #pragma once
 
-#include <deque>
+#include <memory>
 #include <span>
+#include <string_view>
+#include <vector>
 
 #include "models/model.h"
 #include "runtime/cache/kv_cache.h"
-#include "runtime/device_context.h"
-#include "runtime/executor.h"
 #include "runtime/memory_plan.h"
+#include "runtime/session.h"
 
 namespace lathe {
 
@@ -25,8 +26,8 @@ struct DecodePlan {
   std::vector<Program> adapted;  // for adapters 1, 2...
 };
 
-// The length to plan for when prompts are not known in advance: `context`, or for 0 the model's, within
-// reason.
+// The length to plan for when prompts are not known in advance. A `context` of 0 stands for the model's own,
+// clamped to between 1,024 and 8,192.
 int64_t resolve_context(int64_t context, const Model& model);
 
 // Allocates nothing. `adapted` are graphs over the model's own list of parameters.
@@ -35,6 +36,11 @@ DecodePlan plan_decoding(const Model& model, const DeviceContext& device, const 
 
 // Throws InputError with the bytes needed and the flags that would help.
 void require_fit(const DecodePlan& plan, const DeviceContext& device);
+
+// For a session whose weights are loaded, and which may hold other programs and caches. The plan counts only
+// what it adds. Throws InputError with `remedy` if that does not fit.
+DecodePlan plan_decoding_in(Session& session, const Model& model, const DecodeOptions& options,
+                            std::string_view remedy);
 
 // New tokens for a sequence that has reserved room for them.
 struct Extension {
@@ -46,25 +52,25 @@ struct Extension {
 // A model over a KV cache. Prefill and decoding are both extend().
 class Decoder {
  public:
-  Decoder(DeviceContext& device, ParameterStore& store, DecodePlan plan);
+  Decoder(Session& session, DecodePlan plan);
 
-  const RowCounts& capacity() const { return executors_.front().program().options.capacity; }
-  int64_t longest_sequence() const { return executors_.front().program().options.limits.sequence_length; }
+  const RowCounts& capacity() const { return executors_.front()->program().options.capacity; }
+  int64_t longest_sequence() const { return executors_.front()->program().options.limits.sequence_length; }
   // The model itself counts as adapter 0.
   int32_t adapters() const { return static_cast<int32_t>(executors_.size()); }
 
   // Pages written under earlier weights are no longer offered for reuse, and their sequences are stale.
   KvCache& cache();
 
-  // Returns logits on the device, the rows that the extensions want, in order. They last until the next call.
-  // The sequences must be under one adapter.
+  // Returns logits on the device, the rows that the extensions want, in order. They last until the
+  // session next runs or binds a program. The sequences must have the same adapter.
   Tensor extend(std::span<const Extension> extensions);
 
  private:
   ParameterStore& store_;
   uint64_t weights_version_;
   KvCache cache_;
-  std::deque<Executor> executors_;  // by adapter
+  std::vector<std::shared_ptr<Executor>> executors_;  // by adapter
 };
 
 }  // namespace lathe

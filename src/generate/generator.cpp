@@ -6,13 +6,14 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "generate/decode_batch.h"
 
 namespace lathe {
 
-Generator::Generator(DeviceContext& device, const Model& model, ParameterStore& store, DecodePlan plan)
+Generator::Generator(Session& session, const Model& model, DecodePlan plan)
     : model_(model),
-      decoder_(device, store, std::move(plan)),
-      sampler_(device, decoder_.capacity().sequences, decoder_.longest_sequence(),
+      decoder_(session, std::move(plan)),
+      sampler_(session.device(), decoder_.capacity().sequences, decoder_.longest_sequence(),
                model.architecture.vocabulary()) {
   warn_of_unsupported_defaults(model);
 }
@@ -75,13 +76,12 @@ void Generator::make_room() {
   if (std::any_of(running_.begin(), running_.end(), [](const Job& job) { return job.sequence.is_stale(); })) {
     while (!running_.empty()) set_youngest_aside();
   }
-  for (size_t i = 0; i < running_.size();) {
-    if (running_[i].sequence.reserve(running_[i].unwritten())) {
-      ++i;
-      continue;
-    }
-    set_youngest_aside();
-    ++totals_.preemptions;
+  for (size_t i = 0; i < running_.size(); ++i) {
+    reserve_or_evict(running_[i].sequence, running_[i].unwritten(), [&] {
+      set_youngest_aside();
+      ++totals_.preemptions;
+      return i < running_.size();  // false once this job was the youngest
+    });
   }
 }
 
@@ -132,22 +132,17 @@ bool Generator::step() {
 }
 
 void Generator::advance(int32_t adapter) {
-  std::vector<Extension> extensions;
-  std::vector<size_t> drawing;  // jobs, in the order of their draws
-  int64_t budget = decoder_.capacity().tokens;
-  for (size_t i = 0; i < running_.size() && budget > 0; ++i) {
-    Job& job = running_[i];
-    if (job.sequence.adapter() != adapter) continue;
-    const int64_t count = std::min(job.unwritten(), budget);
-    extensions.push_back({&job.sequence, std::span(job.tokens).subspan(job.sequence.length(), count),
-                          count == job.unwritten()});
-    budget -= count;
+  DecodeBatch batch(decoder_.capacity());
+  for (Job& job : running_) {
+    if (job.sequence.adapter() == adapter && !batch.add(job.sequence, job.tokens, std::ssize(job.tokens) - 1))
+      break;
   }
-  if (extensions.empty()) return;
-  totals_.computed_tokens += decoder_.capacity().tokens - budget;
-  const Tensor logits = decoder_.extend(extensions);
+  if (batch.extensions().empty()) return;
+  totals_.computed_tokens += batch.tokens();
+  const Tensor logits = decoder_.extend(batch.extensions());
 
-  // A prompt's other samples fork from it here, and draw from the same logits.
+  // A prompt's other samples fork from it here, and are sampled from the same logits.
+  std::vector<size_t> drawing;  // jobs, in the order in which the sampler got them
   std::deque<Job> jobs;
   int32_t row = 0;
   for (Job& job : running_) {
@@ -173,11 +168,17 @@ void Generator::advance(int32_t adapter) {
   }
   running_ = std::move(jobs);
   const std::vector<SampledToken> drawn = sampler_.draw(logits);
-  for (size_t i = 0; i < drawn.size(); ++i) accept(running_[drawing[i]], drawn[i], logits);
+  // Before any callback, because one that runs another program of the session overwrites the logits.
+  for (size_t i = 0; i < drawn.size(); ++i) {
+    Job& job = running_[drawing[i]];
+    job.sample.top_logprobs =
+        sampler_.likeliest(logits, job.draw.row, drawn[i], job.request->sampling.top_logprobs);
+  }
+  for (size_t i = 0; i < drawn.size(); ++i) accept(running_[drawing[i]], drawn[i]);
   drop_ended();
 }
 
-void Generator::accept(Job& job, const SampledToken& drawn, const Tensor& logits) {
+void Generator::accept(Job& job, const SampledToken& drawn) {
   if (job.cancelled) return;
   if (std::isnan(drawn.log_probs[0]))
     fail("{} gave logits that are not numbers. Check its weights, or try --dtype f32.", model_.name);
@@ -186,7 +187,6 @@ void Generator::accept(Job& job, const SampledToken& drawn, const Tensor& logits
   job.tokens.push_back(drawn.token);
   sample.ids.push_back(drawn.token);
   sample.log_probs.push_back(drawn.log_probs[static_cast<size_t>(request.sampling.log_probs)]);
-  sample.top_logprobs = sampler_.likeliest(logits, job.draw.row, drawn, request.sampling.top_logprobs);
 
   std::string chunk;
   const std::vector<TokenId>& stops = model_.stop_tokens;

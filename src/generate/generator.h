@@ -54,7 +54,7 @@ struct GeneratorLoad {
 // ones.
 class Generator {
  public:
-  Generator(DeviceContext& device, const Model& model, ParameterStore& store, DecodePlan plan);
+  Generator(Session& session, const Model& model, DecodePlan plan);
 
   // Throws InputError if the prompt is empty or longer than the plan allows.
   RequestId submit(Request request);
@@ -95,7 +95,7 @@ class Generator {
   bool is_being_written(const Job& next) const;
   void admit();
   void advance(int32_t adapter);
-  void accept(Job& job, const SampledToken& drawn, const Tensor& logits);
+  void accept(Job& job, const SampledToken& sampled);
 
   const Model& model_;
   Decoder decoder_;

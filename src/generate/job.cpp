@@ -95,9 +95,9 @@ void generate_samples(DeviceContext& device, const GenerateOptions& options,
   const DealtPrompts prompts =
       deal_prompts(*device.ranks, [&] { return checked_prompts(options, model, text); });
   std::optional<DecodePlan> plan = plan_for(prompts, model, device, options);
-  ParameterStore store = model.make_store(*device.backend, device.threads, 0);
+  Session session = model.make_session(device);
   std::optional<Generator> generator;
-  if (plan) generator.emplace(device, model, store, std::move(*plan));
+  if (plan) generator.emplace(session, model, std::move(*plan));
 
   const int64_t total = prompts.total * options.samples;
   OrderedOutput output(*device.ranks, print);

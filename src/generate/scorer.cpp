@@ -27,23 +27,22 @@ Program compile_for_scoring(const Model& model, const DeviceContext& device, int
                  *device.backend);
 }
 
-Scorer::Scorer(DeviceContext& device, const Model& model, ParameterStore& store, int64_t length)
-    : executor_(fitting(compile_for_scoring(model, device, length), *device.backend), store,
-                device.trace.get()) {}
+Scorer::Scorer(Session& session, const Model& model, int64_t length)
+    : Scorer(session, fitting(compile_for_scoring(model, session.device(), length), session.backend())) {}
 
 std::vector<std::vector<float>> Scorer::score(std::span<const std::vector<TokenId>> sequences) {
   std::vector<int64_t> lengths;
   for (const std::vector<TokenId>& ids : sequences)
     lengths.push_back(std::max<int64_t>(std::ssize(ids) - 1, 0));
-  const RowCounts& capacity = executor_.program().options.capacity;
+  const RowCounts& capacity = executor_->program().options.capacity;
   std::vector<std::vector<float>> log_probs(sequences.size());
   for (const std::vector<int64_t>& group : pack(lengths, capacity.tokens, capacity.sequences)) {
     Batch batch;
     for (const int64_t index : group) {
       if (lengths[index] > 0) batch.add(fully_trained(sequences[index]), 0);
     }
-    executor_.run(batch);
-    const std::vector<float> losses = executor_.read_output();
+    executor_->run(batch);
+    const std::vector<float> losses = executor_->read_output();
     if (std::any_of(losses.begin(), losses.end(), [](float value) { return std::isnan(value); })) {
       fail("the model gave logits that are not numbers. Check its weights, or try --dtype f32.");
     }
@@ -53,6 +52,15 @@ std::vector<std::vector<float>> Scorer::score(std::span<const std::vector<TokenI
     }
   }
   return log_probs;
+}
+
+void Scorer::score_in_chunks(std::span<const std::vector<TokenId>> sequences, int64_t chunk_tokens,
+                             const OnChunk& on_chunk) {
+  for (size_t first = 0, end = 0; first < sequences.size(); first = end) {
+    for (int64_t tokens = 0; end < sequences.size() && tokens < chunk_tokens; ++end)
+      tokens += std::ssize(sequences[end]);
+    on_chunk(first, score(sequences.subspan(first, end - first)));
+  }
 }
 
 }  // namespace lathe

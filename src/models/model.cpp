@@ -78,8 +78,8 @@ void Model::check_length(int64_t length, const std::string& where) const {
              architecture.position_limit());
 }
 
-ParameterStore Model::make_store(Backend& backend, ThreadPool& threads, uint64_t seed) const {
-  return {backend, graph().parameters, make_source(tensors, seed, threads)};
+Session Model::make_session(DeviceContext& device, uint64_t seed, std::optional<int64_t> zero_stage) const {
+  return {device, graph().parameters, make_source(tensors, seed, device.threads), zero_stage};
 }
 
 }  // namespace lathe

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -8,6 +9,7 @@
 #include "models/architecture.h"
 #include "models/config.h"
 #include "models/weights.h"
+#include "runtime/session.h"
 
 namespace lathe {
 
@@ -43,7 +45,9 @@ struct Model {
   // Refuses more tokens than the model has positions for.
   void check_length(int64_t length, const std::string& where) const;
 
-  ParameterStore make_store(Backend& backend, ThreadPool& threads, uint64_t seed) const;
+  // Puts the model on a device. `seed` initialises the parameters that `tensors` lacks.
+  Session make_session(DeviceContext& device, uint64_t seed = 0,
+                       std::optional<int64_t> zero_stage = {}) const;
 };
 
 }  // namespace lathe

@@ -5,14 +5,14 @@
 
 namespace lathe {
 
-DeviceContext::DeviceContext(const DeviceOptions& options)
+DeviceContext::DeviceContext(const DeviceOptions& options, std::unique_ptr<Backend> custom)
     : ranks(options.ranks ? options.ranks : std::make_shared<Ranks>()),
       threads(options.threads),
-      backend(open_backend(options.device, threads, options.deterministic)),
+      backend(custom ? std::move(custom) : open_backend(options.device, threads, options.deterministic)),
       compute_dtype(options.compute_dtype.value_or(backend->default_compute_dtype())),
       trace(options.trace ? std::make_unique<Trace>(*backend) : nullptr) {
-  backend->activation_type(
-      compute_dtype);  // refuses an arithmetic that the device lacks, before any download
+  // Refuses a compute dtype that the device lacks, before any download.
+  backend->activation_type(compute_dtype);
 }
 
 std::string DeviceContext::description() const {

@@ -19,9 +19,10 @@ struct DeviceOptions {
   std::shared_ptr<Ranks> ranks;  // default: this process alone
 };
 
-// Where and how work runs.
+// The backend, threads, ranks and compute dtype that work runs with.
 struct DeviceContext {
-  explicit DeviceContext(const DeviceOptions& options = {});
+  // `custom`, if given, is used instead of the backend that `options` names.
+  explicit DeviceContext(const DeviceOptions& options = {}, std::unique_ptr<Backend> custom = nullptr);
 
   const std::shared_ptr<Ranks> ranks;  // never null
   ThreadPool threads;

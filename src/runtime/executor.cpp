@@ -29,11 +29,12 @@ std::span<const std::byte> field_of(const Batch& batch, Input input) {
 
 int64_t input_bytes(int64_t rows) { return round_up(4 * std::max<int64_t>(rows, 1), 16); }
 
-// Steps of nearby sizes share a recording. Up to here each size has its own, as an idle row would cost much.
+// Decoding steps are padded to a multiple of this many rows, so that nearby sizes share a recording. Smaller
+// steps are not, because a padding row would cost too much.
 constexpr int64_t kStepBucket = 8;
 
-// Everything but the operands, which each run sizes.
-std::vector<Instruction> list_instructions(const Program& program, std::byte* arena) {
+// Without workspaces, which follow the arena, and with empty operands, which each run sizes.
+std::vector<Instruction> list_instructions(const Program& program) {
   const Graph& graph = program.graph;
   const CompileOptions& options = program.options;
   std::vector<Instruction> instructions(graph.nodes.size());
@@ -41,10 +42,9 @@ std::vector<Instruction> list_instructions(const Program& program, std::byte* ar
   needed[graph.output.id] = true;
   for (size_t i = graph.nodes.size(); i-- > 0;) {
     const Node& node = graph.nodes[i];
-    instructions[i] = {
-        &node.op,
-        std::vector<Tensor>(node.operands.size()),
-        {arena + program.workspaces[i], options.limits, options.capacity.tokens, options.capacity.sequences}};
+    instructions[i] = {&node.op,
+                       std::vector<Tensor>(node.operands.size()),
+                       {nullptr, options.limits, options.capacity.tokens, options.capacity.sequences}};
     for (size_t k = 0; k < node.operands.size(); ++k) {
       const Value value = node.operands[k];
       if (value && graph[value].storage == Storage::temporary && !needed[value.id])
@@ -57,16 +57,17 @@ std::vector<Instruction> list_instructions(const Program& program, std::byte* ar
 
 }  // namespace
 
-Executor::Executor(Program program, ParameterStore& store, Trace* trace, std::span<const Tensor> caches)
+Executor::Executor(Program program, ParameterStore& store, Arena& arena, Trace* trace,
+                   std::span<const Tensor> caches)
     : program_(std::move(program)),
       store_(store),
       backend_(store.backend()),
+      arena_(arena),
       trace_(trace),
       tensors_(program_.graph.values.size()),
       counts_(program_.options.capacity) {
   const Graph& graph = program_.graph;
   store_.provide_for(program_);
-  arena_ = backend_.allocate(program_.arena_bytes);
   loss_sum_ = backend_.allocate(sizeof(float));
   std::vector<bool> bound(graph.values.size());
   for (const Node& node : graph.nodes) {
@@ -85,7 +86,8 @@ Executor::Executor(Program program, ParameterStore& store, Trace* trace, std::sp
   input_memory_ = backend_.allocate(bytes);
   for (const Value value : inputs_) tensors_[value.id].data = input_memory_.get();
 
-  instructions_ = list_instructions(program_, static_cast<std::byte*>(arena_.get()));
+  instructions_ = list_instructions(program_);
+  bind_to_arena();
   size_instructions();
   backend_.prepare(instructions_);
   Trace::record(trace_, "load_weights", "", [&] { store_.refresh(); });
@@ -99,7 +101,7 @@ Tensor Executor::bind(Value value, std::span<const Tensor> caches) {
     case Storage::gradient: return store_.gradient(info.index);
     case Storage::cache: return caches[info.index];
     case Storage::loss_sum: data = loss_sum_.get(); break;
-    case Storage::temporary: data = static_cast<std::byte*>(arena_.get()) + program_.offsets[value.id]; break;
+    case Storage::temporary: break;
     case Storage::input: inputs_.push_back(value); break;
   }
   return {data,
@@ -108,6 +110,22 @@ Tensor Executor::bind(Value value, std::span<const Tensor> caches) {
           info.cols,
           info.form.dtype,
           info.form.layout};
+}
+
+// The arena moves when it is resized for another program. Recordings hold addresses, so they are made again.
+// What Backend::prepare() planned depends on shapes only, and stays valid.
+void Executor::bind_to_arena() {
+  if (arena_.size() < program_.arena_bytes) arena_.resize(program_.arena_bytes);
+  std::byte* base = arena_.data();
+  if (base == arena_address_) return;
+  arena_address_ = base;
+  for (size_t id = 0; id < tensors_.size(); ++id) {
+    if (program_.graph.values[id].storage == Storage::temporary)
+      tensors_[id].data = base + program_.offsets[id];
+  }
+  for (size_t i = 0; i < instructions_.size(); ++i)
+    instructions_[i].launch.workspace = base + program_.workspaces[i];
+  recordings_.clear();
 }
 
 void Executor::upload(const Batch& batch) {
@@ -147,14 +165,14 @@ bool Executor::is_decoding_step(const Batch& batch) const {
          batch.scored_rows.size() == rows;
 }
 
-// The rows that fill up the bucket belong to no sequence, and nobody reads their logits.
+// The rows that pad the bucket belong to no sequence, and nobody reads their logits.
 void Executor::replay(const Batch& batch) {
   const RowCounts& capacity = program_.options.capacity;
   const int64_t live = std::ssize(batch.ids),
                 most = std::min({capacity.tokens, capacity.sequences, capacity.scored});
   const int64_t rows =
       live <= kStepBucket ? live : std::max(live, std::min(round_up(live, kStepBucket), most));
-  Batch& step = filled_step_ = batch;
+  Batch& step = padded_step_ = batch;
   for (auto row = static_cast<int32_t>(live); row < rows; ++row) {
     step.ids.push_back(0);
     step.positions.push_back(0);
@@ -173,6 +191,8 @@ void Executor::replay(const Batch& batch) {
 
 void Executor::run(const Batch& batch, bool ends_step) {
   if (store_.is_stale()) Trace::record(trace_, "refresh_weights", "", [&] { store_.refresh(); });
+  bind_to_arena();
+  arena_version_ = arena_.begin_run();
   scored_ = std::ssize(batch.scored_rows);
   if (backend_.can_record() && is_decoding_step(batch)) return replay(batch);
   upload(batch);
@@ -188,7 +208,13 @@ void Executor::run(const Batch& batch, bool ends_step) {
   }
 }
 
-Tensor Executor::output() const { return tensors_[program_.graph.output.id].row_range(0, scored_); }
+Tensor Executor::output() const {
+  if (arena_version_ != arena_.version())
+    fail(
+        "executor: there is no output. Read it after a run, before the session runs or binds another "
+        "program.");
+  return tensors_[program_.graph.output.id].row_range(0, scored_);
+}
 
 std::vector<float> Executor::read_output() const {
   std::vector<float> values(output().size());

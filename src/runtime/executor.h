@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "graph/program.h"
+#include "runtime/arena.h"
 #include "runtime/batch.h"
 #include "runtime/parameter_store.h"
 #include "runtime/trace.h"
@@ -15,8 +16,9 @@ namespace lathe {
 // Where the backend can, a step that adds one token to each sequence is recorded once and then replayed.
 class Executor {
  public:
-  // `caches` are a KV cache's layers, for a program that decodes. `trace` may be null.
-  Executor(Program program, ParameterStore& store, Trace* trace, std::span<const Tensor> caches = {});
+  // Session::bind() makes these. `trace` may be null.
+  Executor(Program program, ParameterStore& store, Arena& arena, Trace* trace,
+           std::span<const Tensor> caches = {});
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
@@ -25,15 +27,17 @@ class Executor {
   // On many ranks, a batch may be empty, and gradients are summed in the run that `ends_step`.
   void run(const Batch& batch, bool ends_step = true);
 
-  // The last run's logits or losses, on the device.
+  // The last run's logits or losses, on the device. They lie in the arena, so they last only until any
+  // program of the session runs, or the arena is resized. Calling this later throws.
   Tensor output() const;
   // These wait for the device.
   std::vector<float> read_output() const;
-  // The sum of all losses since the last call.
+  // The sum of all losses since the last call. It is kept outside the arena.
   double take_loss_sum();
 
  private:
   Tensor bind(Value value, std::span<const Tensor> caches);
+  void bind_to_arena();
   void upload(const Batch& batch);
   void size_instructions();
   bool is_decoding_step(const Batch& batch) const;
@@ -42,15 +46,18 @@ class Executor {
   const Program program_;
   ParameterStore& store_;
   Backend& backend_;
+  Arena& arena_;
   Trace* trace_;
-  Backend::Memory arena_, loss_sum_, input_memory_;
+  const std::byte* arena_address_ = nullptr;  // what the tensors, instructions and recordings point into
+  uint64_t arena_version_ = 0;                // of the last run
+  Backend::Memory loss_sum_, input_memory_;
   std::vector<Value> inputs_;  // in the order in which they lie in input_memory_
   std::vector<std::byte> staged_inputs_;
   std::vector<Tensor> tensors_;  // by value
   std::vector<Instruction> instructions_;
   RowCounts counts_;    // as launched
-  int64_t scored_ = 0;  // without the rows that fill up a recorded step
-  Batch filled_step_;
+  int64_t scored_ = 0;  // without the rows that pad a recorded step
+  Batch padded_step_;
   std::map<int64_t, std::function<void()>> recordings_;  // by row count
 };
 

@@ -66,8 +66,7 @@ int64_t page_bytes(const Program& program) {
   return bytes;
 }
 
-MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backend& backend,
-                       int64_t cache_pages) {
+MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backend& backend) {
   MemoryPlan plan;
   const std::vector<Parameter>& parameters = programs.front()->graph.parameters;
   const Sharding& sharding = programs.front()->options.sharding;
@@ -95,8 +94,7 @@ MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backen
       (parameter.trained ? plan.trained_weights : plan.frozen_weights) +=
           backend.weight_bytes(parameter.rows, parameter.cols, copy.form);
     }
-    plan.activations += program->arena_bytes;
-    plan.kv_cache += cache_pages * page_bytes(*program);
+    plan.activations = std::max(plan.activations, program->arena_bytes);
     if (program->options.purpose == Purpose::train) {
       plan.gradients = masters + whole_gradients;
       plan.optimizer = 2 * masters;

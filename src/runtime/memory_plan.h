@@ -14,7 +14,7 @@ struct MemoryPlan {
   int64_t trained_weights = 0;  // masters and their derived copies
   int64_t gradients = 0;
   int64_t optimizer = 0;
-  int64_t activations = 0;
+  int64_t activations = 0;  // the shared arena, so those of the largest program
   int64_t kv_cache = 0;
 
   int64_t total() const {
@@ -26,8 +26,8 @@ struct MemoryPlan {
   std::string table() const;
 };
 
-MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backend& backend,
-                       int64_t cache_pages = 0);
+// For programs of one session. The KV cache is left to the caller.
+MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backend& backend);
 
 // What plans may fill: the device's free memory, less a margin for buffers that no plan counts.
 int64_t usable_memory(const Backend& backend);

@@ -97,8 +97,8 @@ void serve(DeviceContext& device, const ServerOptions& options,
   DecodePlan plan = plan_serving(loaded, device, options, context);
   note(fmt::format("{} on {}: context {}, KV cache of {} tokens\n{}", model.name, device.description(),
                    format_count(context), format_count(plan.pages * kPageTokens), plan.memory.table()));
-  ParameterStore store = model.make_store(*device.backend, device.threads, 0);
-  Generator generator(device, model, store, std::move(plan));
+  Session session = model.make_session(device);
+  Generator generator(session, model, std::move(plan));
   generator.claim_memory();  // or it would seem to leak for as long as prefixes fill the cache
 
   SharedGenerator engine(generator, options.queue);

@@ -1,188 +1,38 @@
 #include "train/loop.h"
 
-#include <cmath>
+#include <utility>
 
-#include "core/error.h"
-#include "core/json.h"
-#include "train/checkpoint/shards.h"
+#include "core/progress.h"
 
 namespace lathe {
-namespace {
 
-constexpr int64_t kMostSkippedInARow = 5;
-
-bool is_due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
-
-}  // namespace
-
-TrainingLoop::TrainingLoop(const Parts& parts, TrainPlan plan)
-    : p_(parts),
-      ranks_(*parts.device.ranks),
-      flops_(flops_of(plan.program.graph)),
-      choices_{plan.program.options.capacity.tokens, plan.program.options.recompute,
-               plan.program.options.sharding.stage, std::string(name_of(parts.device.compute_dtype))},
-      trainer_(parts.device, parts.store, std::move(plan), parts.options.train) {}
-
-RunResult TrainingLoop::run(const Start& start, const std::function<void(const ParameterStore&)>& save) {
-  state_.loss = NAN;
-  if (start.checkpoint) {
-    load_shards(*start.checkpoint, p_.store, start.takes_moments ? &trainer_.optimizer() : nullptr, ranks_);
-    if (start.takes_moments)
-      trainer_.optimizer().restore(start.checkpoint->optimizer,
-                                   start.checkpoint->plan.dtype == choices_.dtype);
-    state_ = start.checkpoint->state;
-    note(fmt::format("resuming after step {} from {}", state_.step, start.checkpoint->folder.string()));
-    if (start.is_own) saved_step_ = state_.step;
-  }
-  first_step_ = state_.step;
-  if (ranks_.rank() == 0) {
-    log_.emplace(p_.options.out, p_.options.tensorboard,
-                 start.is_own ? LogPosition{state_.step, state_.validated} : LogPosition{});
-  }
-
-  // A run that keeps checkpoints ends with one, so that the same command again has nothing left to lose.
-  const bool finished = advance();
-  if (!finished || ((saved_step_ || p_.options.checkpoints.every > 0) && state_.diverging == 0)) checkpoint();
-  // Unfinished weights must not replace those that resuming needs, nor untrained ones anything.
-  if (finished || (state_.step > 0 && !p_.replaces_base)) p_.store.on_first_rank([&] { save(p_.store); });
-  if (finished && state_.diverging > 0) {
-    fail(
-        "the last step was not finite. The weights from before it are saved, but may have diverged: check "
-        "metrics.jsonl.");
-  }
-  result_.validation_loss.reset();
-  result_.stopped_early = !finished ||
-                          !score(p_.data.validation, "val_loss", "validation", result_.validation_loss) ||
-                          !score(p_.data.test, "test_loss", "test", result_.test_loss);
-  if (result_.stopped_early) checkpoint();
-  if (log_) log_->draw_curve();
-  if (log_ && !result_.stopped_early && saved_step_ == state_.step)
-    mark_end_of_run(p_.options.out, state_.step);
-  result_.steps = state_.step;
-  result_.loss = state_.loss;
-  return result_;
-}
-
-bool TrainingLoop::advance() {
-  const RunOptions& options = p_.options;
-  if (state_.step >= p_.schedule.steps()) return true;
-  Progress progress("train", p_.schedule.steps(), state_.step);
-  for (PackedStep next = pack_step(state_.step + 1); state_.step < p_.schedule.steps();) {
-    if (is_validation_due()) {
-      if (!score(p_.data.validation, "val_loss", "validation", result_.validation_loss)) return false;
-      state_.validated = true;
-    }
-    const bool has_moved = state_.step > first_step_;
-    // A diverging run must not push the checkpoints from before it out.
-    if (has_moved && is_due(state_.step, options.checkpoints.every) && state_.diverging == 0) checkpoint();
-    const bool is_time = is_due(state_.step, options.stop_after) ||
-                         (options.stop_minutes > 0 && clock_.seconds() > 60 * options.stop_minutes);
-    if (ranks_.any(wants_to_stop() || (has_moved && is_time)) || !take_step(next, progress)) return false;
+bool run_steps(Trainer& trainer, const BatchSource& source, int64_t first, int64_t last,
+               const LoopCallbacks& callbacks) {
+  PackedStep next;
+  const auto fetch = [&](int64_t step) {
+    if (step <= last) next = trainer.pack_step(source.batch_for(step), step);
+  };
+  if (!source.on_policy) fetch(first);
+  for (int64_t step = first; step <= last; ++step) {
+    if (callbacks.before_step && !callbacks.before_step(step)) return false;
+    const Stopwatch clock;
+    if (source.on_policy) fetch(step);
+    StepReport report{step, callbacks.learning_rate(step), next.counts};
+    if (!trainer.launch(std::exchange(next, {}), report.learning_rate, callbacks.stop)) return false;
+    if (!source.on_policy) fetch(step + 1);
+    report.result = trainer.finish();
+    report.seconds = clock.seconds();
+    if (callbacks.after_step) callbacks.after_step(report);
   }
   return true;
 }
 
-bool TrainingLoop::is_validation_due() const {
-  return !state_.validated && (state_.step == 0 || is_due(state_.step, p_.options.train.validate_every));
-}
-
-bool TrainingLoop::wants_to_stop() const { return p_.options.should_stop && p_.options.should_stop(); }
-
-// Many ranks act on the vote of the micro-batch before, so that they need not keep in step with each other.
-bool TrainingLoop::stop_between_micro_batches() {
-  if (ranks_.size() == 1) return wants_to_stop();
-  if (vote_) ranks_.wait(*vote_);
-  if (voted_to_stop_) return true;
-  vote_ = ranks_.start([this, mine = wants_to_stop()] { voted_to_stop_ = ranks_.any(mine); });
-  return false;
-}
-
-PackedStep TrainingLoop::pack_step(int64_t step) const {
-  if (step > p_.schedule.steps()) return {};
-  const std::vector<Pick> picks = p_.schedule.examples_of(step);
-  if (!p_.data.is_uneven)
-    return trainer_.pack_step(
-        std::ssize(picks), [&](int64_t place) { return p_.data.at(picks[place]); }, step);
-  std::vector<Example> examples;
-  examples.reserve(picks.size());
-  for (const Pick& pick : picks) examples.push_back(p_.data.at(pick));
-  return trainer_.pack_step(examples, step);
-}
-
-bool TrainingLoop::take_step(PackedStep& next, Progress& progress) {
-  const Stopwatch clock;
-  const int64_t step = state_.step + 1, tokens = next.tokens, trained = next.trained_tokens;
-  const double flops =
-      flops_.per_token * static_cast<double>(tokens) + flops_.per_squared_length * next.squared_lengths;
-  const double rate = p_.schedule.learning_rate(step, state_.skipped),
-               scale = trainer_.optimizer().loss_scale();
-  const bool may_overflow = trainer_.optimizer().can_lower_scale();
-  if (!trainer_.launch(std::move(next), rate, [&] { return stop_between_micro_batches(); })) return false;
-  next = pack_step(step + 1);
-  const StepResult done = trainer_.finish();
-  const double seconds = clock.seconds(), speed = static_cast<double>(tokens) / seconds;
-  const double flops_on_each = flops / seconds / ranks_.size();
-  state_ = {step, p_.schedule.first_sample(step + 1), state_.skipped + !std::isfinite(done.gradient_norm),
-            state_.diverging, done.loss};
-
-  Json row{{"step", step},
-           {"loss", done.loss},
-           {"grad_norm", done.gradient_norm},
-           {"lr", rate},
-           {"tokens", tokens},
-           {"trained_tokens", trained},
-           {"seconds", seconds},
-           {"weight_refreshes", done.weight_refreshes},
-           {"tokens_per_s", speed},
-           {"tflops", flops_on_each / 1e12},
-           {"skipped_steps", state_.skipped}};
-  std::string line = fmt::format("step {}/{}  loss {:.4f}  norm {:.2f}  {} tokens/s  {:.3g} TFLOP/s", step,
-                                 p_.schedule.steps(), done.loss, done.gradient_norm,
-                                 format_count(std::llround(speed)), flops_on_each / 1e12);
-  if (const double peak = p_.device.backend->peak_flops(p_.device.compute_dtype); peak > 0)
-    line += fmt::format("  {:.0f}% of peak", 100 * flops_on_each / peak);
-  line += fmt::format("  skipped {}", state_.skipped);
-  if (p_.device.compute_dtype == DType::f16) {
-    row["loss_scale"] = scale;
-    line += fmt::format("  scale {:g}", scale);
-  }
-  if (log_) log_->write(row);
-  const int64_t every = p_.options.log_every;
-  if (every == 0 || is_due(step, every) || step == p_.schedule.steps())
-    progress.update(step, line, every > 0);
-  check_divergence(done, may_overflow);
-  return true;
-}
-
-void TrainingLoop::check_divergence(const StepResult& done, bool may_overflow) {
-  const bool diverged = !std::isfinite(done.loss) || (!std::isfinite(done.gradient_norm) && !may_overflow);
-  state_.diverging = diverged ? state_.diverging + 1 : 0;
-  if (!diverged) return;
-  warn(fmt::format("step {} was skipped: its loss is {} and its gradient norm {}", state_.step, done.loss,
-                   done.gradient_norm));
-  if (state_.diverging < kMostSkippedInARow) return;
-  if (log_) log_->draw_curve();
-  fail("training diverged at step {}, and no weights were saved. Lower --lr, or try --dtype f32.",
-       state_.step - state_.diverging + 1);
-}
-
-bool TrainingLoop::score(const std::vector<Example>& examples, const char* key, const char* title,
-                         std::optional<double>& loss) {
-  if (examples.empty()) return true;
-  loss = trainer_.evaluate(examples, [&] { return stop_between_micro_batches(); });
-  if (!loss) return false;
-  if (log_) log_->write({{"step", state_.step}, {key, *loss}});
-  note(fmt::format("step {}: {} loss {:.4f}", state_.step, title, *loss));
-  return true;
-}
-
-void TrainingLoop::checkpoint() {
-  if (saved_step_ == state_.step) return;
-  save_checkpoint(p_.options.out, {.state = state_, .plan = choices_, .settings = p_.settings}, p_.store,
-                  trainer_.optimizer(), ranks_, p_.options.checkpoints.keep);
-  saved_step_ = state_.step;
-  // Not when a signal's grace time is running.
-  if (log_ && !wants_to_stop()) log_->draw_curve();
+StepResult run_one_step(Trainer& trainer, const StepBatch& batch, int64_t step, double learning_rate) {
+  StepResult result;
+  run_steps(trainer, {.batch_for = [&](int64_t) { return batch; }, .on_policy = true}, step, step,
+            {.learning_rate = [&](int64_t) { return learning_rate; },
+             .after_step = [&](const StepReport& report) { result = report.result; }});
+  return result;
 }
 
 }  // namespace lathe

@@ -1,60 +1,34 @@
 #pragma once
 
-#include <optional>
+#include <functional>
 
-#include "core/progress.h"
-#include "graph/flops.h"
-#include "train/checkpoint/resume.h"
-#include "train/log/run_log.h"
+#include "train/batch_source.h"
 #include "train/trainer.h"
 
+// The training loop. Every front end takes its steps through it.
 namespace lathe {
 
-// The steps of a run, with its validations, log and checkpoints. All ranks go through it together.
-class TrainingLoop {
- public:
-  struct Parts {
-    DeviceContext& device;
-    ParameterStore& store;
-    const TrainingData& data;
-    const Schedule& schedule;
-    const RunOptions& options;
-    const Settings& settings;
-    bool replaces_base;  // --out is the folder of the model that the run starts from
-  };
-
-  TrainingLoop(const Parts& parts, TrainPlan plan);
-
-  // `save` writes the result, on the first rank.
-  RunResult run(const Start& start, const std::function<void(const ParameterStore&)>& save);
-
- private:
-  // Each of these returns false if the run was told to stop.
-  bool advance();
-  bool take_step(PackedStep& next, Progress& progress);
-  bool score(const std::vector<Example>& examples, const char* key, const char* title,
-             std::optional<double>& loss);
-
-  PackedStep pack_step(int64_t step) const;
-  bool is_validation_due() const;
-  bool wants_to_stop() const;
-  bool stop_between_micro_batches();
-  void checkpoint();
-  void check_divergence(const StepResult& done, bool may_overflow);
-
-  Parts p_;
-  Ranks& ranks_;
-  const Flops flops_;
-  const PlanChoices choices_;
-  Trainer trainer_;
-  std::optional<RunLog> log_;  // on the first rank
-  const Stopwatch clock_;
-  RunState state_;
-  RunResult result_;
-  int64_t first_step_ = 0;
-  std::optional<int64_t> saved_step_;
-  std::optional<Ticket> vote_;
-  bool voted_to_stop_ = false;
+struct StepReport {
+  int64_t step = 0;
+  double learning_rate = 0;
+  TokenCounts counts;
+  StepResult result;
+  double seconds = 0;  // without the callbacks before and after the step
 };
+
+// All but the first may be empty. On many ranks, each must give every rank the same answer.
+struct LoopCallbacks {
+  std::function<double(int64_t step)> learning_rate;
+  std::function<bool(int64_t step)> before_step;  // false stops the loop
+  StopSignal stop;
+  std::function<void(const StepReport&)> after_step;
+};
+
+// Takes the steps numbered `first` to `last`. Returns false if it was stopped before the end.
+bool run_steps(Trainer& trainer, const BatchSource& source, int64_t first, int64_t last,
+               const LoopCallbacks& callbacks);
+
+// For a caller that brings one batch at a time.
+StepResult run_one_step(Trainer& trainer, const StepBatch& batch, int64_t step, double learning_rate);
 
 }  // namespace lathe

@@ -6,20 +6,20 @@
 
 namespace lathe {
 
-Optimizer::Optimizer(DeviceContext& device, ParameterStore& store, const TrainOptions& options)
-    : device_(device),
-      store_(store),
+Optimizer::Optimizer(Session& session, const TrainOptions& options)
+    : device_(session.device()),
+      store_(session.store()),
       op_{.beta1 = static_cast<float>(options.beta1),
           .beta2 = static_cast<float>(options.beta2),
           .epsilon = static_cast<float>(options.epsilon),
           .weight_decay = static_cast<float>(options.weight_decay),
           .max_norm = static_cast<float>(options.clip),
-          .decayed = store.matrix_elements()},
+          .decayed = store_.matrix_elements()},
       scaling_(options.loss_scaling),
-      is_dynamic_(device.compute_dtype == DType::f16 && !scaling_.fixed) {
-  if (device.compute_dtype == DType::f16) state_.loss_scale = scaling_.fixed.value_or(scaling_.initial);
-  Backend& backend = *device.backend;
-  const Tensor gradients = store.gradients();
+      is_dynamic_(device_.compute_dtype == DType::f16 && !scaling_.fixed) {
+  if (device_.compute_dtype == DType::f16) state_.loss_scale = scaling_.fixed.value_or(scaling_.initial);
+  Backend& backend = *device_.backend;
+  const Tensor gradients = store_.gradients();
   mean_ = backend.allocate(gradients.size() * 4);
   variance_ = backend.allocate(gradients.size() * 4);
   square_sum_ = backend.allocate(4);

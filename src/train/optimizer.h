@@ -1,8 +1,6 @@
 #pragma once
 
-#include "ops/parameters/adamw.h"
-#include "runtime/device_context.h"
-#include "runtime/parameter_store.h"
+#include "runtime/session.h"
 #include "train/options.h"
 
 namespace lathe {
@@ -19,7 +17,7 @@ struct OptimizerState {
 // not finite, on any rank, changes nothing.
 class Optimizer {
  public:
-  Optimizer(DeviceContext& device, ParameterStore& store, const TrainOptions& options);
+  Optimizer(Session& session, const TrainOptions& options);
 
   // What the loss is to be multiplied by before the backward pass.
   float loss_scale() const { return static_cast<float>(state_.loss_scale); }

@@ -3,7 +3,7 @@
 #include "checkpoints/save.h"
 #include "core/error.h"
 #include "core/os/folders.h"
-#include "train/loop.h"
+#include "train/training_run.h"
 
 namespace lathe {
 namespace {
@@ -49,6 +49,14 @@ TrainPlan plan_for(const Start& start, const Model& model, const DeviceContext& 
   same.zero = options.zero.value_or(before.zero);
   TrainPlan plan = plan_with(same);
   return plan.fits() ? std::move(plan) : plan_with(options);
+}
+
+BatchSource dataset_source(const TrainingData& data, const Schedule& schedule) {
+  return {[&](int64_t step) {
+    const std::vector<Pick> samples = schedule.examples_of(step);
+    return StepBatch{std::ssize(samples), [&data, samples](int64_t index) { return data.at(samples[index]); },
+                     data.is_uneven};
+  }};
 }
 
 }  // namespace
@@ -97,15 +105,14 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
   ranks.barrier();
   if (ranks.rank() == 0) remove_unfinished_files(options.out);
   if (!start.is_own) remove_checkpoints(options.out);
-  ParameterStore store(*device.backend, model.graph().parameters,
-                       make_source(model.tensors, options.train.seed, device.threads), &ranks,
-                       plan.program.options.sharding.stage);
+  Session session = model.make_session(device, options.train.seed, plan.program.options.sharding.stage);
+  const BatchSource source = dataset_source(data, schedule);
   const bool replaces_base = ranks.any(is_same_folder(model.name, options.out));
-  TrainingLoop loop({device, store, data, schedule, options, settings, replaces_base}, std::move(plan));
+  TrainingRun run({session, source, data, schedule, options, settings, replaces_base}, std::move(plan));
   try {
-    return loop.run(start, save);
+    return run.run(start, save);
   } catch (const std::exception& error) {
-    // Messages on their way to or from other ranks use the loop's memory, so they have to end first.
+    // Messages on their way to or from other ranks use the session's memory, so they have to end first.
     ranks.announce_failure(error.what(), dynamic_cast<const InputError*>(&error) != nullptr);
     throw;
   }

@@ -10,7 +10,7 @@
 #include "train/plan.h"
 #include "train/schedule.h"
 
-// What finetune and pretrain share: the loop, its log and its output folder.
+// What finetune and pretrain share: planning, resuming, the log and the output folder.
 namespace lathe {
 
 struct CheckpointOptions {

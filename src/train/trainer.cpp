@@ -1,83 +1,110 @@
 #include "train/trainer.h"
 
 #include <algorithm>
-#include <deque>
+#include <map>
 #include <utility>
 
+#include "core/error.h"
 #include "core/random.h"
 #include "data/examples/packing.h"
 
 namespace lathe {
+namespace {
 
-Trainer::Trainer(DeviceContext& device, ParameterStore& store, TrainPlan plan, const TrainOptions& options)
-    : ranks_(*device.ranks),
-      store_(store),
-      seed_(options.seed),
-      executor_(std::move(plan.program), store, device.trace.get()),
-      optimizer_(device, store, options) {
-  if (plan.validation) validator_.emplace(std::move(*plan.validation), store, device.trace.get());
-  refreshes_before_ = store.refreshes();
-}
+struct IndexedExample {
+  Example example;
+  int64_t index;  // in its group
+};
 
-PackedStep Trainer::pack_step(std::span<const Example> examples, int64_t step) const {
-  // Longest first, each to the rank that has least so far.
-  std::vector<std::pair<int64_t, int64_t>> order;  // (minus the length, place)
-  for (int64_t place = 0; place < std::ssize(examples); ++place)
-    order.emplace_back(-rows_needed(examples[place]), place);
-  std::sort(order.begin(), order.end());
-  std::vector<int64_t> loads(ranks_.size());
-  std::vector<Placed> share;
-  for (const auto& [minus_length, place] : order) {
+// This rank's share of `group`, which holds indices into `batch`.
+std::vector<IndexedExample> share_of_rank(const StepBatch& batch, std::span<const int64_t> group,
+                                          const Ranks& ranks) {
+  std::vector<IndexedExample> share;
+  if (!batch.is_uneven) {
+    for (int64_t index = ranks.rank(); index < std::ssize(group); index += ranks.size())
+      share.push_back({batch.at(group[index]), index});
+    return share;
+  }
+  // Longest first, each to the rank that has the fewest tokens so far.
+  std::vector<Example> examples;
+  std::vector<std::pair<int64_t, int64_t>> sorted;  // (minus the length, index)
+  for (int64_t index = 0; index < std::ssize(group); ++index)
+    sorted.emplace_back(-rows_needed(examples.emplace_back(batch.at(group[index]))), index);
+  std::sort(sorted.begin(), sorted.end());
+  std::vector<int64_t> loads(ranks.size());
+  for (const auto& [minus_length, index] : sorted) {
     const auto lightest = std::min_element(loads.begin(), loads.end());
     *lightest -= minus_length;
-    if (lightest - loads.begin() == ranks_.rank()) share.push_back({&examples[place], place});
+    if (lightest - loads.begin() == ranks.rank()) share.push_back({std::move(examples[index]), index});
   }
-  return pack_share(share, step);
+  return share;
 }
 
-PackedStep Trainer::pack_step(int64_t count, const std::function<Example(int64_t)>& fetch,
-                              int64_t step) const {
-  std::deque<Example> examples;
-  std::vector<Placed> share;
-  for (int64_t place = ranks_.rank(); place < count; place += ranks_.size())
-    share.push_back({&examples.emplace_back(fetch(place)), place});
-  return pack_share(share, step);
+}  // namespace
+
+Trainer::Trainer(Session& session, TrainPlan plan, const TrainOptions& options)
+    : ranks_(*session.device().ranks),
+      store_(session.store()),
+      seed_(options.seed),
+      executor_(session.bind(std::move(plan.program))),
+      optimizer_(session, options) {
+  if (plan.validation) validator_ = session.bind(std::move(*plan.validation));
+  refreshes_before_ = store_.refreshes();
 }
 
-PackedStep Trainer::pack_share(const std::vector<Placed>& share, int64_t step) const {
+PackedStep Trainer::pack_step(const StepBatch& batch, int64_t step) const {
+  if (batch.size < 1 || (!batch.weights.empty() && std::ssize(batch.weights) != batch.size)) {
+    fail(
+        "pack_step: step {} has {} examples and {} weights. It needs an example, and a weight for each or "
+        "for none.",
+        step, batch.size, batch.weights.size());
+  }
+  // The loss kernel takes one scale for a micro-batch, so only examples of equal weight can share one.
+  std::map<double, std::vector<int64_t>> groups;
+  for (int64_t index = 0; index < batch.size; ++index)
+    groups[batch.weights.empty() ? 1 : batch.weights[index]].push_back(index);
   PackedStep packed;
+  for (const auto& [weight, group] : groups) pack_group(batch, group, weight, step, packed);
+  return packed;
+}
+
+void Trainer::pack_group(const StepBatch& batch, std::span<const int64_t> group, double weight, int64_t step,
+                         PackedStep& packed) const {
+  const std::vector<IndexedExample> share = share_of_rank(batch, group, ranks_);
   std::vector<int64_t> lengths;
   double tokens = 0, trained = 0, squares = 0;
-  for (const Placed& placed : share) {
-    const auto length = static_cast<double>(lengths.emplace_back(rows_needed(*placed.example)));
+  for (const IndexedExample& entry : share) {
+    const auto length = static_cast<double>(lengths.emplace_back(rows_needed(entry.example)));
     tokens += length;
     squares += length * length;
-    trained += static_cast<double>(trained_tokens(*placed.example));
+    trained += static_cast<double>(trained_tokens(entry.example));
   }
-  const RowCounts& capacity = executor_.program().options.capacity;
-  for (const std::vector<int64_t>& group : pack(lengths, capacity.tokens, capacity.sequences)) {
-    Batch& batch = packed.batches.emplace_back();
-    for (const int64_t index : group)
-      batch.add(*share[index].example, random_bits(seed_, step, share[index].place));
+  // Each group has a key of its own, and so dropout masks of its own.
+  const int64_t key = step + (std::ssize(packed.batches) << 32);
+  const RowCounts& capacity = executor_->program().options.capacity;
+  for (const std::vector<int64_t>& members : pack(lengths, capacity.tokens, capacity.sequences)) {
+    Batch& micro_batch = packed.batches.emplace_back();
+    micro_batch.loss_scale = static_cast<float>(weight);
+    for (const int64_t member : members)
+      micro_batch.add(share[member].example, random_bits(seed_, key, share[member].index));
   }
   const auto batches = static_cast<double>(packed.batches.size());
   for (const std::vector<double>& theirs :
        ranks_.all_gather(std::vector{tokens, trained, squares, batches})) {
-    packed.tokens += static_cast<int64_t>(theirs[0]);
-    packed.trained_tokens += static_cast<int64_t>(theirs[1]);
-    packed.squared_lengths += theirs[2];
+    packed.counts.tokens += static_cast<int64_t>(theirs[0]);
+    packed.counts.trained_tokens += static_cast<int64_t>(theirs[1]);
+    packed.counts.squared_lengths += theirs[2];
     packed.batches.resize(std::max(packed.batches.size(), static_cast<size_t>(theirs[3])));
   }
-  return packed;
 }
 
 bool Trainer::launch(PackedStep step, double learning_rate, const StopSignal& stop) {
-  trained_tokens_ = step.trained_tokens;
+  trained_tokens_ = step.counts.trained_tokens;
   for (Batch& batch : step.batches) {
     if (stop && &batch != &step.batches.front() && stop()) return false;
     // One divisor for the whole step, so the gradient does not depend on how the step was split.
     batch.loss_scale *= optimizer_.loss_scale() / static_cast<float>(trained_tokens_);
-    executor_.run(batch, &batch == &step.batches.back());
+    executor_->run(batch, &batch == &step.batches.back());
   }
   optimizer_.launch(learning_rate);
   return true;
@@ -86,19 +113,25 @@ bool Trainer::launch(PackedStep step, double learning_rate, const StopSignal& st
 StepResult Trainer::finish() {
   // A refresh that validation brought forward is counted with the step that would have made it.
   const int64_t refreshes = store_.refreshes() - std::exchange(refreshes_before_, store_.refreshes());
-  const double loss = ranks_.sum(executor_.take_loss_sum()) / static_cast<double>(trained_tokens_);
-  return {loss, optimizer_.finish(), refreshes};
+  const double loss = ranks_.sum(executor_->take_loss_sum()) / static_cast<double>(trained_tokens_);
+  StepResult result{.loss = loss,
+                    .weight_refreshes = refreshes,
+                    .loss_scale = optimizer_.loss_scale(),
+                    .could_lower_scale = optimizer_.can_lower_scale()};
+  result.gradient_norm = optimizer_.finish();  // may change the loss scale
+  return result;
 }
 
 std::optional<double> Trainer::evaluate(std::span<const Example> examples, const StopSignal& stop) {
-  const PackedStep packed = pack_step(examples, 0);
+  if (!validator_) fail("evaluate: the trainer was planned without validation");
+  const PackedStep packed = pack_step(batch_of_examples(examples), 0);
   double sum = 0;
   for (const Batch& batch : packed.batches) {
     if (stop && &batch != &packed.batches.front() && stop()) return {};
-    validator_.value().run(batch);
+    validator_->run(batch);
     sum += validator_->take_loss_sum();
   }
-  return ranks_.sum(sum) / static_cast<double>(packed.trained_tokens);
+  return ranks_.sum(sum) / static_cast<double>(packed.counts.trained_tokens);
 }
 
 }  // namespace lathe

@@ -278,6 +278,7 @@ TEST_P(Fp8Ops, WholeProgramsStayWithinTheirRoundingOfBf16) {
   for (const DecoderStyle style : {DecoderStyle::rotary, DecoderStyle::learned, DecoderStyle::adapted}) {
     const auto gradients = [&](DType compute_dtype) {
       SmallDecoder model(*backend_, compute_dtype, style, Purpose::train, 64);
+      model.poison_arena();
       model.train({20, 1, 14});
       model.train({3});
       return model.gradients();

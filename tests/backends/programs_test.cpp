@@ -1,5 +1,5 @@
 // Whole programs on every backend against the reference. Here, unlike in the tests of single ops, a batch is
-// smaller than the capacity, memory is reused, and decoding steps are fused and replayed.
+// smaller than the capacity, memory is reused and starts as NaN, and decoding steps are fused and replayed.
 #include "backends/conformance.h"
 #include "backends/reference/backend.h"
 #include "backends/small_decoder.h"
@@ -33,6 +33,7 @@ class Programs : public testing::TestWithParam<Subject> {
 TEST_P(Programs, Train) {
   for_each_style(Purpose::train, [](SmallDecoder& actual, SmallDecoder& expected) {
     for (const std::vector<int32_t>& lengths : {std::vector{70, 1, 9}, {3}}) {
+      actual.poison_arena();
       actual.train(lengths);
       expected.train(lengths);
       expect_close(actual.output(), expected.output(), tolerance());
@@ -53,6 +54,7 @@ TEST_P(Programs, Decode) {
     for (const std::vector<int32_t>& counts :
          {std::vector{62, 2, 5}, ones(1), ones(3), ones(1), ones(3), ones(9), ones(11), {2}}) {
       SCOPED_TRACE(testing::Message() << counts.size() << " sequences");
+      actual.poison_arena();
       actual.extend(counts);
       expected.extend(counts);
       expect_close(actual.output(), expected.output(), tolerance());

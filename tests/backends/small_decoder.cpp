@@ -68,7 +68,8 @@ void fill(const Parameter& parameter, void* to) {
 }  // namespace
 
 SmallDecoder::SmallDecoder(Backend& backend, DType compute_dtype, DecoderStyle style, Purpose purpose,
-                           int64_t width, std::optional<DType> quantized) {
+                           int64_t width, std::optional<DType> quantized)
+    : arena_(backend) {
   constexpr int64_t kPages = kSequences * kLongest / kPageTokens;
   Program program =
       compile(build(style, width, quantized),
@@ -76,7 +77,7 @@ SmallDecoder::SmallDecoder(Backend& backend, DType compute_dtype, DecoderStyle s
   store_.emplace(backend, program.graph.parameters, fill);
   cache_.emplace(backend, program, kPages);
   sequences_.assign(kSequences, KvCache::Sequence(*cache_));
-  executor_.emplace(std::move(program), *store_, nullptr, cache_->layers());
+  executor_.emplace(std::move(program), *store_, arena_, nullptr, cache_->layers());
 }
 
 void SmallDecoder::train(const std::vector<int32_t>& lengths) {
@@ -113,6 +114,10 @@ void SmallDecoder::extend(const std::vector<int32_t>& counts) {
     batch.scored_rows.push_back(batch.offsets.back() - 1);
   }
   executor_->run(batch);
+}
+
+void SmallDecoder::poison_arena() {
+  store_->backend().upload(arena_.data(), std::vector<uint8_t>(arena_.size(), 0xff).data(), arena_.size());
 }
 
 std::vector<std::vector<float>> SmallDecoder::gradients() {

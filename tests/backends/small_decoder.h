@@ -30,12 +30,16 @@ class SmallDecoder {
   // Adds so many tokens to each of the first sequences.
   void extend(const std::vector<int32_t>& counts);
 
+  // Fills the arena with NaN, as another program that shares it might.
+  void poison_arena();
+
   // The losses, or the logits of each extended sequence's last token.
   std::vector<float> output() const { return executor_->read_output(); }
   // Of each trained parameter.
   std::vector<std::vector<float>> gradients();
 
  private:
+  Arena arena_;
   std::optional<ParameterStore> store_;
   std::optional<KvCache> cache_;
   std::vector<KvCache::Sequence> sequences_;

@@ -23,19 +23,17 @@ struct Loaded {
 
   DeviceContext device{on_cpu()};
   Model model;
-  ParameterStore store = model.make_store(*device.backend, device.threads, 1);
+  Session session = model.make_session(device, 1);
 
-  Decoder decoder(const DecodeOptions& options) {
-    return {device, store, plan_decoding(model, device, options)};
-  }
+  Decoder decoder(const DecodeOptions& options) { return {session, plan_decoding(model, device, options)}; }
 
   Generator generator(const DecodeOptions& options) {
-    return {device, model, store, plan_decoding(model, device, options)};
+    return {session, model, plan_decoding(model, device, options)};
   }
 
   // For each of `tokens` after the first `given`.
   std::vector<float> score(const std::vector<TokenId>& tokens, int64_t given) {
-    const std::vector<float> all = Scorer(device, model, store, 400).score(std::array{tokens})[0];
+    const std::vector<float> all = Scorer(session, model, 400).score(std::array{tokens})[0];
     return {all.begin() + given - 1, all.end()};
   }
 
@@ -147,7 +145,7 @@ TEST(KvCache, APrefixIsFoundAgainUntilTheWeightsChange) {
   KvCache::Sequence first(decoder.cache());
   extend(decoder, first, std::span(tokens).first(130));
   EXPECT_EQ(found(), 128);
-  setup.store.load(make_source({}, 2, setup.device.threads));
+  setup.session.store().load(make_source({}, 2, setup.device.threads));
   extend(decoder, first, std::span(tokens).subspan(130));
   EXPECT_EQ(found(), 0);
   EXPECT_TRUE(first.is_stale());
@@ -223,7 +221,7 @@ TEST(Generator, AfterTheWeightsChangeRunningAndNewRequestsUseNoOldPages) {
   generator.run();
   submit(1);
   for (int i = 0; i < 3; ++i) generator.step();
-  setup.store.load(make_source({}, 2, setup.device.threads));
+  setup.session.store().load(make_source({}, 2, setup.device.threads));
   submit(2);
   generator.run();
 
@@ -235,6 +233,38 @@ TEST(Generator, AfterTheWeightsChangeRunningAndNewRequestsUseNoOldPages) {
         setup.score(tokens, 140 + drawn_before),
         all_near({sample.log_probs.begin() + drawn_before, sample.log_probs.end()}, kAcrossBatchings));
   }
+}
+
+TEST(Generator, ACallbackMayRunAnotherProgramOfTheSession) {
+  Loaded& setup = loaded(false);
+  const auto top_logprobs = [&](bool scores) {
+    Generator generator = setup.generator({3, 64});
+    std::vector<std::pair<TokenId, float>> seen;
+    generator.submit({.prompt = random_ids(5, 1),
+                      .samples = 3,
+                      .sampling = {.max_new_tokens = 4, .ignore_eos = true, .top_logprobs = 2},
+                      .on_token = [&](const Sample& sample, std::string_view) {
+                        for (const TopLogprob& top : sample.top_logprobs)
+                          seen.emplace_back(top.token, top.log_prob);
+                        if (scores) setup.score(random_ids(300, 2), 1);
+                      }});
+    generator.run();
+    return seen;
+  };
+  const auto expected = top_logprobs(false);
+  EXPECT_EQ(expected.size(), 3 * 4 * 2);
+  EXPECT_EQ(top_logprobs(true), expected);
+}
+
+TEST(Decoder, FiftyAdaptersShareOneArena) {
+  Loaded setup("llama");
+  const std::vector<Graph> adapted(50, setup.model.graph());
+  DecodePlan plan = plan_decoding(setup.model, setup.device, {2, 64}, adapted);
+  const int64_t one = plan.program.arena_bytes;
+  EXPECT_EQ(plan.memory.activations, one);
+  const Decoder decoder(setup.session, std::move(plan));
+  EXPECT_EQ(decoder.adapters(), 51);
+  EXPECT_EQ(setup.session.arena().size(), one);
 }
 
 TEST(Generator, SamplesAndRequestsThatStartTogetherShareTheirCommonPages) {

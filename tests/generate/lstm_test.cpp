@@ -35,16 +35,15 @@ struct Setting {
 Outcome run_packed(const Model& model, const std::vector<std::vector<TokenId>>& texts,
                    const Setting& s = {}) {
   DeviceContext device(on_cpu(s.threads));
-  ParameterStore store = model.make_store(*device.backend, device.threads, 1);
-  Executor executor(
-      compile(model.graph(), {s.purpose, DType::f32, {600, 60, 600}, {100}, s.recompute}, *device.backend),
-      store, nullptr);
+  Session session = model.make_session(device, 1);
+  const auto executor = session.bind(
+      compile(model.graph(), {s.purpose, DType::f32, {600, 60, 600}, {100}, s.recompute}, *device.backend));
   Batch batch;
   for (const std::vector<TokenId>& text : texts) batch.add(fully_trained(text), s.key + text.size());
-  executor.run(batch);
-  Outcome outcome{executor.read_output()};
-  for (int32_t i = 0; s.purpose == Purpose::train && i < std::ssize(store.parameters()); ++i) {
-    const Tensor gradient = store.gradient(i);
+  executor->run(batch);
+  Outcome outcome{executor->read_output()};
+  for (int32_t i = 0; s.purpose == Purpose::train && i < std::ssize(session.store().parameters()); ++i) {
+    const Tensor gradient = session.store().gradient(i);
     outcome.gradients.insert(outcome.gradients.end(), gradient.row(0), gradient.row(0) + gradient.size());
   }
   return outcome;
@@ -94,8 +93,8 @@ TEST(Lstm, TheNumberOfThreadsChangesNoBit) {
 TEST(Lstm, ForksRollBacksAndReusedPagesGiveAFreshPassesLogits) {
   const Model model = tiny_lstm(R"({"proj_size": 7})");
   DeviceContext device(on_cpu());
-  ParameterStore store = model.make_store(*device.backend, device.threads, 1);
-  Decoder decoder(device, store, plan_decoding(model, device, {.sequences = 5, .length = 140}));
+  Session session = model.make_session(device, 1);
+  Decoder decoder(session, plan_decoding(model, device, {.sequences = 5, .length = 140}));
   const auto extend = [&](KvCache::Sequence& sequence, std::span<const TokenId> tokens) {
     EXPECT_TRUE(sequence.reserve(std::ssize(tokens)));
     const Tensor logits = decoder.extend({{{&sequence, tokens}}});

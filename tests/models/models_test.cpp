@@ -50,7 +50,7 @@ class Files : public testing::Test {
     Model model = load_model(base);
     add_adapter(model, options);
     make_folder(adapter);
-    save_adapter(model, options, model.make_store(*device.backend, device.threads, 2), adapter);
+    save_adapter(model, options, model.make_session(device, 2).store(), adapter);
   }
 
   // Writes the file again under the names that `rename` gives; an empty name drops the tensor.
@@ -84,9 +84,10 @@ class Files : public testing::Test {
 TEST_F(Files, SavedWeightsComeBackExactly) {
   for (const char* family : {"qwen3", "gpt2"}) {
     save_with_random_weights(tiny_model(family), device, 5, folder / family);
-    const ParameterStore before = tiny_model(family).make_store(*device.backend, device.threads, 5);
-    const ParameterStore after = load_model(folder / family).make_store(*device.backend, device.threads, 6);
-    for (int32_t i = 0; i < std::ssize(before.parameters()); ++i) EXPECT_EQ(after.read(i), before.read(i));
+    const Session before = tiny_model(family).make_session(device, 5);
+    const Session after = load_model(folder / family).make_session(device, 6);
+    for (int32_t i = 0; i < std::ssize(before.store().parameters()); ++i)
+      EXPECT_EQ(after.store().read(i), before.store().read(i));
   }
 }
 

@@ -4,58 +4,15 @@
 #include <cmath>
 
 #include "adapters/adapter.h"
-#include "backends/host_backend.h"
 #include "data/examples/packing.h"
 #include "lathe/error.h"
-#include "ops/nn/cross_entropy.h"
-#include "ops/nn/linear.h"
-#include "runtime/executor.h"
 #include "runtime/memory_plan.h"
+#include "runtime/session.h"
+#include "runtime/watched_backend.h"
 #include "support/models.h"
 
 namespace lathe {
 namespace {
-
-// The CPU's kernels behind a device's manners, with a count of what a step on a device must avoid.
-class WatchedBackend final : public HostBackend {
- public:
-  explicit WatchedBackend(Backend& inner) : inner_(inner) {}
-
-  std::string name() const override { return "watched"; }
-  std::string description() const override { return name(); }
-  DType default_compute_dtype() const override { return DType::f32; }
-  DType activation_type(DType compute_dtype) const override { return inner_.activation_type(compute_dtype); }
-  Form weight_form(WeightUse use, DType stored, DType compute_dtype) const override {
-    return inner_.weight_form(use, stored, compute_dtype);
-  }
-  int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const override {
-    return inner_.weight_bytes(rows, cols, form);
-  }
-  int64_t full_speed_tokens() const override { return 64; }
-  bool is_host() const override { return false; }
-  int64_t workspace_bytes(const Op& op, std::span<const Tensor> operands,
-                          const Limits& limits) const override {
-    return inner_.workspace_bytes(op, operands, limits);
-  }
-  void launch(const Op& op, std::span<const Tensor> operands, const Launch& how) override {
-    inner_.launch(op, operands, how);
-  }
-
-  Memory allocate(int64_t bytes) override {
-    allocated += bytes;
-    return HostBackend::allocate(bytes);
-  }
-  void download(void* to, const void* from, int64_t bytes) override {
-    ++waits;
-    HostBackend::download(to, from, bytes);
-  }
-  void synchronize() override { ++waits; }
-
-  int64_t allocated = 0, waits = 0;
-
- private:
-  Backend& inner_;
-};
 
 Program program_for(const Model& model, const Backend& backend, Purpose purpose,
                     Recompute recompute = Recompute::none, bool pack = true) {
@@ -94,35 +51,35 @@ std::vector<Model> trainable_models() {
 
 std::vector<float> gradients_of(const Model& model, DeviceContext& device,
                                 Recompute recompute = Recompute::none, bool pack = true) {
-  ParameterStore store = model.make_store(*device.backend, device.threads, 1);
-  shift_trained(store, 2, 0.05f);
-  Executor(program_for(model, *device.backend, Purpose::train, recompute, pack), store, nullptr)
-      .run(batch_of({70, 1, 30}));
-  return values_of(store.gradients());
+  Session session = model.make_session(device, 1);
+  shift_trained(session.store(), 2, 0.05f);
+  session.bind(program_for(model, *device.backend, Purpose::train, recompute, pack))
+      ->run(batch_of({70, 1, 30}));
+  return values_of(session.store().gradients());
 }
 
 TEST(Programs, GradientsAreTheSlopeOfTheLoss) {
   DeviceContext device({"reference"});
   for (const Model& model : trainable_models()) {
-    ParameterStore store = model.make_store(*device.backend, device.threads, 1);
-    shift_trained(store, 2, 0.05f);
-    Executor executor(program_for(model, *device.backend, Purpose::train), store, nullptr);
+    Session session = model.make_session(device, 1);
+    shift_trained(session.store(), 2, 0.05f);
+    const auto executor = session.bind(program_for(model, *device.backend, Purpose::train));
     const auto loss = [&] {
-      executor.run(batch_of({7, 3}));
-      return executor.take_loss_sum();
+      executor->run(batch_of({7, 3}));
+      return executor->take_loss_sum();
     };
     loss();
-    const std::vector<float> gradients = values_of(store.gradients()),
-                             start = values_of(store.update_trained());
-    for (int32_t index = 0; index < std::ssize(store.parameters()); ++index) {
-      if (!store.parameters()[index].trained) continue;
+    const std::vector<float> gradients = values_of(session.store().gradients()),
+                             start = values_of(session.store().update_trained());
+    for (int32_t index = 0; index < std::ssize(session.store().parameters()); ++index) {
+      if (!session.store().parameters()[index].trained) continue;
       // Along one parameter's own gradient, the slope is that gradient's norm.
-      const int64_t first = store.gradient(index).row(0) - store.gradients().row(0),
-                    end = first + store.parameters()[index].size();
+      const int64_t first = session.store().gradient(index).row(0) - session.store().gradients().row(0),
+                    end = first + session.store().parameters()[index].size();
       double norm = 0;
       for (int64_t i = first; i < end; ++i) norm = std::hypot(norm, gradients[i]);
       const auto loss_at = [&](double distance) {
-        float* masters = store.update_trained().row(0);
+        float* masters = session.store().update_trained().row(0);
         for (int64_t i = first; i < end; ++i)
           masters[i] = static_cast<float>(start[i] + distance * gradients[i] / norm);
         return loss();
@@ -130,7 +87,7 @@ TEST(Programs, GradientsAreTheSlopeOfTheLoss) {
       constexpr double kStep = 2e-3;
       // A loss near 60 is rounded to 4e-6, so the slope is known to about 2e-3.
       EXPECT_NEAR((loss_at(kStep) - loss_at(-kStep)) / (2 * kStep), norm, 5e-3 + 2e-3 * norm)
-          << store.parameters()[index].name();
+          << session.store().parameters()[index].name();
       loss_at(0);
     }
   }
@@ -169,11 +126,11 @@ TEST(Programs, PackedExamplesCannotSeeTheirNeighbours) {
   DeviceContext device(on_cpu());
   for (const char* family : {"mistral", "gpt2"}) {
     const Model model = tiny_model(family);
-    ParameterStore store = model.make_store(*device.backend, device.threads, 1);
-    Executor executor(program_for(model, *device.backend, Purpose::score), store, nullptr);
+    Session session = model.make_session(device, 1);
+    const auto executor = session.bind(program_for(model, *device.backend, Purpose::score));
     const auto last_losses = [&](const Batch& batch) {
-      executor.run(batch);
-      const std::vector<float> losses = executor.read_output();
+      executor->run(batch);
+      const std::vector<float> losses = executor->read_output();
       return std::vector<float>(losses.end() - 90, losses.end());
     };
     Batch packed = batch_of({37, 90});
@@ -185,54 +142,54 @@ TEST(Programs, PackedExamplesCannotSeeTheirNeighbours) {
 }
 
 TEST(Executor, AllocatesItsPlanAndThenNeitherAllocatesNorWaits) {
-  DeviceContext device(on_cpu());
-  WatchedBackend watched(*device.backend);
+  WatchedDevice setup;
+  WatchedBackend& watched = setup.backend();
   Model model = tiny_model("llama", R"({"hidden_size": 128, "intermediate_size": 256})");
   train_everything(model.graph());
   const Program program = program_for(model, watched, Purpose::train);
   const MemoryPlan plan = plan_memory({&program}, watched);
-  ParameterStore store = model.make_store(watched, device.threads, 1);
-  Executor executor(program, store, nullptr);
+  Session session = model.make_session(setup.device, 1);
+  const auto executor = session.bind(program);
   EXPECT_NEAR(static_cast<double>(watched.allocated) / static_cast<double>(plan.total() - plan.optimizer), 1,
               0.01);
 
   watched.allocated = watched.waits = 0;
   for (const std::vector<int64_t>& lengths : {std::vector<int64_t>{160}, {1}, {}, {3, 50, 9, 77}}) {
-    executor.run(batch_of(lengths));
-    store.update_trained();
+    executor->run(batch_of(lengths));
+    session.store().update_trained();
   }
   EXPECT_EQ(watched.allocated, 0);
   EXPECT_EQ(watched.waits, 0);
-  EXPECT_THROW(executor.run(batch_of({161})), Error);
+  EXPECT_THROW(executor->run(batch_of({161})), Error);
 }
 
 RC_GTEST_PROP(ParameterStore, DerivedCopiesAreNeverStale, (bool lora)) {
-  static DeviceContext device(on_cpu());
-  WatchedBackend watched(*device.backend);
+  WatchedDevice setup;
+  DeviceContext& device = setup.cpu;
   Model model = tiny_model("qwen2");
   lora ? add_adapter(model, {}) : train_everything(model.graph());
   uint64_t seed = 1;
-  ParameterStore store = model.make_store(watched, device.threads, seed);
-  Executor executor(program_for(model, watched, Purpose::score), store, nullptr);
+  Session session = model.make_session(setup.device, seed);
+  const auto executor = session.bind(program_for(model, setup.backend(), Purpose::score));
   for (const int action :
        *rc::gen::resize(6, rc::gen::container<std::vector<int>>(rc::gen::element(0, 1, 2)))) {
-    const int64_t before = store.refreshes();
-    if (action == 0) store.load(make_source({}, ++seed, device.threads));
-    if (action == 1) shift_trained(store, seed, 0.1f);
-    executor.run(batch_of({9}));
+    const int64_t before = session.store().refreshes();
+    if (action == 0) session.store().load(make_source({}, ++seed, device.threads));
+    if (action == 1) shift_trained(session.store(), seed, 0.1f);
+    executor->run(batch_of({9}));
     // Training an adapter leaves the frozen weights' copies alone.
-    RC_ASSERT((store.refreshes() > before) == (action == 0 || (action == 1 && !lora)));
+    RC_ASSERT((session.store().refreshes() > before) == (action == 0 || (action == 1 && !lora)));
 
-    ParameterStore fresh = model.make_store(*device.backend, device.threads, seed);
-    for (int32_t i = 0; i < std::ssize(store.parameters()); ++i) {
-      if (!store.parameters()[i].trained) continue;
-      const std::vector<float> values = store.read(i);
-      fresh.update_trained();
-      std::copy(values.begin(), values.end(), fresh.tensor({i}).row(0));
+    Session fresh = model.make_session(device, seed);
+    for (int32_t i = 0; i < std::ssize(session.store().parameters()); ++i) {
+      if (!session.store().parameters()[i].trained) continue;
+      const std::vector<float> values = session.store().read(i);
+      fresh.store().update_trained();
+      std::copy(values.begin(), values.end(), fresh.store().tensor({i}).row(0));
     }
-    Executor expected(program_for(model, *device.backend, Purpose::score), fresh, nullptr);
-    expected.run(batch_of({9}));
-    RC_ASSERT(executor.read_output() == expected.read_output());
+    const auto expected = fresh.bind(program_for(model, *device.backend, Purpose::score));
+    expected->run(batch_of({9}));
+    RC_ASSERT(executor->read_output() == expected->read_output());
   }
 }
 

@@ -7,7 +7,7 @@
 #include "data/examples/packing.h"
 #include "support/models.h"
 #include "support/ranks.h"
-#include "train/trainer.h"
+#include "train/loop.h"
 
 namespace lathe {
 namespace {
@@ -67,20 +67,19 @@ ParameterSource source_of(const Weights& weights) {
 }
 
 struct Fp8Run {
-  ParameterStore store;
+  Session session;
   Trainer trainer;
 
   Fp8Run(DeviceContext& device, const Model& model, const Weights& weights, const TrainOptions& options)
-      : store(*device.backend, model.graph().parameters, source_of(weights), device.ranks.get(),
-              options.zero.value_or(0)),
-        trainer(device, store, plan_training(model.graph(), device, options, kLength, true), options) {}
+      : session(device, model.graph().parameters, source_of(weights), options.zero.value_or(0)),
+        trainer(session, plan_training(model.graph(), device, options, kLength, true), options) {}
 
   StepResult step(uint64_t key) {
-    trainer.launch(trainer.pack_step(eight_examples(key), 1), 0.03);
-    return trainer.finish();
+    return run_one_step(trainer, batch_of_examples(eight_examples(key)), 1, 0.03);
   }
 
   Weights weights() const {
+    const ParameterStore& store = session.store();
     Weights all;
     for (int32_t i = 0; i < std::ssize(store.parameters()); ++i)
       all[store.parameters()[i].name()] = store.read(i);
@@ -101,7 +100,8 @@ TEST(Fp8, EachTrainedWeightIsCastOnceAStepAndAFrozenOneOnceARun) {
       for (const Recompute recompute : {Recompute::none, Recompute::cheap, Recompute::blocks}) {
         Fp8Run run(device, model, random_weights(model, 1, 0.2f),
                    {.max_tokens = 8 * kLength / micro_batches, .recompute = recompute});
-        ASSERT_EQ(std::ssize(run.trainer.pack_step(eight_examples(0), 1).batches), micro_batches);
+        ASSERT_EQ(std::ssize(run.trainer.pack_step(batch_of_examples(eight_examples(0)), 1).batches),
+                  micro_batches);
         losses.push_back({run.step(0).loss});
         for (int step = 1; step < 5; ++step) {
           if (recompute == Recompute::cheap) run.trainer.evaluate(eight_examples(9));
@@ -154,7 +154,7 @@ void interleave(DeviceContext& device, const Model& model, const TrainOptions& o
     if (key % 6 < 2) {
       weights =
           key % 6 == 0 ? merged(model.graph(), weights) : random_weights(model, key, key & 64 ? 0.02f : 2);
-      run.store.load(source_of(weights));
+      run.session.store().load(source_of(weights));
       continue;
     }
     Fp8Run uncached(device, model, weights, options);

@@ -11,7 +11,7 @@
 #include "support/files.h"
 #include "support/models.h"
 #include "train/checkpoint/checkpoint.h"
-#include "train/trainer.h"
+#include "train/loop.h"
 
 namespace lathe {
 namespace {
@@ -64,19 +64,18 @@ std::vector<float> outcome_of(const Job& job, int size, int64_t stage) {
                                .zero = stage,
                                .weight_decay = 0.1,
                                .epsilon = 1e-3};
-    ParameterStore store(*device.backend, model.graph().parameters, make_source({}, 1, device.threads),
-                         ranks.get(), stage);
-    Trainer trainer(device, store, plan_training(model.graph(), device, options, 208, true), options);
+    Session session = model.make_session(device, 1, stage);
+    Trainer trainer(session, plan_training(model.graph(), device, options, 208, true), options);
     std::vector<float>& outcome = outcomes[ranks->rank()];
     for (const size_t count : {4, 3}) {
-      trainer.launch(trainer.pack_step(std::span(examples).first(count), 1), 0.01);
-      const StepResult result = trainer.finish();
+      const StepResult result =
+          run_one_step(trainer, batch_of_examples(std::span(examples).first(count)), 1, 0.01);
       outcome.insert(outcome.end(),
                      {static_cast<float>(result.loss), static_cast<float>(result.gradient_norm)});
     }
     outcome.push_back(static_cast<float>(trainer.evaluate(std::span(examples).last(3))));
-    for (int32_t i = 0; i < std::ssize(store.parameters()); ++i) {
-      for (const float weight : store.read(i)) outcome.push_back(weight);
+    for (int32_t i = 0; i < std::ssize(session.store().parameters()); ++i) {
+      for (const float weight : session.store().read(i)) outcome.push_back(weight);
     }
   });
   for (const std::vector<float>& other : outcomes) EXPECT_TRUE(other == outcomes[0]);
@@ -114,16 +113,15 @@ TEST(LossScale, AnOverflowOnOneRankSkipsTheStepOnAllAndFollowsMegatronsRules) {
   on_ranks(3, [&](const std::shared_ptr<Ranks>& ranks) {
     DeviceContext device(on_rank(ranks, DType::f16));
     const Parameter weight{Parameter::Role::vector, 1, 1, {{"gain"}}, {Initial::Kind::constant, 1}, true};
-    ParameterStore store(*device.backend, {weight}, make_source({}, 0, device.threads), ranks.get(), 1);
-    Optimizer optimizer(device, store,
-                        {.loss_scaling = {.initial = 16, .least = 4, .window = 2, .hysteresis = 2}});
+    Session session(device, {weight}, make_source({}, 0, device.threads), 1);
+    Optimizer optimizer(session, {.loss_scaling = {.initial = 16, .least = 4, .window = 2, .hysteresis = 2}});
     std::vector<float> scales;
     for (const bool overflows : {true, false, true, true, true, false, false, true}) {
-      const float before = store.read(0)[0];
-      *store.gradient(0).row(0) += overflows && ranks->rank() == 1 ? INFINITY : 1;
+      const float before = session.store().read(0)[0];
+      *session.store().gradient(0).row(0) += overflows && ranks->rank() == 1 ? INFINITY : 1;
       optimizer.launch(0.1);
       EXPECT_EQ(std::isfinite(optimizer.finish()), !overflows);
-      EXPECT_EQ(store.read(0)[0] == before, overflows);
+      EXPECT_EQ(session.store().read(0)[0] == before, overflows);
       scales.push_back(optimizer.loss_scale());
     }
     EXPECT_THAT(scales, testing::ElementsAre(16, 16, 8, 4, 4, 4, 8, 8));
@@ -321,10 +319,10 @@ TEST_F(Resuming, StepOneMillionIsReachedWithoutReplay) {
     DeviceContext device(on_cpu(1));
     Model model = tiny_model("gpt2", R"({"n_layer": 1, "n_positions": 16})");
     train_everything(model.graph());
-    ParameterStore store = model.make_store(*device.backend, device.threads, 0);
+    Session session = model.make_session(device, 0);
     Checkpoint late = find_checkpoint(options.out, *device.ranks).value();
     late.state.step = 1000000;
-    save_checkpoint(options.out, late, store, Optimizer(device, store, {}), *device.ranks, 1);
+    save_checkpoint(options.out, late, session.store(), Optimizer(session, {}), *device.ranks, 1);
   }
   EXPECT_EQ(launch({}).steps, 1000002);
   EXPECT_EQ(log_in(options.out).size(), 5);

@@ -12,7 +12,7 @@
 #include "support/models.h"
 #include "train/jobs/finetune.h"
 #include "train/jobs/pretrain.h"
-#include "train/trainer.h"
+#include "train/loop.h"
 
 namespace lathe {
 namespace {
@@ -56,17 +56,17 @@ TEST(Trainer, AStepDoesNotDependOnHowItIsSplit) {
   // Loss, norm and weights after a whole step and a short last one.
   const auto train_with = [&](int64_t max_tokens, size_t micro_batches) {
     const TrainOptions options{.batch = 4, .max_tokens = max_tokens, .epsilon = 1e-4};
-    ParameterStore store = model.make_store(*device.backend, device.threads, 1);
-    Trainer trainer(device, store, plan_training(model.graph(), device, options, 209, false), options);
-    EXPECT_EQ(trainer.pack_step(examples, 1).batches.size(), micro_batches);
+    Session session = model.make_session(device, 1);
+    Trainer trainer(session, plan_training(model.graph(), device, options, 209, false), options);
+    EXPECT_EQ(trainer.pack_step(batch_of_examples(examples), 1).batches.size(), micro_batches);
     std::vector<float> outcome;
     for (const size_t count : {4, 3}) {
-      trainer.launch(trainer.pack_step(std::span(examples).first(count), 1), 0.01);
-      const StepResult result = trainer.finish();
+      const StepResult result =
+          run_one_step(trainer, batch_of_examples(std::span(examples).first(count)), 1, 0.01);
       outcome.insert(outcome.end(),
                      {static_cast<float>(result.loss), static_cast<float>(result.gradient_norm)});
     }
-    const Tensor weights = store.update_trained();
+    const Tensor weights = session.store().update_trained();
     outcome.insert(outcome.end(), weights.row(0), weights.row(0) + weights.size());
     return outcome;
   };
@@ -77,17 +77,17 @@ TEST(Optimizer, SmallUpdatesAddUpUnderBf16AndBadStepsChangeNothing) {
   DeviceContext device({"cpu", DType::bf16, 1});
   const Parameter weight{Parameter::Role::vector,      1,    1,          {{"gain"}},
                          {Initial::Kind::constant, 1}, true, DType::bf16};
-  ParameterStore store(*device.backend, {weight}, make_source({}, 0, device.threads));
-  Optimizer optimizer(device, store, {.weight_decay = 0.5});
+  Session session(device, {weight}, make_source({}, 0, device.threads));
+  Optimizer optimizer(session, {.weight_decay = 0.5});
   const auto step = [&](float gradient) {
-    *store.gradient(0).row(0) += gradient;
+    *session.store().gradient(0).row(0) += gradient;
     optimizer.launch(1e-5);
     return optimizer.finish();
   };
   EXPECT_FALSE(std::isfinite(step(NAN)));
-  EXPECT_EQ(store.read(0)[0], 1);
+  EXPECT_EQ(session.store().read(0)[0], 1);
   for (int i = 0; i < 1000; ++i) step(0.5f);
-  EXPECT_NEAR(store.read(0)[0], 0.99, 5e-5);
+  EXPECT_NEAR(session.store().read(0)[0], 0.99, 5e-5);
 }
 
 TEST(Plan, AModelThatCannotFitIsRefusedWithItsNeeds) {
@@ -121,8 +121,8 @@ class Runs : public testing::Test {
   }
 
   Sample answer(const Model& model, const std::string& prompt) {
-    ParameterStore store = model.make_store(*device.backend, device.threads, 0);
-    Generator generator(device, model, store, plan_decoding(model, device, {1, 64}));
+    Session session = model.make_session(device, 0);
+    Generator generator(session, model, plan_decoding(model, device, {1, 64}));
     Sample result;
     generator.submit({.prompt = encode_prompt(prompt, model.text),
                       .sampling = {.max_new_tokens = 12},
@@ -195,17 +195,17 @@ TEST_F(Runs, ADryRunMarksTrainedTokensAndWritesNothing) {
 TEST_F(Runs, AnEndTokenThatTheBaseNeverLearntIsNoticedBeforeTraining) {
   Model model = tiny_model("llama", R"({"vocab_size": 277})");
   train_everything(model.graph());
-  ParameterStore store = model.make_store(*device.backend, device.threads, 1);
+  Session session = model.make_session(device, 1);
   options.run.dry_run = true;
   const auto warnings = [&] {
-    save_model(model, store, options.model);
+    save_model(model, session.store(), options.model);
     testing::internal::CaptureStderr();
     finetune(device, options);
     return testing::internal::GetCapturedStderr();
   };
   EXPECT_EQ(warnings(), "");
-  store.update_trained();
-  const Tensor head = store.tensor({model.architecture.head});
+  session.store().update_trained();
+  const Tensor head = session.store().tensor({model.architecture.head});
   for (int64_t reserved = 257; reserved < 277; ++reserved)
     std::copy_n(head.row(256), head.cols, head.row(reserved));
   EXPECT_THAT(warnings(), testing::AllOf(HasSubstr("<|endoftext|>"), HasSubstr("--method full")));

@@ -32,8 +32,8 @@ int chat(Invocation& call) {
   context = resolve_context(context, model);
   DecodePlan plan = plan_decoding(model, device, {1, context});
   require_fit(plan, device);
-  ParameterStore store = model.make_store(*device.backend, device.threads, 0);
-  Generator generator(device, model, store, std::move(plan));
+  Session session = model.make_session(device);
+  Generator generator(session, model, std::move(plan));
   Dialogue dialogue(generator, model.text, system, sampling, context);
 
   const bool interactive = ::isatty(STDIN_FILENO) != 0;

@@ -25,19 +25,19 @@ void score_all(DeviceContext& device, const Model& model, const Sequences& seque
     longest = std::max(longest, std::ssize(ids) - 1);
     total += std::ssize(ids);
   }
-  ParameterStore store = model.make_store(*device.backend, device.threads, 0);
-  Scorer scorer(device, model, store, longest);
+  Session session = model.make_session(device);
+  Scorer scorer(session, model, longest);
   Progress progress("score", total);
-  // Enough at a time to pack well, and little enough to keep results coming.
   const int64_t chunk_tokens = 8 * device.backend->full_speed_tokens();
-  for (size_t first = 0, end = 0; first < sequences.size(); first = end) {
-    for (const int64_t goal = done + chunk_tokens; end < sequences.size() && done < goal; ++end)
-      done += std::ssize(sequences[end]);
-    const auto log_probs = scorer.score(std::span(sequences).subspan(first, end - first));
-    for (size_t i = first; i < end; ++i) on_scored(sequences[i], log_probs[i - first]);
-    if (show_progress && total > chunk_tokens)
-      progress.update(done, fmt::format("{}/{} tokens", format_count(done), format_count(total)));
-  }
+  scorer.score_in_chunks(
+      sequences, chunk_tokens, [&](size_t first, const std::vector<std::vector<float>>& log_probs) {
+        for (size_t i = 0; i < log_probs.size(); ++i) {
+          on_scored(sequences[first + i], log_probs[i]);
+          done += std::ssize(sequences[first + i]);
+        }
+        if (show_progress && total > chunk_tokens)
+          progress.update(done, fmt::format("{}/{} tokens", format_count(done), format_count(total)));
+      });
 }
 
 void score_rows(DeviceContext& device, const Model& model, const std::vector<Path>& files,

@@ -1,0 +1,34 @@
+#include "runtime/session.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace lathe {
+
+Session::Session(DeviceContext& device, std::vector<Parameter> parameters, ParameterSource source,
+                 std::optional<int64_t> zero_stage)
+    : device_(device),
+      arena_(*device.backend),
+      store_(*device.backend, std::move(parameters), std::move(source),
+             zero_stage ? device.ranks.get() : nullptr, zero_stage.value_or(0)) {}
+
+std::shared_ptr<Executor> Session::bind(Program program, std::span<const Tensor> caches) {
+  std::erase_if(programs_, [](const auto& bound) { return bound.expired(); });
+  auto executor = std::make_shared<Executor>(std::move(program), store_, arena_, device_.trace.get(), caches);
+  programs_.push_back(executor);
+  return executor;
+}
+
+void Session::trim_arena() {
+  int64_t largest = 0;
+  for (const auto& bound : programs_) {
+    if (const auto executor = bound.lock()) largest = std::max(largest, executor->program().arena_bytes);
+  }
+  if (largest < arena_.size()) arena_.resize(largest);
+}
+
+int64_t Session::arena_growth(const Program& program) const {
+  return std::max<int64_t>(program.arena_bytes - arena_.size(), 0);
+}
+
+}  // namespace lathe
