@@ -72,7 +72,7 @@ double median_lstm_milliseconds(Backend& backend, int64_t steps, const Step& ste
 // The weights are plain, as PyTorch hands them over, so the times include packing them.
 Figures bench_lstm(DeviceContext& device, const BenchOptions& options) {
   Backend& backend = *device.backend;
-  if (size_of(device.compute_dtype) == 1) fail_input("an LSTM has no FP8 products. Use --dtype f32 or bf16.");
+  if (size_of(device.compute_dtype) == 1) fail_input("an LSTM has no FP8 matmuls. Use --dtype f32 or bf16.");
   const int64_t hidden = options.hidden, tokens = options.batch * options.sequence_length, gates = 4 * hidden;
   if (tokens > INT32_MAX) fail_input("an LSTM takes under 2^31 tokens at once. Lower --batch or --seq.");
   const DType type = backend.activation_type(device.compute_dtype);

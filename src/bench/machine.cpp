@@ -13,7 +13,7 @@ namespace lathe {
 namespace {
 
 // The shortest of several runs of x [rows, in] * weight [out, in]^T, with the weight stored in bf16.
-double fastest_product(DeviceContext& device, int64_t rows, int64_t in, int64_t out) {
+double fastest_matmul(DeviceContext& device, int64_t rows, int64_t in, int64_t out) {
   Backend& backend = *device.backend;
   std::vector<Backend::Memory> memory;
   const auto matrix = [&](int64_t height, int64_t width, Form form) {
@@ -58,9 +58,9 @@ Figures bench_machine(DeviceContext& device, const BenchOptions&) {
   const int64_t side = device.backend->is_host() ? 2048 : 8192;
   constexpr int64_t kIn = 4096, kOut = 131072;  // 1 GiB in bf16
   const Form form = device.backend->weight_form(WeightUse::matmul, DType::bf16, device.compute_dtype);
-  return {{"matmul_gflops", 2 * std::pow(side, 3) / fastest_product(device, side, side, side) / 1e9},
+  return {{"matmul_gflops", 2 * std::pow(side, 3) / fastest_matmul(device, side, side, side) / 1e9},
           {"read_gb_per_s", static_cast<double>(kIn * kOut * size_of(form.dtype)) /
-                                fastest_product(device, 1, kIn, kOut) / 1e9}};
+                                fastest_matmul(device, 1, kIn, kOut) / 1e9}};
 }
 
 }  // namespace lathe

@@ -8,9 +8,9 @@ namespace lathe {
 
 inline double quantile(std::vector<double> values, double share) {
   std::sort(values.begin(), values.end());
-  const double place = share * static_cast<double>(values.size() - 1);
-  return std::lerp(values[static_cast<size_t>(place)], values[static_cast<size_t>(std::ceil(place))],
-                   place - std::floor(place));
+  const double position = share * static_cast<double>(values.size() - 1);
+  return std::lerp(values[static_cast<size_t>(position)], values[static_cast<size_t>(std::ceil(position))],
+                   position - std::floor(position));
 }
 
 }  // namespace lathe

@@ -38,7 +38,7 @@ Figures bench_prefill(DeviceContext& device, const BenchOptions& options);
 // One extension of the KV cache, in a layer of width 2,048 with 16 heads. `write_ms` is the QKV projection
 // and the write, with attention cut to each token's own key, and `step_ms` has the whole attention.
 Figures bench_extend(DeviceContext& device, const BenchOptions& options);
-// The best rates for a large product and for reading memory.
+// The best rates for a large matmul and for reading memory.
 Figures bench_machine(DeviceContext& device, const BenchOptions& options);
 
 }  // namespace lathe

@@ -59,7 +59,7 @@ class Decoder {
   // The model itself counts as adapter 0.
   int32_t adapters() const { return static_cast<int32_t>(executors_.size()); }
 
-  // Pages written under earlier weights are no longer offered for reuse, and their sequences are stale.
+  // If the weights have changed, this empties the prefix cache and marks every sequence stale.
   KvCache& cache();
 
   // Returns logits on the device, the rows that the extensions want, in order. They last until the

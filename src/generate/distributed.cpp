@@ -9,7 +9,7 @@
 namespace lathe {
 namespace {
 
-// Ranks meet this often, so that none is taken for lost while it works through its prompts.
+// Ranks exchange output this often, so that none times out while it works through its prompts.
 double round_seconds(const Ranks& ranks) { return std::min(0.1, ranks.timeout() / 4); }
 
 template <class T>
@@ -37,12 +37,12 @@ std::vector<std::string> all_to_all(Ranks& ranks, const std::vector<std::string>
   return in;
 }
 
-// It travels ahead of its text.
+// Precedes each piece of text in a message.
 struct PieceHeader {
   int64_t number, last, size;
 };
 
-// One meeting of the ranks, which takes place while they go on sampling.
+// One exchange between the ranks, which runs while they go on sampling.
 struct Round {
   std::vector<std::string> out, in;
   bool anyone_busy = false;
@@ -52,34 +52,35 @@ struct Round {
 
 }  // namespace
 
-DealtPrompts deal_prompts(Ranks& ranks, const std::function<std::vector<std::vector<TokenId>>()>& read) {
+ScatteredPrompts scatter_prompts(Ranks& ranks,
+                                 const std::function<std::vector<std::vector<TokenId>>()>& read) {
   std::future<std::vector<std::vector<TokenId>>> reading;
   if (ranks.rank() == 0) reading = std::async(std::launch::async, read);
   const std::chrono::duration<double> round(round_seconds(ranks));
   while (ranks.any(reading.valid() && reading.wait_for(round) != std::future_status::ready)) {
   }
-  std::vector<std::string> hands(ranks.size());
+  std::vector<std::string> messages(ranks.size());
   if (reading.valid()) {
     const std::vector<std::vector<TokenId>> prompts = reading.get();
     const int64_t total = std::ssize(prompts);
-    for (std::string& hand : hands) put(hand, &total);
+    for (std::string& message : messages) put(message, &total);
     for (size_t index = 0; index < prompts.size(); ++index) {
       const size_t length = prompts[index].size();
-      put(hands[index % hands.size()], &length);
-      put(hands[index % hands.size()], prompts[index].data(), length);
+      put(messages[index % messages.size()], &length);
+      put(messages[index % messages.size()], prompts[index].data(), length);
     }
   }
-  const std::string hand = std::move(all_to_all(ranks, hands).front());
-  std::string_view bytes = hand;
-  DealtPrompts dealt;
-  take(bytes, &dealt.total);
-  for (int64_t index = ranks.rank(); index < dealt.total; index += ranks.size()) {
+  const std::string message = std::move(all_to_all(ranks, messages).front());
+  std::string_view bytes = message;
+  ScatteredPrompts scattered;
+  take(bytes, &scattered.total);
+  for (int64_t index = ranks.rank(); index < scattered.total; index += ranks.size()) {
     size_t length = 0;
     take(bytes, &length);
-    dealt.mine[index].resize(length);
-    take(bytes, dealt.mine[index].data(), length);
+    scattered.mine[index].resize(length);
+    take(bytes, scattered.mine[index].data(), length);
   }
-  return dealt;
+  return scattered;
 }
 
 void OrderedOutput::write(int64_t number, std::string_view text, bool last) {
@@ -110,12 +111,12 @@ void OrderedOutput::unpack(std::string_view bytes) {
 
 void OrderedOutput::run(const std::function<bool()>& step, const std::function<void()>& on_progress) {
   for (bool busy = true, anyone_busy = true; anyone_busy;) {
-    // Shared, because the meeting goes on if a step throws.
+    // Shared, because the exchange goes on if a step throws.
     const auto round = std::make_shared<Round>();
     round->out.resize(ranks_.size());
     round->out.front() = std::exchange(outgoing_, {});
     const Ticket ticket = ranks_.start([round, busy, &ranks = ranks_] {
-      // Also if the meeting fails, so that the steps end and wait() throws.
+      // Also if the exchange fails, so that the steps end and wait() throws.
       const std::unique_ptr<Round, void (*)(Round*)> ending(round.get(), [](Round* ended) {
         ended->since_over = {};
         ended->over = true;

@@ -8,17 +8,18 @@
 #include "core/token_id.h"
 #include "dist/ranks.h"
 
-// Sampling on several ranks. Each has prompts of its own, and only text travels back. Every rank calls each
+// Distributed generation. Each rank has prompts of its own, and only text is sent back. Every rank calls each
 // function, and they all work on a rank that runs alone.
 namespace lathe {
 
-struct DealtPrompts {
+struct ScatteredPrompts {
   int64_t total = 0;
   std::map<int64_t, std::vector<TokenId>> mine;  // by index
 };
 
-// Rank 0 calls `read`, for however long it takes, and deals the prompts out in turn.
-DealtPrompts deal_prompts(Ranks& ranks, const std::function<std::vector<std::vector<TokenId>>()>& read);
+// Rank 0 calls `read`, for however long it takes, and scatters the prompts round-robin.
+ScatteredPrompts scatter_prompts(Ranks& ranks,
+                                 const std::function<std::vector<std::vector<TokenId>>()>& read);
 
 // Numbered outputs from all ranks, printed by rank 0 in order and each as early as possible: the first
 // unfinished one streams.

@@ -43,7 +43,7 @@ RequestId Generator::submit(Request request) {
 void Generator::cancel(RequestId first, RequestId last) {
   const auto is_meant = [&](const Job& job) { return job.id >= first && job.id <= last; };
   std::erase_if(waiting_, is_meant);
-  // Running jobs keep their places for now, because a step may be going through them.
+  // Running jobs stay in the list for now, because a step may be iterating over it.
   for (Job& job : running_) {
     if (!is_meant(job)) continue;
     job.cancelled = true;
@@ -65,20 +65,20 @@ void Generator::drop_ended() {
                 [](const Job& job) { return job.cancelled || job.sample.finish != Finish::running; });
 }
 
-void Generator::set_youngest_aside() {
+void Generator::preempt_youngest() {
   running_.back().sequence.truncate(0);
   waiting_.push_front(std::move(running_.back()));
   running_.pop_back();
 }
 
-void Generator::make_room() {
+void Generator::reserve_running() {
   decoder_.cache();  // notices new weights
   if (std::any_of(running_.begin(), running_.end(), [](const Job& job) { return job.sequence.is_stale(); })) {
-    while (!running_.empty()) set_youngest_aside();
+    while (!running_.empty()) preempt_youngest();
   }
   for (size_t i = 0; i < running_.size(); ++i) {
     reserve_or_evict(running_[i].sequence, running_[i].unwritten(), [&] {
-      set_youngest_aside();
+      preempt_youngest();
       ++totals_.preemptions;
       return i < running_.size();  // false once this job was the youngest
     });
@@ -97,20 +97,20 @@ bool Generator::is_being_written(const Job& next) const {
 
 void Generator::admit() {
   KvCache& cache = decoder_.cache();
-  int64_t places = decoder_.capacity().sequences, budget = decoder_.capacity().tokens;
+  int64_t slots = decoder_.capacity().sequences, budget = decoder_.capacity().tokens;
   for (const Job& job : running_) {
-    places -= job.copies;
+    slots -= job.copies;
     budget -= job.unwritten();
   }
   // A prompt is admitted only when it can start, by which time an earlier one may have written its prefix.
-  while (!waiting_.empty() && places > 0 && budget > 0) {
+  while (!waiting_.empty() && slots > 0 && budget > 0) {
     Job& next = waiting_.front();
     // The last token always runs, for its logits.
     next.sequence.reuse_pages(std::span(next.tokens).first(next.tokens.size() - 1));
     if (is_being_written(next) || !next.sequence.reserve(next.unwritten())) return next.sequence.truncate(0);
     totals_.reused_tokens += next.sequence.length();
-    const int64_t copies = std::min({next.copies, places, cache.free_pages() + 1});
-    places -= copies;
+    const int64_t copies = std::min({next.copies, slots, cache.free_pages() + 1});
+    slots -= copies;
     budget -= next.unwritten();
     running_.push_back(next);
     running_.back().copies = copies;
@@ -124,7 +124,7 @@ void Generator::admit() {
 
 bool Generator::step() {
   drop_ended();
-  make_room();
+  reserve_running();
   admit();
   if (running_.empty()) return false;
   for (int32_t adapter = 0; adapter < decoder_.adapters(); ++adapter) advance(adapter);
@@ -142,7 +142,7 @@ void Generator::advance(int32_t adapter) {
   const Tensor logits = decoder_.extend(batch.extensions());
 
   // A prompt's other samples fork from it here, and are sampled from the same logits.
-  std::vector<size_t> drawing;  // jobs, in the order in which the sampler got them
+  std::vector<size_t> sampling_jobs;  // jobs, in the order in which the sampler got them
   std::deque<Job> jobs;
   int32_t row = 0;
   for (Job& job : running_) {
@@ -151,50 +151,50 @@ void Generator::advance(int32_t adapter) {
       continue;
     }
     const int64_t copies = std::exchange(job.copies, 1);
-    job.draw.row = row++;
+    job.params.row = row++;
     const size_t first = jobs.size();
     jobs.push_back(std::move(job));
     for (int64_t copy = 1; copy < copies; ++copy) jobs.emplace_back(jobs[first]).sample.number += copy;
     for (size_t i = first; i < jobs.size(); ++i) {
       const Request& request = *jobs[i].request;
-      SamplingParams draw = jobs[i].draw;
-      draw.uniform = static_cast<float>(random_bits(request.sampling.seed, request.index,
-                                                    jobs[i].sample.number, jobs[i].tokens.size()) >>
-                                        40) *
-                     0x1p-24f;
-      sampler_.add(draw, jobs[i].tokens, std::ssize(request.prompt));
-      drawing.push_back(i);
+      SamplingParams params = jobs[i].params;
+      params.uniform = static_cast<float>(random_bits(request.sampling.seed, request.index,
+                                                      jobs[i].sample.number, jobs[i].tokens.size()) >>
+                                          40) *
+                       0x1p-24f;
+      sampler_.add(params, jobs[i].tokens, std::ssize(request.prompt));
+      sampling_jobs.push_back(i);
     }
   }
   running_ = std::move(jobs);
-  const std::vector<SampledToken> drawn = sampler_.draw(logits);
+  const std::vector<SampledToken> sampled = sampler_.sample(logits);
   // Before any callback, because one that runs another program of the session overwrites the logits.
-  for (size_t i = 0; i < drawn.size(); ++i) {
-    Job& job = running_[drawing[i]];
+  for (size_t i = 0; i < sampled.size(); ++i) {
+    Job& job = running_[sampling_jobs[i]];
     job.sample.top_logprobs =
-        sampler_.likeliest(logits, job.draw.row, drawn[i], job.request->sampling.top_logprobs);
+        sampler_.top_logprobs(logits, job.params.row, sampled[i], job.request->sampling.top_logprobs);
   }
-  for (size_t i = 0; i < drawn.size(); ++i) accept(running_[drawing[i]], drawn[i]);
+  for (size_t i = 0; i < sampled.size(); ++i) accept(running_[sampling_jobs[i]], sampled[i]);
   drop_ended();
 }
 
-void Generator::accept(Job& job, const SampledToken& drawn) {
+void Generator::accept(Job& job, const SampledToken& sampled) {
   if (job.cancelled) return;
-  if (std::isnan(drawn.log_probs[0]))
+  if (std::isnan(sampled.log_probs[0]))
     fail("{} gave logits that are not numbers. Check its weights, or try --dtype f32.", model_.name);
   const Request& request = *job.request;
   Sample& sample = job.sample;
-  job.tokens.push_back(drawn.token);
-  sample.ids.push_back(drawn.token);
-  sample.log_probs.push_back(drawn.log_probs[static_cast<size_t>(request.sampling.log_probs)]);
+  job.tokens.push_back(sampled.token);
+  sample.ids.push_back(sampled.token);
+  sample.log_probs.push_back(sampled.log_probs[static_cast<size_t>(request.sampling.log_probs)]);
 
   std::string chunk;
   const std::vector<TokenId>& stops = model_.stop_tokens;
-  if (!request.sampling.ignore_eos && std::find(stops.begin(), stops.end(), drawn.token) != stops.end()) {
-    sample.stop_token = drawn.token;
+  if (!request.sampling.ignore_eos && std::find(stops.begin(), stops.end(), sampled.token) != stops.end()) {
+    sample.stop_token = sampled.token;
   } else if (model_.text.tokenizer) {
     chunk = job.text.push(
-        model_.text.tokenizer->token_bytes(drawn.token, request.starts_text && sample.ids.size() == 1));
+        model_.text.tokenizer->token_bytes(sampled.token, request.starts_text && sample.ids.size() == 1));
     sample.stop_string = job.text.stopped_by();
   }
   if (sample.stop_token || sample.stop_string) {

@@ -17,18 +17,18 @@ enum class Finish : uint8_t { running, stop, length };
 
 struct Sample {
   int64_t number = 0;            // among its request's samples
-  std::vector<TokenId> ids;      // as drawn, a stop token included
+  std::vector<TokenId> ids;      // as sampled, a stop token included
   std::vector<float> log_probs;  // one for each id
   std::string text;              // without the stop token or stop string
   Finish finish = Finish::running;
   std::optional<TokenId> stop_token;
   std::optional<std::string> stop_string;
-  std::vector<TopLogprob> top_logprobs;  // to the last id
+  std::vector<TopLogprob> top_logprobs;  // at the position of the last id
 };
 
 struct Request {
   std::vector<TokenId> prompt;
-  int64_t index = 0;  // with the seed, the sample's number and the position, it decides each draw
+  int64_t index = 0;  // with the seed, the sample's number and the position, it decides each sampled token
   int64_t samples = 1;
   Sampling sampling;
   bool starts_text = false;  // the sample is a text of its own, such as an answer, and not a continuation
@@ -44,14 +44,14 @@ struct GeneratorLoad {
   int64_t pages = 0, held_pages = 0;
   // Since the start:
   int64_t computed_tokens = 0;
-  int64_t reused_tokens = 0;  // found in the cache
+  int64_t reused_tokens = 0;  // found in the prefix cache
   int64_t preemptions = 0;
 };
 
-// Samples from many prompts at once. Each step decodes every running sequence and fills the rest of the token
-// budget with prompts. When pages run out, the youngest sequences wait and are computed again; none fails.
-// All are computed again if the weights change between two steps, so each token is drawn under the current
-// ones.
+// Continuous batching over many prompts. Each step decodes every running sequence and fills the rest of the
+// token budget with prompts. When pages run out, the youngest sequences are preempted and recomputed later;
+// none fails. All are recomputed if the weights change between two steps, so each token is sampled under the
+// current ones.
 class Generator {
  public:
   Generator(Session& session, const Model& model, DecodePlan plan);
@@ -78,8 +78,8 @@ class Generator {
   struct Job {
     RequestId id;
     std::shared_ptr<const Request> request;
-    SamplingParams draw;
-    int64_t copies;  // samples, numbered on from this one, that still share its prompt
+    SamplingParams params;
+    int64_t copies;  // samples that have not forked from it yet, itself included
     Sample sample;
     std::vector<TokenId> tokens;  // the prompt and the sample
     KvCache::Sequence sequence;
@@ -90,8 +90,8 @@ class Generator {
   };
 
   void drop_ended();
-  void set_youngest_aside();
-  void make_room();
+  void preempt_youngest();
+  void reserve_running();
   bool is_being_written(const Job& next) const;
   void admit();
   void advance(int32_t adapter);

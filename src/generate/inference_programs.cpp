@@ -12,6 +12,7 @@ int64_t InferencePrograms::rounded_length(int64_t length) const {
 }
 
 Generator& InferencePrograms::generator(int64_t samples, int64_t length, int64_t batch) {
+  session_.trim_arena();  // a trainer may have been dropped since
   const DecodeOptions size{.sequences = std::min(std::max(samples, generator_size_.sequences), batch),
                            .length = std::max(rounded_length(length), generator_size_.length)};
   if (generator_ && size.sequences == generator_size_.sequences && size.length == generator_size_.length)

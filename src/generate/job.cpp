@@ -60,7 +60,7 @@ std::vector<std::vector<TokenId>> checked_prompts(const GenerateOptions& options
 }
 
 // For this rank's prompts and its share of --batch. Empty if it has no prompts.
-std::optional<DecodePlan> plan_for(const DealtPrompts& prompts, const Model& model, DeviceContext& device,
+std::optional<DecodePlan> plan_for(const ScatteredPrompts& prompts, const Model& model, DeviceContext& device,
                                    const GenerateOptions& options) {
   Ranks& ranks = *device.ranks;
   const int64_t count = std::ssize(prompts.mine);
@@ -92,8 +92,8 @@ void generate_samples(DeviceContext& device, const GenerateOptions& options,
   TextFormat text = model.text;
   if (options.raw) text.chat.reset();
   if (!options.json || !options.sampling.stop.empty()) model.required_text();
-  const DealtPrompts prompts =
-      deal_prompts(*device.ranks, [&] { return checked_prompts(options, model, text); });
+  const ScatteredPrompts prompts =
+      scatter_prompts(*device.ranks, [&] { return checked_prompts(options, model, text); });
   std::optional<DecodePlan> plan = plan_for(prompts, model, device, options);
   Session session = model.make_session(device);
   std::optional<Generator> generator;

@@ -20,27 +20,27 @@ struct TopLogprob {
   float log_prob;  // raw
 };
 
-// Draws tokens on the device, so that logits travel to the host only for alternatives.
+// Samples tokens on the device, so that logits are downloaded only for top logprobs.
 class Sampler {
  public:
-  // For up to `draws` at a time, from sequences of up to `length` tokens.
-  Sampler(DeviceContext& device, int64_t draws, int64_t length, int64_t vocabulary);
+  // For up to `capacity` tokens at a time, from sequences of up to `length` tokens.
+  Sampler(DeviceContext& device, int64_t capacity, int64_t length, int64_t vocabulary);
 
-  // Queues a draw for the sequence `tokens`, of which the first `prompt_length` were given.
-  void add(SamplingParams draw, std::span<const TokenId> tokens, int64_t prompt_length);
-  // Makes the queued draws and waits for them.
-  std::vector<SampledToken> draw(const Tensor& logits);
-  // The `count` likeliest tokens, in falling order, of the row of logits that `drawn` came from.
-  std::vector<TopLogprob> likeliest(const Tensor& logits, int64_t row, const SampledToken& drawn,
-                                    int64_t count);
+  // Queues one token for the sequence `tokens`, of which the first `prompt_length` were given.
+  void add(SamplingParams params, std::span<const TokenId> tokens, int64_t prompt_length);
+  // Samples the queued tokens and waits for them.
+  std::vector<SampledToken> sample(const Tensor& logits);
+  // The `count` most likely tokens, in falling order, of the row of logits that `sampled` came from.
+  std::vector<TopLogprob> top_logprobs(const Tensor& logits, int64_t row, const SampledToken& sampled,
+                                       int64_t count);
 
  private:
   DeviceContext& device_;
-  std::vector<SamplingParams> draws_;
+  std::vector<SamplingParams> queued_;
   std::vector<std::array<int32_t, 2>> seen_;
-  std::vector<int32_t> place_in_seen_;  // by token; left over from earlier draws unless seen_ agrees
+  std::vector<int32_t> index_in_seen_;  // by token; stale unless seen_ agrees
   std::vector<float> row_;
-  Backend::Memory device_draws_, device_seen_, results_, workspace_;
+  Backend::Memory device_params_, device_seen_, results_, workspace_;
 };
 
 }  // namespace lathe

@@ -22,8 +22,8 @@ struct Sharding {
     return ranks > 1 && parameter.role != Parameter::Role::vector && stage >= (parameter.trained ? 1 : 3);
   }
   // These exist in full only around the instructions that use them.
-  bool gradient_passes(const Parameter& parameter) const { return splits(parameter) && stage >= 2; }
-  bool weight_passes(const Parameter& parameter) const { return splits(parameter) && stage >= 3; }
+  bool shards_gradient(const Parameter& parameter) const { return splits(parameter) && stage >= 2; }
+  bool shards_weight(const Parameter& parameter) const { return splits(parameter) && stage >= 3; }
 
   // Elements of one shard. The last ones are padded with zeros.
   int64_t shard_size(const Parameter& parameter) const {

@@ -11,7 +11,7 @@
 namespace lathe {
 namespace {
 
-// The size of each split parameter that a refresh gathers for the copies that stay.
+// The bytes of each sharded parameter that a refresh all-gathers to rebuild its derived copies.
 std::vector<int64_t> refresh_gathers(const Program& program) {
   const Sharding& sharding = program.options.sharding;
   std::map<int32_t, std::vector<DType>> types;
@@ -76,7 +76,7 @@ MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backen
     if (parameter.trained) masters += 4 * (split ? sharding.shard_size(parameter) : parameter.size());
     if (split && !parameter.trained)
       plan.frozen_weights += sharding.shard_size(parameter) * size_of(parameter.stored);
-    if (split && !sharding.gradient_passes(parameter)) whole_gradients += 4 * sharding.whole(parameter);
+    if (split && !sharding.shards_gradient(parameter)) whole_gradients += 4 * sharding.whole(parameter);
   }
   plan.trained_weights = masters;
   if (sharding.ranks > 1) {
@@ -109,9 +109,9 @@ int64_t traffic_per_step(const Program& program, int64_t micro_batches) {
   int64_t bytes = std::accumulate(gathers.begin(), gathers.end(), int64_t{0});
   for (const Parameter& parameter : program.graph.parameters) {
     if (!parameter.trained) continue;
-    // A sum that every rank keeps goes out and comes back.
+    // An all-reduce sends twice as much as a reduce-scatter.
     bytes += !sharding.splits(parameter)           ? 2 * 4 * parameter.size()
-             : sharding.gradient_passes(parameter) ? micro_batches * 4 * sharding.whole(parameter)
+             : sharding.shards_gradient(parameter) ? micro_batches * 4 * sharding.whole(parameter)
                                                    : 4 * sharding.whole(parameter);
   }
   for (const Node& node : program.graph.nodes) {

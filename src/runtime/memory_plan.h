@@ -8,7 +8,7 @@
 
 namespace lathe {
 
-// What programs over one set of parameters will allocate on the device, in bytes.
+// What the programs of one session will allocate on the device, in bytes.
 struct MemoryPlan {
   int64_t frozen_weights = 0;
   int64_t trained_weights = 0;  // masters and their derived copies

@@ -40,7 +40,7 @@ void ParameterStore::provide_for_gathers() {
   gather_buffers_ = backend_.allocate(2 * gather_bytes_);
 }
 
-// Each parameter travels while the copies of the one before it are made.
+// Each parameter is gathered while the copies of the one before it are made.
 void ParameterStore::refresh_split() {
   std::vector<int32_t> behind;
   for (int32_t i = 0; i < std::ssize(parameters_); ++i) {
@@ -49,14 +49,14 @@ void ParameterStore::refresh_split() {
         entry.copies.back().version != entry.version)
       behind.push_back(i);
   }
-  const auto whole = [&](size_t turn) {
-    return gathering(behind[turn], static_cast<std::byte*>(gather_buffers_.get()) + turn % 2 * gather_bytes_);
+  const auto whole = [&](size_t i) {
+    return gathering(behind[i], static_cast<std::byte*>(gather_buffers_.get()) + i % 2 * gather_bytes_);
   };
-  for (size_t turn = 0; turn <= behind.size(); ++turn) {
-    if (turn < behind.size()) shards_->start_gather(behind[turn], own_shard(behind[turn]), whole(turn));
-    if (turn == 0) continue;
-    shards_->await_gather(behind[turn - 1]);
-    derive_copies(behind[turn - 1], [&] { return whole(turn - 1); });
+  for (size_t i = 0; i <= behind.size(); ++i) {
+    if (i < behind.size()) shards_->start_gather(behind[i], own_shard(behind[i]), whole(i));
+    if (i == 0) continue;
+    shards_->await_gather(behind[i - 1]);
+    derive_copies(behind[i - 1], [&] { return whole(i - 1); });
   }
 }
 
@@ -70,7 +70,7 @@ void ParameterStore::run(const ShardOp& op, const Args<ShardOp>& t, bool ends_st
     case ShardOp::Action::collect: return shards_->collect(index, part_of(gradients_, index), t.buffer.data);
     case ShardOp::Action::reduce: break;
   }
-  if (!ends_step && !sharding_.gradient_passes(parameter)) return;
+  if (!ends_step && !sharding_.shards_gradient(parameter)) return;
   if (!sharding_.splits(parameter)) return shards_->start_sum(t.buffer);
   shards_->start_reduce(index, part_of(gradients_, index), t.buffer.data);
 }

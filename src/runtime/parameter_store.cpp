@@ -173,7 +173,7 @@ void ParameterStore::refresh() {
 void ParameterStore::refresh(int32_t index, Staging& staging) {
   const Parameter& parameter = parameters_[index];
   Entry& entry = entries_[index];
-  // What the other copies are derived from: the master, a copy just like the source, or else a passing one.
+  // What the other copies are derived from: the master, a copy in the source's form, or a temporary one.
   Tensor origin = tensor({index, {parameter.source_type()}});
   for (Copy& copy : entry.copies) {
     if (copy.version == entry.version || copy.tensor.data != origin.data) continue;

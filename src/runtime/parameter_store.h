@@ -64,7 +64,7 @@ class ParameterStore {
   Tensor gradients();
   // Where instructions add to one of them.
   Tensor gradient(int32_t parameter);
-  // Matrices come first in those vectors, and take this many elements. Gains and biases follow.
+  // Matrices come first in those vectors, and take this many elements. Norm weights and biases follow.
   int64_t matrix_elements() const { return matrix_elements_; }
   // Where a trained parameter starts in those vectors, and which of its elements a rank has there.
   int64_t offset_of(int32_t parameter) const { return entries_[parameter].offset; }

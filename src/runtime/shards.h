@@ -7,8 +7,8 @@
 
 namespace lathe {
 
-// Moves parameters and gradients between ranks. `mine` is always this rank's stretch of a parameter, and
-// `whole` a buffer with a stretch for each rank.
+// Moves parameters and gradients between ranks. `mine` is always this rank's shard of a parameter, and
+// `whole` a buffer with a shard for each rank.
 class Shards {
  public:
   Shards(Backend& backend, Ranks& ranks, size_t parameters);
@@ -19,7 +19,7 @@ class Shards {
   void start_gather(int32_t parameter, const Tensor& mine, const Tensor& whole);
   void await_gather(int32_t parameter) { await(gathers_[parameter]); }
 
-  // Afterwards this rank has the sum of its own stretch only.
+  // Afterwards this rank has the sum of its own shard only.
   void start_reduce(int32_t parameter, const Tensor& mine, void* whole);
   // Waits, and adds that sum to `mine`.
   void collect(int32_t parameter, const Tensor& mine, void* whole);

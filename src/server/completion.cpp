@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kMostSamples = 128, kMostChoices = 1024, kMostTopLogprobs = 20, kMostTokens = 1 << 24;
 constexpr size_t kMostStops = 32, kLongestStop = 256;
 constexpr int64_t kMostKeys = 20000;
-// An answer that is not streamed is held whole, at up to 600 bytes for each token or alternative.
+// An answer that is not streamed is held whole, at up to 600 bytes for each token or top logprob.
 constexpr int64_t kMostHeldEntries = 1 << 20;
 
 int64_t count_keys(const Json& value) {
@@ -79,7 +79,7 @@ bool read_log_probs(Parameters& p, bool chat, Sampling& sampling) {
   if (kind == kLogProbKinds.end()) p.refuse("logprobs_kind", "expected raw, tempered or filtered.");
   sampling.log_probs = static_cast<LogProbKind>(kind - kLogProbKinds.begin());
   if (sampling.log_probs != LogProbKind::raw && sampling.top_logprobs > 0)
-    p.refuse("logprobs_kind", "the likeliest tokens are reported for raw only.", "unsupported_value");
+    p.refuse("logprobs_kind", "top logprobs are reported for raw only.", "unsupported_value");
   return wanted;
 }
 
@@ -200,7 +200,7 @@ Completion read_completion(const std::string& body, bool chat, const Catalog& ca
     p.refuse(
         "max_tokens",
         fmt::format(
-            "this answer could hold {} tokens and alternatives, and {} is the most. Lower it, or stream.",
+            "this answer could hold {} tokens and top logprobs, and {} is the most. Lower it, or stream.",
             entries, kMostHeldEntries));
   }
   return completion;

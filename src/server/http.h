@@ -27,7 +27,7 @@ struct HttpAnswer {
   std::function<std::optional<std::string>()> more;
 };
 
-// Destroying it gives the calls in hand a second, and then hangs up on them.
+// Destroying it gives running calls a second, and then hangs up on them.
 class Listener {
  public:
   using Handler = std::function<HttpAnswer(const HttpCall&)>;
@@ -36,7 +36,7 @@ class Listener {
 
   // Port 0 takes a free one. Returns the port, or -1 with errno set unless the host is unknown.
   virtual int bind(const std::string& host, int port) = 0;
-  // Answers in the background from now on. Calls beyond `threads` wait their turn.
+  // Answers in the background from now on. Calls beyond `threads` are queued.
   virtual void start(int threads, Handler handler) = 0;
 };
 

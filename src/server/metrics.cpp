@@ -38,9 +38,9 @@ std::string Metrics::text() const {
   number("lathe_requests_cancelled_total", cancelled_requests, "Requests whose client hung up.");
   number("lathe_requests_held", held_requests, "Requests that run or wait.");
   number("lathe_samples_running", load.running, "Samples in the batch.");
-  number("lathe_samples_waiting", load.waiting, "Samples that wait for a place or for pages.");
+  number("lathe_samples_waiting", load.waiting, "Samples that wait for a batch slot or for pages.");
   number("lathe_prompt_tokens_total", prompt_tokens, "Tokens in accepted prompts.");
-  number("lathe_generated_tokens_total", generated_tokens, "Tokens drawn.");
+  number("lathe_generated_tokens_total", generated_tokens, "Tokens sampled.");
   number("lathe_computed_tokens_total", load.computed_tokens, "Tokens run through the model.");
   number("lathe_reused_tokens_total", load.reused_tokens, "Tokens found in the KV cache.");
   number("lathe_preemptions_total", load.preemptions, "Samples set aside for lack of pages.");

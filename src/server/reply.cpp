@@ -86,10 +86,10 @@ Json Reply::envelope(Json choices) const {
 }
 
 Json Reply::usage() const {
-  int64_t prompt = 0, drawn = 0;
+  int64_t prompt = 0, sampled = 0;
   for (const Request& request : completion_.requests) prompt += std::ssize(request.prompt);
-  for (const Sent& sent : sent_) drawn += sent.tokens;
-  return {{"prompt_tokens", prompt}, {"completion_tokens", drawn}, {"total_tokens", prompt + drawn}};
+  for (const Sent& sent : sent_) sampled += sent.tokens;
+  return {{"prompt_tokens", prompt}, {"completion_tokens", sampled}, {"total_tokens", prompt + sampled}};
 }
 
 Json Reply::log_probs(std::span<const Event* const> events) {
@@ -99,25 +99,24 @@ Json Reply::log_probs(std::span<const Event* const> events) {
   Json json = Json::object();
   for (const Event* event : events) {
     const std::string bytes = tokenizer_.token_bytes(event->token, starts_text);
-    Json likeliest = completion_.chat ? Json::array() : Json::object();
+    Json top = completion_.chat ? Json::array() : Json::object();
     for (const TopLogprob& other : event->top_logprobs) {
       const std::string theirs = tokenizer_.token_bytes(other.token, starts_text);
       if (completion_.chat) {
-        likeliest.push_back(token_entry(theirs, other.log_prob));
+        top.push_back(token_entry(theirs, other.log_prob));
       } else {
-        likeliest.emplace(spelling(theirs), finite(other.log_prob));
+        top.emplace(spelling(theirs), finite(other.log_prob));
       }
     }
     starts_text = false;
     if (completion_.chat) {
-      json["content"].emplace_back(token_entry(bytes, event->log_prob))["top_logprobs"] =
-          std::move(likeliest);
+      json["content"].emplace_back(token_entry(bytes, event->log_prob))["top_logprobs"] = std::move(top);
       continue;
     }
-    likeliest[spelling(bytes)] = finite(event->log_prob);
+    top[spelling(bytes)] = finite(event->log_prob);
     json["tokens"].push_back(spelling(bytes));
     json["token_logprobs"].push_back(finite(event->log_prob));
-    json["top_logprobs"].push_back(std::move(likeliest));
+    json["top_logprobs"].push_back(std::move(top));
     json["text_offset"].push_back(sent.characters);
     sent.characters += std::ssize(bytes) - std::count_if(bytes.begin(), bytes.end(), is_continuation_byte);
   }

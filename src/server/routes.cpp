@@ -35,14 +35,14 @@ bool is_same_secret(std::string_view given, std::string_view key) {
 struct Exchange {
   Exchange(SharedGenerator& generator, Reply started, std::function<bool()> gone)
       : reply(std::move(started)),
-        place(generator, reply.completion().requests, reply.completion().stream),
+        handle(generator, reply.completion().requests, reply.completion().stream),
         is_gone(std::move(gone)) {}
 
   // The status has been sent by now, so a failure becomes an event.
   std::optional<std::string> next_piece() {
     if (closed) return {};
     try {
-      const std::vector<Event> events = place.take(is_gone);
+      const std::vector<Event> events = handle.take(is_gone);
       closed = events.empty();
       return closed ? reply.closing() : reply.chunks(events);
     } catch (const std::exception&) {
@@ -52,7 +52,7 @@ struct Exchange {
   }
 
   Reply reply;
-  SharedGenerator::RequestHandle place;
+  SharedGenerator::RequestHandle handle;
   std::function<bool()> is_gone;
   bool closed = false;
 };
@@ -119,7 +119,7 @@ HttpAnswer Routes::complete(const HttpCall& call, bool chat) {
               *catalog_.model.text.tokenizer, random_bits(seed_, number, started_));
   const auto exchange = std::make_shared<Exchange>(generator_, std::move(reply), call.is_gone);
   // A stream too waits here for its first token, so that a failure up to then has its own status.
-  const std::vector<Event> events = exchange->place.take(exchange->is_gone);
+  const std::vector<Event> events = exchange->handle.take(exchange->is_gone);
   if (!exchange->reply.completion().stream) return {200, exchange->reply.whole(events)};
   return {
       200, exchange->reply.chunks(events), "text/event-stream", {{"Cache-Control", "no-cache"}}, [exchange] {

@@ -9,7 +9,7 @@
 
 namespace lathe::server {
 
-// The OpenAI API over an engine. Threads share one.
+// The OpenAI API over a shared generator. Threads share one.
 class Routes {
  public:
   // An empty `api_key` lets everyone in. `seed` decides those of calls that bring none.

@@ -101,13 +101,13 @@ void serve(DeviceContext& device, const ServerOptions& options,
   Generator generator(session, model, std::move(plan));
   generator.claim_memory();  // or it would seem to leak for as long as prefixes fill the cache
 
-  SharedGenerator engine(generator, options.queue);
-  Routes routes(engine, {model, std::move(served), context}, options.api_key, options.seed);
+  SharedGenerator shared(generator, options.queue);
+  Routes routes(shared, {model, std::move(served), context}, options.api_key, options.seed);
   const std::unique_ptr<Listener> listener = std::move(bound);  // its threads end before what they use
   listener->start(static_cast<int>(options.queue) + kSpareThreads,
                   [&](const HttpCall& call) { return routes.answer(call); });
   on_ready(url);
-  engine.run(should_stop, kGraceSeconds);
+  shared.run(should_stop, kGraceSeconds);
 }
 
 }  // namespace lathe::server

@@ -19,7 +19,7 @@ struct SharedGenerator::PendingRequest {
   bool streamed = false;
   Stopwatch clock;
 
-  // For the engine's thread alone, so that a step takes no lock.
+  // For the thread in run() alone, so that a step takes no lock.
   std::vector<RequestId> ids;
   std::vector<Event> fresh;
   int64_t unfinished = 0;
@@ -31,34 +31,34 @@ struct SharedGenerator::PendingRequest {
   std::condition_variable changed;
 };
 
-SharedGenerator::RequestHandle::RequestHandle(SharedGenerator& engine, std::vector<Request> requests,
+SharedGenerator::RequestHandle::RequestHandle(SharedGenerator& generator, std::vector<Request> requests,
                                               bool streamed)
-    : engine_(engine), pending_(std::make_shared<PendingRequest>()) {
+    : owner_(generator), pending_(std::make_shared<PendingRequest>()) {
   pending_->requests = std::move(requests);
   pending_->streamed = streamed;
-  const std::lock_guard lock(engine.mutex_);
-  if (engine.stopping_) throw shutting_down();
-  if (engine.metrics_.held_requests >= engine.most_requests_) {
-    throw ApiError(429,
-                   fmt::format("the queue is full at {} requests. Try again shortly.", engine.most_requests_),
-                   "queue_full");
+  const std::lock_guard lock(generator.mutex_);
+  if (generator.stopping_) throw shutting_down();
+  if (generator.metrics_.held_requests >= generator.most_requests_) {
+    throw ApiError(
+        429, fmt::format("the queue is full at {} requests. Try again shortly.", generator.most_requests_),
+        "queue_full");
   }
-  engine.requests_.push_back(pending_);
-  ++engine.metrics_.held_requests;
-  engine.changed_.notify_one();
+  generator.requests_.push_back(pending_);
+  ++generator.metrics_.held_requests;
+  generator.changed_.notify_one();
 }
 
 SharedGenerator::RequestHandle::~RequestHandle() {
-  const std::lock_guard lock(engine_.mutex_);
+  const std::lock_guard lock(owner_.mutex_);
   pending_->abandoned = true;
-  --engine_.metrics_.held_requests;
-  engine_.changed_.notify_one();
+  --owner_.metrics_.held_requests;
+  owner_.changed_.notify_one();
 }
 
 std::vector<Event> SharedGenerator::RequestHandle::take(const std::function<bool()>& is_gone) {
   PendingRequest& pending = *pending_;
   const auto is_ready = [&] { return pending.ended || (pending.streamed && !pending.events.empty()); };
-  std::unique_lock lock(engine_.mutex_);
+  std::unique_lock lock(owner_.mutex_);
   while (!pending.changed.wait_for(lock, kPoll, is_ready)) {
     lock.unlock();
     if (is_gone()) throw ApiError(499, "the client closed the connection.");

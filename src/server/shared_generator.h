@@ -28,11 +28,11 @@ class SharedGenerator {
   struct PendingRequest;
 
  public:
-  // A place in the queue. Destroying it cancels what is unfinished.
+  // A request in the queue. Destroying it cancels what is unfinished.
   class RequestHandle {
    public:
-    // Throws ApiError if the queue is full or the engine is stopping. The requests have one sample count.
-    RequestHandle(SharedGenerator& engine, std::vector<Request> requests, bool streamed);
+    // Throws ApiError if the queue is full or the server is stopping. The requests have one sample count.
+    RequestHandle(SharedGenerator& generator, std::vector<Request> requests, bool streamed);
     RequestHandle(const RequestHandle&) = delete;
     RequestHandle& operator=(const RequestHandle&) = delete;
     ~RequestHandle();
@@ -42,7 +42,7 @@ class SharedGenerator {
     std::vector<Event> take(const std::function<bool()>& is_gone);
 
    private:
-    SharedGenerator& engine_;
+    SharedGenerator& owner_;
     std::shared_ptr<PendingRequest> pending_;
   };
 

@@ -32,7 +32,7 @@ void Optimizer::restore(const OptimizerState& state, bool same_compute_dtype) {
   state_.updates = state.updates;
 }
 
-// What the ranks split is summed over them. What each of them holds whole counts once.
+// Sharded gradients are summed over the ranks. Replicated ones count once.
 void Optimizer::sum_squares(const Tensor& total) {
   Backend& backend = *device_.backend;
   const Tensor gradients = store_.gradients();

@@ -33,7 +33,7 @@ class Optimizer {
   Tensor mean() const { return Tensor::dense(mean_.get(), 1, store_.trained().cols); }
   Tensor variance() const { return Tensor::dense(variance_.get(), 1, store_.trained().cols); }
   const OptimizerState& state() const { return state_; }
-  // The loss scale is taken over only by a run that adapts it, from one in the same arithmetic.
+  // The loss scale is restored only if it is dynamic and the compute dtype is the same.
   void restore(const OptimizerState& state, bool same_compute_dtype);
 
  private:

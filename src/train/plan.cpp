@@ -27,7 +27,7 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
         "examples with --max-length or --seq.",
         options.max_tokens, longest);
   }
-  // Ranks on one machine share its memory, and all of them have to come to the same plan.
+  // Ranks on one host share its memory, and all of them have to come to the same plan.
   const int sharers = backend.is_host() && device.ranks->size() > 1 ? local_ranks() : 1;
   const int64_t own = usable_memory(backend) / sharers;
   const auto usable = static_cast<int64_t>(device.ranks->min(static_cast<double>(own)));

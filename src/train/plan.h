@@ -21,9 +21,9 @@ struct TrainPlan {
   std::string summary() const;
 };
 
-// Chooses the fastest token budget, recomputation and ZeRO stage that fit the device, or else the leanest.
-// `longest` is the most rows that an example takes. It plans for the machine's ranks, or for `ranks` devices
-// like this one. Allocates nothing.
+// Chooses the fastest token budget, activation checkpointing and ZeRO stage that fit the device, or else the
+// leanest. `longest` is the most rows that an example takes. It plans for the device's ranks, or for `ranks`
+// devices like this one. Allocates nothing.
 TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const TrainOptions& options,
                         int64_t longest, bool validates, std::optional<int64_t> ranks = {});
 

@@ -32,17 +32,17 @@ void check_for_new_result(const Path& out, bool may_replace) {
 }
 
 // A resumed run makes the choices that it made before, if they still fit, so that it rounds as before.
-TrainPlan plan_for(const Start& start, const Model& model, const DeviceContext& device,
+TrainPlan plan_for(const ResumePoint& resume, const Model& model, const DeviceContext& device,
                    const TrainingData& data, const TrainOptions& options) {
   const auto plan_with = [&](const TrainOptions& settings) {
     return plan_training(model.graph(), device, settings, data.longest,
                          !data.validation.empty() || !data.test.empty());
   };
-  if (!start.checkpoint || start.checkpoint->state.step == 0) return plan_with(options);
-  const PlanChoices& before = start.checkpoint->plan;
+  if (!resume.checkpoint || resume.checkpoint->state.step == 0) return plan_with(options);
+  const PlanChoices& before = resume.checkpoint->plan;
   if (before.dtype != name_of(device.compute_dtype))
     warn(fmt::format("the run began in {}, and goes on in {}", before.dtype, name_of(device.compute_dtype)));
-  if (std::ssize(start.checkpoint->checksums) != device.ranks->size()) return plan_with(options);
+  if (std::ssize(resume.checkpoint->checksums) != device.ranks->size()) return plan_with(options);
   TrainOptions same = options;
   if (same.max_tokens == 0) same.max_tokens = std::max(before.max_tokens, data.longest);
   same.recompute = options.recompute.value_or(before.recompute);
@@ -53,7 +53,7 @@ TrainPlan plan_for(const Start& start, const Model& model, const DeviceContext& 
 
 BatchSource dataset_source(const TrainingData& data, const Schedule& schedule) {
   return {[&](int64_t step) {
-    const std::vector<Pick> samples = schedule.examples_of(step);
+    const std::vector<SampleIndex> samples = schedule.examples_of(step);
     return StepBatch{std::ssize(samples), [&data, samples](int64_t index) { return data.at(samples[index]); },
                      data.is_uneven};
   }};
@@ -87,13 +87,13 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
   };
   std::error_code ignored;
   const bool found_folder = fs::exists(options.out, ignored);
-  Start start;
+  ResumePoint resume;
   if (!options.dry_run) {
     if (found_folder) take_lock();
     check_for_new_result(options.out, options.overwrite || has_checkpoint(options.out));
-    start = choose_start(options, settings, model.graph(), ranks);
+    resume = find_resume_point(options, settings, model.graph(), ranks);
   }
-  TrainPlan plan = plan_for(start, model, device, data, options.train);
+  TrainPlan plan = plan_for(resume, model, device, data, options.train);
   const std::string summary = data_summary + describe(device, model, schedule, plan, options.train);
   require_fit(plan, device);
   if (options.dry_run) return {.report = summary + "\n" + plan.memory.table()};
@@ -104,13 +104,13 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
   if (!found_folder) check_for_new_result(options.out, options.overwrite);
   ranks.barrier();
   if (ranks.rank() == 0) remove_unfinished_files(options.out);
-  if (!start.is_own) remove_checkpoints(options.out);
+  if (!resume.is_own) remove_checkpoints(options.out);
   Session session = model.make_session(device, options.train.seed, plan.program.options.sharding.stage);
   const BatchSource source = dataset_source(data, schedule);
   const bool replaces_base = ranks.any(is_same_folder(model.name, options.out));
   TrainingRun run({session, source, data, schedule, options, settings, replaces_base}, std::move(plan));
   try {
-    return run.run(start, save);
+    return run.run(resume, save);
   } catch (const std::exception& error) {
     // Messages on their way to or from other ranks use the session's memory, so they have to end first.
     ranks.announce_failure(error.what(), dynamic_cast<const InputError*>(&error) != nullptr);

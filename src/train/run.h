@@ -18,7 +18,7 @@ struct CheckpointOptions {
   int64_t keep = 2;
   Path load;                     // another run's folder, to go on from if `out` holds no checkpoint
   bool weights_only = false;     // take only the weights from `load`, and start at step 0
-  bool fresh_optimizer = false;  // take its weights and its place in the run, but not its moments
+  bool fresh_optimizer = false;  // take its weights and its step, but not its moments
   bool allow_changes = false;    // resume although the schedule's or the optimizer's settings differ
 };
 
@@ -38,7 +38,7 @@ struct RunOptions {
 
 struct TrainingData {
   int64_t size = 0;
-  std::function<Example(const Pick&)> at;
+  std::function<Example(const SampleIndex&)> at;
   int64_t longest = 0;  // rows, over training and validation
   std::vector<Example> validation;
   std::vector<Example> test;  // scored once, after the last step

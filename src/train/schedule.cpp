@@ -137,14 +137,15 @@ double Schedule::batches_of(std::optional<int64_t> steps, std::optional<int64_t>
 
 int64_t Schedule::first_sample(int64_t step) const { return std::min(samples_after(step - 1), samples_); }
 
-std::vector<Pick> Schedule::examples_of(int64_t step) const {
-  std::vector<Pick> picks;
+std::vector<SampleIndex> Schedule::examples_of(int64_t step) const {
+  std::vector<SampleIndex> indices;
   for (int64_t sample = first_sample(step), end = first_sample(step + 1); sample < end; ++sample) {
     const int64_t epoch = sample / examples_, place = sample % examples_;
-    picks.push_back({options_.shuffle ? shuffled(place, examples_, random_bits(options_.seed, epoch)) : place,
-                     epoch, sample});
+    indices.push_back(
+        {options_.shuffle ? shuffled(place, examples_, random_bits(options_.seed, epoch)) : place, epoch,
+         sample});
   }
-  return picks;
+  return indices;
 }
 
 double Schedule::learning_rate(int64_t step, int64_t skipped) const {

@@ -9,7 +9,7 @@
 
 namespace lathe {
 
-struct Pick {
+struct SampleIndex {
   int64_t example;
   int64_t epoch;
   int64_t sample;  // how many examples the run took before this one
@@ -26,7 +26,7 @@ class Schedule {
   // How many samples the steps before this one take.
   int64_t first_sample(int64_t step) const;
   // Each epoch has its own shuffle, and steps run on across epochs. The last step may be short.
-  std::vector<Pick> examples_of(int64_t step) const;
+  std::vector<SampleIndex> examples_of(int64_t step) const;
   // Rises to the peak at the last warm-up step, then decays towards the minimum at the horizon. `skipped`
   // counts the earlier steps that made no update, which matters under Megatron's rules only.
   double learning_rate(int64_t step, int64_t skipped = 0) const;

@@ -25,27 +25,29 @@ TrainingRun::TrainingRun(const Parts& parts, TrainPlan plan)
                plan.program.options.sharding.stage, std::string(name_of(device_.compute_dtype))},
       trainer_(parts.session, std::move(plan), parts.options.train) {}
 
-RunResult TrainingRun::run(const Start& start, const std::function<void(const ParameterStore&)>& save) {
+RunResult TrainingRun::run(const ResumePoint& resume,
+                           const std::function<void(const ParameterStore&)>& save) {
   state_.loss = NAN;
-  if (start.checkpoint) {
-    load_shards(*start.checkpoint, store_, start.takes_moments ? &trainer_.optimizer() : nullptr, ranks_);
-    if (start.takes_moments)
-      trainer_.optimizer().restore(start.checkpoint->optimizer,
-                                   start.checkpoint->plan.dtype == choices_.dtype);
-    state_ = start.checkpoint->state;
-    note(fmt::format("resuming after step {} from {}", state_.step, start.checkpoint->folder.string()));
-    if (start.is_own) saved_step_ = state_.step;
+  if (resume.checkpoint) {
+    load_shards(*resume.checkpoint, store_, resume.loads_optimizer ? &trainer_.optimizer() : nullptr, ranks_);
+    if (resume.loads_optimizer)
+      trainer_.optimizer().restore(resume.checkpoint->optimizer,
+                                   resume.checkpoint->plan.dtype == choices_.dtype);
+    state_ = resume.checkpoint->state;
+    note(fmt::format("resuming after step {} from {}", state_.step, resume.checkpoint->folder.string()));
+    if (resume.is_own) saved_step_ = state_.step;
   }
   first_step_ = state_.step;
   if (ranks_.rank() == 0) {
     log_.emplace(p_.options.out, p_.options.tensorboard,
-                 start.is_own ? LogPosition{state_.step, state_.validated} : LogPosition{});
+                 resume.is_own ? LogPosition{state_.step, state_.validated} : LogPosition{});
   }
 
-  // A run that keeps checkpoints ends with one, so that the same command again has nothing left to lose.
+  // A run that keeps checkpoints ends with one, so that repeating the command does not train again.
   const bool finished = advance();
   if (!finished || ((saved_step_ || p_.options.checkpoints.every > 0) && state_.diverging == 0)) checkpoint();
-  // Unfinished weights must not replace those that resuming needs, nor untrained ones anything.
+  // A stopped run saves its weights too, unless they are untrained or would replace the base that resuming
+  // needs.
   if (finished || (state_.step > 0 && !p_.replaces_base)) store_.on_first_rank([&] { save(store_); });
   if (finished && state_.diverging > 0) {
     fail(
@@ -96,7 +98,7 @@ bool TrainingRun::is_validation_due() const {
 
 bool TrainingRun::wants_to_stop() const { return p_.options.should_stop && p_.options.should_stop(); }
 
-// Many ranks act on the vote of the micro-batch before, so that they need not keep in step with each other.
+// Many ranks act on the vote of the micro-batch before, so that no rank has to wait for the others.
 bool TrainingRun::stop_between_micro_batches() {
   if (ranks_.size() == 1) return wants_to_stop();
   if (vote_) ranks_.wait(*vote_);

@@ -80,7 +80,7 @@ RC_GTEST_PROP(Api, AnyExtensionsForksRollBacksAndStepsGiveTheLogitsOfOnePass, (b
   std::vector<Sequence> sequences;
   sequences.push_back(cache.sequence());
   std::vector<Tokens> expected(1);
-  for (int turn = 0; turn < 5; ++turn) {
+  for (int round = 0; round < 5; ++round) {
     const int64_t chosen = below(std::ssize(sequences)), action = below(5);
     if (action <= 1) {
       sequences.push_back(sequences[chosen].fork());
@@ -90,7 +90,7 @@ RC_GTEST_PROP(Api, AnyExtensionsForksRollBacksAndStepsGiveTheLogitsOfOnePass, (b
       expected[chosen].resize(below(std::ssize(expected[chosen]) + 1));
       sequences[chosen].truncate(std::ssize(expected[chosen]));
     }
-    if (action == 3) trainer.step({{random_ids(3, turn), random_ids(5, chosen)}});
+    if (action == 3) trainer.step({{random_ids(3, round), random_ids(5, chosen)}});
 
     const bool all = below(2) == 1;
     std::vector<Extension> extensions;

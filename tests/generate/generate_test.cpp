@@ -225,13 +225,13 @@ TEST(Generator, AfterTheWeightsChangeRunningAndNewRequestsUseNoOldPages) {
   submit(2);
   generator.run();
 
-  for (const auto& [index, drawn_before] : {std::pair{1, 3}, {2, 0}}) {
+  for (const auto& [index, sampled_before] : {std::pair{1, 3}, {2, 0}}) {
     const Sample& sample = samples.at({index, 1});
     std::vector<TokenId> tokens = prompt;
     tokens.insert(tokens.end(), sample.ids.begin(), sample.ids.end());
     EXPECT_THAT(
-        setup.score(tokens, 140 + drawn_before),
-        all_near({sample.log_probs.begin() + drawn_before, sample.log_probs.end()}, kAcrossBatchings));
+        setup.score(tokens, 140 + sampled_before),
+        all_near({sample.log_probs.begin() + sampled_before, sample.log_probs.end()}, kAcrossBatchings));
   }
 }
 
@@ -302,7 +302,7 @@ TEST(Generator, ACancelledRequestFreesItsPagesAndIsNotCalledAgain) {
   EXPECT_EQ(generator.load().held_pages, 0);
 }
 
-TEST(Generator, DrawsFollowTheModelsDistribution) {
+TEST(Generator, SamplesFollowTheModelsDistribution) {
   constexpr int64_t kSamples = 20000;
   std::map<TokenId, std::pair<double, double>> counts;  // seen, expected
   for (const auto& entry : loaded(true).sample(
@@ -327,13 +327,13 @@ TEST(Generator, StopsAtTheEndOfTheContextAndRefusesWhatCannotRun) {
   EXPECT_THAT([&] { setup.sample({{}}, {1, 400}); }, refuses_with("empty"));
 }
 
-TEST(Team, PrintsInOrderThoughReadingAndOneRankOutlastTheOthersPatience) {
+TEST(DistributedGeneration, PrintsInOrderThoughReadingAndOneRankOutlastTheTimeout) {
   using namespace std::chrono_literals;
   std::string printed;
   on_ranks(4, [&](const std::shared_ptr<Ranks>& ranks) {
     ranks->barrier();
     ranks->set_timeout(0.8);
-    const DealtPrompts prompts = deal_prompts(*ranks, [] {
+    const ScatteredPrompts prompts = scatter_prompts(*ranks, [] {
       std::this_thread::sleep_for(900ms);
       return std::vector<std::vector<TokenId>>{{'a', 1}, {'b', 90}, {'c', 2}};  // a letter, and how often
     });

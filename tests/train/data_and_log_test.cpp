@@ -47,9 +47,9 @@ class Pretraining : public testing::Test {
 
   static std::vector<Example> first_samples(const TrainingData& data, int64_t count) {
     std::vector<Example> examples;
-    for (const Pick& pick :
+    for (const SampleIndex& index :
          Schedule({.batch = count, .steps = 1, .learning_rate = 1}, data.size).examples_of(1))
-      examples.push_back(data.at(pick));
+      examples.push_back(data.at(index));
     return examples;
   }
 

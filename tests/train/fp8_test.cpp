@@ -148,9 +148,9 @@ TEST(Fp8, OtherWidthsStayInBf16AndTheLogSaysSoOnce) {
 void interleave(DeviceContext& device, const Model& model, const TrainOptions& options, uint64_t seed) {
   Weights weights = random_weights(model, seed, 0.2f);
   Fp8Run run(device, model, weights, options);
-  for (uint64_t turn = 0; turn < 12; ++turn) {
-    const uint64_t key = random_bits(seed, turn);
-    SCOPED_TRACE(testing::Message() << "seed " << seed << ", turn " << turn);
+  for (uint64_t round = 0; round < 12; ++round) {
+    const uint64_t key = random_bits(seed, round);
+    SCOPED_TRACE(testing::Message() << "seed " << seed << ", round " << round);
     if (key % 6 < 2) {
       weights =
           key % 6 == 0 ? merged(model.graph(), weights) : random_weights(model, key, key & 64 ? 0.02f : 2);
@@ -183,7 +183,7 @@ TEST(Fp8, StepsLoadsMergesAndGathersInAnyOrderEqualARunWithoutCaching) {
   }
 }
 
-// The ranks cast the weights that they gather, in whichever type those travel.
+// The ranks cast the weights that they gather, whatever the communication dtype.
 TEST(Fp8, EveryZeroStageGivesTheFirstStepOfOneRank) {
   const Model model = fp8_model(false);
   const auto first_step = [&](const std::shared_ptr<Ranks>& ranks, int64_t stage) {

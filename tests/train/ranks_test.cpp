@@ -103,7 +103,7 @@ TEST(Zero, EveryStageOnAnyNumberOfRanksTrainsLikeOneRank) {
 }
 
 // With one micro-batch on each rank, the stages add the same numbers in the same order.
-TEST(Zero, WeightsThatTravelInSixteenBitsAreRoundedOnlyOnce) {
+TEST(Zero, WeightsGatheredInSixteenBitsAreRoundedOnlyOnce) {
   const Job job{.changes = R"({"tie_word_embeddings": true})", .compute_dtype = DType::bf16};
   const float whole = outcome_of(job, 4, 0)[0];
   for (const int64_t stage : {1, 3}) EXPECT_EQ(outcome_of(job, 4, stage)[0], whole);
@@ -112,7 +112,7 @@ TEST(Zero, WeightsThatTravelInSixteenBitsAreRoundedOnlyOnce) {
 TEST(LossScale, AnOverflowOnOneRankSkipsTheStepOnAllAndFollowsMegatronsRules) {
   on_ranks(3, [&](const std::shared_ptr<Ranks>& ranks) {
     DeviceContext device(on_rank(ranks, DType::f16));
-    const Parameter weight{Parameter::Role::vector, 1, 1, {{"gain"}}, {Initial::Kind::constant, 1}, true};
+    const Parameter weight{Parameter::Role::vector, 1, 1, {{"norm"}}, {Initial::Kind::constant, 1}, true};
     Session session(device, {weight}, make_source({}, 0, device.threads), 1);
     Optimizer optimizer(session, {.loss_scaling = {.initial = 16, .least = 4, .window = 2, .hysteresis = 2}});
     std::vector<float> scales;
@@ -156,7 +156,7 @@ class Resuming : public testing::Test {
       if (how.separate_folders && ranks->rank() > 0) own.out += std::to_string(ranks->rank());
       const TrainingData data{
           .size = 10,
-          .at = [](const Pick& pick) { return fully_trained(random_ids(12, pick.example)); },
+          .at = [](const SampleIndex& index) { return fully_trained(random_ids(12, index.example)); },
           .longest = 11,
           .validation = validation};
       const RunResult mine = train(device, model, data, own, "", [&](const ParameterStore& store) {

@@ -25,9 +25,9 @@ RC_GTEST_PROP(Schedule, EachEpochTakesEveryExampleOnce, (uint64_t seed)) {
   std::vector<int64_t> seen(examples);
   int64_t sample = 0;
   for (int64_t step = 1; step <= schedule.steps(); ++step) {
-    for (const Pick& pick : schedule.examples_of(step)) {
-      RC_ASSERT(pick.epoch == sample++ / examples);
-      RC_ASSERT(seen[pick.example]++ == pick.epoch);
+    for (const SampleIndex& index : schedule.examples_of(step)) {
+      RC_ASSERT(index.epoch == sample++ / examples);
+      RC_ASSERT(seen[index.example]++ == index.epoch);
     }
   }
   RC_ASSERT(sample == 3 * examples);
@@ -75,7 +75,7 @@ TEST(Trainer, AStepDoesNotDependOnHowItIsSplit) {
 
 TEST(Optimizer, SmallUpdatesAddUpUnderBf16AndBadStepsChangeNothing) {
   DeviceContext device({"cpu", DType::bf16, 1});
-  const Parameter weight{Parameter::Role::vector,      1,    1,          {{"gain"}},
+  const Parameter weight{Parameter::Role::vector,      1,    1,          {{"norm"}},
                          {Initial::Kind::constant, 1}, true, DType::bf16};
   Session session(device, {weight}, make_source({}, 0, device.threads));
   Optimizer optimizer(session, {.weight_decay = 0.5});

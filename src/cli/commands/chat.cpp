@@ -7,7 +7,7 @@
 #include "cli/flags/shared_flags.h"
 #include "core/error.h"
 #include "core/progress.h"
-#include "generate/dialogue.h"
+#include "generate/chat_history.h"
 
 namespace lathe::cli {
 
@@ -34,7 +34,7 @@ int chat(Invocation& call) {
   require_fit(plan, device);
   Session session = model.make_session(device);
   Generator generator(session, model, std::move(plan));
-  Dialogue dialogue(generator, model.text, system, sampling, context);
+  ChatHistory history(generator, model.text, system, sampling, context);
 
   const bool interactive = ::isatty(STDIN_FILENO) != 0;
   if (interactive) note("Type a message. /reset starts again; /exit or Ctrl-D ends.");
@@ -42,10 +42,10 @@ int chat(Invocation& call) {
     if (opening) line = *std::exchange(opening, {});
     if (line.ends_with('\r')) line.pop_back();
     if (line == "/exit" || line == "/quit") break;
-    if (line == "/reset") dialogue.reset();
+    if (line == "/reset") history.reset();
     if (line.empty() || line == "/reset") continue;
     try {
-      dialogue.say(line, [](std::string_view chunk) { print(for_stdout(chunk)); });
+      history.respond(line, [](std::string_view chunk) { print(for_stdout(chunk)); });
       print("\n");
     } catch (const InputError& error) {
       if (!interactive) throw;

@@ -42,7 +42,7 @@ class Sharder {
 
   bool is_passing_weight(Value value) const {
     return value && g_[value].storage == Storage::parameter &&
-           sharding_.weight_passes(g_.parameters[g_[value].index]);
+           sharding_.shards_weight(g_.parameters[g_[value].index]);
   }
 
   // The types in which the node reads each.
@@ -102,7 +102,7 @@ class Sharder {
       if (!value || g_[value].storage != Storage::gradient) continue;
       const int32_t index = g_[value].index;
       if (g_.parameters[index].role == Parameter::Role::vector) continue;  // these are summed all at once
-      if (sharding_.gradient_passes(g_.parameters[index])) {
+      if (sharding_.shards_gradient(g_.parameters[index])) {
         if (!gradients_.contains(index))
           emit(node, Action::clear, gradients_[index] = buffer(index, DType::f32));
         value = gradients_[index];

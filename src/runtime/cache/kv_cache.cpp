@@ -15,7 +15,7 @@ KvCache::KvCache(Backend& backend, const Program& program, int64_t pages)
     layers_.push_back(Tensor::dense(next, pages, value.cols, value.form.dtype));
     next += layers_.back().size() * size_of(value.form.dtype);
   }
-  for (int32_t page = 0; page < pages; ++page) pages_[page].place = idle_.insert(idle_.end(), page);
+  for (int32_t page = 0; page < pages; ++page) pages_[page].idle_entry = idle_.insert(idle_.end(), page);
 }
 
 void KvCache::claim_memory() {
@@ -35,12 +35,12 @@ int32_t KvCache::take_page() {
 }
 
 void KvCache::hold(int32_t page) {
-  if (pages_[page].holders++ == 0) idle_.erase(pages_[page].place);
+  if (pages_[page].holders++ == 0) idle_.erase(pages_[page].idle_entry);
 }
 
 void KvCache::release(int32_t page) {
   Page& state = pages_[page];
-  if (--state.holders == 0) state.place = idle_.insert(state.entry ? idle_.end() : idle_.begin(), page);
+  if (--state.holders == 0) state.idle_entry = idle_.insert(state.entry ? idle_.end() : idle_.begin(), page);
 }
 
 void KvCache::forget(int32_t page) {
@@ -96,7 +96,7 @@ void KvCache::Sequence::append(std::span<const TokenId> tokens) {
        ++full) {
     const auto first = tokens_.begin() + full * kPageTokens;
     const auto [entry, added] = cache_->known_.try_emplace({last_prefix(), {first, first + kPageTokens}},
-                                                           Known{pages_[full], ++cache_->prefixes_named_});
+                                                           Known{pages_[full], ++cache_->last_prefix_id_});
     if (added) cache_->pages_[pages_[full]].entry = entry;
     prefixes_.push_back(entry->second.prefix);
   }

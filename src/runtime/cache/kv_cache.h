@@ -11,8 +11,9 @@
 
 namespace lathe {
 
-// Keys and values in pages of kPageTokens, written in place. Sequences share pages: a shared page is never
-// written, but copied first. Full pages stay findable by their tokens until their room is needed.
+// A paged KV cache: keys and values in pages of kPageTokens, written in place. Sequences share pages: a
+// shared page is never written, but copied first. For prefix caching, full pages can be looked up by their
+// tokens until they are evicted.
 class KvCache {
  public:
   // Holds pages until it is destroyed, which must happen before the cache is. A copy is a fork.
@@ -41,7 +42,7 @@ class KvCache {
     void append(std::span<const TokenId> tokens);
     // Rolls back to `length` tokens, and gives up any reserved room.
     void truncate(int64_t length);
-    // Takes over the full pages that already hold the continuation of this sequence towards `tokens`.
+    // Extends this sequence towards `tokens` with full pages from the prefix cache.
     void reuse_pages(std::span<const TokenId> tokens);
 
    private:
@@ -52,7 +53,7 @@ class KvCache {
     int32_t adapter_ = 0;
     std::vector<TokenId> tokens_;
     std::vector<int32_t> pages_;
-    std::vector<int64_t> prefixes_;  // by full page: names the tokens up to its end
+    std::vector<int64_t> prefixes_;  // by full page: the id of the prefix that ends with it
     uint64_t epoch_ = 0;             // of the cache when the first token was written
   };
 
@@ -66,12 +67,12 @@ class KvCache {
 
   // Has the system back every page with memory now, not when it is first written. Call it before any is.
   void claim_memory();
-  // For when the weights change: nothing written so far will be found again.
+  // Empties the prefix cache, for when the weights change.
   void forget_prefixes();
 
  private:
-  // The name of the tokens before a page, and the page's own tokens. Names count up from 1, and the empty
-  // start of a sequence is named -adapter.
+  // The id of the prefix before a page, and the page's own tokens. Ids count up from 1, and the empty prefix
+  // has the id -adapter.
   using Key = std::pair<int64_t, std::vector<TokenId>>;
   struct Known {
     int32_t page;
@@ -80,7 +81,7 @@ class KvCache {
   struct Page {
     int32_t holders = 0;
     std::optional<std::map<Key, Known>::iterator> entry;
-    std::list<int32_t>::iterator place;  // in idle_, while it has no holders
+    std::list<int32_t>::iterator idle_entry;  // in idle_, while it has no holders
   };
 
   int32_t take_page();
@@ -92,9 +93,9 @@ class KvCache {
   Backend::Memory memory_;
   std::vector<Tensor> layers_;
   std::vector<Page> pages_;
-  std::list<int32_t> idle_;  // in order of reuse: pages with nothing worth keeping, then the longest unused
+  std::list<int32_t> idle_;  // in order of reuse: uncached pages, then the least recently used
   std::map<Key, Known> known_;
-  int64_t prefixes_named_ = 0;
+  int64_t last_prefix_id_ = 0;
   uint64_t epoch_ = 0;
 };
 

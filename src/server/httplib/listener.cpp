@@ -155,9 +155,9 @@ class HttplibListener final : public Listener {
     server_.new_task_queue = [threads] { return new ThreadPerCall(threads); };
     server_.set_pre_routing_handler([this](const httplib::Request& request, httplib::Response& response) {
       // Else httplib would cut answers to a range, and spend longer on Brotli than the model on sampling.
-      auto& wishes = const_cast<httplib::Request&>(request);
-      wishes.ranges.clear();
-      wishes.headers.erase("Accept-Encoding");
+      auto& mutable_request = const_cast<httplib::Request&>(request);
+      mutable_request.ranges.clear();
+      mutable_request.headers.erase("Accept-Encoding");
       if (request.method == "POST" &&
           (request.has_header("Content-Length") || request.has_header("Transfer-Encoding")))
         return Handling::Unhandled;

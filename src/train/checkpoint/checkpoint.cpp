@@ -101,10 +101,10 @@ std::string check_shards(Checkpoint& checkpoint, Ranks& ranks) {
   const std::vector<std::string> seen_by = ranks.all_gather(seen);
   std::string fault;
   for (int64_t shard = 0; shard < shards; ++shard) {
-    int64_t turn = 0;
-    while (turn < ranks.size() && seen_by[(shard + turn) % ranks.size()][shard] == 'n') ++turn;
-    if (turn == ranks.size()) return shard_path("", shard, shards).string() + " is missing";
-    checkpoint.readers.push_back(static_cast<int>((shard + turn) % ranks.size()));
+    int64_t shift = 0;
+    while (shift < ranks.size() && seen_by[(shard + shift) % ranks.size()][shard] == 'n') ++shift;
+    if (shift == ranks.size()) return shard_path("", shard, shards).string() + " is missing";
+    checkpoint.readers.push_back(static_cast<int>((shard + shift) % ranks.size()));
     if (checkpoint.readers.back() == ranks.rank() && fault.empty()) fault = fault_in_shard(checkpoint, shard);
   }
   return first_said(ranks.all_gather(fault));

@@ -35,7 +35,7 @@ struct PlanChoices {
 struct SavedParameter {
   std::string name;
   int64_t rows = 0, cols = 0;
-  int64_t shard_size = 0;  // shard s holds this many elements from s * stretch on, or as many as are left
+  int64_t shard_size = 0;  // shard s holds this many elements from s * shard_size on, or as many as are left
 };
 
 struct Checkpoint {

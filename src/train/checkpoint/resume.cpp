@@ -110,31 +110,33 @@ void require_agreement(Settings settings, const TrainingData& data, const RunOpt
   }
 }
 
-Start choose_start(const RunOptions& options, const Settings& settings, const Graph& graph, Ranks& ranks) {
-  const CheckpointOptions& wishes = options.checkpoints;
-  Start start{find_checkpoint(options.out, ranks), true, true};
-  if (start.checkpoint && options.overwrite) {
+ResumePoint find_resume_point(const RunOptions& options, const Settings& settings, const Graph& graph,
+                              Ranks& ranks) {
+  const CheckpointOptions& checkpoints = options.checkpoints;
+  ResumePoint resume{find_checkpoint(options.out, ranks), true, true};
+  if (resume.checkpoint && options.overwrite) {
     // A job that is queued again with the same command must not lose its run.
-    const bool is_same = changes_between(start.checkpoint->settings, settings).all.empty();
-    if (is_same ? start.checkpoint->ends_run : !wishes.allow_changes) start.checkpoint.reset();
+    const bool is_same = changes_between(resume.checkpoint->settings, settings).all.empty();
+    if (is_same ? resume.checkpoint->ends_run : !checkpoints.allow_changes) resume.checkpoint.reset();
   }
-  if (!start.checkpoint) {
-    if (wishes.load.empty() || ranks.any(is_same_folder(wishes.load, options.out))) return {};
-    start = {find_checkpoint(wishes.load, ranks), !wishes.fresh_optimizer && !wishes.weights_only};
-    if (!start.checkpoint)
+  if (!resume.checkpoint) {
+    if (checkpoints.load.empty() || ranks.any(is_same_folder(checkpoints.load, options.out))) return {};
+    resume = {find_checkpoint(checkpoints.load, ranks),
+              !checkpoints.fresh_optimizer && !checkpoints.weights_only};
+    if (!resume.checkpoint)
       fail_input(
           "{}: holds no checkpoint. Name the --out of a run that saved one, or pass a finished model as "
           "--model.",
-          wishes.load.string());
+          checkpoints.load.string());
   }
-  Checkpoint& checkpoint = *start.checkpoint;
-  if (!start.is_own && wishes.weights_only) {
+  Checkpoint& checkpoint = *resume.checkpoint;
+  if (!resume.is_own && checkpoints.weights_only) {
     checkpoint.state = {};
   } else {
-    accept_changes(checkpoint, changes_between(checkpoint.settings, settings), wishes.allow_changes);
+    accept_changes(checkpoint, changes_between(checkpoint.settings, settings), checkpoints.allow_changes);
   }
   require_same_parameters(checkpoint, graph.parameters);
-  return start;
+  return resume;
 }
 
 }  // namespace lathe

@@ -16,13 +16,14 @@ Settings settings_of(const Model& model, const TrainingData& data, const Schedul
 void require_agreement(Settings settings, const TrainingData& data, const RunOptions& options,
                        const DeviceContext& device);
 
-struct Start {
+struct ResumePoint {
   std::optional<Checkpoint> checkpoint;  // with the state to go on from
-  bool takes_moments = true;
+  bool loads_optimizer = true;
   bool is_own = false;  // it lies in --out
 };
 
 // Throws InputError if --out holds another run, which may not be replaced.
-Start choose_start(const RunOptions& options, const Settings& settings, const Graph& graph, Ranks& ranks);
+ResumePoint find_resume_point(const RunOptions& options, const Settings& settings, const Graph& graph,
+                              Ranks& ranks);
 
 }  // namespace lathe

@@ -119,13 +119,13 @@ std::string write_shard(const Checkpoint& checkpoint, const ParameterStore& stor
   std::vector<TensorToWrite> tensors;
   for (size_t i = 0; i < indices.size(); ++i) {
     const ElementRange part = range_in(ranks.rank(), checkpoint.parameters[i]);
-    const int64_t place =
+    const int64_t offset =
         store.offset_of(indices[i]) + part.first - store.held_by(ranks.rank(), indices[i]).first;
     for (size_t field = 0; field < kFields.size() && part.count > 0; ++field) {
       tensors.push_back({tensor_name(field, checkpoint.parameters[i]),
                          DType::f32,
                          {part.count},
-                         [&, from = vectors[field].address(0, place), bytes = 4 * part.count](void* to) {
+                         [&, from = vectors[field].address(0, offset), bytes = 4 * part.count](void* to) {
                            store.backend().download(to, from, bytes);
                            checksum.add(to, bytes);
                          }});

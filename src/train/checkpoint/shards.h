@@ -5,7 +5,7 @@
 
 #include "train/checkpoint/checkpoint.h"
 
-// A checkpoint's safetensors files. Each holds one stretch of every trained parameter's master weights and
+// A checkpoint's safetensors files. Each holds one shard of every trained parameter's master weights and
 // moments, whatever the ZeRO stage, so any number of ranks can read them.
 namespace lathe {
 

@@ -141,7 +141,7 @@ RunResult finetune(DeviceContext& device, FinetuneOptions options) {
   data.size = std::ssize(examples);
   data.identity = identity_of(examples);
   data.is_uneven = true;
-  data.at = [&](const Pick& pick) { return examples[pick.example]; };
+  data.at = [&](const SampleIndex& index) { return examples[index.example]; };
 
   load_weights(model);
   if (adapts) {

@@ -170,10 +170,10 @@ struct Sampler {
   uint64_t seed = 0;
   bool shuffle = true;
 
-  Example operator()(const Pick& pick) const {
-    if (members.size() == 1) return cut(members[0].tokens, pick.example, pick.epoch);
+  Example operator()(const SampleIndex& index) const {
+    if (members.size() == 1) return cut(members[0].tokens, index.example, index.epoch);
     // Members have epochs of their own, so a blend goes by the sample's number alone.
-    const auto draw = blend.at(pick.sample);
+    const auto draw = blend.at(index.sample);
     const int64_t size = windows[draw.member], epoch = draw.count / size, place = draw.count % size;
     return cut(members[draw.member].tokens,
                shuffle ? shuffled(place, size, random_bits(seed, epoch, draw.member)) : place, epoch);

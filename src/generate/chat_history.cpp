@@ -1,4 +1,4 @@
-#include "generate/dialogue.h"
+#include "generate/chat_history.h"
 
 #include "core/error.h"
 #include "core/json.h"
@@ -8,7 +8,7 @@
 
 namespace lathe {
 
-std::vector<TokenId> Dialogue::prompt_for(size_t first_turn, const std::string& message) const {
+std::vector<TokenId> ChatHistory::prompt_for(size_t first_turn, const std::string& message) const {
   Json messages = Json::array();
   const auto add = [&](const char* role, const std::string& content) {
     messages.push_back({{"role", role}, {"content", content}});
@@ -22,13 +22,14 @@ std::vector<TokenId> Dialogue::prompt_for(size_t first_turn, const std::string& 
   return encode_chat(messages, text_);
 }
 
-void Dialogue::say(const std::string& message, const std::function<void(std::string_view)>& on_text) {
+void ChatHistory::respond(const std::string& message, const std::function<void(std::string_view)>& on_text) {
   if (find_invalid_utf8(message) || find_invalid_utf8(system_))
     fail_input("the message is not valid UTF-8. Check the terminal's encoding.");
-  const int64_t room = context_ - std::min(sampling_.max_new_tokens, context_ / 4);
+  const int64_t most_prompt_tokens = context_ - std::min(sampling_.max_new_tokens, context_ / 4);
   size_t first = 0;
   std::vector<TokenId> prompt = prompt_for(first, message);
-  while (std::ssize(prompt) > room && first < turns_.size()) prompt = prompt_for(++first, message);
+  while (std::ssize(prompt) > most_prompt_tokens && first < turns_.size())
+    prompt = prompt_for(++first, message);
 
   std::string answer;
   generator_.submit(

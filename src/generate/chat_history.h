@@ -8,11 +8,11 @@
 
 namespace lathe {
 
-// A chat's history. Each turn renders it anew, and finds the earlier turns' pages in the generator's cache.
-class Dialogue {
+// A chat's history. Each turn renders all of it again, and prefix caching spares the work on earlier turns.
+class ChatHistory {
  public:
-  Dialogue(Generator& generator, const TextFormat& text, std::string system, Sampling sampling,
-           int64_t context)
+  ChatHistory(Generator& generator, const TextFormat& text, std::string system, Sampling sampling,
+              int64_t context)
       : generator_(generator),
         text_(text),
         system_(std::move(system)),
@@ -21,7 +21,7 @@ class Dialogue {
 
   // Streams the answer. The oldest turns are forgotten when the context runs short. If this throws, nothing
   // changed.
-  void say(const std::string& message, const std::function<void(std::string_view)>& on_text);
+  void respond(const std::string& message, const std::function<void(std::string_view)>& on_text);
   void reset() { turns_.clear(); }
 
  private:
