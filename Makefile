@@ -71,7 +71,7 @@ fuzz: all ## Fuzz each parser under ASan and UBSan, briefly or for a time [SECON
 parity-programs: configure
 	scripts/install-python test
 	grep -q lathe_python $(BUILD)/build.ninja || cmake -S . -B $(BUILD)  # to find nanobind, now installed
-	cmake --build $(BUILD) --target lathe lathe_python blocks_probe fp8_probe text_probe
+	cmake --build $(BUILD) --target lathe lathe_python blocks_probe fp8_probe options_probe text_probe
 
 # A file's tests share fixtures, so one worker takes them all. Each worker imports PyTorch, hence the limit.
 parity: parity-programs ## Run the Python tests: parity with transformers and PEFT, commands, server, package [SHARED=DIR]

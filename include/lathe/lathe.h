@@ -4,5 +4,6 @@
 #include "lathe/cache.h"
 #include "lathe/error.h"
 #include "lathe/model.h"
+#include "lathe/options.h"
 #include "lathe/training.h"
 #include "lathe/version.h"

@@ -8,8 +8,10 @@
 #include <string_view>
 #include <vector>
 
-// Options have the meanings and the words of the command line's flags. Faults are thrown as InputError or
-// Error.
+#include "lathe/options.h"
+
+// A typed field means what the flag of its name means. `options` takes any flag of the same subject by name.
+// Errors are thrown as InputError or Error.
 namespace lathe::api {
 
 using Tokens = std::vector<int32_t>;
@@ -20,8 +22,9 @@ using Poll = std::function<void()>;
 
 struct Hardware {
   std::string device = "auto";  // "cpu" or "cuda"
-  std::string dtype = "auto";   // of the arithmetic: "f32", "bf16", "fp16" or "fp8"
+  std::string dtype = "auto";   // the compute dtype: "f32", "bf16", "fp16" or "fp8"
   int64_t threads = 0;          // default: the CPUs this process may use
+  Options options = {};         // the flags under "Device" in the help
 };
 
 struct Loading {
@@ -29,6 +32,7 @@ struct Loading {
   bool any_base = false;     // accept an adapter that was trained on other weights
   std::string quantize;      // "int8" or "int4"
   std::string prompt_style;  // "alpaca" or a template file; default: the adapter's, or else the model's own
+  Options options = {};
 };
 
 struct Message {
@@ -45,15 +49,16 @@ struct Sampling {
   double presence_penalty = 0, frequency_penalty = 0;
   std::vector<std::string> stop;
   bool ignore_eos = false;
-  uint64_t seed = 0;             // the same seed gives the same draws, so a loop needs a new one each time
-  std::string logprobs = "raw";  // or "tempered", with the temperature alone, or "filtered", as drawn
+  uint64_t seed = 0;             // the same seed gives the same samples, so a loop needs a new one each time
+  std::string logprobs = "raw";  // or "tempered", with the temperature alone, or "filtered", as sampled
   int64_t batch = 64;            // samples to run at a time
+  Options options = {};          // the sampling flags of `lathe generate`
 };
 
 struct Sample {
   int64_t index = 0;            // of its prompt
   int64_t sample = 0;           // among that prompt's samples
-  Tokens ids;                   // as drawn, a stop token included
+  Tokens ids;                   // as sampled, a stop token included
   std::vector<float> logprobs;  // one for each id
   std::string text;             // without the stop token or stop string
   std::string finish_reason;    // "stop" or "length"
@@ -62,7 +67,7 @@ struct Sample {
 class SharedSession;
 
 // Weights on a device, and their tokenizer. Copies are handles to the same model. Any thread may call it, and
-// work on one model takes turns.
+// calls on one model run one at a time.
 class Model {
  public:
   // `name` is a folder or a hub name. It may be empty if the adapter names its base.

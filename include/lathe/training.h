@@ -25,6 +25,8 @@ struct Training {
   uint64_t seed = 0;
   std::string quantize;      // "int8" or "int4" holds the frozen matrices in that type
   std::string prompt_style;  // "alpaca" or a template file, which is saved with the result
+  // Flags of `lathe finetune`. A Trainer refuses those of the data, the schedule and the run's files.
+  Options options = {};
 };
 
 struct Finetuning {
@@ -34,19 +36,33 @@ struct Finetuning {
   std::optional<double> epochs;  // default: one, unless `steps` is given
   int64_t batch = 8;
   std::optional<int64_t> warmup;    // default: 5% of the steps
-  std::string schedule = "cosine";  // or "linear" or "constant"
+  std::string schedule = "cosine";  // or "linear", "constant", "inverse-square-root" or "wsd"
   bool overwrite = false;
+  Options options = {};  // any flag of `lathe finetune`
+};
+
+struct Pretraining {
+  std::filesystem::path data, out;  // for several sources, give the option "data" a list
+  Options options = {};             // any flag of `lathe pretrain`, but not Megatron's spellings
 };
 
 struct Finetuned {
   int64_t steps = 0;
   double loss = 0;  // of the last step
   std::optional<double> val_loss;
+  std::optional<double> test_loss = {};
+  bool stopped_early = false;  // by "stop-after" or "stop-minutes"; the same call again resumes
+  std::string report = {};     // of a "dry-run"
 };
+
+using Pretrained = Finetuned;
 
 // Does what `lathe finetune` does. If `poll` throws, the run first saves as the command does on Ctrl-C.
 Finetuned finetune(const std::string& model, const Finetuning& run, const Training& training = {},
                    const Hardware& hardware = {}, const Poll& poll = {});
+
+// Does what `lathe pretrain` does, and treats `poll` as finetune() does.
+Pretrained pretrain(const Pretraining& run, const Hardware& hardware = {}, const Poll& poll = {});
 
 struct Example {
   Tokens prompt;      // not trained; at least one token

@@ -1,10 +1,10 @@
-"""Fine-tune, sample and score language models. Options are named after the flags of the `lathe` command."""
+"""Train, sample and score language models. Options are named after the flags of the `lathe` command."""
 
 from lathe import _native
 from lathe._cache import Cache, Sequence
 from lathe._model import Model, Sample
 from lathe._native import Error, InputError
-from lathe._training import Example, Finetuned, Step, Trainer, finetune
+from lathe._training import Example, Finetuned, Pretrained, Step, Trainer, finetune, pretrain
 from lathe._types import Array
 
 __version__ = _native.version
@@ -16,9 +16,11 @@ __all__ = [
     "Finetuned",
     "InputError",
     "Model",
+    "Pretrained",
     "Sample",
     "Sequence",
     "Step",
     "Trainer",
     "finetune",
+    "pretrain",
 ]

@@ -1,11 +1,11 @@
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
 from lathe import _native
 from lathe._model import Model
-from lathe._types import Finetuning, Ids, StrPath, Training
+from lathe._types import Finetuning, Ids, Pretraining, StrPath, Training
 
 
 @dataclass(frozen=True)
@@ -13,11 +13,26 @@ class Finetuned:
     steps: int
     loss: float  # of the last step
     val_loss: float | None
+    test_loss: float | None = None
+    stopped_early: bool = False  # by stop_after or stop_minutes; the same call again resumes
+    report: str = ""  # of a dry run
 
 
-def finetune(model: StrPath, data: StrPath, out: StrPath, **options: Unpack[Finetuning]) -> Finetuned:
+Pretrained = Finetuned
+
+
+def finetune(
+    model: StrPath, data: StrPath | Sequence[StrPath], out: StrPath, **options: Unpack[Finetuning]
+) -> Finetuned:
     """Does what `lathe finetune` does. On Ctrl-C it saves as the command does, and then raises."""
     return Finetuned(*_native.finetune(os.fspath(model), {"data": data, "out": out, **options}))
+
+
+def pretrain(
+    data: StrPath | Sequence[StrPath | float], out: StrPath, **options: Unpack[Pretraining]
+) -> Pretrained:
+    """Does what `lathe pretrain` does. `data` may blend sources by weight, as in [0.7, "web", 0.3, "code"]."""
+    return Pretrained(*_native.pretrain({"data": data, "out": out, **options}))
 
 
 @dataclass(frozen=True)

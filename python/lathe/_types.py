@@ -17,6 +17,8 @@ class Array(Protocol):
 StrPath: TypeAlias = str | os.PathLike[str]
 Ids: TypeAlias = Sequence[int] | Array
 
+# scripts/python_types.py writes the rest of this file from the tables of options.
+
 
 class Hardware(TypedDict, total=False):
     device: Literal["auto", "cpu", "cuda"] | None

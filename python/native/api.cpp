@@ -1,5 +1,6 @@
 // The C++ interface, as lathe/_native/__init__.pyi declares it.
 #include "arguments.h"
+#include "keywords.h"
 
 namespace lathe::python {
 namespace {
@@ -10,7 +11,7 @@ using LogitsArray = nb::ndarray<nb::array_api, float, nb::ndim<2>, nb::c_contig>
 void load(api::Model* self, const std::string& name, const nb::dict& options) {
   api::Loading loading;
   api::Hardware hardware;
-  read_keywords(options, loading, hardware);
+  loading.options = read_keywords(options, api::OptionsOf::loading, &hardware);
   without_gil([&] { new (self) api::Model(name, loading, hardware, signal_poll()); });
 }
 
@@ -23,7 +24,7 @@ api::Tokens encode_chat(const api::Model& model, const std::vector<std::vector<s
 
 nb::list generate(const api::Model& model, const nb::list& prompts, const nb::dict& options) {
   api::Sampling sampling;
-  read_keywords(options, sampling);
+  sampling.options = read_keywords(options, api::OptionsOf::sampling);
   const std::vector<api::Tokens> ids = each_as_tokens(prompts);
   nb::list rows;
   for (const api::Sample& s : without_gil([&] { return model.generate(ids, sampling, signal_poll()); }))
@@ -38,7 +39,12 @@ std::vector<std::vector<float>> score(const api::Model& model, const nb::list& s
 
 void open_cache(api::Cache* self, const api::Model& model, const nb::dict& options) {
   api::CacheSize size;
-  read_keywords(options, size);
+  const auto read = [&](const std::string& name, int64_t& field) {
+    const nb::object value = options[name.c_str()];
+    if (!value.is_none() && !nb::try_cast(value, field)) refuse_type(name + " cannot be", value);
+  };
+  read("sequences", size.sequences);
+  read("length", size.length);
   without_gil([&] { new (self) api::Cache(model, size); });
 }
 
@@ -58,7 +64,7 @@ LogitsArray extend(const api::Cache& cache, const nb::list& pairs, bool all) {
 void open_trainer(api::Trainer* self, const std::string& model, const nb::dict& options) {
   api::Training training;
   api::Hardware hardware;
-  read_keywords(options, training, hardware);
+  training.options = read_keywords(options, api::OptionsOf::trainer, &hardware);
   without_gil([&] { new (self) api::Trainer(model, training, hardware, signal_poll()); });
 }
 
@@ -70,14 +76,23 @@ nb::tuple step(const api::Trainer& trainer, const nb::list& rows, std::optional<
   return nb::make_tuple(done.loss, done.grad_norm);
 }
 
+nb::tuple as_tuple(const api::Finetuned& done) {
+  return nb::make_tuple(done.steps, done.loss, done.val_loss, done.test_loss, done.stopped_early,
+                        done.report);
+}
+
 nb::tuple finetune_from(const std::string& model, const nb::dict& options) {
   api::Finetuning run;
-  api::Training training;
   api::Hardware hardware;
-  read_keywords(options, run, training, hardware);
-  const api::Finetuned done =
-      without_gil([&] { return api::finetune(model, run, training, hardware, signal_poll()); });
-  return nb::make_tuple(done.steps, done.loss, done.val_loss);
+  run.options = read_keywords(options, api::OptionsOf::finetune, &hardware);
+  return as_tuple(without_gil([&] { return api::finetune(model, run, {}, hardware, signal_poll()); }));
+}
+
+nb::tuple pretrain_from(const nb::dict& options) {
+  api::Pretraining run;
+  api::Hardware hardware;
+  run.options = read_keywords(options, api::OptionsOf::pretrain, &hardware);
+  return as_tuple(without_gil([&] { return api::pretrain(run, hardware, signal_poll()); }));
 }
 
 // Whatever may wait for a model releases the GIL, as the thread that has the model needs it to poll.
@@ -111,6 +126,7 @@ const Bindings kApi([](nb::module_& module) {
       .def("step", step, nb::arg("rows"), nb::arg("lr").none())
       .def("save", &api::Trainer::save, WithoutGil());
   module.def("finetune", finetune_from);
+  module.def("pretrain", pretrain_from);
 });
 
 }  // namespace

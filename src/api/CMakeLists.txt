@@ -10,6 +10,7 @@ target_link_libraries(reward_loop PRIVATE lathe::api)
 set_target_properties(reward_loop PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
 
 lathe_tests(api lathe_api lathe_checkpoints)
+lathe_probe(options_probe api/probe lathe_api)
 if(LATHE_TESTS)
   add_dependencies(api_tests reward_loop)
 endif()

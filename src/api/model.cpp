@@ -79,25 +79,26 @@ std::string Model::decode(const Tokens& ids) const {
 std::vector<Sample> Model::generate(const std::vector<Tokens>& prompts, const Sampling& sampling,
                                     const Poll& poll) const {
   const lathe::Model& model = shared_->model;
+  const Generation wanted = generation_options(sampling);
   Request request;
-  request.sampling = sampling_options(sampling);
-  request.samples = sampling.n;
+  request.sampling = wanted.sampling;
+  request.samples = wanted.samples;
   request.starts_text = model.text.chat.has_value();
-  if (!sampling.stop.empty()) model.required_text();
+  if (!wanted.sampling.stop.empty()) model.required_text();
   const int64_t longest = check_all(model, prompts, "prompt", 0);
-  std::vector<Sample> samples(prompts.size() * sampling.n);
+  std::vector<Sample> samples(prompts.size() * wanted.samples);
   if (samples.empty()) return samples;
 
   const SharedSession::Lock lock(*shared_, poll);
   Generator& generator =
-      shared_->programs.generator(std::ssize(samples), longest + sampling.max_new_tokens - 1, sampling.batch);
+      shared_->programs.generator(std::ssize(samples), longest + wanted.sampling.max_new_tokens - 1, wanted.batch);
   try {
     for (int64_t index = 0; index < std::ssize(prompts); ++index) {
       request.prompt = prompts[index];
       request.index = index;
       request.on_token = [&, index](const lathe::Sample& s, std::string_view) {
         if (s.finish == Finish::running) return;
-        samples[index * sampling.n + s.number] = {
+        samples[index * wanted.samples + s.number] = {
             index, s.number, s.ids, s.log_probs, s.text, s.finish == Finish::stop ? "stop" : "length"};
       };
       generator.submit(request);

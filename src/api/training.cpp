@@ -28,12 +28,9 @@ lathe::Example joined(const Example& example, const lathe::Model& model, int64_t
   return whole;
 }
 
-}  // namespace
-
-Finetuned finetune(const std::string& model, const Finetuning& run, const Training& training,
-                   const Hardware& hardware, const Poll& poll) {
-  FinetuneOptions options = finetune_options(model, training, run);
-  if (run.data.empty()) fail_input("name the file of examples with data.");
+template <class JobOptions>
+Finetuned run_job(RunResult (*job)(DeviceContext&, JobOptions), JobOptions options, const Hardware& hardware,
+                  const Poll& poll) {
   DeviceContext device(device_options(hardware));
   // Until the loop first asks, there is nothing to save, and an exception may pass straight through.
   std::optional<InterruptionScope> downloads(std::in_place, poll);
@@ -47,9 +44,21 @@ Finetuned finetune(const std::string& model, const Finetuning& run, const Traini
     }
     return interruption != nullptr;
   };
-  const RunResult result = lathe::finetune(device, std::move(options));
+  const RunResult result = job(device, std::move(options));
   if (interruption) std::rethrow_exception(interruption);
-  return {result.steps, result.loss, result.validation_loss};
+  return {result.steps,     result.loss,          result.validation_loss,
+          result.test_loss, result.stopped_early, result.report};
+}
+
+}  // namespace
+
+Finetuned finetune(const std::string& model, const Finetuning& run, const Training& training,
+                   const Hardware& hardware, const Poll& poll) {
+  return run_job(lathe::finetune, finetune_options(model, training, run), hardware, poll);
+}
+
+Pretrained pretrain(const Pretraining& run, const Hardware& hardware, const Poll& poll) {
+  return run_job(lathe::pretrain, pretrain_options(run), hardware, poll);
 }
 
 struct Trainer::State {
@@ -62,10 +71,11 @@ struct Trainer::State {
 Trainer::Trainer(const std::string& model, const Training& training, const Hardware& hardware,
                  const Poll& poll)
     : state_(std::make_shared<State>()) {
-  FinetuneOptions& o = state_->options = finetune_options(model, training, {.batch = kExamplesAtOnce});
+  FinetuneOptions& o = state_->options = trainer_options(model, training);
+  o.run.train.batch = kExamplesAtOnce;
   const InterruptionScope downloads(poll);
   std::optional<TrainPlan> plan;
-  state_->shared = std::make_shared<SharedSession>(hardware, training.seed, [&](const DeviceContext& device) {
+  state_->shared = std::make_shared<SharedSession>(hardware, o.run.train.seed, [&](const DeviceContext& device) {
     lathe::Model loaded = load_model(model);
     o.max_length = length_for(loaded, o.max_length, "max_length");
     apply_prompt_style(loaded, o.prompt_style);

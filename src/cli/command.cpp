@@ -10,22 +10,13 @@
 
 #include "core/error.h"
 #include "core/os/terminal.h"
+#include "runtime/device_fields.h"
 
 namespace lathe::cli {
 
-bool Invocation::parse() {
-  int64_t threads = 0;
-  flags.group("Device");
-  flags.choice("--device", options_.device,
-               {{"auto", "auto"}, {"cpu", "cpu"}, {"cuda", "cuda"}, {"reference", "reference"}},
-               "Where to run (default: auto)");
-  flags.choice("--dtype", options_.compute_dtype,
-               {{"f32", DType::f32}, {"bf16", DType::bf16}, {"fp16", DType::f16}, {"fp8", DType::e4m3}},
-               "Type of the arithmetic (default: the faster of f32 and bf16)");
-  flags.add("--threads", threads, {1, 1024}, "CPU threads (default: the CPUs this process may use)");
-  flags.add("--seed", seed, "Decides initial weights, example order, dropout and sampling (default: 0)");
-  flags.add("--deterministic", options_.deterministic,
-            "On a GPU, give the same bits every time, as the CPU always does");
+bool Invocation::parse(const std::function<void()>& translate) {
+  add_device_fields(flags, options_);
+  if (!flags.find("--seed")) flags.add("--seed", seed, "Seeds all random numbers (default: 0)");
   flags.add("--trace", trace_file_, "Write a Chrome trace of every instruction");
   double timeout = options_.ranks ? options_.ranks->timeout() : 0;
   if (options_.ranks)
@@ -36,7 +27,6 @@ bool Invocation::parse() {
   if (options_.ranks && options_.ranks->rank() > 0 && !trace_file_.empty())
     trace_file_.replace_extension(
         fmt::format("rank{}{}", options_.ranks->rank(), trace_file_.extension().string()));
-  options_.threads = static_cast<int>(threads);
   options_.trace = !trace_file_.empty();
   // Better to learn that the trace cannot be written before the run than after it.
   if (options_.trace) {
@@ -45,6 +35,9 @@ bool Invocation::parse() {
     if (trace_file_.has_parent_path()) make_folder(trace_file_.parent_path());
     const AtomicFile probe(trace_file_);
   }
+  if (translate) translate();
+  flags.finish();
+  seed = parse_unsigned("--seed", flags.find("--seed")->text());  // the command's table may have its own
   return true;
 }
 

@@ -13,7 +13,7 @@ namespace lathe::cli {
 
 constexpr int kDone = 0, kFailed = 1, kBadInput = 2, kStoppedEarly = 75;
 
-// One run of a command: it adds its own flags, calls parse(), and then has the machine.
+// One run of a command: it adds its own flags, calls parse(), and then has the device.
 class Invocation {
  public:
   Invocation(const std::string& command, const std::string& summary, const std::string& example,
@@ -25,8 +25,9 @@ class Invocation {
   // Those after the command's name. A command may rewrite them before parse().
   std::vector<std::string>& arguments() { return arguments_; }
 
-  // Adds the flags of every command. False if help was printed instead.
-  bool parse();
+  // Adds the flags of every command, and parses and checks them all. False if help was printed instead.
+  // `translate` may set flags before they are checked.
+  bool parse(const std::function<void()>& translate = {});
   // Opened on first use.
   DeviceContext& device();
   void write_trace();

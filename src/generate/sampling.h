@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/options/fields.h"
 #include "models/model.h"
 #include "ops/sample.h"
 
@@ -14,7 +15,7 @@ namespace lathe {
 enum class LogProbKind : uint8_t {
   raw,       // the model's own, which is what scoring gives
   tempered,  // with the temperature alone
-  filtered,  // the one that was drawn from
+  filtered,  // after the penalties and filters: the one that was sampled from
 };
 
 constexpr std::array<std::string_view, 3> kLogProbKinds{"raw", "tempered", "filtered"};
@@ -30,14 +31,18 @@ struct Sampling {
   bool ignore_eos = false;
   uint64_t seed = 0;
   LogProbKind log_probs = LogProbKind::raw;
-  bool draws = false;        // even if nothing else calls for it
-  int64_t top_logprobs = 0;  // how many of the likeliest tokens to report at each position
+  bool do_sample = false;    // sample at random even if nothing else calls for it
+  int64_t top_logprobs = 0;  // how many of the most probable tokens to report at each position
 };
+
+void add_sampling_fields(Fields& fields, Sampling& sampling);
+// Those, and the options of a call that returns whole samples: how many, and which log-probabilities.
+void add_generation_fields(Fields& fields, int64_t& samples, int64_t& batch, Sampling& sampling);
 
 void warn_of_unsupported_defaults(const Model& model);
 
 // The settings as the sampling kernel takes them. Decoding is greedy unless the model, a filter or a request
-// for several samples calls for drawing.
+// for several samples calls for random sampling.
 SamplingParams resolve_defaults(const Sampling& sampling, const Model& model, int64_t samples);
 
 }  // namespace lathe

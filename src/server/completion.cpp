@@ -4,12 +4,12 @@
 
 #include "data/examples/prompts.h"
 #include "server/parameters.h"
+#include "server/sampling_parameters.h"
 
 namespace lathe::server {
 namespace {
 
-constexpr int64_t kMostSamples = 128, kMostChoices = 1024, kMostTopLogprobs = 20, kMostTokens = 1 << 24;
-constexpr size_t kMostStops = 32, kLongestStop = 256;
+constexpr int64_t kMostChoices = 1024, kMostTopLogprobs = 20;
 constexpr int64_t kMostKeys = 20000;
 // An answer that is not streamed is held whole, at up to 600 bytes for each token or top logprob.
 constexpr int64_t kMostHeldEntries = 1 << 20;
@@ -32,41 +32,6 @@ Json parse_body(const std::string& body) {
   return json;
 }
 
-std::vector<std::string> read_stops(Parameters& p) {
-  std::vector<std::string> stops;
-  const Json* given = p.find("stop");
-  if (given == nullptr) return stops;
-  for (const Json& stop : given->is_array() ? *given : Json::array({*given})) {
-    if (stop.is_string()) stops.push_back(stop.get<std::string>());
-    if (!stop.is_string() || stops.size() > kMostStops || stops.back().size() > kLongestStop)
-      p.refuse("stop", fmt::format("expected up to {} strings of up to {} bytes.", kMostStops, kLongestStop));
-  }
-  return stops;
-}
-
-Sampling read_sampling(Parameters& p, bool chat, uint64_t seed) {
-  Sampling s{.temperature = p.number("temperature", 0.0, 2.0),
-             .top_p = p.number("top_p", 0.0, 1.0),
-             .min_p = p.number("min_p", 0.0, 1.0),
-             .repetition_penalty = p.number("repetition_penalty", 0.01, 100.0),
-             .top_k = p.number<int64_t>("top_k", -1, INT32_MAX),
-             .presence_penalty = p.number("presence_penalty", -2.0, 2.0).value_or(0),
-             .frequency_penalty = p.number("frequency_penalty", -2.0, 2.0).value_or(0),
-             .stop = read_stops(p),
-             .ignore_eos = p.flag("ignore_eos"),
-             .seed = seed,
-             .draws = true};
-  if (s.top_k == -1) s.top_k = 0;  // other servers' way to say "off"
-  s.max_new_tokens = p.number<int64_t>("max_tokens", 1, kMostTokens).value_or(chat ? kMostTokens : 16);
-  if (chat)
-    s.max_new_tokens = p.number<int64_t>("max_completion_tokens", 1, kMostTokens).value_or(s.max_new_tokens);
-  if (const Json* given = p.find("seed")) {
-    if (!given->is_number_integer()) p.refuse("seed", "expected a whole number.");
-    s.seed = given->get<uint64_t>();
-  }
-  return s;
-}
-
 // Returns whether log-probabilities are wanted.
 bool read_log_probs(Parameters& p, bool chat, Sampling& sampling) {
   const auto count = p.number<int64_t>(chat ? "top_logprobs" : "logprobs", 0, kMostTopLogprobs);
@@ -74,10 +39,6 @@ bool read_log_probs(Parameters& p, bool chat, Sampling& sampling) {
   sampling.top_logprobs = count.value_or(0);
   if (!wanted && sampling.top_logprobs > 0) p.refuse("top_logprobs", "set logprobs to true as well.");
 
-  const auto kind =
-      std::find(kLogProbKinds.begin(), kLogProbKinds.end(), p.text("logprobs_kind").value_or("raw"));
-  if (kind == kLogProbKinds.end()) p.refuse("logprobs_kind", "expected raw, tempered or filtered.");
-  sampling.log_probs = static_cast<LogProbKind>(kind - kLogProbKinds.begin());
   if (sampling.log_probs != LogProbKind::raw && sampling.top_logprobs > 0)
     p.refuse("logprobs_kind", "top logprobs are reported for raw only.", "unsupported_value");
   return wanted;
@@ -162,10 +123,8 @@ Completion read_completion(const std::string& body, bool chat, const Catalog& ca
   Completion completion{chat, p.text("model").value_or(catalog.served.front().name)};
   const int32_t adapter = catalog.adapter_named(completion.model);
   const TextFormat& text = catalog.served[adapter].text;
-  Request request{.samples = p.number<int64_t>("n", 1, kMostSamples).value_or(1),
-                  .sampling = read_sampling(p, chat, seed),
-                  .starts_text = chat && text.chat,
-                  .adapter = adapter};
+  Request request{.sampling = {.seed = seed}, .starts_text = chat && text.chat, .adapter = adapter};
+  read_sampling(p, chat, request.samples, request.sampling);
   completion.log_probs = read_log_probs(p, chat, request.sampling);
   completion.token_ids = p.flag("return_token_ids");
   read_streaming(p, completion);

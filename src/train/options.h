@@ -7,7 +7,7 @@
 
 namespace lathe {
 
-// wsd stays at the peak until a last stretch, in which it falls as FinalDecay says.
+// wsd is warmup-stable-decay: it stays at the peak until its decay phase, whose curve is a FinalDecay.
 enum class Decay : uint8_t { cosine, linear, constant, inverse_square_root, wsd };
 enum class FinalDecay : uint8_t { exponential, linear, cosine, minus_sqrt };
 
@@ -24,10 +24,11 @@ struct LossScaling {
   std::optional<double> fixed;
 };
 
+// train/fields.cpp makes an option of each member.
 struct TrainOptions {
   int64_t batch = 8;  // examples a step
-  int64_t max_tokens =
-      0;  // in a micro-batch; default: the fewest that reach full speed and hold the longest example
+  // In a micro-batch. Default: the fewest that reach full speed and hold the longest example.
+  int64_t max_tokens = 0;
   std::optional<Recompute> recompute;  // default: the fastest that fits
   std::optional<int64_t> zero;         // the ZeRO stage on many ranks; default: the first from 1 up that fits
   LossScaling loss_scaling;
@@ -44,12 +45,12 @@ struct TrainOptions {
   double warmup_start = 0;                // the rate that it rises from
   Decay decay = Decay::cosine;
   std::optional<int64_t> decay_steps, decay_samples;  // the horizon, warm-up included; default: the run
-  std::optional<int64_t> wsd_steps, wsd_samples;      // the last stretch; default: a tenth of the horizon
+  std::optional<int64_t> wsd_steps, wsd_samples;      // the decay phase; default: a tenth of the horizon
   FinalDecay wsd_decay = FinalDecay::exponential;
   // Megatron's rules: warm-up counts the samples already learnt from, so the first step has rate 0 and a
   // skipped step does not count; there is no warm-up by default, and no short last step.
   bool megatron_schedule = false;
-  double weight_decay = 0;  // of matrices; gains and biases have none
+  double weight_decay = 0;  // of matrices; norm weights and biases have none
   double beta1 = 0.9, beta2 = 0.999, epsilon = 1e-8;
   double clip = 1;  // the gradient's largest norm; 0 for no clipping
 

@@ -74,9 +74,9 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
   const Schedule schedule(options.train, data.size);
   if (data.validation.empty() && options.train.validate_every > 0)
     fail_input("--val-every needs something to validate on. Add --val-data or --val-split.");
-  Settings settings = settings_of(model, data, schedule, options.train);
+  Settings settings = settings_of(model, data, options);
   settings.insert(settings.end(), method.begin(), method.end());
-  require_agreement(settings, data, options, device);
+  require_agreement(settings, data, device);
 
   std::optional<FolderLock> lock;
   const auto take_lock = [&] {

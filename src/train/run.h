@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/options/settings.h"
 #include "data/examples/example_store.h"
 #include "data/examples/packing.h"
 #include "models/model.h"
@@ -62,9 +63,6 @@ std::string identity_of(const Examples& examples) {
   for (const Example& example : examples) hash = add_to_hash(hash, example);
   return std::to_string(hash);
 }
-
-// By name, which is a flag where there is one.
-using Settings = std::vector<std::pair<std::string, std::string>>;
 
 // Refuses an --out that already holds results, and no checkpoint. Call it before any slow work.
 void check_output(const RunOptions& options, bool adapter);

@@ -7,17 +7,10 @@
 #include "core/error.h"
 #include "core/progress.h"
 #include "core/random.h"
+#include "train/fields.h"
 
 namespace lathe {
 namespace {
-
-void refuse_several(const char* what, std::initializer_list<std::pair<const char*, bool>> units) {
-  const char* first = nullptr;
-  for (const auto& [flag, given] : units) {
-    if (given && first) fail_input("{} and {} both set the {}. Give one of them.", first, flag, what);
-    if (given) first = flag;
-  }
-}
 
 double half_cosine(double progress) { return (1 + std::cos(std::numbers::pi * progress)) / 2; }
 
@@ -32,40 +25,13 @@ double share_left(FinalDecay decay, double progress) {
   return 1 - progress;
 }
 
-template <class T>
-std::string text_of(const std::optional<T>& value) {
-  return value ? fmt::format("{}", *value) : "unset";
-}
-
 }  // namespace
-
-std::vector<std::pair<std::string, Decay>> decay_names() {
-  return {{"cosine", Decay::cosine},
-          {"linear", Decay::linear},
-          {"constant", Decay::constant},
-          {"inverse-square-root", Decay::inverse_square_root},
-          {"wsd", Decay::wsd}};
-}
-
-std::vector<std::pair<std::string, FinalDecay>> final_decay_names() {
-  return {{"exponential", FinalDecay::exponential},
-          {"linear", FinalDecay::linear},
-          {"cosine", FinalDecay::cosine},
-          {"minus-sqrt", FinalDecay::minus_sqrt}};
-}
 
 Schedule::Schedule(const TrainOptions& options, int64_t examples) : options_(options), examples_(examples) {
   const TrainOptions& o = options_;
-  refuse_several("length of the run", {{"--steps", o.steps.has_value()},
-                                       {"--epochs", o.epochs.has_value()},
-                                       {"--samples", o.samples.has_value()}});
-  refuse_several("warm-up", {{"--warmup", o.warmup.has_value()},
-                             {"--warmup-samples", o.warmup_samples.has_value()},
-                             {"--warmup-fraction", o.warmup_fraction.has_value()}});
-  refuse_several("horizon", {{"--decay-steps", o.decay_steps.has_value()},
-                             {"--decay-samples", o.decay_samples.has_value()}});
-  refuse_several("last stretch",
-                 {{"--wsd-steps", o.wsd_steps.has_value()}, {"--wsd-samples", o.wsd_samples.has_value()}});
+  Fields fields;
+  add_train_fields(fields, options_);
+  fields.refuse_several_units();
   if (o.min_learning_rate > o.learning_rate.value()) fail_input("--min-lr is above --lr. Lower it.");
   lay_out_stages();
   find_length();
@@ -171,30 +137,6 @@ double Schedule::learning_rate(int64_t step, int64_t skipped) const {
                        share_left(o.wsd_decay, std::max(1 - (horizon_ - done) / final_decay_, 0.0)));
     default: return std::lerp(least, peak, half_cosine(progress));
   }
-}
-
-std::vector<std::pair<std::string, std::string>> Schedule::settings() const {
-  const TrainOptions& o = options_;
-  const std::optional<BatchRamp>& ramp = o.batch_ramp;
-  return {
-      {"--steps", text_of(o.steps)},
-      {"--epochs", text_of(o.steps || o.samples ? o.epochs : o.epochs.value_or(1))},
-      {"--samples", text_of(o.samples)},
-      {"--batch", std::to_string(o.batch)},
-      {"--batch-ramp", ramp ? fmt::format("{} {} {}", ramp->start, ramp->increment, ramp->samples) : "unset"},
-      {"--lr", text_of(o.learning_rate)},
-      {"--min-lr", fmt::format("{}", o.min_learning_rate)},
-      {"--warmup", text_of(o.warmup)},
-      {"--warmup-samples", text_of(o.warmup_samples)},
-      {"--warmup-fraction", text_of(o.warmup_fraction)},
-      {"--lr-warmup-init", fmt::format("{}", o.warmup_start)},
-      {"--schedule", decay_names()[static_cast<size_t>(o.decay)].first +
-                         (o.megatron_schedule ? ", by Megatron's rules" : "")},
-      {"--decay-steps", text_of(o.decay_steps)},
-      {"--decay-samples", text_of(o.decay_samples)},
-      {"--wsd-steps", text_of(o.wsd_steps)},
-      {"--wsd-samples", text_of(o.wsd_samples)},
-      {"--wsd-decay", final_decay_names()[static_cast<size_t>(o.wsd_decay)].first}};
 }
 
 }  // namespace lathe

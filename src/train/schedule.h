@@ -1,8 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
-#include <utility>
 #include <vector>
 
 #include "train/options.h"
@@ -31,9 +29,6 @@ class Schedule {
   // counts the earlier steps that made no update, which matters under Megatron's rules only.
   double learning_rate(int64_t step, int64_t skipped = 0) const;
 
-  // The flag and value of everything that decides the learning rates and the run's length.
-  std::vector<std::pair<std::string, std::string>> settings() const;
-
  private:
   // Steps of one batch size. The last stage has no end.
   struct Stage {
@@ -53,9 +48,5 @@ class Schedule {
   int64_t examples_, samples_ = 0, steps_ = 0;
   double warmup_ = 0, horizon_ = 0, final_decay_ = 0;  // in batches
 };
-
-// As flags spell them.
-std::vector<std::pair<std::string, Decay>> decay_names();
-std::vector<std::pair<std::string, FinalDecay>> final_decay_names();
 
 }  // namespace lathe

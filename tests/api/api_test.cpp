@@ -212,6 +212,23 @@ TEST(Api, MisuseIsRefused) {
   refuses([&] { trainer.save(folder_of(false)); }, "already holds");
 }
 
+TEST(Api, OptionsByNameReplaceTypedFields) {
+  const Sampling typed{.n = 2, .max_new_tokens = 9, .temperature = 0.7, .stop = {"a", "b"}, .seed = 3};
+  const Sampling named{
+      .n = 5,
+      .options = {{"-n", 2}, {"max-new-tokens", 9}, {"temperature", 0.7}, {"stop", {"a", "b"}}, {"seed", 3}}};
+  const std::vector<Sample> expected = loaded().generate({{1}}, typed), actual = loaded().generate({{1}}, named);
+  ASSERT_EQ(actual.size(), 2u);
+  for (size_t i = 0; i < actual.size(); ++i) EXPECT_EQ(actual[i].ids, expected[i].ids);
+
+  const auto with = [](const Option& option) {
+    return [option] { loaded().generate({{1}}, {.options = {option}}); };
+  };
+  EXPECT_THAT(with({"top_k", 1.5}), refuses_with("top_k cannot be 1.5. Give a whole number"));
+  EXPECT_THAT(with({"logprobs", "exact"}), refuses_with("Choose one of raw, tempered, filtered"));
+  EXPECT_THAT(with({"threads", 2}), refuses_with("Give it with the device"));
+}
+
 TEST(Api, TheExampleRaisesItsReward) {
   const TempFolder folder;
   DeviceContext device(on_cpu());

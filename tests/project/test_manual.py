@@ -119,9 +119,8 @@ class Reader:
         (self.home / "CMakeLists.txt").write_text(project + cmake)
         headers = "#include <lathe/lathe.h>\n#include <cstdio>\n"
         (self.home / "main.cpp").write_text(f"{headers}int main() {{\n{statements}}}\n")
-        self.run(
-            'cd && cmake -B build -DCMAKE_PREFIX_PATH="$HOME/.local" && make -C build && build/my_program'
-        )
+        self.run('cd && cmake -B build -DCMAKE_PREFIX_PATH="$HOME/.local" && make -C build')
+        self.run('"$HOME/build/my_program"')
 
     def follow(self, page):
         """A page's Python is one script, and its C++ statements one program. Both run at its end."""

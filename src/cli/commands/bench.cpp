@@ -4,10 +4,11 @@
 
 #include "bench/lstm.h"
 #include "bench/workloads.h"
+#include "checkpoints/model_fields.h"
 #include "cli/command.h"
-#include "cli/flags/shared_flags.h"
 #include "core/json.h"
 #include "lathe/version.h"
+#include "train/fields.h"
 
 namespace lathe::cli {
 namespace {
@@ -74,12 +75,12 @@ int bench(Invocation& call) {
   flags.add("--lengths", o.lengths, "A file of their lengths, for finetune");
   flags.add("--hidden", o.hidden, {1, 1 << 16}, "The width, for lstm");
   flags.add("--cache", o.cached_tokens, {0, kSize.most}, "Tokens that each sequence holds, for extend");
-  flags.add("--new", o.new_tokens, kSize, "Tokens that it gains; without both flags, extend runs six cases");
+  flags.add("--new", o.new_tokens, kSize, "Tokens to add to each; without both flags, extend runs six cases");
   flags.choice("--method", o.method, method_names(), "What to train, for finetune (default: lora)");
-  add_quantize_flag(flags, o.quantize,
-                    "Hold the frozen matrices in this type, for finetune, generate and prefill");
+  add_quantize_field(flags, o.quantize,
+                     "Quantize the frozen weight matrices, for finetune, generate and prefill");
   flags.add("--steps", o.steps, kPositive, "Timed steps, after warm-up; lstm takes 50 unless this is given");
-  add_memory_flags(flags, o.max_tokens, o.recompute);
+  add_memory_fields(flags, o.max_tokens, o.recompute);
   if (!call.parse()) return kDone;
   for (const char* flag : {"--lengths", "--hidden", "--cache", "--new", "--method", "--quantize"})
     flags.only_if(workload.own_flags.find(flag) != std::string_view::npos, {flag}, "on this workload");

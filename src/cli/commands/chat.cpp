@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "checkpoints/load.h"
+#include "checkpoints/model_fields.h"
 #include "cli/command.h"
 #include "cli/flags/shared_flags.h"
 #include "core/error.h"
@@ -17,13 +18,12 @@ int chat(Invocation& call) {
   std::string system;
   std::optional<std::string> opening;
   int64_t context = 0;
-  add_model_flags(call.flags, choice);
+  add_model_fields(call.flags, choice);
   call.flags.add("--system", system, "A system message");
   call.flags.add("--prompt", opening, "The first message; the rest are read from standard input, one a line");
   add_context_flag(call.flags, context, "Tokens to remember");
-  add_sampling_flags(call.flags, sampling);
+  add_sampling_fields(call.flags, sampling);
   if (!call.parse()) return kDone;
-  sampling.seed = call.seed;
 
   DeviceContext& device = call.device();
   const Model model = load_with_adapter(choice);

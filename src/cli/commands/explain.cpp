@@ -1,6 +1,6 @@
 #include "checkpoints/load.h"
+#include "checkpoints/model_fields.h"
 #include "cli/command.h"
-#include "cli/flags/shared_flags.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
@@ -8,6 +8,7 @@
 #include "generate/scorer.h"
 #include "graph/passes/quantize.h"
 #include "models/presets.h"
+#include "train/fields.h"
 
 namespace lathe::cli {
 namespace {
@@ -174,15 +175,14 @@ int explain(Invocation& call) {
                "Which program (default: train)");
   flags.add("--seq", o.length, kSize, "The longest sequence (default: the model's context, up to 512)");
   flags.add("--batch", o.train.batch, {1, 65536}, "Sequences a step");
-  add_memory_flags(flags, o.train.max_tokens, o.train.recompute);
+  add_memory_fields(flags, o.train.max_tokens, o.train.recompute);
   flags.add("--ranks", o.ranks, {1, 65536}, "Show the program and plan of one of this many ranks");
   flags.add("--zero", o.train.zero, {0, 3}, "Their ZeRO stage (default: the first from 1 up that fits)");
   flags.add("--all", o.all, "List every block's instructions");
   flags.add("--json", o.json, "Print one JSON line");
-  add_method_flags(flags, o.method, o.lora);
-  add_quantize_flag(flags, o.quantize, "Hold the frozen matrices as blocks of integers");
+  add_method_fields(flags, o.method, o.lora);
+  add_quantize_field(flags, o.quantize, "Quantize the frozen weight matrices");
   if (!call.parse()) return kDone;
-  check_method_flags(flags, o.method);
   flags.only_if(o.purpose == Purpose::train, {"--recompute", "--ranks", "--zero"}, "without --for train");
   flags.only_if(o.purpose != Purpose::score, {"--max-tokens"}, "with --for score");
   if (o.model.empty() == o.shape.empty()) fail_input("give either --model or --shape.");

@@ -1,5 +1,6 @@
 #include "export/export.h"
 
+#include "checkpoints/model_fields.h"
 #include "cli/command.h"
 #include "core/error.h"
 
@@ -20,8 +21,8 @@ int export_weights(Invocation& call) {
   flags.required();
   flags.add("--overwrite", o.overwrite, "Replace a result that is already there");
   flags.group("Quantization");
-  flags.choice("--quantize", o.source.quantize, {{"int8", DType::int8}, {"int4", DType::int4}},
-               "Round the matrices to blocks of integers: GGUF's Q8_0 or Q4_0");
+  add_quantize_field(flags, o.source.quantize,
+                     "Round the matrices to blocks of integers: GGUF's Q8_0 or Q4_0");
   flags.add("--calibration", o.calibration.text, "A text file, to round them by GPTQ");
   flags.add("--calibration-tokens", o.calibration.tokens, {1, 1 << 24}, "The most tokens to take from it");
   if (!call.parse()) return kDone;

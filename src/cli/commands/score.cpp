@@ -1,8 +1,8 @@
 #include <cmath>
 
 #include "checkpoints/load.h"
+#include "checkpoints/model_fields.h"
 #include "cli/command.h"
-#include "cli/flags/shared_flags.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
@@ -86,11 +86,10 @@ int score(Invocation& call) {
   std::vector<Path> inputs;
   std::string key;
   int64_t window = 0;
-  add_model_flags(call.flags, choice);
-  add_paths_flag(call.flags, "--input", inputs,
-                 "JSONL, JSON or CSV whose rows hold prompt, messages or ids; or text");
+  add_model_fields(call.flags, choice);
+  call.flags.add("--input", inputs, "JSONL, JSON or CSV whose rows hold prompt, messages or ids; or text");
   call.flags.required();
-  call.flags.add("--prompt-key,--text-key", key, "Where a row keeps its text");
+  call.flags.add("--prompt-key,--text-key", key, "The key of a row's text");
   call.flags.add("--seq", window, kSize, "Window for a text file (default: the model's context, up to 2048)");
   if (!call.parse()) return kDone;
   const std::vector<Path> files = data_files(inputs);

@@ -3,9 +3,10 @@
 #include <cstdlib>
 #include <random>
 
+#include "checkpoints/model_fields.h"
 #include "cli/command.h"
-#include "cli/flags/run_flags.h"
 #include "cli/flags/shared_flags.h"
+#include "cli/training_run.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "server/server.h"
@@ -16,7 +17,8 @@ int serve(Invocation& call) {
   server::ServerOptions o;
   std::optional<std::string> key;
   Flags& flags = call.flags;
-  add_base_flags(flags, o.model);
+  add_model_fields(flags, o.model);
+  flags.remove("--adapter");  // a server takes several
   flags.add("--adapter", o.adapters,
             "[NAME=]DIR: a LoRA adapter that requests choose by name; may be repeated");
   flags.group("Server");

@@ -24,26 +24,72 @@ bool agree(const std::string& a, const std::string& b) {
   return a == b || (equal && *a_end == 0 && *b_end == 0);
 }
 
-// Empty words part the occurrences of a list.
+// Empty words separate the occurrences of a list.
 std::vector<std::string> last_occurrence(const CLI::results_t& results) {
   return {std::find(results.rbegin(), results.rend(), "").base(), results.end()};
+}
+
+std::string help_of(const Field& field) {
+  const std::string value = field.text();
+  const bool shows_default = field.type != FieldType::boolean && field.type != FieldType::choice &&
+                             field.type != FieldType::list && !value.empty() && value != "0" &&
+                             value != field.unset_word;
+  return field.help + (shows_default ? " (default: " + value + ")" : "") +
+         (field.is_required ? " (required)" : "");
+}
+
+CLI::Option* declare_switch(CLI::App& app, const Field& field) {
+  bool& value = *std::get<bool*>(field.variable);
+  const std::string help = help_of(field);
+  if (!field.is_negated) return app.add_flag(field.name, value, help);
+  return app.add_flag_callback(
+      field.name, [&value] { value = false; }, help);
+}
+
+CLI::Option* declare_value(CLI::App& app, const Field& field) {
+  const bool is_list = field.type == FieldType::list,
+             last_counts = is_list && field.style == ListStyle::spaces;
+  const auto take = [&field, last_counts](const CLI::results_t& results) {
+    const std::vector<std::string> words = last_counts ? last_occurrence(results) : results;
+    if (std::ssize(words) + std::count(results.begin(), results.end(), "") < std::ssize(results))
+      warn(fmt::format("only the last {0} counts. To use several, list them after one {0}.", field.name));
+    field.set(words);
+    return true;
+  };
+  CLI::Option* option =
+      app.add_option(field.name, CLI::callback_t(take), help_of(field))
+          ->type_name(field.value_name)
+          ->multi_option_policy(is_list ? CLI::MultiOptionPolicy::TakeAll : CLI::MultiOptionPolicy::TakeLast);
+  if (!field.bare.empty()) option->expected(0, 1);
+  if (is_list && field.style != ListStyle::repeated) option->expected(1, -1)->allow_extra_args();
+  if (is_list && field.style == ListStyle::commas) option->delimiter(',');
+  if (last_counts) option->inject_separator();
+  return option;
 }
 
 }  // namespace
 
 struct Flags::State {
   CLI::App app;
-  std::string group = "Options";
   std::string config;
-  CLI::Option* last = nullptr;
-  std::vector<CLI::Option*> required;
+  std::vector<std::pair<Field*, CLI::Option*>> declared;
   std::set<const CLI::Option*> from_config;
-  std::map<const CLI::Option*, std::vector<std::string>> choices;
   std::map<std::string, std::string> sources;  // of the flags that forward() has set
 
   State(const std::string& summary, const std::string& name) : app(summary, name) {}
 
-  CLI::Option* keep(CLI::Option* option) { return last = option->group(group); }
+  void declare(Field& field) {
+    CLI::Option* option =
+        field.type == FieldType::boolean ? declare_switch(app, field) : declare_value(app, field);
+    declared.emplace_back(&field, option->group(field.group.empty() ? kUnlisted : field.group));
+  }
+
+  std::vector<std::string> choices_of(const CLI::Option* option) const {
+    for (const auto& [field, own] : declared) {
+      if (own == option) return field->choices;
+    }
+    return {};
+  }
 
   std::string source_of(const std::string& name) const {
     return sources.contains(name) ? sources.at(name) : name;
@@ -103,7 +149,7 @@ struct Flags::State {
     for (const CLI::Option* option : app.get_options()) {
       const FlagList::Entry entry{.help = option->get_description(),
                                   .type = option->get_items_expected_max() > 0 ? option->get_type_name() : "",
-                                  .choices = choices[option]};
+                                  .choices = choices_of(option)};
       if (option->get_positional()) list.positional = entry;
       if (option->get_group() == kUnlisted) continue;
       for (const std::string& name : option->get_lnames()) list.named["--" + name] = entry;
@@ -122,23 +168,10 @@ Flags::Flags(const std::string& command, const std::string& summary, const std::
 
 Flags::~Flags() = default;
 
-void Flags::group(const std::string& title) { state_->group = title.empty() ? kUnlisted : title; }
-void Flags::required() {
-  state_->required.push_back(state_->last->description(state_->last->get_description() + " (required)"));
-}
 bool Flags::given(const std::string& name) const { return state_->app.count(name) > 0; }
 
 bool Flags::typed(const std::string& name) const {
   return given(name) && !state_->from_config.contains(state_->app.get_option(name));
-}
-
-std::vector<std::string> Flags::given_in(const std::string& group) const {
-  std::vector<std::string> names;
-  for (const CLI::Option* option : state_->app.get_options()) {
-    if (option->get_group() == group && option->count() > 0)
-      names.push_back(state_->source_of(option->get_name()));
-  }
-  return names;
 }
 
 void Flags::only_if(bool apply, std::initializer_list<const char*> names,
@@ -183,73 +216,10 @@ void Flags::fall_back(const std::string& name, const std::string& word) {
   option->clear();
 }
 
-void Flags::add_value(const std::string& name, const std::string& type, const std::string& fallback,
-                      const std::string& help, Setter set) {
-  const std::string text = fallback.empty() ? help : fmt::format("{} (default: {})", help, fallback);
-  const auto take = [set = std::move(set)](const CLI::results_t& results) {
-    for (const std::string& result : results) set(result);
-    return true;
-  };
-  state_->keep(state_->app.add_option(name, CLI::callback_t(take), text))
-      ->type_name(type)
-      ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
-}
-
-void Flags::add(const std::string& name, bool& value, const std::string& help) {
-  state_->keep(state_->app.add_flag(name, value, help));
-}
-
-void Flags::add_negated(const std::string& name, bool& value, const std::string& help) {
-  state_->keep(state_->app.add_flag_callback(
-      name, [&value] { value = false; }, help));
-}
-
-void Flags::add(const std::string& name, std::vector<std::string>& values, const std::string& help) {
-  add_value(name, "TEXT", "", help, [&values](const std::string& text) { values.push_back(text); });
-  state_->last->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
-}
-
-void Flags::add_words(const std::string& name, std::vector<std::string>& values, const std::string& help) {
-  add(name, values, help);
-  state_->last->expected(1, -1)->allow_extra_args()->delimiter(',');
-}
-
-void Flags::add_list(const std::string& name, const std::string& type, const std::string& help,
-                     std::function<void(const std::vector<std::string>&)> set) {
-  const auto take = [name, set = std::move(set)](const CLI::results_t& results) {
-    const std::vector<std::string> words = last_occurrence(results);
-    if (std::ssize(words) + std::count(results.begin(), results.end(), "") < std::ssize(results))
-      warn(fmt::format("only the last {0} counts. To use several, list them after one {0}.", name));
-    set(words);
-    return true;
-  };
-  state_->keep(state_->app.add_option(name, CLI::callback_t(take), help))
-      ->type_name(type)
-      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
-      ->expected(1, -1)
-      ->allow_extra_args()
-      ->inject_separator();
-}
-
-void Flags::add_choice(const std::string& name, const std::vector<std::string>& words,
-                       const std::string& help, const std::string& bare, std::function<void(size_t)> set) {
-  const std::string list = fmt::format("{}", fmt::join(words, "|"));
-  add_value(name, bare.empty() ? list : "[" + list + "]", "", help,
-            [=, set = std::move(set)](const std::string& text) {
-              const bool alone = !bare.empty() && (text.empty() || text == "true");
-              const auto found = !bare.empty() && text == "false"
-                                     ? words.begin()
-                                     : std::find(words.begin(), words.end(), alone ? bare : text);
-              if (found == words.end())
-                fail_input("{} {}: expected one of {}.{}", name, text, fmt::join(words, ", "),
-                           suggestion(text, words));
-              set(found - words.begin());
-            });
-  if (!bare.empty()) state_->last->expected(0, 1);
-  state_->choices[state_->last] = words;
-}
-
 bool Flags::parse(std::vector<std::string> arguments) {
+  for (Field& field : *this) {
+    if (!field.is_internal) state_->declare(field);
+  }
   if (!arguments.empty() && arguments.back() == FlagList::kRequest) throw state_->list();
   try {
     state_->parse(std::move(arguments));
@@ -263,11 +233,20 @@ bool Flags::parse(std::vector<std::string> arguments) {
     fail_input("{}. See '{} --help'.", error.what(), state_->app.get_name());
   }
   if (!state_->config.empty()) state_->apply_config();
-  for (const CLI::Option* option : state_->required) {
-    if (option->count() == 0)
+  for (const auto& [field, option] : state_->declared) {
+    if (field->is_required && option->count() == 0)
       fail_input("{} is required. See '{} --help'.", option->get_name(), state_->app.get_name());
   }
   return true;
+}
+
+void Flags::finish() {
+  for (const auto& [field, option] : state_->declared) {
+    if (option->count() == 0) continue;
+    field->origin = state_->from_config.contains(option) ? Origin::config_file : Origin::direct;
+    field->given_as = state_->source_of(option->get_name());
+  }
+  resolve();
 }
 
 }  // namespace lathe::cli

@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cli/flags/run_flags.h"
-#include "cli/flags/shared_flags.h"
 #include "cli/megatron/deepspeed.h"
 #include "core/error.h"
 #include "core/progress.h"

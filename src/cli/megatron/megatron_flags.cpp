@@ -188,8 +188,7 @@ MegatronFlags::MegatronFlags(Flags& flags, std::vector<std::string>& arguments) 
   for (const Spelling& flag : kChoices) add(flag.theirs, true);
   for (const Spelling& flag : kSwitches) add(flag.theirs, false);
   for (const Spelling& flag : kLists) {
-    flags.add_list(flag.theirs, "", "",
-                   [&list = lists_[flag.theirs]](const std::vector<std::string>& words) { list = words; });
+    flags.add_list(flag.theirs, &lists_[flag.theirs], "", "");
   }
   for (const Limit& limit : kLimits) add(limit.name, limit.accepted != nullptr);
   for (const char* names : {kValuesForCaller, kSteeringValues, kSwitchesForCaller, kSteeringSwitches}) {

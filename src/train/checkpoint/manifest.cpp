@@ -48,7 +48,7 @@ Checkpoint checkpoint_in(const Json& manifest) {
       c.plan.recompute = static_cast<Recompute>(i);
   }
   for (const auto& setting : manifest.at("settings").items())
-    c.settings.emplace_back(setting.key(), setting.value().get<std::string>());
+    c.settings.push_back({setting.key(), setting.value().get<std::string>()});
   for (const Json& parameter : manifest.at("parameters")) {
     c.parameters.push_back({parameter.at("name").get<std::string>(), parameter.at("rows").get<int64_t>(),
                             parameter.at("cols").get<int64_t>(), parameter.at("stretch").get<int64_t>()});
@@ -77,7 +77,9 @@ std::string manifest_of(const Checkpoint& c) {
   manifest["run"]["loss"] = c.state.loss;
   manifest["plan"]["recompute"] = kRecomputeNames[static_cast<int>(c.plan.recompute)];
   manifest["settings"] = Json::object();
-  for (const auto& [name, value] : c.settings) manifest["settings"][name] = value;
+  for (const Setting& setting : c.settings) {
+    if (setting.rule >= Resume::must_match) manifest["settings"][setting.name] = setting.value;
+  }
   manifest["parameters"] = Json::array();
   for (const SavedParameter& p : c.parameters)
     manifest["parameters"].push_back(

@@ -10,15 +10,10 @@
 #include "core/progress.h"
 #include "core/random.h"
 #include "train/checkpoint/shards.h"
+#include "train/fields.h"
 
 namespace lathe {
 namespace {
-
-// With another value of one of these, a step's number no longer says which samples have been seen.
-bool fixes_sample_order(const std::string& name) {
-  return name == "--batch" || name == "--seed" || name == "--no-shuffle" ||
-         name.find("ramp") != std::string::npos;
-}
 
 // A name between brackets stands for a hash, whose value would tell the user nothing.
 std::string describe_change(const std::string& name, const std::string& saved, const std::string& now) {
@@ -31,14 +26,14 @@ struct Changes {
   bool reorder_samples = false;
 };
 
-// A setting that only one side knows belongs to another version of Lathe.
+// A setting that only one side has is not stored in checkpoints, or belongs to another version of Lathe.
 Changes changes_between(const Settings& saved, const Settings& now) {
   Changes changes;
-  for (const auto& [name, value] : now) {
-    for (const auto& [saved_name, saved_value] : saved) {
-      if (saved_name != name || saved_value == value) continue;
-      changes.all.push_back(describe_change(name, saved_value, value));
-      changes.reorder_samples |= fixes_sample_order(name);
+  for (const Setting& setting : now) {
+    for (const Setting& before : saved) {
+      if (before.name != setting.name || before.value == setting.value) continue;
+      changes.all.push_back(describe_change(setting.name, before.value, setting.value));
+      changes.reorder_samples |= setting.rule == Resume::fixes_order;
     }
   }
   return changes;
@@ -59,43 +54,27 @@ std::string hash_of(std::string_view text) { return fmt::format("{:016x}", hash_
 
 }  // namespace
 
-Settings settings_of(const Model& model, const TrainingData& data, const Schedule& schedule,
-                     const TrainOptions& options) {
-  const auto text = [](const auto& value) { return fmt::format("{}", value); };
+Settings settings_of(const Model& model, const TrainingData& data, RunOptions options) {
   Settings settings{{"[the model's config]", hash_of(to_line(*model.config))},
                     {"[the model that it started from]", fingerprint(model.tensors)},
-                    {"[the training data]", hash_of(fmt::format("{} {}", data.size, data.identity))},
-
-                    {"--seed", text(options.seed)},
-                    {"--no-shuffle", text(!options.shuffle)},
-                    {"--weight-decay", text(options.weight_decay)},
-                    {"--beta1", text(options.beta1)},
-                    {"--beta2", text(options.beta2)},
-                    {"--adam-eps", text(options.epsilon)},
-                    {"--clip", text(options.clip)}};
-  const Settings of_schedule = schedule.settings();
-  settings.insert(settings.end(), of_schedule.begin(), of_schedule.end());
+                    {"[the training data]", hash_of(fmt::format("{} {}", data.size, data.identity))}};
+  Fields fields;
+  add_run_fields(fields, options);
+  for (Setting& setting : fields.settings()) settings.push_back(std::move(setting));
   return settings;
 }
 
-void require_agreement(Settings settings, const TrainingData& data, const RunOptions& options,
-                       const DeviceContext& device) {
+void require_agreement(Settings settings, const TrainingData& data, const DeviceContext& device) {
   Ranks& ranks = *device.ranks;
   if (ranks.size() == 1) return;
-  const TrainOptions& train = options.train;
-  // A resumed run may change these, but its ranks may not differ in them.
-  settings.insert(settings.end(),
-                  {{"[the validation data]", identity_of(data.validation)},
-                   {"[the test data]", identity_of(data.test)},
-                   {"--device", device.backend->name()},
-                   {"--dtype", std::string(name_of(device.compute_dtype))},
-                   {"--zero", std::to_string(train.zero.value_or(-1))},
-                   {"--max-tokens", std::to_string(train.max_tokens)},
-                   {"--recompute", train.recompute ? std::to_string(static_cast<int>(*train.recompute)) : ""},
-                   {"--save-every", std::to_string(options.checkpoints.every)},
-                   {"--val-every", std::to_string(train.validate_every)}});
+  // A resumed run may change these, but its ranks may not differ in them. The device and the
+  // dtype are those in use, since their defaults depend on the machine.
+  settings.insert(settings.end(), {{"[the validation data]", identity_of(data.validation)},
+                                   {"[the test data]", identity_of(data.test)},
+                                   {"--device", device.backend->name()},
+                                   {"--dtype", std::string(name_of(device.compute_dtype))}});
   std::string mine;
-  for (const auto& [name, value] : settings) mine += fmt::format("{} {}\n", name, value);
+  for (const Setting& setting : settings) mine += fmt::format("{} {}\n", setting.name, setting.value);
   const std::vector<std::string> all = ranks.all_gather(mine);
   for (int rank = 1; rank < ranks.size(); ++rank) {
     if (all[rank] == all[0]) continue;
@@ -103,7 +82,7 @@ void require_agreement(Settings settings, const TrainingData& data, const RunOpt
         std::mismatch(all[0].begin(), all[0].end(), all[rank].begin(), all[rank].end()).first -
         all[0].begin();
     const size_t line = std::count(all[0].begin(), all[0].begin() + static_cast<ptrdiff_t>(place), '\n');
-    std::string name = settings[std::min(line, settings.size() - 1)].first;
+    std::string name = settings[std::min(line, settings.size() - 1)].name;
     std::erase_if(name, [](char c) { return c == '[' || c == ']'; });
     fail_input("ranks 0 and {} differ in {}. Give every rank the same command and the same files.", rank,
                name);

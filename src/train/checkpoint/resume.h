@@ -8,13 +8,11 @@
 // Whether a command continues an earlier run.
 namespace lathe {
 
-// Everything that decides a run's result, except what only changes its rounding.
-Settings settings_of(const Model& model, const TrainingData& data, const Schedule& schedule,
-                     const TrainOptions& options);
+// The options that resuming or the ranks check, and hashes of the model and the training data.
+Settings settings_of(const Model& model, const TrainingData& data, RunOptions options);
 
 // Throws InputError if the ranks were given different settings.
-void require_agreement(Settings settings, const TrainingData& data, const RunOptions& options,
-                       const DeviceContext& device);
+void require_agreement(Settings settings, const TrainingData& data, const DeviceContext& device);
 
 struct ResumePoint {
   std::optional<Checkpoint> checkpoint;  // with the state to go on from

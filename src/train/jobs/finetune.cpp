@@ -11,6 +11,7 @@
 #include "data/examples/packing.h"
 #include "models/styling.h"
 #include "text/utf8.h"
+#include "train/jobs/fields.h"
 
 namespace lathe {
 namespace {
@@ -163,15 +164,9 @@ RunResult finetune(DeviceContext& device, FinetuneOptions options) {
   summary += fmt::format("data: {} rows; {}; {} cut at {} tokens, {} dropped\n", dataset.kind,
                          counts_of(examples), dataset.truncated, max_length, dataset.dropped_lines.size());
   if (!data.validation.empty()) summary += fmt::format("validation: {}\n", counts_of(data.validation));
-  Settings method{{"--method", name_of(options.method)},
-                  {"--quantize", std::string(options.quantize ? name_of(*options.quantize) : "off")}};
-  if (lora) {
-    method.insert(method.end(),
-                  {{"--lora-rank", std::to_string(options.lora.rank)},
-                   {"--lora-alpha", fmt::format("{}", options.lora.alpha)},
-                   {"--lora-dropout", fmt::format("{}", options.lora.dropout)},
-                   {"[the list of --lora-targets]", std::to_string(hash_of_trained_names(model.graph()))}});
-  }
+  Settings method = job_settings(options);
+  if (lora)
+    method.push_back({"[the list of --lora-targets]", std::to_string(hash_of_trained_names(model.graph()))});
   return train(
       device, model, data, options.run, summary,
       [&](const ParameterStore& store) { save_result(options, model, store, options.run.out); }, method);

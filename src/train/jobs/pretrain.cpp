@@ -7,6 +7,7 @@
 #include "graph/passes/adapt.h"
 #include "models/families/custom.h"
 #include "text/tokenizer/merge_files.h"
+#include "train/jobs/fields.h"
 
 namespace lathe {
 namespace {
@@ -99,8 +100,9 @@ RunResult pretrain(DeviceContext& device, PretrainOptions options) {
     loaded.data.test.clear();
   }
   if (options.may_lack_validation && loaded.data.validation.empty()) settings.validate_every = 0;
-  return train(device, model, loaded.data, options.run, loaded.summary,
-               [&](const ParameterStore& store) { save_model(model, store, options.run.out); });
+  return train(
+      device, model, loaded.data, options.run, loaded.summary,
+      [&](const ParameterStore& store) { save_model(model, store, options.run.out); }, job_settings(options));
 }
 
 }  // namespace lathe

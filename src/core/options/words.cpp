@@ -1,4 +1,4 @@
-#include "cli/flags/words.h"
+#include "core/options/words.h"
 
 #include <algorithm>
 #include <charconv>
@@ -7,7 +7,7 @@
 
 #include "core/error.h"
 
-namespace lathe::cli {
+namespace lathe {
 namespace {
 
 template <class T>
@@ -69,4 +69,4 @@ std::string suggestion(const std::string& typed, const std::vector<std::string>&
   return best.empty() ? "" : fmt::format(" Did you mean {}?", best);
 }
 
-}  // namespace lathe::cli
+}  // namespace lathe

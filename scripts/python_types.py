@@ -1,0 +1,52 @@
+"""Write the TypedDicts of python/lathe/_types.py from the tables of options in the built package.
+
+Usage: PYTHONPATH=build/python python scripts/python_types.py
+"""
+
+import re
+import textwrap
+from pathlib import Path
+
+from lathe import _native
+
+FILE = Path(__file__).resolve().parents[1] / "python/lathe/_types.py"
+MARK = "# scripts/python_types.py writes the rest of this file from the tables of options.\n"
+BASES = {"Loading": "Hardware", "Training": "Hardware", "Finetuning": "Training", "Pretraining": "Hardware"}
+POSITIONAL = {"data", "out"}
+# By the words that stand for a value in the help.
+TYPES = {"N": "int", "X": "float", "[WEIGHT]": "float", "TEXT": "str", "PATH": "StrPath"}
+
+
+def annotation(value_name: str, choices: list[str], is_list: bool, is_path: bool) -> str:
+    if choices:
+        words = ", ".join(f'"{word}"' for word in choices)
+        return f"Literal[{words}]" + (" | bool" if value_name.startswith("[") else "")
+    types = list(dict.fromkeys(TYPES[word] for word in value_name.split())) or ["bool"]
+    if not is_list:
+        return "StrPath" if is_path else types[0]
+    items = f"Sequence[{' | '.join(types)}]"
+    return f"{types[-1]} | {items}" if types[-1] in ("str", "StrPath") else items
+
+
+def comment(help_text: str) -> list[str]:
+    text = re.sub(r"--([a-z][\w-]*)", lambda flag: flag[1].replace("-", "_"), help_text)
+    return textwrap.wrap(text, 110, initial_indent="    # ", subsequent_indent="    # ")
+
+
+def current_text() -> str:
+    """What the file should hold."""
+    lines = [FILE.read_text().partition(MARK)[0] + MARK.rstrip()]
+    keywords: dict[str, set[str]] = {"TypedDict": POSITIONAL}
+    for name, rows in _native.describe_options().items():
+        base = BASES.get(name, "TypedDict")
+        keywords[name] = keywords[base] | {row[0] for row in rows}
+        lines += ["", "", f"class {name}({base}, total=False):"]
+        for keyword, value_name, choices, is_list, is_path, help_text in rows:
+            if keyword not in keywords[base]:
+                lines += comment(help_text)
+                lines.append(f"    {keyword}: {annotation(value_name, choices, is_list, is_path)} | None")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    FILE.write_text(current_text())

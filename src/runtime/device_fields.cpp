@@ -1,0 +1,19 @@
+#include "runtime/device_fields.h"
+
+namespace lathe {
+
+void add_device_fields(Fields& f, DeviceOptions& o) {
+  f.group("Device");
+  f.choice("--device", o.device,
+           {{"auto", "auto"}, {"cpu", "cpu"}, {"cuda", "cuda"}, {"reference", "reference"}},
+           "Where to run (default: auto)");
+  f.choice("--dtype", o.compute_dtype,
+           {{"f32", DType::f32}, {"bf16", DType::bf16}, {"fp16", DType::f16}, {"fp8", DType::e4m3}},
+           "Compute dtype (default: the faster of f32 and bf16)")
+      .unset_as("auto");
+  f.add("--threads", o.threads, {1, 1024}, "CPU threads (default: the CPUs this process may use)");
+  f.add("--deterministic", o.deterministic,
+        "On a GPU, give the same bits every time, as the CPU always does");
+}
+
+}  // namespace lathe
