@@ -1,0 +1,1 @@
+"""The workloads of `lathe bench`, written with PyTorch, transformers and PEFT. torch_bench.py runs them."""
