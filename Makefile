@@ -91,8 +91,8 @@ check-long: ## Run everything slow: sanitize, tsan, fuzz and parity-long [SHARED
 	$(MAKE) --keep-going sanitize tsan fuzz parity-long
 
 bench: all ## Time Lathe and its rivals in turn, and draw the README's charts [SHARED=DIR] [LLAMA_CPP=DIR] [BENCH_FLAGS=--help]
-	scripts/install-python $(if $(SHARED),test)
-	"$(PYTHON)" bench/compare.py --lathe $(LATHE) --charts docs $(if $(SHARED),--shared "$(SHARED)") \
+	scripts/install-python test
+	"$(PYTHON)" bench/compare.py --lathe $(LATHE) --rival own --charts docs $(if $(SHARED),--shared "$(SHARED)") \
 	  $(if $(LLAMA_CPP),--llama-cpp "$(LLAMA_CPP)") $(BENCH_FLAGS)
 
 gpu-check: ## Check the CUDA backend on a machine with a GPU

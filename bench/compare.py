@@ -5,7 +5,9 @@ Machines are noisy, so the programs take turns round by round, and only ratios w
 
 import argparse
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
+from typing import get_args
 
 import charts
 import cliffs
@@ -16,16 +18,26 @@ from llama_bench import LlamaBench
 from report import print_contest
 from results import Results, setting_of
 from rounds import Contest
-from runner import Runner
+from runner import Rival, Runner
 from tables import note
-from workloads import HELD_TO_AVX2, TARGET_SHAPE, WORKLOADS
+from workloads import AVX2, DEFAULT_MODEL, GROUPS, TARGET_SHAPE, WORKLOADS
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # which has TARGET_SHAPE
-AVX2 = "avx2-"
-GROUPS = {"speed": list(WORKLOADS), "avx2": [AVX2 + name for name in HELD_TO_AVX2]}
 PARTS = [*GROUPS["speed"], *GROUPS["avx2"], "start", "scaling", "cliffs", "loss"]
 DEFAULT_PARTS = ["speed", "avx2", "start", "scaling", "loss"]
 DEFAULT_ROUNDS = 3
+
+
+def choose_rival(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Rival:
+    if args.shared and not args.shared.is_dir():
+        parser.error(f"--shared {args.shared}: no such folder")
+    has_script = args.shared and (args.shared / "peers/peer.py").is_file()
+    rival: Rival = args.rival or ("shared" if has_script else "own" if args.shared else "none")
+    if rival == "shared" and not has_script:
+        parser.error("--rival shared needs --shared to name a folder that holds peers/peer.py")
+    missing = [name for name in ("torch", "transformers", "peft") if rival == "own" and not find_spec(name)]
+    if missing and args.parts:
+        parser.error(f"this Python lacks {', '.join(missing)}. Run make bench, or pass --rival none.")
+    return rival
 
 
 def read_arguments() -> argparse.Namespace:
@@ -35,7 +47,13 @@ def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog)
     add = parser.add_argument
     add("--lathe", type=Path, default=Path("build/lathe"), help="the program to time")
-    add("--shared", type=Path, help="the folder that holds peers/peer.py and peers/lengths.txt")
+    add(
+        "--rival",
+        choices=get_args(Rival),
+        help="the script that times PyTorch: the project's own, which make bench asks for; peers/peer.py in "
+        "--shared, the default where there is one; or none, the default without --shared",
+    )
+    add("--shared", type=Path, help="a folder whose peers/lengths.txt replaces the built-in example lengths")
     add("--llama-cpp", type=Path, help="the folder that holds a llama-bench built for this machine")
     add(
         "--workloads",
@@ -71,9 +89,9 @@ def read_arguments() -> argparse.Namespace:
         parser.error("--rounds and --steps must be at least 1")
     if not args.lathe.is_file():
         parser.error(f"{args.lathe} does not exist: run make")
-    for folder, file in ((args.shared, "peers/peer.py"), (args.llama_cpp, "llama-bench")):
-        if folder and not (folder / file).is_file():
-            parser.error(f"{folder} holds no {file}")
+    if args.llama_cpp and not (args.llama_cpp / "llama-bench").is_file():
+        parser.error(f"{args.llama_cpp} holds no llama-bench")
+    args.rival = choose_rival(parser, args)
     args.json = args.json or args.lathe.with_name("bench.json")
     args.charts = args.charts or args.json.parent
     for folder in (args.json.parent, args.charts):
@@ -114,11 +132,11 @@ def play_contest(
     if "machine" in rounds:
         rounds["machine"] = max(rounds.values())  # every round needs its own limits
     keeps_peers = not args.fresh_peer and args.device == "cpu" and resident_peer.has_room()
-    if args.shared and not keeps_peers:
+    if runner.has_pytorch and not keeps_peers:
         note("PyTorch starts and warms up anew for every turn, which takes longer.")
     llama_bench = None if prefix else llama_bench_of(args, runner, folder)
     contest = Contest(
-        runner.held_to_avx2() if prefix else runner, rounds, args.steps, keeps_peers, llama_bench, folder
+        runner.held_to_avx2() if prefix else runner, rounds, args.steps, keeps_peers, llama_bench
     )
     for name, one in contest.play():
         results.add(prefix + name, one)
@@ -162,11 +180,14 @@ def report(args: argparse.Namespace, results: Results) -> None:
 
 def main() -> None:
     args = read_arguments()
-    if args.parts and not args.shared:
-        note("Without a shared folder (make bench SHARED=DIR), PyTorch is skipped and Lathe runs alone.")
-    runner = Runner(
-        args.lathe.resolve(), args.shared and args.shared / "peers", args.device, args.shape, args.dtype
-    )
+    peers = args.shared and args.shared / "peers"
+    runner = Runner(args.lathe.resolve(), peers, args.device, args.shape, args.dtype, rival=args.rival)
+    if args.parts and not runner.has_pytorch:
+        note("Without --rival own, which make bench passes, PyTorch is skipped.")
+    if args.parts and args.rival == "shared":
+        note(f"PyTorch is timed with {peers / 'peer.py'}. Pass --rival own for the project's own script.")
+    if args.parts and peers and not runner.lengths_file():
+        note(f"{peers} holds no lengths.txt, so the examples have the built-in lengths.")
     results = Results(args.json, setting_of(runner, args.model))
     with tempfile.TemporaryDirectory() as folder:
         measure(args, runner, results, Path(folder))

@@ -4,7 +4,7 @@ from statistics import median
 
 from rounds import LIMITS, Round
 from tables import print_table, summary, verdict
-from workloads import ENOUGH_OF_THE_LIMIT, LATHE, TORCH, WORKLOADS, Workload
+from workloads import ENOUGH_OF_THE_LIMIT, LATHE, MACHINE_RATES, TORCH, WORKLOADS, Workload
 
 
 def values(rounds: list[Round], who: str, key: str = "tokens_per_s") -> list[float]:
@@ -63,10 +63,9 @@ def workload_rows(name: str, rounds: list[Round], counted: bool, judged: bool) -
 
 def print_contest(title: str, results: dict[str, list[Round]], counted: bool, judged: bool) -> None:
     if machine := results.get("machine"):
-        rates = {"products, GFLOP/s": "matmul_gflops", "bandwidth, GB/s": "read_gb_per_s"}
         rows = [
             [label, *(summary(values(machine, who, key)) for who in (LATHE, TORCH))]
-            for label, key in rates.items()
+            for label, key in MACHINE_RATES.items()
         ]
         print_table([f"Limits for {title}", LATHE, TORCH], rows)
     names = [name for name in WORKLOADS if name in results and name != "machine"]

@@ -1,7 +1,8 @@
-"""Keeps the PyTorch script alive between rounds, so that it imports, builds its model and warms up only once.
+"""Keeps PyTorch alive between rounds, so that it imports, builds its model and warms up only once.
 
-The work is the script's own. Only its `timed` is replaced, by one that waits to be asked for each step.
-Usage: resident_peer.py PEER.PY WORKLOAD FLAGS...
+The resident process prints a line of JSON when it is warm, and then times a step for each line of input.
+torch_bench.py does that with --resident. A shared peer.py has no such mode, so this file runs it and replaces
+its `timed` with one that waits to be asked for each step: resident_peer.py PEER.PY WORKLOAD FLAGS...
 """
 
 import importlib
@@ -14,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from lengths import read_lengths
 from runner import Figures, Runner
 
 # A step of each takes 4 GiB at most, and they all keep their memory.
@@ -31,7 +33,11 @@ def has_room() -> bool:
 class ResidentPeer:
     def __init__(self, runner: Runner, command: str, flags: str, steps: int) -> None:
         """Returns once it is warm. `steps` are all that will be asked for."""
-        self.line = [sys.executable, __file__, *runner.peer_line(command, f"{flags} --steps {steps}")]
+        words = runner.torch_line(command, f"{flags} --steps {steps}")
+        self.line = [
+            sys.executable,
+            *([*words, "--resident"] if runner.rival == "own" else [__file__, *words]),
+        ]
         self.process = subprocess.Popen(
             self.line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=runner.environment()
         )
@@ -60,7 +66,7 @@ def serve(script: Path, command: str, flags: list[str]) -> None:
     sys.dont_write_bytecode, before = True, sys.dont_write_bytecode  # its folder is not ours
     peer: Any = importlib.import_module(script.stem)
     sys.dont_write_bytecode = before
-    lengths = [int(word) for word in script.with_name("lengths.txt").read_text().split()]
+    lengths = read_lengths(script.with_name("lengths.txt"))
     own_timed, steps_done = peer.timed, 0
 
     def value_of(flag: str) -> int:

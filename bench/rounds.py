@@ -4,18 +4,34 @@ import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from lengths import starting_at
 from llama_bench import LlamaBench
 from resident_peer import ResidentPeer
 from runner import Figures, Runner
 from tables import note
-from workloads import LATHE, LLAMA_CPP, LORA, TORCH, WORKLOADS, Workload
+from workloads import LATHE, LLAMA_CPP, LORA, MACHINE_RATES, TORCH, WORKLOADS, Workload
 
 # Each program's figures in one round, and under LIMITS the machine's rates in that round.
 Round = dict[str, Figures]
 LIMITS = "limits"
-GPU_STEPS = 3
+
+
+def lathe_turn(runner: Runner, workload: Workload, steps: int, number: int) -> Figures:
+    """Fine-tuning goes on to new examples with each round's `number`, as a resident PyTorch does."""
+    common = workload.flags(runner.device, runner.shape)[0]
+    flags = f"{common} --steps {steps}"
+    flags += f" --quantize {workload.quantize}" if workload.quantize else ""
+    flags += f" --method {workload.method}" if workload.method else ""
+    if workload.command != "finetune":
+        return runner.lathe_bench(workload.command, flags)
+    batch = int(common.removeprefix("--batch"))
+    return runner.lathe_bench("finetune", flags, starting_at(runner.lengths(), number * steps * batch))
+
+
+def limits_of(turns: Round) -> Figures:
+    """The machine can do at least what the faster program did."""
+    return {key: max(figures[key] for figures in turns.values()) for key in MACHINE_RATES.values()}
 
 
 @dataclass
@@ -25,31 +41,17 @@ class Contest:
     steps: int | None  # timed in a turn, in place of each workload's own number
     keeps_peers: bool
     llama_bench: LlamaBench | None
-    folder: Path
     residents: dict[str, ResidentPeer] = field(default_factory=dict)
 
     def steps_of(self, workload: Workload) -> int:
-        return self.steps or (workload.steps if self.runner.device == "cpu" else GPU_STEPS)
+        return self.steps or workload.steps_on(self.runner.device)
 
     def flags_of(self, workload: Workload) -> tuple[str, str]:
         return workload.flags(self.runner.device, self.runner.shape)
 
-    def lengths(self, workload: Workload, number: int) -> Path | None:
-        """A resident peer goes on to new examples in each round, and Lathe must get the same ones."""
-        if workload.command != "finetune" or not self.runner.peers or not self.keeps_peers:
-            return None
-        words = (self.runner.peers / "lengths.txt").read_text().split()
-        batch = int(self.flags_of(workload)[0].removeprefix("--batch"))
-        first = number * self.steps_of(workload) * batch % len(words)
-        file = self.folder / "lengths.txt"
-        file.write_text(" ".join(words[first:] + words[:first]))
-        return file
-
     def lathe_turn(self, workload: Workload, number: int) -> Figures:
-        flags = f"{self.flags_of(workload)[0]} --steps {self.steps_of(workload)}"
-        flags += f" --quantize {workload.quantize}" if workload.quantize else ""
-        flags += f" --method {workload.method}" if workload.method else ""
-        return self.runner.lathe_bench(workload.command, flags, self.lengths(workload, number))
+        # A PyTorch that starts anew for each turn takes the first examples every time.
+        return lathe_turn(self.runner, workload, self.steps_of(workload), number if self.keeps_peers else 0)
 
     def torch_turn(self, name: str) -> Figures:
         workload = WORKLOADS[name]
@@ -63,7 +65,7 @@ class Contest:
         workload = WORKLOADS[name]
         if LLAMA_CPP in workload.rivals and self.llama_bench:
             self.llama_bench.gguf(workload.quantize)
-        if TORCH in workload.rivals and self.runner.peers and self.keeps_peers and name != "machine":
+        if TORCH in workload.rivals and self.runner.has_pytorch and self.keeps_peers and name != "machine":
             note(f"{name}: warming PyTorch up")
             flags, steps = " ".join(self.flags_of(workload)), self.rounds[name] * self.steps_of(workload)
             self.residents[name] = ResidentPeer(self.runner, workload.command, flags, steps)
@@ -82,12 +84,12 @@ class Contest:
                 turns[LLAMA_CPP] = self.llama_bench.turn(
                     workload.command, workload.quantize, self.steps_of(workload)
                 )
-            if TORCH in workload.rivals and self.runner.peers:
+            if TORCH in workload.rivals and self.runner.has_pytorch:
                 turns[TORCH] = self.torch_turn(name)
             for who, figures in turns.items():
                 note(f"{name} {number + 1}/{self.rounds[name]}, {who}: {json.dumps(figures)}")
             if name == "machine":
-                limits = {LIMITS: turns.get(TORCH, turns[LATHE])}
+                limits = {LIMITS: limits_of(turns)}
             yield name, turns | limits
 
     def play(self) -> Iterator[tuple[str, Round]]:

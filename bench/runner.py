@@ -1,4 +1,4 @@
-"""Runs `lathe` and the PyTorch script, and reads the figures that they print."""
+"""Runs `lathe` and the PyTorch rival, and reads the figures that they print."""
 
 import json
 import os
@@ -8,11 +8,16 @@ import tempfile
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from lengths import default_lengths, read_lengths
 from tables import note
 
 Figures = dict[str, float]
+# Which script times PyTorch: the project's own, the peer.py of a shared folder, or none.
+Rival = Literal["own", "shared", "none"]
+
+OWN_RIVAL = Path(__file__).resolve().with_name("torch_bench.py")
 
 AVX2 = {
     "LATHE_ISA": "avx2",
@@ -55,11 +60,26 @@ def time_output(line: list[str], environment: dict[str, str] | None = None) -> t
 @dataclass(frozen=True)
 class Runner:
     program: Path
-    peers: Path | None  # holds peer.py and lengths.txt
+    peers: Path | None  # a shared folder's peers/, which may hold lengths.txt and peer.py
     device: str
     shape: str
     dtype: str | None = None
     variables: dict[str, str] = field(default_factory=dict)
+    rival: Rival = "shared"
+
+    @property
+    def has_pytorch(self) -> bool:
+        return self.rival == "own" or (self.rival == "shared" and self.peers is not None)
+
+    def lengths_file(self) -> Path | None:
+        return file if self.peers and (file := self.peers / "lengths.txt").is_file() else None
+
+    def lengths(self) -> list[int]:
+        """Those of the examples that both programs fine-tune on."""
+        try:
+            return read_lengths(file) if (file := self.lengths_file()) else default_lengths()
+        except ValueError as error:
+            sys.exit(str(error))
 
     def held_to_avx2(self) -> "Runner":
         return replace(self, dtype="f32", variables=AVX2)
@@ -67,7 +87,7 @@ class Runner:
     def environment(self) -> dict[str, str]:
         # Without its bytecode, as users have it, transformers would take far longer to import.
         variables = os.environ | self.variables | {"PYTHONDONTWRITEBYTECODE": ""}
-        # The script takes a GPU whenever it sees one.
+        # A shared peer.py takes a GPU whenever it sees one.
         return variables | ({"CUDA_VISIBLE_DEVICES": ""} if self.device == "cpu" else {})
 
     def typed(self) -> list[str]:
@@ -76,9 +96,14 @@ class Runner:
     def lathe_line(self, *words: object) -> list[str]:
         return [str(word) for word in (self.program, *words, "--device", self.device, *self.typed())]
 
-    def peer_line(self, command: str, flags: str) -> list[str]:
+    def torch_line(self, command: str, flags: str) -> list[str]:
+        """The script and its arguments."""
+        words = [command, "--shape", self.shape, *flags.split(), *self.typed()]
+        if self.rival == "own":
+            lengths = ["--lengths", str(file)] if (file := self.lengths_file()) else []
+            return [str(OWN_RIVAL), *words, "--device", self.device, *lengths]
         assert self.peers
-        return [str(self.peers / "peer.py"), command, "--shape", self.shape, *flags.split(), *self.typed()]
+        return [str(self.peers / "peer.py"), *words]
 
     def figures_of(self, line: list[str]) -> dict[str, Any]:
         return dict(json.loads(run(*line, environment=self.environment()).stdout.splitlines()[-1]))
@@ -86,14 +111,16 @@ class Runner:
     def lathe(self, *words: object) -> dict[str, Any]:
         return self.figures_of(self.lathe_line(*words))
 
-    def lathe_bench(self, command: str, flags: str, lengths: Path | None = None) -> Figures:
-        if self.peers and command == "finetune":
-            lengths = lengths or self.peers / "lengths.txt"
-        words = [*flags.split(), *(["--lengths", str(lengths)] if lengths else [])]
-        return self.lathe("bench", command, "--shape", self.shape, *words)
+    def lathe_bench(self, command: str, flags: str, lengths: list[int] | None = None) -> Figures:
+        words = ["bench", command, "--shape", self.shape, *flags.split()]
+        if command != "finetune":
+            return self.lathe(*words)
+        with tempfile.NamedTemporaryFile("w", prefix="lengths-", suffix=".txt") as file:
+            print(*(lengths or self.lengths()), file=file, flush=True)
+            return self.lathe(*words, "--lengths", file.name)
 
     def torch_bench(self, command: str, flags: str) -> Figures:
-        figures = self.figures_of([sys.executable, *self.peer_line(command, flags)])
+        figures = self.figures_of([sys.executable, *self.torch_line(command, flags)])
         if figures["device"] != self.device:
             sys.exit(
                 f"PyTorch ran on {figures['device']}, not {self.device}. Install a build that supports it."

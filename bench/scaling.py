@@ -50,10 +50,10 @@ class Job:
 
     def operations(self) -> float:
         scored = {"prefill": 1, "generate": DECODED}.get(self.command, self.length)
-        # Backward takes two products for each one going forward, or one where the weight is frozen.
-        products, attention = {"pretrain": (3, 3), "finetune": (2, 3)}.get(self.command, (1, 1))
+        # Backward takes two matmuls for each one going forward, or one where the weight is frozen.
+        matmuls, attention = {"pretrain": (3, 3), "finetune": (2, 3)}.get(self.command, (1, 1))
         pairs = self.length * (self.length + 1) / 2
-        return self.batch * (products * (self.length * BLOCKS + scored * HEAD) + attention * pairs * PAIR)
+        return self.batch * (matmuls * (self.length * BLOCKS + scored * HEAD) + attention * pairs * PAIR)
 
     def needed_bytes(self) -> int:
         if self.command in ("pretrain", "finetune"):
@@ -62,14 +62,11 @@ class Job:
         rows = self.batch * (PROMPT if self.command == "generate" else self.length)
         return self.batch * (self.length * CACHE_BYTES + 4 * VOCABULARY) + rows * LAYER_BYTES
 
-    def run(self, runner: Runner, folder: Path, steps: int) -> Figures:
-        flags, lengths = f"--batch {self.batch} --steps {steps}", None
-        if self.command == "finetune":
-            lengths = folder / "one-length.txt"
-            lengths.write_text(str(self.length))
-        elif self.command != "generate":
+    def run(self, runner: Runner) -> Figures:
+        flags = f"--batch {self.batch} --steps {USUAL_STEPS if self in USUAL else 1}"
+        if self.command in ("pretrain", "prefill"):
             flags += f" --seq {self.length}"
-        figures = runner.lathe_bench(self.command, flags, lengths)
+        figures = runner.lathe_bench(self.command, flags, [self.length])
         return {"seconds": self.tokens() / figures["tokens_per_s"], "peak_gib": figures["peak_gib"]}
 
 
@@ -84,21 +81,25 @@ USUAL = {
     Job("generate", 1, PROMPT + DECODED): ["batch"],
     Job("generate", 64, PROMPT + DECODED): ["batch"],
 }
+JOBS = [job for usual, sizes in USUAL.items() for job in (usual, *(tenfold(usual, size) for size in sizes))]
 
 
 def name_of(job: Job) -> str:
     return f"{job.command}, {job.batch} x {job.length:,}"
 
 
-def measure(runner: Runner, folder: Path, rounds: int) -> Iterator[Round]:
+def with_small_model(runner: Runner, folder: Path) -> Runner:
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    runner = replace(runner, shape=str(folder / "config.json"))
+    return replace(runner, shape=str(folder / "config.json"))
+
+
+def measure(runner: Runner, folder: Path, rounds: int) -> Iterator[Round]:
+    runner = with_small_model(runner, folder)
     for number in range(1, rounds + 1):
         turns: Round = {}
-        for usual, sizes in USUAL.items():
-            for job in (usual, *(tenfold(usual, size) for size in sizes)):
-                turns[name_of(job)] = job.run(runner, folder, USUAL_STEPS if job is usual else 1)
-                note(f"scaling {number}/{rounds}, {name_of(job)}: {turns[name_of(job)]}")
+        for job in JOBS:
+            turns[name_of(job)] = job.run(runner)
+            note(f"scaling {number}/{rounds}, {name_of(job)}: {turns[name_of(job)]}")
         yield turns
 
 

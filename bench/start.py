@@ -31,9 +31,17 @@ print(tokenizer.decode(ids[0, -1:]), flush=True)
 """
 
 
-def measure(runner: Runner, model: str, rounds: int) -> Iterator[Round]:
+def lathe_line(runner: Runner, model: str) -> list[str]:
     flags = ["--model", model, "--prompt", PROMPT, "--max-new-tokens", "1", "--temperature", "0"]
-    lines = {LATHE: runner.lathe_line("generate", *flags)}
+    return runner.lathe_line("generate", *flags)
+
+
+def offline(runner: Runner) -> dict[str, str]:
+    return runner.environment() | {"HF_HUB_OFFLINE": "1"}
+
+
+def measure(runner: Runner, model: str, rounds: int) -> Iterator[Round]:
+    lines = {LATHE: lathe_line(runner, model)}
     if find_spec(TRANSFORMERS):
         lines[TRANSFORMERS] = [sys.executable, "-c", PEER, model, PROMPT, runner.device]
     else:
@@ -42,9 +50,8 @@ def measure(runner: Runner, model: str, rounds: int) -> Iterator[Round]:
     tokens = {who: time_output(line, runner.environment())[0] for who, line in lines.items()}
     if len(set(tokens.values())) > 1:
         note(f"warning: the first tokens differ: {tokens}")
-    offline = runner.environment() | {"HF_HUB_OFFLINE": "1"}
     for number in range(1, rounds + 1):
-        turns = {who: time_output(line, offline)[1] for who, line in lines.items()}
+        turns = {who: time_output(line, offline(runner))[1] for who, line in lines.items()}
         note(f"start {number}/{rounds}: {turns}")
         yield turns
 

@@ -4,8 +4,12 @@ from dataclasses import dataclass, field
 
 TARGET_SHAPE = "llama-135m"
 TARGET_SHAPE_PARAMETERS = 134_515_008
-# Some processors lack the arithmetic for a ratio, so this share of their product rate also meets a target.
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # which has TARGET_SHAPE
+# Some processors lack the arithmetic for a ratio, so this share of their matmul rate also meets a target.
 ENOUGH_OF_THE_LIMIT = 0.75
+# The figures of `machine`, by their names in a table.
+MACHINE_RATES = {"matmul, GFLOP/s": "matmul_gflops", "bandwidth, GB/s": "read_gb_per_s"}
+GPU_STEPS = 3
 
 LATHE, TORCH, LLAMA_CPP, LORA = "Lathe", "PyTorch", "llama.cpp", "Lathe's LoRA"
 
@@ -26,6 +30,9 @@ class Workload:
     gflop_per_token: float | None = None
     most_memory_ratio: float | None = None
     least_bandwidth_share: float | None = None
+
+    def steps_on(self, device: str) -> int:
+        return self.steps if device == "cpu" else GPU_STEPS
 
     def flags(self, device: str, shape: str) -> tuple[str, str]:
         if (self.command, shape, device) == ("pretrain", "gpt-124m", "cuda"):
@@ -73,3 +80,5 @@ WORKLOADS = {
 }
 # Those that can be run again with both programs held to AVX2, as avx2-NAME.
 HELD_TO_AVX2 = [name for name, workload in WORKLOADS.items() if TORCH in workload.rivals]
+AVX2 = "avx2-"
+GROUPS = {"speed": list(WORKLOADS), "avx2": [AVX2 + name for name in HELD_TO_AVX2]}
