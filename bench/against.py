@@ -91,7 +91,7 @@ def cells_of(pairs: list[tuple[Sample, Sample]]) -> list[str]:
     return [
         *(summary([sample.speed for sample in side]) for side in sides),
         summary(ratios, "{:.2f}x"),
-        f"{min(ratios):.2f} to {max(ratios):.2f}",
+        f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else "-",
         " / ".join(f"{max(sample.peak_gib for sample in side):.2f}" for side in sides),
     ]
 
