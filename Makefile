@@ -2,7 +2,7 @@
 BUILD ?= build
 # For instance CMAKE_FLAGS=-DLATHE_CUDA=OFF
 CMAKE_FLAGS ?=
-# A folder with reference data (data/) and the PyTorch benchmark (peers/)
+# A folder with reference data: public tokenizers and texts (data/), and lengths of examples (peers/)
 SHARED ?=
 # The folder of a native build of llama.cpp's programs
 LLAMA_CPP ?=

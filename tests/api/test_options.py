@@ -73,7 +73,10 @@ def test_python_and_cpp_take_every_flag(name, folder, tmp_path):
     calls = {
         "finetune": [lambda data="x", out=tmp_path, **given: lathe.finetune(folder, data, out, **given)],
         "pretrain": [lambda data="x", out=tmp_path, **given: lathe.pretrain(data, out, **given)],
-        "generate": [lambda **given: model.generate("a", **given), lambda **given: lathe.Model(folder, **given)],
+        "generate": [
+            lambda **given: model.generate("a", **given),
+            lambda **given: lathe.Model(folder, **given),
+        ],
     }
 
     def python_refusals(keyword):

@@ -154,7 +154,7 @@ def test_without_the_shared_folder_lathe_runs_alone(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.skipif("SHARED" not in os.environ, reason="needs peers/peer.py in SHARED")
+@pytest.mark.needs("shared")
 @pytest.mark.parametrize("flags", ["finetune --batch 4", "pretrain --batch 2 --seq 32", "generate --batch 2"])
 def test_a_resident_peer_counts_tokens_as_the_script_does(flags):
     """It is asked for every step, so the script goes on to print its own figure."""

@@ -4,8 +4,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "ops/sample.h"
-
 namespace lathe {
 
 // Assigns an endless sequence of samples to datasets (members) in proportion to their weights. No index is

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 from program import DEVICE, PROGRAM, command_line
+from rounds import limits_of
 from runner import Runner
 from tables import verdict
 from workloads import WORKLOADS
@@ -32,21 +33,22 @@ def flags_for(workload, shape):
 
 
 def runner_for(shape, dtype=None):
-    return Runner(PROGRAM, SHARED and SHARED / "peers", DEVICE, "llama-tiny" if DRY_RUN else shape, dtype)
+    shape = "llama-tiny" if DRY_RUN else shape
+    return Runner(PROGRAM, SHARED and SHARED / "peers", DEVICE, shape, dtype, rival="own")
 
 
 def speeds(workload, shape, dtype):
-    """Tokens a second of Lathe in `dtype`, and of PyTorch at its fastest, which is None without SHARED."""
+    """Tokens a second of Lathe in `dtype`, and of PyTorch at its fastest."""
     runner, command, also_eager = runner_for(shape), WORKLOADS[workload].command, workload == "pretrain"
     flags, torch_flags = flags_for(workload, shape)
     ours = runner_for(shape, dtype).lathe_bench(command, flags)
     print(f"{workload} {shape}, Lathe: {ours}")
     theirs = []
     variants = {torch_flags, torch_flags.replace("--compile", "") if also_eager else torch_flags}
-    for variant in sorted(variants, key=len) if runner.peers else []:
+    for variant in sorted(variants, key=len):
         theirs.append(runner.torch_bench(command, f"{flags} {variant}"))
         print(f"{workload} {shape}, PyTorch {variant}: {theirs[-1]}")
-    return ours["tokens_per_s"], max((figures["tokens_per_s"] for figures in theirs), default=None)
+    return ours["tokens_per_s"], max(figures["tokens_per_s"] for figures in theirs)
 
 
 def speed_row(workload, shape, least_speed=0, least_ratio=0.0, dtype=None):
@@ -54,10 +56,8 @@ def speed_row(workload, shape, least_speed=0, least_ratio=0.0, dtype=None):
     target = [f"{least_speed:,} tokens/s"] * bool(least_speed) + [f"{least_ratio}x PyTorch"] * bool(
         least_ratio
     )
-    result = verdict(ours >= max(least_speed, least_ratio * (theirs or 0)))
-    if least_ratio and not theirs and result == verdict(True):
-        result = "no ratio without SHARED"
-    peer = f"{theirs:,.0f} ({ours / theirs:.2f}x)" if theirs else "-"
+    result = verdict(ours >= max(least_speed, least_ratio * theirs))
+    peer = f"{theirs:,.0f} ({ours / theirs:.2f}x)"
     name = f"{workload} {shape}, {dtype}" if dtype else f"{workload} {shape}"
     return [name, f"{ours:,.0f} tokens/s", peer, " and ".join(target), result]
 
@@ -82,10 +82,12 @@ def speedup_row(workload, shape, least_ratio, dtype="bf16", flag=""):
 def prefill_row():
     runner = runner_for("llama-7b")
     speed = runner.lathe_bench("prefill", flags_for("prefill", "llama-7b")[0])["tokens_per_s"]
-    limits = runner.torch_bench("machine", "") if runner.peers else runner.lathe_bench("machine", "")
+    limits = limits_of(
+        {"Lathe": runner.lathe_bench("machine", ""), "PyTorch": runner.torch_bench("machine", "")}
+    )
     share = speed * PREFILL_7B_GFLOP_PER_TOKEN / limits["matmul_gflops"]
-    ours = f"{speed:,.0f} tokens/s ({share:.0%} of the product rate)"
-    return ["prefill llama-7b", ours, "-", "60% of the product rate", verdict(share >= 0.6)]
+    ours = f"{speed:,.0f} tokens/s ({share:.0%} of the matmul rate)"
+    return ["prefill llama-7b", ours, "-", "60% of the matmul rate", verdict(share >= 0.6)]
 
 
 def seconds_to_first_step():
@@ -148,9 +150,6 @@ PARTS = {
 }
 
 
-NOT_CHECKED = 3  # the exit status when a target needs PyTorch's figure and there is none
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
@@ -164,9 +163,6 @@ def main():
             print("|", " | ".join([*row, results[-1]]), "|", file=table)
     if verdict(False) in results:
         sys.exit(1)
-    if not DRY_RUN and any(result != verdict(True) for result in results):
-        print("Set SHARED, so that PyTorch is timed too.")
-        sys.exit(NOT_CHECKED)
 
 
 if __name__ == "__main__":
