@@ -7,7 +7,7 @@ add_compile_options(-fsanitize=thread -O0 -g1)
 add_link_options(-fsanitize=thread)
 
 # Whole folders, because the libraries hold an object for each folder.
-set(patterns core/*.cpp core/os/*.cpp formats/*.cpp text/*.cpp text/jinja/*.cpp text/jinja/builtins/*.cpp
+set(patterns core/*.cpp core/*/*.cpp formats/*.cpp text/*.cpp text/jinja/*.cpp text/jinja/builtins/*.cpp
              text/tokenizer/*.cpp text/tokenizer/*/*.cpp chat/*.cpp data/*/*.cpp generate/*.cpp server/*.cpp)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/src/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns})
@@ -29,7 +29,7 @@ add_executable(tsan_lathe $<TARGET_OBJECTS:tsan_objects> $<TARGET_OBJECTS:lathe>
 target_link_libraries(tsan_lathe PRIVATE ${libraries})
 set_target_properties(tsan_lathe PROPERTIES OUTPUT_NAME lathe)
 
-add_executable(tsan_tests ${PROJECT_SOURCE_DIR}/tests/core/core_test.cpp
+add_executable(tsan_tests ${PROJECT_SOURCE_DIR}/tests/core/threads_test.cpp
                ${PROJECT_SOURCE_DIR}/tests/data/streaming_test.cpp)
 target_include_directories(tsan_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(tsan_tests PRIVATE tsan_objects GTest::gmock_main ${RAPIDCHECK_LIBRARY})
