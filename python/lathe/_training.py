@@ -31,7 +31,7 @@ def finetune(
 def pretrain(
     data: StrPath | Sequence[StrPath | float], out: StrPath, **options: Unpack[Pretraining]
 ) -> Pretrained:
-    """Does what `lathe pretrain` does. `data` may blend sources by weight, as in [0.7, "web", 0.3, "code"]."""
+    """Does what `lathe pretrain` does. `data` may weight its sources, as in [0.7, "web", 0.3, "code"]."""
     return Pretrained(*_native.pretrain({"data": data, "out": out, **options}))
 
 

@@ -21,58 +21,316 @@ Ids: TypeAlias = Sequence[int] | Array
 
 
 class Hardware(TypedDict, total=False):
-    device: Literal["auto", "cpu", "cuda"] | None
-    dtype: Literal["auto", "f32", "bf16", "fp16", "fp8"] | None
+    # Where to run (default: auto)
+    device: Literal["auto", "cpu", "cuda", "reference"] | None
+    # Compute dtype (default: the faster of f32 and bf16)
+    dtype: Literal["f32", "bf16", "fp16", "fp8", "auto"] | None
+    # CPU threads (default: the CPUs this process may use)
     threads: int | None
+    # On a GPU, give the same bits every time, as the CPU always does
+    deterministic: bool | None
 
 
 class Loading(Hardware, total=False):
-    adapter: StrPath | None
-    any_base: bool
-    quantize: Literal["int8", "int4"] | None
+    # Quantize the model's weight matrices
+    quantize: Literal["int8", "int4", "off"] | None
+    # Accept an adapter that was trained on other weights
+    any_base: bool | None
+    # Format prompts as alpaca, or by a template file (default: the saved style or template)
     prompt_style: StrPath | None
+    # An adapter's folder or hub name, or a .pth file of lit-llama
+    adapter: StrPath | None
 
 
 class Sampling(TypedDict, total=False):
-    n: int
-    max_new_tokens: int
+    # Samples for each prompt
+    n: int | None
+    # Samples to run at a time, over all ranks
+    batch: int | None
+    # Which distribution the reported log-probabilities belong to (default: raw)
+    logprobs: Literal["raw", "tempered", "filtered"] | None
+    # The most tokens in a sample
+    max_new_tokens: int | None
+    # Divides the logits; 0 is greedy
     temperature: float | None
+    # Keep the k most probable tokens; 0 is off
     top_k: int | None
+    # Keep the fewest tokens whose probability reaches this
     top_p: float | None
+    # Keep tokens with at least this fraction of the top probability
     min_p: float | None
+    # Divides the logits of tokens already seen; 1 is off
     repetition_penalty: float | None
-    presence_penalty: float
-    frequency_penalty: float
+    # Subtracted from the logits of tokens already sampled
+    presence_penalty: float | None
+    # Subtracted from a token's logit once for each time it was sampled
+    frequency_penalty: float | None
+    # End a sample before this text; may be repeated
     stop: str | Sequence[str] | None
-    ignore_eos: bool
-    seed: int
-    logprobs: Literal["raw", "tempered", "filtered"]
-    batch: int
+    # Continue past the model's EOS tokens
+    ignore_eos: bool | None
+    # Seeds the sampling (default: 0)
+    seed: int | None
 
 
 class Training(Hardware, total=False):
-    method: Literal["lora", "full", "adapter", "adapter-v2"]
-    quantize: Literal["int8", "int4"] | None
+    # Format prompts as alpaca, or by a template file (default: the saved style or template)
     prompt_style: StrPath | None
-    lora_rank: int
-    lora_alpha: float
-    lora_dropout: float
-    lora_targets: list[str] | None
-    lr: float | None
-    weight_decay: float
-    clip: float
+    # Truncate examples to this many tokens (default: 2048, or the model's positions if fewer)
     max_length: int | None
-    seed: int
+    # What to train (default: lora)
+    method: Literal["lora", "full", "adapter", "adapter-v2"] | None
+    # Rank of each LoRA update
+    lora_rank: int | None
+    # Updates are scaled by alpha / rank
+    lora_alpha: float | None
+    # Dropout on each update's input
+    lora_dropout: float | None
+    # Layers to adapt, such as q_proj,v_proj (default: every linear layer in the blocks)
+    lora_targets: str | Sequence[str] | None
+    # Quantize the frozen weight matrices (QLoRA)
+    quantize: Literal["int8", "int4", "off"] | None
+    # Tokens per micro-batch of gradient accumulation (default: the fewest that reach full speed)
+    max_tokens: int | None
+    # Activation checkpointing; alone it means blocks (default: the fastest that fits)
+    recompute: Literal["none", "cheap", "blocks"] | bool | None
+    # Seeds the initial weights, the example order and dropout (default: 0)
+    seed: int | None
+    # Peak learning rate (default: 2e-4 for lora, 2e-5 for full, 3e-3 for adapter, 1e-3 for adapter-v2)
+    lr: float | None
+    # Applies to matrices, not to norm weights and biases
+    weight_decay: float | None
+    # Decay rate of the first moment
+    beta1: float | None
+    # Decay rate of the second moment
+    beta2: float | None
+    # Added to the denominator of the update
+    adam_eps: float | None
+    # Clip the gradient norm to this; 0 is off
+    clip: float | None
+    # A static loss scale (default: dynamic)
+    loss_scale: float | None
+    # The first dynamic loss scale
+    initial_loss_scale: float | None
+    # The smallest dynamic loss scale
+    min_loss_scale: float | None
+    # Steps without overflow that double the scale
+    loss_scale_window: int | None
+    # Overflows until the scale starts to halve
+    hysteresis: int | None
 
 
 class Finetuning(Training, total=False):
-    val_data: StrPath | None
+    # Examples to report a validation loss on
+    val_data: StrPath | Sequence[StrPath] | None
+    # Or hold out this fraction of data
+    val_split: float | None
+    # The key of a row's prompt, such as instances.0.input
     prompt_key: str | None
+    # The key of a row's completion
     completion_key: str | None
+    # Or the key of a text that is trained whole
     text_key: str | None
+    # Replace a result that is already there
+    overwrite: bool | None
+    # Show what would be trained and the memory plan, and stop
+    dry_run: bool | None
+    # Optimizer steps
     steps: int | None
+    # Or passes over the data (default: 1)
     epochs: float | None
-    batch: int
+    # Or the total number of examples
+    samples: int | None
+    # Global batch size: examples per step, over all ranks
+    batch: int | None
+    # Grow to batch: the first size, the increment, and over how many samples
+    batch_ramp: Sequence[int] | None
+    # ZeRO stage: 1 shards optimizer state, 2 gradients too, 3 weights too (default: from 1, as fits)
+    zero: int | None
+    # Steps between validations (default: at the start and the end)
+    val_every: int | None
+    # Take examples in the file's order
+    no_shuffle: bool | None
+    # The learning rate that the decay ends at (default: 0)
+    min_lr: float | None
+    # Steps of linear warm-up (default: 5% of the run)
     warmup: int | None
-    schedule: Literal["cosine", "linear", "constant"]
-    overwrite: bool
+    # Or the warm-up in samples
+    warmup_samples: int | None
+    # Or the warm-up as a fraction of decay_steps
+    warmup_fraction: float | None
+    # Learning-rate decay after the warm-up (default: cosine)
+    schedule: Literal["cosine", "linear", "constant", "inverse-square-root", "wsd"] | None
+    # Steps until the decay ends, warm-up included (default: the run)
+    decay_steps: int | None
+    # Or samples until the decay ends
+    decay_samples: int | None
+    # Steps in the decay phase of warmup-stable-decay (default: a tenth)
+    wsd_steps: int | None
+    # Or samples in that phase
+    wsd_samples: int | None
+    # The curve of that phase (default: exponential)
+    wsd_decay: Literal["exponential", "linear", "cosine", "minus-sqrt"] | None
+    # Steps between lines of the log (default: by the clock)
+    log_every: int | None
+    # Folder for TensorBoard events (default: OUT)
+    tensorboard_dir: StrPath | None
+    # Steps between checkpoints (default: only when stopped)
+    save_every: int | None
+    # Checkpoints to keep
+    keep: int | None
+    # Save and exit 75 at the next multiple of this many steps
+    stop_after: int | None
+    # Or stop after this many minutes
+    stop_minutes: float | None
+    # Another run's folder, to resume from if out holds no checkpoint
+    resume_from: StrPath | None
+    # Resume with another schedule or other optimizer settings
+    allow_changes: bool | None
+
+
+class Pretraining(Hardware, total=False):
+    # Data to report a validation loss on
+    val_data: StrPath | Sequence[float | StrPath] | None
+    # Data that is scored once, at the end
+    test_data: StrPath | Sequence[float | StrPath] | None
+    # Or split data into training, validation and test, such as 98,1,1
+    split: str | None
+    # Or hold out this fraction of data, from its end
+    val_split: float | None
+    # The most sequences to score in validation and test (default: all of a text, 256 of a corpus)
+    val_sequences: int | None
+    # The key of a row's text
+    text_key: str | None
+    # Sequence length, in tokens
+    seq: int | None
+    # A file, a folder, a hub name or 'bytes' (default: the model's; bytes for text; none for a corpus)
+    tokenizer: StrPath | None
+    # Continue from this folder or hub name
+    model: StrPath | None
+    # Or start from a preset, such as llama-135m, or a config.json; or give arch and its sizes
+    shape: StrPath | None
+    # The architecture, which decides the parts (default: llama)
+    arch: Literal["llama", "gpt", "lstm"] | None
+    # Number of layers
+    layers: int | None
+    # Hidden size
+    hidden: int | None
+    # Attention heads (default: heads of size 64)
+    heads: int | None
+    # Key and value heads, for GQA (default: as many as heads)
+    kv_heads: int | None
+    # Head dimension (default: hidden / heads)
+    head_width: int | None
+    # Feed-forward size (default: 8/3 of hidden if gated, else 4 times hidden)
+    ffn: int | None
+    # Vocabulary size (default: the tokenizer's, or the corpus's)
+    vocab_size: int | None
+    # The longest sequence (default: seq)
+    max_positions: int | None
+    # Normalization: rmsnorm / layernorm
+    norm: Literal["rmsnorm", "layernorm"] | None
+    # Added to the variance in each norm
+    norm_eps: float | None
+    # Feed-forward activation: swiglu / gelu-tanh
+    activation: Literal["swiglu", "geglu", "reglu", "gelu-tanh", "gelu", "relu", "silu"] | None
+    # Position encoding: rope / learned
+    positions: Literal["rope", "learned", "none"] | None
+    # RoPE's theta
+    rope_base: float | None
+    # The fraction of each head that RoPE rotates
+    rope_share: float | None
+    # Biases in the linear layers: no / yes
+    biases: Literal["no", "yes"] | bool | None
+    # Tie the output head to the token embedding (default: yes)
+    tied_head: Literal["no", "yes"] | bool | None
+    # Dropout on the embeddings and residual branches (default: 0)
+    dropout: float | None
+    # Dropout on the attention probabilities (default: 0)
+    attention_dropout: float | None
+    # Standard deviation of the initial weights
+    init_std: float | None
+    # Replace a result that is already there
+    overwrite: bool | None
+    # Show what would be trained and the memory plan, and stop
+    dry_run: bool | None
+    # Optimizer steps
+    steps: int | None
+    # Or passes over the data (default: 1)
+    epochs: float | None
+    # Or the total number of examples
+    samples: int | None
+    # Global batch size: examples per step, over all ranks
+    batch: int | None
+    # Grow to batch: the first size, the increment, and over how many samples
+    batch_ramp: Sequence[int] | None
+    # Tokens per micro-batch of gradient accumulation (default: the fewest that reach full speed)
+    max_tokens: int | None
+    # Activation checkpointing; alone it means blocks (default: the fastest that fits)
+    recompute: Literal["none", "cheap", "blocks"] | bool | None
+    # ZeRO stage: 1 shards optimizer state, 2 gradients too, 3 weights too (default: from 1, as fits)
+    zero: int | None
+    # Steps between validations (default: at the start and the end)
+    val_every: int | None
+    # Take examples in the file's order
+    no_shuffle: bool | None
+    # Seeds the initial weights, the example order and dropout (default: 0)
+    seed: int | None
+    # Peak learning rate (default: 1e-3, or 1e-4 with model)
+    lr: float | None
+    # The learning rate that the decay ends at (default: 0)
+    min_lr: float | None
+    # Steps of linear warm-up (default: 5% of the run)
+    warmup: int | None
+    # Or the warm-up in samples
+    warmup_samples: int | None
+    # Or the warm-up as a fraction of decay_steps
+    warmup_fraction: float | None
+    # Learning-rate decay after the warm-up (default: cosine)
+    schedule: Literal["cosine", "linear", "constant", "inverse-square-root", "wsd"] | None
+    # Steps until the decay ends, warm-up included (default: the run)
+    decay_steps: int | None
+    # Or samples until the decay ends
+    decay_samples: int | None
+    # Steps in the decay phase of warmup-stable-decay (default: a tenth)
+    wsd_steps: int | None
+    # Or samples in that phase
+    wsd_samples: int | None
+    # The curve of that phase (default: exponential)
+    wsd_decay: Literal["exponential", "linear", "cosine", "minus-sqrt"] | None
+    # Applies to matrices, not to norm weights and biases
+    weight_decay: float | None
+    # Decay rate of the first moment
+    beta1: float | None
+    # Decay rate of the second moment
+    beta2: float | None
+    # Added to the denominator of the update
+    adam_eps: float | None
+    # Clip the gradient norm to this; 0 is off
+    clip: float | None
+    # A static loss scale (default: dynamic)
+    loss_scale: float | None
+    # The first dynamic loss scale
+    initial_loss_scale: float | None
+    # The smallest dynamic loss scale
+    min_loss_scale: float | None
+    # Steps without overflow that double the scale
+    loss_scale_window: int | None
+    # Overflows until the scale starts to halve
+    hysteresis: int | None
+    # Steps between lines of the log (default: by the clock)
+    log_every: int | None
+    # Folder for TensorBoard events (default: OUT)
+    tensorboard_dir: StrPath | None
+    # Steps between checkpoints (default: only when stopped)
+    save_every: int | None
+    # Checkpoints to keep
+    keep: int | None
+    # Save and exit 75 at the next multiple of this many steps
+    stop_after: int | None
+    # Or stop after this many minutes
+    stop_minutes: float | None
+    # Another run's folder, to resume from if out holds no checkpoint
+    resume_from: StrPath | None
+    # Resume with another schedule or other optimizer settings
+    allow_changes: bool | None

@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <sstream>
 #include <variant>
 
 #include "api/options.h"
@@ -53,7 +54,11 @@ void set_value(const Field& field, const Option::Value& value) {
   if (type == FieldType::choice) return set_choice(field, *text);
   // An empty path names no file.
   if (type == FieldType::list && field.is_path && text->empty()) return field.set({});
-  field.set({*text});
+  if (type != FieldType::list || field.style != ListStyle::commas) return field.set({*text});
+  std::vector<std::string> items;
+  std::istringstream stream(*text);
+  for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
+  field.set(items);
 }
 
 }  // namespace

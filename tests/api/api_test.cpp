@@ -217,7 +217,8 @@ TEST(Api, OptionsByNameReplaceTypedFields) {
   const Sampling named{
       .n = 5,
       .options = {{"-n", 2}, {"max-new-tokens", 9}, {"temperature", 0.7}, {"stop", {"a", "b"}}, {"seed", 3}}};
-  const std::vector<Sample> expected = loaded().generate({{1}}, typed), actual = loaded().generate({{1}}, named);
+  const std::vector<Sample> expected = loaded().generate({{1}}, typed),
+                            actual = loaded().generate({{1}}, named);
   ASSERT_EQ(actual.size(), 2u);
   for (size_t i = 0; i < actual.size(); ++i) EXPECT_EQ(actual[i].ids, expected[i].ids);
 

@@ -186,6 +186,14 @@ def test_checks_across_options_hold_in_every_front_end(tmp_path, options, words)
         lathe.pretrain(**options)
 
 
+def test_one_string_may_list_several_lora_targets(folder, tmp_path):
+    lathe.Trainer(folder, lora_targets="q_proj,v_proj", **HARDWARE).save(tmp_path)
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["target_modules"] == [
+        "q_proj",
+        "v_proj",
+    ]
+
+
 def test_a_misspelt_option_gets_a_suggestion(folder):
     with pytest.raises(TypeError, match="'lora_rnak'. Did you mean lora_rank"):
         lathe.Trainer(folder, lora_rnak=4)

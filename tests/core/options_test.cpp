@@ -43,7 +43,8 @@ TEST(Options, AnInternalFieldIsStoredButNotOffered) {
   fields.add("--stored", stored, {}, "").internal().resume(Resume::must_match);
   EXPECT_NE(fields.find("free_one"), nullptr);
   EXPECT_EQ(fields.find("stored"), nullptr);
-  EXPECT_THAT(fields.settings(), testing::ElementsAre(testing::FieldsAre("--stored", "2", Resume::must_match)));
+  EXPECT_THAT(fields.settings(),
+              testing::ElementsAre(testing::FieldsAre("--stored", "2", Resume::must_match)));
 }
 
 }  // namespace
