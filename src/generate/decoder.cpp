@@ -44,8 +44,8 @@ void require_fit(const DecodePlan& plan, const DeviceContext& device) {
 
 DecodePlan plan_decoding_in(Session& session, const Model& model, const DecodeOptions& options,
                             std::string_view remedy) {
-  session.trim_arena();
   DecodePlan plan = plan_decoding(model, session.device(), options);
+  session.trim_arena(plan.program.arena_bytes);
   const int64_t pages_each = ceil_div(options.length, kPageTokens), page = page_bytes(plan.program);
   const int64_t growth = session.arena_growth(plan.program),
                 spare = usable_memory(session.backend()) - growth;

@@ -12,7 +12,6 @@ int64_t InferencePrograms::rounded_length(int64_t length) const {
 }
 
 Generator& InferencePrograms::generator(int64_t samples, int64_t length, int64_t batch) {
-  session_.trim_arena();  // a trainer may have been dropped since
   const DecodeOptions size{.sequences = std::min(std::max(samples, generator_size_.sequences), batch),
                            .length = std::max(rounded_length(length), generator_size_.length)};
   if (generator_ && size.sequences == generator_size_.sequences && size.length == generator_size_.length)
@@ -29,9 +28,9 @@ Generator& InferencePrograms::generator(int64_t samples, int64_t length, int64_t
 Scorer& InferencePrograms::scorer(int64_t length) {
   if (scorer_ && length <= scorer_length_) return *scorer_;
   scorer_.reset();
-  session_.trim_arena();
   scorer_length_ = rounded_length(length);
   Program program = compile_for_scoring(model_, session_.device(), scorer_length_);
+  session_.trim_arena(program.arena_bytes);
   require_fit({.activations = session_.arena_growth(program)}, session_.backend(),
               "Score shorter sequences.");
   return scorer_.emplace(session_, std::move(program));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 namespace lathe {
 namespace {
@@ -72,7 +73,7 @@ std::vector<SampledToken> Sampler::sample(const Tensor& logits) {
 
 std::vector<TopLogprob> Sampler::top_logprobs(const Tensor& logits, int64_t row, const SampledToken& sampled,
                                               int64_t count) {
-  if (count == 0) return {};
+  if (count == 0 || std::isnan(sampled.log_probs[0])) return {};
   row_.resize(logits.cols);
   device_.backend->download(row_.data(), logits.address(row, 0), 4 * logits.cols);
   std::vector<TopLogprob> best;

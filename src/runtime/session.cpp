@@ -19,8 +19,8 @@ std::shared_ptr<Executor> Session::bind(Program program, std::span<const Tensor>
   return executor;
 }
 
-void Session::trim_arena() {
-  int64_t largest = 0;
+void Session::trim_arena(int64_t next_bytes) {
+  int64_t largest = next_bytes;
   for (const auto& bound : programs_) {
     if (const auto executor = bound.lock()) largest = std::max(largest, executor->program().arena_bytes);
   }

@@ -33,8 +33,9 @@ class Session {
   // not touch the session, so any thread may do that at any time.
   std::shared_ptr<Executor> bind(Program program, std::span<const Tensor> caches = {});
 
-  // Gives back the part of the arena that only dropped programs needed.
-  void trim_arena();
+  // Gives back the part of the arena that only dropped programs needed. It keeps `next_bytes` for a program
+  // that is about to be bound, so that replacing one with its like does not move the arena.
+  void trim_arena(int64_t next_bytes = 0);
   // How many more bytes of activations binding `program` would allocate.
   int64_t arena_growth(const Program& program) const;
 

@@ -117,8 +117,8 @@ RC_GTEST_PROP(KvCache, SequencesExtendedTogetherInAnySplitGiveTheLogitsOfOnePass
     }
     const Tensor logits = decoder.extend(extensions);
     const int64_t row = *rc::gen::resize(100, rc::gen::inRange<int64_t>(0, logits.rows));
-    RC_ASSERT(near({logits.row(row), logits.row(row) + logits.cols},
-                   in_one_pass(loaded(gpt), extensions[row].sequence->tokens())));
+    const std::vector<float> values(logits.row(row), logits.row(row) + logits.cols);  // before the next run
+    RC_ASSERT(near(values, in_one_pass(loaded(gpt), extensions[row].sequence->tokens())));
   }
 }
 

@@ -137,6 +137,8 @@ TEST(Session, ProgramsTakeTheMemoryOfTheLargestAndThePlanSaysSo) {
               0.01);
 
   bound.resize(2);
+  session.trim_arena(largest);
+  EXPECT_EQ(session.arena().size(), largest);
   session.trim_arena();
   EXPECT_EQ(session.arena().size(), programs[1].arena_bytes);
 }

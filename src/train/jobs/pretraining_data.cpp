@@ -173,10 +173,10 @@ struct Sampler {
   Example operator()(const SampleIndex& index) const {
     if (members.size() == 1) return cut(members[0].tokens, index.example, index.epoch);
     // Members have epochs of their own, so a blend goes by the sample's number alone.
-    const auto draw = blend.at(index.sample);
-    const int64_t size = windows[draw.member], epoch = draw.count / size, place = draw.count % size;
-    return cut(members[draw.member].tokens,
-               shuffle ? shuffled(place, size, random_bits(seed, epoch, draw.member)) : place, epoch);
+    const auto entry = blend.at(index.sample);
+    const int64_t size = windows[entry.member], epoch = entry.count / size, window = entry.count % size;
+    return cut(members[entry.member].tokens,
+               shuffle ? shuffled(window, size, random_bits(seed, epoch, entry.member)) : window, epoch);
   }
 
   Example cut(const TokenRun& tokens, int64_t window, int64_t epoch) const {
