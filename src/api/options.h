@@ -8,7 +8,7 @@
 #include "checkpoints/load.h"
 #include "core/error.h"
 #include "core/options/fields.h"
-#include "generate/sampling.h"
+#include "generate/sampling/sampling.h"
 #include "lathe/training.h"
 #include "runtime/device_context.h"
 #include "train/jobs/finetune.h"

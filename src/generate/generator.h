@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "generate/decoder.h"
-#include "generate/sample_text.h"
-#include "generate/sampler.h"
-#include "generate/sampling.h"
+#include "generate/sampling/sample_text.h"
+#include "generate/sampling/sampler.h"
+#include "generate/sampling/sampling.h"
 
 namespace lathe {
 

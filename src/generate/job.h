@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "checkpoints/load.h"
-#include "generate/sampling.h"
+#include "generate/sampling/sampling.h"
 #include "runtime/device_context.h"
 
 namespace lathe {

@@ -7,7 +7,7 @@
 #include "core/threads.h"
 #include "formats/safetensors.h"
 #include "models/architecture.h"
-#include "runtime/parameter_store.h"
+#include "runtime/parameters/parameter_store.h"
 
 // Between parameters and the tensors of checkpoints.
 namespace lathe {

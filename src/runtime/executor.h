@@ -7,7 +7,7 @@
 #include "graph/program.h"
 #include "runtime/arena.h"
 #include "runtime/batch.h"
-#include "runtime/parameter_store.h"
+#include "runtime/parameters/parameter_store.h"
 #include "runtime/trace.h"
 
 namespace lathe {

@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "core/progress.h"
-#include "runtime/parameter_store.h"
+#include "runtime/parameters/parameter_store.h"
 
 namespace lathe {
 namespace {

@@ -8,7 +8,7 @@
 #include "runtime/arena.h"
 #include "runtime/device_context.h"
 #include "runtime/executor.h"
-#include "runtime/parameter_store.h"
+#include "runtime/parameters/parameter_store.h"
 
 namespace lathe {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "generate/sampling.h"
+#include "generate/sampling/sampling.h"
 #include "server/parameters.h"
 
 namespace lathe::server {

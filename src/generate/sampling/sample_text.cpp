@@ -1,4 +1,4 @@
-#include "generate/sample_text.h"
+#include "generate/sampling/sample_text.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "generate/sampler.h"
+#include "generate/sampling/sampler.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,4 +1,4 @@
-#include "generate/sampling.h"
+#include "generate/sampling/sampling.h"
 
 #include "core/error.h"
 #include "core/progress.h"

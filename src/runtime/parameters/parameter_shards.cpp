@@ -1,7 +1,7 @@
 // The part of ParameterStore that only many ranks need.
 #include <algorithm>
 
-#include "runtime/parameter_store.h"
+#include "runtime/parameters/parameter_store.h"
 
 namespace lathe {
 

@@ -1,4 +1,4 @@
-#include "runtime/parameter_store.h"
+#include "runtime/parameters/parameter_store.h"
 
 #include <algorithm>
 

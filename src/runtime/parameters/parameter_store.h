@@ -6,7 +6,7 @@
 #include "backends/backend.h"
 #include "graph/program.h"
 #include "ops/parameters/shard.h"
-#include "runtime/shards.h"
+#include "runtime/parameters/shards.h"
 
 namespace lathe {
 

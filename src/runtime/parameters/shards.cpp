@@ -1,4 +1,4 @@
-#include "runtime/shards.h"
+#include "runtime/parameters/shards.h"
 
 #include "ops/nn/add.h"
 #include "ops/parameters/derive.h"
