@@ -15,6 +15,7 @@
 #include "graph/passes/adapt.h"
 #include "graph/passes/quantize.h"
 #include "models/presets.h"
+#include "ops/nn/embedding.h"
 #include "train/loop.h"
 
 namespace lathe {

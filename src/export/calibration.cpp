@@ -10,6 +10,7 @@
 #include "data/examples/packing.h"
 #include "export/gptq.h"
 #include "graph/passes/passes.h"
+#include "ops/nn/linear.h"
 #include "runtime/session.h"
 #include "text/text_file.h"
 #include "text/tokenizer/plain_text.h"

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/parameters/adamw.h"
 #include "runtime/session.h"
 #include "train/options.h"
 

@@ -6,6 +6,8 @@
 #include "adapters/adapter.h"
 #include "data/examples/packing.h"
 #include "lathe/error.h"
+#include "ops/nn/cross_entropy.h"
+#include "ops/nn/linear.h"
 #include "runtime/memory_plan.h"
 #include "runtime/session.h"
 #include "runtime/watched_backend.h"

@@ -64,11 +64,11 @@ TEST(Blend, HoldsItsWeightsAndCountsEachMembersSamples) {
     const int64_t sum = std::accumulate(weights.begin(), weights.end(), int64_t{0});
     const Blend blend(weights);
     for (int64_t sample = 0; sample < sum; ++sample) {
-      const Blend::SamplingParams draw = blend.at(sample);
-      ASSERT_EQ(draw.count, counts[draw.member]++);
-      ASSERT_NEAR(counts[draw.member], (sample + 1.0) * weights[draw.member] / sum,
+      const auto entry = blend.at(sample);
+      ASSERT_EQ(entry.count, counts[entry.member]++);
+      ASSERT_NEAR(counts[entry.member], (sample + 1.0) * weights[entry.member] / sum,
                   std::log2(weights.size()));
-      ASSERT_EQ(blend.at(sample + (sum << 50)).count, draw.count + (weights[draw.member] << 50));
+      ASSERT_EQ(blend.at(sample + (sum << 50)).count, entry.count + (weights[entry.member] << 50));
     }
     EXPECT_EQ(counts, weights);
   }

@@ -7,6 +7,8 @@
 
 #include "backends/cpu/backend.h"
 #include "core/random.h"
+#include "ops/nn/linear.h"
+#include "ops/parameters/derive.h"
 #include "quant/blocks.h"
 
 namespace lathe {
