@@ -13,7 +13,9 @@ install(TARGETS lathe_http DESTINATION ${module_folder})
 
 # liblathe.so holds all that the public headers need, so its users link none of our dependencies. The static
 # libraries hide every symbol, so the sources that define the interface are compiled again.
-add_library(lathe_shared SHARED $<TARGET_PROPERTY:lathe_api,SOURCES> src/core/version.cpp)
+file(GLOB api_sources CONFIGURE_DEPENDS src/api/*.cpp)
+add_library(lathe_shared SHARED src/core/version.cpp)
+lathe_add_sources(lathe_shared ${api_sources})
 target_link_libraries(lathe_shared PRIVATE lathe_train lathe_generate)
 target_include_directories(lathe_shared INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_definitions(lathe_shared PRIVATE LATHE_VERSION="${PROJECT_VERSION}")

@@ -1,6 +1,7 @@
 """The command line, Python and C++ take the same options, and mean the same by them."""
 
 import inspect
+import itertools
 import json
 import re
 import subprocess
@@ -57,10 +58,9 @@ def folder(tmp_path_factory):
 
 
 def flags_of(name):
-    """Keywords, each with what its help shows after it."""
+    """Spelt as keywords."""
     text = subprocess.run([PROGRAM, name, "--help"], capture_output=True, text=True, check=True).stdout
-    found = re.findall(r"^  (?:-\w,)?--?([\w-]+)((?: \S+)*)", text, re.MULTILINE)
-    return {flag.replace("-", "_"): value for flag, value in found}
+    return {flag.replace("-", "_") for flag in re.findall(r"^  (?:-\w,)?--?([\w-]+)", text, re.MULTILINE)}
 
 
 @pytest.mark.parametrize("name", ARGUMENTS)
@@ -68,7 +68,7 @@ def test_python_and_cpp_take_every_flag(name, folder, tmp_path):
     """A value of the wrong type is refused in other words than an unknown name is."""
     flags = flags_of(name)
     assert len(flags) > 25
-    assert COMMAND_ONLY.keys() | ARGUMENTS[name] <= flags.keys()
+    assert COMMAND_ONLY.keys() | ARGUMENTS[name] <= flags
     model = lathe.Model(folder, **HARDWARE)
     calls = {
         "finetune": [lambda data="x", out=tmp_path, **given: lathe.finetune(folder, data, out, **given)],
@@ -86,12 +86,11 @@ def test_python_and_cpp_take_every_flag(name, folder, tmp_path):
             yield str(refusal.value)
 
     def cpp_refusals(keyword):
-        wrong = {keyword.replace("_", "-"): 1.5 if "..." in flags[keyword] else ["a", "b"]}
-        needed = {"data": "x"} if name in ("finetune", "pretrain") else {}
-        for struct in ("options", "hardware", "loading"):
-            yield cpp(name, folder, **{"options": needed} | {struct: wrong}).stderr
+        # One of the two values is wrong for any option.
+        for wrong, struct in itertools.product((["a"], 1.5), ("options", "hardware", "loading")):
+            yield cpp(name, folder, **{struct: {keyword.replace("_", "-"): wrong}}).stderr
 
-    for keyword in flags.keys() - COMMAND_ONLY.keys() - ARGUMENTS[name]:
+    for keyword in flags - COMMAND_ONLY.keys() - ARGUMENTS[name]:
         if name == "generate" and keyword in PYTHON_ONLY:
             assert keyword in inspect.signature(lathe.Model.generate).parameters
             continue
