@@ -28,8 +28,16 @@ const Json* find_step(const Json& parent, std::string_view step) {
 }  // namespace
 
 std::string plain_name(std::string_view name) {
-  std::string plain = lower_case(name);
-  std::erase_if(plain, [](char c) { return c == ' ' || c == '\t' || c == '\n' || c == '_' || c == '-'; });
+  std::string plain(name);
+  size_t size = 0;
+  bool is_ascii = true;
+  for (const char c : name) {
+    if (c == ' ' || c == '\t' || c == '\n' || c == '_' || c == '-') continue;
+    plain[size++] = c >= 'A' && c <= 'Z' ? static_cast<char>(c + 'a' - 'A') : c;
+    is_ascii &= static_cast<uint8_t>(c) < 0x80;
+  }
+  plain.resize(size);
+  if (is_ascii) return plain;
   // The no-break space, zero-width space and byte-order mark that come along with pasted names.
   for (const std::string_view unseen : {"\u00A0", "\u200B", "\uFEFF"}) {
     for (size_t at = 0; (at = plain.find(unseen, at)) != plain.npos;) plain.erase(at, unseen.size());

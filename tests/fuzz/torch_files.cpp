@@ -26,13 +26,11 @@ std::string zip_of(const std::string& pickle, const std::string& storage, bool w
   const uint64_t start = archive.size(), end = start + directory.size();
   archive += directory;
   if (wide) {
-    const std::string count = bytes_of<uint64_t>(2);
-    archive += "PK\6\6" + zeros(20) + count + count + bytes_of(end - start) + bytes_of(start);
-    archive += "PK\6\7" + zeros(4) + bytes_of(end) + bytes_of<uint32_t>(1);
+    archive += "PK\6\6" + zeros(28) + bytes_of<uint64_t>(2) + zeros(8) + bytes_of(start);
+    archive += "PK\6\7" + zeros(4) + bytes_of(end) + zeros(4);
   }
-  const std::string count = bytes_of<uint16_t>(2);
-  return archive + "PK\5\6" + zeros(4) + count + count + bytes_of<uint32_t>(end - start) +
-         bytes_of<uint32_t>(start) + zeros(2);
+  return archive + "PK\5\6" + zeros(6) + bytes_of<uint16_t>(2) + zeros(4) + bytes_of<uint32_t>(start) +
+         zeros(2);
 }
 
 std::string stream_of(const std::string& pickle, const std::string& storage) {

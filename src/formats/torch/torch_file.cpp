@@ -13,7 +13,7 @@ namespace lathe {
 namespace {
 
 using Kind = Pickled::Kind;
-using Storages = std::map<std::string, std::string_view, std::less<>>;  // bytes by key
+using Storages = std::map<std::string_view, std::string_view>;  // bytes by key
 
 constexpr int kDeepestNesting = 32;
 constexpr size_t kLongestName = 512, kMostAxes = 16, kMostTensors = 1 << 16;
@@ -99,11 +99,11 @@ struct TorchContents {
 };
 
 // All entries are in one folder, of any name.
-TorchContents open_archive(const Path& file, std::string_view bytes) {
+TorchContents open_archive(std::string_view bytes) {
   TorchContents contents;
   std::optional<std::string_view> pickled;
-  for (const auto& [path, entry] : read_zip_directory(file, bytes)) {
-    const std::string name = path.substr(path.find('/') + 1);
+  for (const auto& [path, entry] : read_zip_directory(bytes)) {
+    const std::string_view name = path.substr(path.find('/') + 1);
     if (name == "data.pkl") pickled = entry;
     if (name.starts_with("data/")) contents.storages[name.substr(5)] = entry;
     if (name == "byteorder" && entry != "little")
@@ -138,7 +138,7 @@ TorchContents open_stream(std::string_view rest) {
     if (rest.size() < 8 || number_at<uint64_t>(rest.data()) > (rest.size() - 8) / storage->second)
       fail_input("is incomplete: it ends inside its tensors. Download or copy it again.");
     const uint64_t size = number_at<uint64_t>(rest.data()) * storage->second;
-    contents.storages[std::string(storage->first)] = rest.substr(8, size);
+    contents.storages[storage->first] = rest.substr(8, size);
     rest.remove_prefix(8 + size);
   }
   return contents;
@@ -261,10 +261,9 @@ TensorFiles read_torch_file(const Path& path) {
   try {
     if (!bytes.starts_with(kZipStart) && !starts_as_stream(bytes))
       fail_input("is not a file that torch.save() wrote. Download or copy it again.");
-    const TorchContents contents =
-        bytes.starts_with(kZipStart) ? open_archive(path, bytes) : open_stream(bytes);
+    const TorchContents contents = bytes.starts_with(kZipStart) ? open_archive(bytes) : open_stream(bytes);
     TensorFiles found = TensorFinder(contents, file, path).find();
-    file->release(bytes);  // the pages around the pickles
+    file->release(bytes);  // the pages around each entry's header
     return found;
   } catch (const InputError& error) {
     fail_input("{}: {}", path.string(), error.what());

@@ -41,7 +41,7 @@ int64_t integer_arithmetic(Operator op, int64_t a, int64_t b) {
   return op == Operator::modulo ? a % b + (rounded_up ? b : 0) : a / b - rounded_up;
 }
 
-Value compute_dtype(Operator op, const Value& left, const Value& right) {
+Value arithmetic(Operator op, const Value& left, const Value& right) {
   const double a = left.number();
   const double b = right.number();
   if (b == 0 && (op == Operator::divide || op == Operator::floor_divide || op == Operator::modulo))
@@ -68,7 +68,7 @@ Value add(const Value& a, const Value& b) {
       return {to_html(a) + to_html(b), Flavor::markup};
     return a.string() + b.string();
   }
-  if (!a.is_list()) return compute_dtype(Operator::add, a, b);
+  if (!a.is_list()) return arithmetic(Operator::add, a, b);
   List items = a.list();
   items.insert(items.end(), b.list().begin(), b.list().end());
   return Value(std::move(items), a.flavor());
@@ -88,17 +88,18 @@ Sequence repeated(const Sequence& part, int64_t times, size_t limit) {
 Value multiply(const Value& a, const Value& b) {
   if (a.is_string()) return repeated(a.string(), b.integer(), kMaxTextBytes);
   if (a.is_list()) return Value(repeated(a.list(), b.integer(), kMaxItems), a.flavor());
-  return b.is_string() || b.is_list() ? multiply(b, a) : compute_dtype(Operator::multiply, a, b);
+  return b.is_string() || b.is_list() ? multiply(b, a) : arithmetic(Operator::multiply, a, b);
 }
 
 bool contains(const Value& whole, const Value& part) {
+  if (whole.is_dict()) return whole.has_key(part);
   spend(whole.shallow_cost());
   if (whole.is_string()) {
     spend_on_search(whole.string(), part.string());
     return whole.string().find(part.string()) != std::string::npos;
   }
   if (!whole.is_defined()) return false;
-  const List& items = whole.is_dict() ? whole.keys() : whole.list();
+  const List& items = whole.list();
   return std::find(items.begin(), items.end(), part) != items.end();
 }
 
@@ -119,7 +120,7 @@ Value apply(Operator op, const Value& a, const Value& b) {
     case Operator::multiply: return multiply(a, b);
     case Operator::modulo:
       if (a.is_string()) return percent_format(a.string(), b.flavor() == Flavor::tuple ? b.list() : List{b});
-      return compute_dtype(op, a, b);
+      return arithmetic(op, a, b);
     case Operator::concatenate: return to_text(a) + to_text(b);
     case Operator::equal: return a == b;
     case Operator::not_equal: return a != b;
@@ -129,7 +130,7 @@ Value apply(Operator op, const Value& a, const Value& b) {
     case Operator::greater_equal: return less(b, a) || a == b;
     case Operator::in: return contains(b, a);
     case Operator::not_in: return !contains(b, a);
-    default: return compute_dtype(op, a, b);
+    default: return arithmetic(op, a, b);
   }
 }
 

@@ -137,6 +137,8 @@ Value Value::get(const Value& key) const {
   return found != nullptr ? *found : undefined(key);
 }
 
+bool Value::has_key(const Value& key) const { return is_dict() && container().entries.find(key) != nullptr; }
+
 Value Value::with(const Value& key, const Value& value) const {
   if (!is_dict()) fail_expected("a dict");
   DictBuilder copy = container().entries;

@@ -71,6 +71,7 @@ class Value {
 
   // A dict's entry; undefined if there is none, or if this is no dict.
   Value get(const Value& key) const;
+  bool has_key(const Value& key) const;
   // A copy of a dict with one entry set, or removed if `value` is undefined.
   Value with(const Value& key, const Value& value) const;
 
