@@ -86,9 +86,10 @@ def test_python_and_cpp_take_every_flag(name, folder, tmp_path):
             yield str(refusal.value)
 
     def cpp_refusals(keyword):
+        needed = {} if name == "generate" else {"options": {"data": "x"}}
         # One of the two values is wrong for any option.
         for wrong, struct in itertools.product((["a"], 1.5), ("options", "hardware", "loading")):
-            yield cpp(name, folder, **{struct: {keyword.replace("_", "-"): wrong}}).stderr
+            yield cpp(name, folder, **needed | {struct: {keyword.replace("_", "-"): wrong}}).stderr
 
     for keyword in flags - COMMAND_ONLY.keys() - ARGUMENTS[name]:
         if name == "generate" and keyword in PYTHON_ONLY:
