@@ -22,7 +22,7 @@ struct BorrowedCpu {
     workspace = backend->allocate(kKeptBytes);
   }
 
-  // Touching fresh pages would cost a small layer as much as a product does, so its workspace is kept.
+  // Touching fresh pages would cost a small layer as much as a matmul does, so its workspace is kept.
   static constexpr int64_t kKeptBytes = 32 << 20;
 
   std::unique_ptr<ThreadPool> pool;

@@ -15,13 +15,13 @@
 namespace lathe {
 namespace {
 
-// Columns that are worked through one by one. All between such panels is matrix products.
+// Columns that are worked through one by one. Everything between such panels is matmuls.
 constexpr int64_t kPanel = 128;
 // A thread's part of a panel is this wide, 32 KiB, and stays in L1.
 constexpr int64_t kLanes = 64;
 // Rows of a weight are independent, and this many are rounded at a time.
 constexpr int64_t kRowsAtOnce = 1024;
-// Rows of the factor that one product updates. Fewer would waste less below the diagonal, but pack more
+// Rows of the factor that one matmul updates. Fewer would waste less below the diagonal, but pack more
 // often.
 constexpr int64_t kStripRows = 768;
 

@@ -7,7 +7,7 @@
 
 namespace lathe {
 
-// One row of SampleOp's `draws`.
+// One row of SampleOp's `params`.
 struct SamplingParams {
   int32_t row = 0;  // of the logits
   float uniform = 0;
@@ -34,7 +34,7 @@ static_assert(sizeof(SamplingParams) == 4 * SamplingParams::kWords);
 // Samples tokens from f32 logits. In order: penalties, temperature, top-k, top-p (the fewest tokens whose
 // mass reaches it), min-p. A token that ties with one that is kept is kept too. The choice is the first
 // token, in vocabulary order, at which the cumulative probability passes `uniform`.
-//   draws       i32 [n, SamplingParams::kWords], the parameters of each token to sample
+//   params      i32 [n, SamplingParams::kWords], the parameters of each token to sample
 //   seen        [any, 2], distinct (token, count) pairs for the penalties
 //   tokens      [n, 1]
 //   log_probs   f32 [n, 3]: under the raw logits, with the temperature alone, and as sampled. The last two
@@ -44,7 +44,7 @@ struct SampleOp {
   static constexpr std::string_view kName = "sample";
   template <class T>
   struct Operands {
-    Read<T> logits, draws, seen;
+    Read<T> logits, params, seen;
     Written<T> tokens, log_probs;
   };
 };

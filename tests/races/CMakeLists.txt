@@ -8,7 +8,8 @@ add_link_options(-fsanitize=thread)
 
 # Whole folders, because the libraries hold an object for each folder.
 set(patterns core/*.cpp core/*/*.cpp formats/*.cpp text/*.cpp text/jinja/*.cpp text/jinja/builtins/*.cpp
-             text/tokenizer/*.cpp text/tokenizer/*/*.cpp chat/*.cpp data/*/*.cpp generate/*.cpp generate/*/*.cpp server/*.cpp)
+             text/tokenizer/*.cpp text/tokenizer/*/*.cpp chat/*.cpp data/*/*.cpp generate/*.cpp generate/*/*.cpp
+             server/*.cpp)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/src/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns})
 list(FILTER sources EXCLUDE REGEX "/version.cpp$")

@@ -37,8 +37,9 @@ endif()
 if(CUDNN_INCLUDE_DIR AND CUDNN_FRONTEND_INCLUDE_DIR)
   target_sources(lathe_cuda PRIVATE vendor/cudnn.cpp vendor/cudnn_plan.cpp)
   target_include_directories(lathe_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
-  # It spends its time inside cuDNN, and optimising it would only lengthen the build.
-  set_property(SOURCE vendor/cudnn_plan.cpp PROPERTY COMPILE_OPTIONS -O0 -DCUDNN_FRONTEND_SKIP_JSON_LIB)
+  # It spends its time inside cuDNN. -O0 would build faster, but the linker keeps the first copy of each inline
+  # function, and unoptimised copies from here would then slow down the other libraries.
+  set_property(SOURCE vendor/cudnn_plan.cpp PROPERTY COMPILE_OPTIONS -O1 -DCUDNN_FRONTEND_SKIP_JSON_LIB)
 else()
   target_sources(lathe_cuda PRIVATE vendor/cudnn_absent.cpp)
 endif()

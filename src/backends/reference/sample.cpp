@@ -42,10 +42,10 @@ Row filtered(Row logits, const SamplingParams& params) {
 }  // namespace
 
 void run(const SampleOp&, const Args<SampleOp>& t) {
-  Matrix log_probs(t.draws.rows, 3);
-  for (int64_t i = 0; i < t.draws.rows; ++i) {
+  Matrix log_probs(t.params.rows, 3);
+  for (int64_t i = 0; i < t.params.rows; ++i) {
     SamplingParams params;
-    std::memcpy(static_cast<void*>(&params), t.draws.address(i, 0), sizeof params);
+    std::memcpy(static_cast<void*>(&params), t.params.address(i, 0), sizeof params);
     const Row raw(t.logits.row(params.row), t.logits.row(params.row) + t.logits.cols);
     Row logits = raw;
     for (int64_t k = params.seen_begin; k < params.seen_end; ++k) {

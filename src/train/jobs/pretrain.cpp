@@ -92,7 +92,9 @@ RunResult pretrain(DeviceContext& device, PretrainOptions options) {
   train_everything(model.graph());
   model.check_length(options.sources.sequence_length, "--seq");
   if (model.config->value("model_type", "") == kCustomType)
-    note("transformers has no model with this mix of parts, so it is saved in a form that only Lathe loads");
+    note(
+        "transformers has no model with this custom architecture, so it is saved in a form that only Lathe "
+        "loads");
 
   PretrainingData loaded = load_pretraining_data(options.sources, model, settings, device.threads);
   if (options.skip_held_out) {

@@ -48,7 +48,7 @@ int64_t argmax(const VectorKernels& simd, const float* logits, int64_t count, fl
 void sample_one(Context& c, int thread, const Args<SampleOp>& t, int64_t index) {
   const VectorKernels& simd = c.simd;
   SamplingParams params;
-  std::memcpy(static_cast<void*>(&params), t.draws.address(index, 0), sizeof params);
+  std::memcpy(static_cast<void*>(&params), t.params.address(index, 0), sizeof params);
   const int64_t count = t.logits.cols;
   float *weights = c.scratch(thread, 3 * count), *spare = weights + count, *penalised = spare + count;
   const float *raw = t.logits.row(params.row), *logits = raw;
@@ -94,7 +94,7 @@ void sample_one(Context& c, int thread, const Args<SampleOp>& t, int64_t index) 
 }  // namespace
 
 void run(const SampleOp&, const Args<SampleOp>& t, Context& c) {
-  c.for_each(t.draws.rows, [&](int64_t index, int thread) { sample_one(c, thread, t, index); });
+  c.for_each(t.params.rows, [&](int64_t index, int thread) { sample_one(c, thread, t, index); });
 }
 
 }  // namespace lathe::cpu

@@ -207,9 +207,9 @@ void run(const SampleOp&, const Args<SampleOp>& t, Context& c) {
   // find_token() needs two warps to narrow anything.
   const int threads = std::max(threads_for_row(t.logits.cols / 8), 2 * kWarp);
   const int64_t floats = 2 * round_up(t.logits.cols, threads * kPack);
-  const Tensor memory = Tensor::dense(c.scratch, std::min(t.draws.rows, kScratchFloats / floats), floats);
-  launch(c, sample_kernel, {.x = memory.rows, .threads = threads}, t.logits, t.logits.cols, t.draws,
-         t.draws.rows, t.seen, memory, t.tokens, t.log_probs);
+  const Tensor memory = Tensor::dense(c.scratch, std::min(t.params.rows, kScratchFloats / floats), floats);
+  launch(c, sample_kernel, {.x = memory.rows, .threads = threads}, t.logits, t.logits.cols, t.params,
+         t.params.rows, t.seen, memory, t.tokens, t.log_probs);
 }
 
 }  // namespace lathe::cuda
