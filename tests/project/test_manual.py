@@ -36,6 +36,8 @@ LOCAL_MPI = {
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_oob_tcp_if_include": "lo",
 }
+# The first line of a block that belongs in a source file.
+SOURCE_PATH = r"// (\S+\.(?:h|cpp))\n"
 # It changes the sources, so it comes last.
 PAGES = sorted(manual.pages(ROOT), key=lambda page: page == "docs/extending.md")
 
@@ -49,6 +51,20 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
                 faults.append(f"{page}: {path}#{anchor}")
     listed = {path for path, _ in manual.links((ROOT / "README.md").read_text())}
     assert faults + [f"README.md lacks {page}" for page in PAGES[1:] if page not in listed] == []
+
+
+def quotes(code, source):
+    return " ".join(code.split()) in " ".join(source.split())
+
+
+def test_quoted_sources_are_current():
+    quoted = [
+        (ROOT / placed[1], code[placed.end() :])
+        for page in PAGES
+        for _, code in manual.blocks((ROOT / page).read_text())
+        if (placed := re.match(SOURCE_PATH, code)) and (ROOT / placed[1]).exists()
+    ]
+    assert quoted and [file for file, code in quoted if not quotes(code, file.read_text())] == []
 
 
 class Reader:
@@ -103,7 +119,7 @@ class Reader:
         """A block under a path is that file if it is new, and otherwise quotes it."""
         file = self.clone / path
         if file.exists():
-            assert " ".join(code.split()) in " ".join(file.read_text().split()), f"{path} has changed"
+            assert quotes(code, file.read_text()), f"{path} has changed"
         else:
             file.write_text(code)
 
@@ -128,7 +144,7 @@ class Reader:
         joined = {"python": "", "cpp": "", "cmake": ""}
         with self.servers:
             for language, code in manual.blocks((self.clone / page).read_text()):
-                if placed := re.match(r"// (\S+\.(?:h|cpp))\n", code):
+                if placed := re.match(SOURCE_PATH, code):
                     self.source(placed[1], code[placed.end() :])
                 elif language in joined:
                     joined[language] += code
