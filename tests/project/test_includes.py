@@ -8,8 +8,9 @@ import pytest
 from program import ROOT
 
 # The design, highest first. A folder may include those after it.
-DESIGN = ["cli", "server", "api", "bench", "train", "generate", "models", "runtime", "graph", "backends"]
-DESIGN += ["ops", "dist", "data", "text", "formats", "core"]
+DESIGN = ["cli", "server", "api", "bench", "train", "generate", "export", "checkpoints", "adapters", "models"]
+DESIGN += ["runtime", "graph", "backends", "ops", "dist", "data", "chat", "text", "hub", "formats", "quant"]
+DESIGN += ["core"]
 
 
 @pytest.fixture

@@ -22,5 +22,6 @@ target_compile_options(emulated_cuda_tests PRIVATE -O0)
 set_target_properties(emulated_cuda_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_dependencies(tests emulated_cuda_tests)
 add_test(NAME emulated_cuda COMMAND emulated_cuda_tests --gtest_brief=1 --gtest_filter=*cuda*:Cuda*)
+set_tests_properties(emulated_cuda PROPERTIES COST 100)  # the longest, so it starts first
 # mold would take parts of lathe_cuda too, and then find their symbols defined twice.
 target_link_options(emulated_cuda_tests PRIVATE -fuse-ld=bfd)

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "backends/backend.h"
+#include "quant/blocks.h"
 
 namespace lathe::cuda {
 
@@ -73,7 +74,9 @@ class BumpAllocator {
 
 // Whether every row starts on a multiple of 16 bytes.
 inline bool has_aligned_rows(const Tensor& tensor) {
-  return (reinterpret_cast<uintptr_t>(tensor.data) | tensor.stride * size_of(tensor.dtype)) % 16 == 0;
+  // A quantized row is whole blocks, whose codes take a multiple of 16 bytes.
+  const int64_t row_bytes = is_quantized(tensor.dtype) ? 0 : tensor.stride * size_of(tensor.dtype);
+  return (reinterpret_cast<uintptr_t>(tensor.data) | row_bytes) % 16 == 0;
 }
 
 }  // namespace lathe::cuda
