@@ -4,8 +4,8 @@
 #include <cmath>
 #include <map>
 
-#include "generate/distributed.h"
 #include "generate/generator.h"
+#include "generate/jobs/distributed.h"
 #include "generate/scorer.h"
 #include "support/files.h"
 #include "support/models.h"

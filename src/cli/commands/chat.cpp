@@ -8,7 +8,7 @@
 #include "cli/flags/shared_flags.h"
 #include "core/error.h"
 #include "core/progress.h"
-#include "generate/chat_history.h"
+#include "generate/jobs/chat_history.h"
 
 namespace lathe::cli {
 

@@ -1,8 +1,8 @@
+#include "generate/jobs/generate.h"
 #include "checkpoints/load.h"
 #include "checkpoints/model_fields.h"
 #include "cli/command.h"
 #include "core/error.h"
-#include "generate/job.h"
 
 namespace lathe::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "generate/chat_history.h"
+#include "generate/jobs/chat_history.h"
 
 #include "core/error.h"
 #include "core/json.h"

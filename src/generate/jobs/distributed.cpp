@@ -1,4 +1,4 @@
-#include "generate/distributed.h"
+#include "generate/jobs/distributed.h"
 
 #include <atomic>
 #include <future>

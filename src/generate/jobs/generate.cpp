@@ -1,4 +1,4 @@
-#include "generate/job.h"
+#include "generate/jobs/generate.h"
 
 #include <algorithm>
 
@@ -7,8 +7,8 @@
 #include "core/progress.h"
 #include "data/examples/prompts.h"
 #include "data/readers/data_files.h"
-#include "generate/distributed.h"
 #include "generate/generator.h"
+#include "generate/jobs/distributed.h"
 #include "text/utf8.h"
 
 namespace lathe {
