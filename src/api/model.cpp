@@ -90,8 +90,8 @@ std::vector<Sample> Model::generate(const std::vector<Tokens>& prompts, const Sa
   if (samples.empty()) return samples;
 
   const SharedSession::Lock lock(*shared_, poll);
-  Generator& generator =
-      shared_->programs.generator(std::ssize(samples), longest + wanted.sampling.max_new_tokens - 1, wanted.batch);
+  Generator& generator = shared_->programs.generator(
+      std::ssize(samples), longest + wanted.sampling.max_new_tokens - 1, wanted.batch);
   try {
     for (int64_t index = 0; index < std::ssize(prompts); ++index) {
       request.prompt = prompts[index];

@@ -75,15 +75,16 @@ Trainer::Trainer(const std::string& model, const Training& training, const Hardw
   o.run.train.batch = kExamplesAtOnce;
   const InterruptionScope downloads(poll);
   std::optional<TrainPlan> plan;
-  state_->shared = std::make_shared<SharedSession>(hardware, o.run.train.seed, [&](const DeviceContext& device) {
-    lathe::Model loaded = load_model(model);
-    o.max_length = length_for(loaded, o.max_length, "max_length");
-    apply_prompt_style(loaded, o.prompt_style);
-    apply_method(loaded, o.method, o.lora, o.quantize);
-    plan = plan_training(loaded.graph(), device, o.run.train, o.max_length - 1, false);
-    require_fit(*plan, device);
-    return loaded;
-  });
+  state_->shared =
+      std::make_shared<SharedSession>(hardware, o.run.train.seed, [&](const DeviceContext& device) {
+        lathe::Model loaded = load_model(model);
+        o.max_length = length_for(loaded, o.max_length, "max_length");
+        apply_prompt_style(loaded, o.prompt_style);
+        apply_method(loaded, o.method, o.lora, o.quantize);
+        plan = plan_training(loaded.graph(), device, o.run.train, o.max_length - 1, false);
+        require_fit(*plan, device);
+        return loaded;
+      });
   state_->trainer.emplace(state_->shared->session, std::move(*plan), o.run.train);
 }
 
