@@ -276,13 +276,40 @@ def test_load_resumes_or_with_finetune_starts_again(pretrain, corpus, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("line", "dtype"), [("--bf16", "bf16"), ("--fp8-hybrid --bf16 --fp8-margin 0", "fp8")]
+    ("line", "dtype"),
+    [
+        ("--bf16", "bf16"),
+        ("--fp8-hybrid --bf16 --fp8-margin 0", "fp8"),
+        ("--bf16 --fp8-format hybrid", "fp8"),
+    ],
 )
 def test_precision_flags_choose_the_dtype(pretrain, line, dtype):
     theirs, ours, exact = (
         column(pretrain(f"--steps 2 {words}"), "loss") for words in (line, f"--dtype {dtype}", "")
     )
     assert theirs == ours != exact
+
+
+def test_the_llama_examples_switches_are_named_and_change_nothing(pretrain):
+    plain = column(pretrain("--steps 2"), "loss")
+    noted = "--grad-reduce-in-bf16 --manual-gc --no-create-attention-mask-in-dataloader --fp8-param-gather"
+    rest = "--calculate-per-token-loss --profile --profile-step-start 4 --profile-step-end 6"
+    assert column(pretrain(f"--steps 2 {noted} {rest}"), "loss") == plain
+    assert [flag for flag in noted.split() if flag not in pretrain.log] == []
+    assert "--profile is ignored" in pretrain.log and "--trace" in pretrain.log
+
+
+@pytest.mark.parametrize(
+    ("line", "remedy"),
+    [
+        ("--mock-data", "lathe bench pretrain"),
+        ("--fp8-format e4m3", "hybrid"),
+        ("--decoupled-lr 5e-4", "one"),
+    ],
+)
+def test_the_rest_of_that_example_is_refused_by_name(tmp_path, line, remedy):
+    message = refusal("pretrain", *line.split(), save=tmp_path)
+    assert line in message and remedy in message and "unknown" not in message
 
 
 def test_load_starts_without_a_folder_but_refuses_megatrons_own(pretrain, corpus, tmp_path):

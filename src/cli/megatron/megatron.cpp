@@ -50,7 +50,7 @@ void MegatronLaunch::choose_precision() {
   if (theirs_.has("--fp16") && theirs_.has("--bf16")) fail_input("--fp16 and --bf16 disagree. Keep one.");
   // With FP8, the other two only say what the rest is held in.
   for (const auto& [flag, type] :
-       {std::pair{"--fp8-hybrid", "fp8"}, {"--fp16", "fp16"}, {"--bf16", "bf16"}}) {
+       {std::pair{"--fp8-hybrid", "fp8"}, {"--fp8-format", "fp8"}, {"--fp16", "fp16"}, {"--bf16", "bf16"}}) {
     if (theirs_.has(flag)) return flags_.forward(flag, "--dtype", {type});
   }
 }

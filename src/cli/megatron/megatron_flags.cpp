@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "core/error.h"
+#include "core/progress.h"
 
 namespace lathe::cli {
 namespace {
@@ -89,7 +90,7 @@ constexpr const char* kValuesForCaller =
     "--merge-file --data-file-list --data-args-path --deepspeed-config";
 constexpr const char* kSwitchesForCaller =
     "--group-query-attention --no-bias-gelu-fusion --fp16 --bf16 --fp8-hybrid --finetune --no-load-optim "
-    "--eod-mask-loss";
+    "--eod-mask-loss --calculate-per-token-loss";  // the last is what Lathe always does
 
 constexpr const char* kSteeringValues =
     "--checkpoint-num-layers --recompute-method --recompute-num-layers --distributed-backend "
@@ -97,7 +98,8 @@ constexpr const char* kSteeringValues =
     "--timing-log-level --timing-log-option --tensorboard-log-interval --tensorboard-queue-size --local-rank "
     "--DDP-impl --transformer-impl --attention-backend --ckpt-format --remote-device --sgd-momentum "
     "--zero-reduce-bucket-size --zero-allgather-bucket-size --empty-unused-memory-level --wandb-project "
-    "--wandb-exp-name --wandb-save-dir";
+    "--wandb-exp-name --wandb-save-dir --manual-gc-interval --tiktoken-pattern --profile-step-start "
+    "--profile-step-end";
 constexpr const char* kSteeringSwitches =
     "--use-flash-attn --use-flash-attn-v1 --use-flash-attn-v2 --use-flash-attn-triton "
     "--use-flash-attn-builder "
@@ -115,7 +117,20 @@ constexpr const char* kSteeringSwitches =
     "--log-progress "
     "--log-params-norm --log-num-zeros-in-grad --log-timers-to-tensorboard --log-batch-size-to-tensorboard "
     "--log-optimizer-states-to-tensorboard --log-validation-ppl-to-tensorboard --log-memory-to-tensorboard "
-    "--log-world-size-to-tensorboard --no-log-loss-scale-to-tensorboard --no-log-learnig-rate-to-tensorboard";
+    "--log-world-size-to-tensorboard --no-log-loss-scale-to-tensorboard --no-log-learnig-rate-to-tensorboard "
+    "--manual-gc --no-manual-gc-eval --no-create-attention-mask-in-dataloader --fp8-param-gather";
+
+// Switches that Lathe does not follow, though the run still learns what it would have. Each gets a note.
+struct Remark {
+  const char* name;
+  const char* text;
+};
+
+constexpr Remark kRemarks[] = {
+    {"--grad-reduce-in-bf16",
+     "Lathe sums gradients over ranks in f32, which is more exact and sends twice the bytes"},
+    {"--profile", "for a profile of every op, pass --trace FILE"},
+};
 
 // Flags of which Lathe can do only some values, or none.
 struct Limit {
@@ -126,10 +141,11 @@ struct Limit {
 
 constexpr const char* kOnlyData =
     "Lathe splits work by data alone. Set it to 1, and use --zero 3 if the model does not fit.";
-constexpr const char* kFreshScales = "Lathe takes each FP8 scale from the tensor in hand. Leave it out.";
+constexpr const char* kFreshScales = "Lathe takes each FP8 scale from the current tensor. Leave it out.";
 constexpr const char* kOneSequence =
     "a sample is one sequence in Lathe, across the ends of documents. Leave it out.";
 constexpr const char* kNoSuchPart = "Lathe's models have no such part. Leave it out.";
+constexpr const char* kOneRate = "Lathe has one learning rate for all parameters. Leave it out.";
 constexpr const char* kSteadyDecay = "Lathe's weight decay is constant. Use --weight-decay.";
 
 constexpr Limit kLimits[] = {
@@ -149,7 +165,13 @@ constexpr Limit kLimits[] = {
     {"--fp8-margin", "0", kFreshScales},
     {"--fp8-amax-history-len", "1", kFreshScales},
     {"--fp8-amax-compute-algo", "most_recent", kFreshScales},
+    {"--fp8-format", "hybrid", "Lathe has one FP8 recipe. Give hybrid."},
     {"--fp8-e4m3", nullptr, "Lathe has one FP8 recipe. Use --fp8-hybrid."},
+    {"--mock-data", nullptr,
+     "Lathe trains on real data only. Give --data-path, or time a model on random tokens with 'lathe bench "
+     "pretrain'."},
+    {"--decoupled-lr", "", kOneRate},
+    {"--decoupled-min-lr", "", kOneRate},
     {"--reset-attention-mask", nullptr, kOneSequence},
     {"--reset-position-ids", nullptr, kOneSequence},
     {"--add-qkv-bias", nullptr, "the linear layers of a new model all have biases, or none. Use --biases."},
@@ -190,6 +212,7 @@ MegatronFlags::MegatronFlags(Flags& flags, std::vector<std::string>& arguments) 
   for (const Spelling& flag : kLists) {
     flags.add_list(flag.theirs, &lists_[flag.theirs], "", "");
   }
+  for (const Remark& remark : kRemarks) add(remark.name, false);
   for (const Limit& limit : kLimits) add(limit.name, limit.accepted != nullptr);
   for (const char* names : {kValuesForCaller, kSteeringValues, kSwitchesForCaller, kSteeringSwitches}) {
     for (const std::string& name : words_in(names))
@@ -223,6 +246,9 @@ std::vector<std::string> MegatronFlags::translate() {
   forward(kChoices, [&](const Spelling& flag) { return Words{our_word(value(flag.theirs))}; });
   forward(kLists, [&](const Spelling& flag) { return lists_.at(flag.theirs); });
   forward(kSwitches, [](const Spelling& flag) { return Words{flag.word}; });
+  for (const Remark& remark : kRemarks) {
+    if (has(remark.name)) note(fmt::format("{} is ignored: {}", remark.name, remark.text));
+  }
   Words ignored;
   for (const char* names : {kSteeringValues, kSteeringSwitches}) {
     for (const std::string& name : words_in(names)) {
