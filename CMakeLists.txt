@@ -12,13 +12,13 @@ include(cmake/Cuda.cmake OPTIONAL)
 
 # Lowest first: a folder includes only from those before it.
 foreach(folder core quant formats hub text chat data dist ops backends graph runtime models adapters checkpoints
-               export generate train bench api server cli)
+               export generate train bench check api server cli)
   add_subdirectory(src/${folder})
 endforeach()
 
 # These spend their time in the folders below them, and take half as long again to compile at -O2.
-foreach(target lathe lathe_adapters lathe_api lathe_bench lathe_checkpoints lathe_export lathe_hub lathe_models
-               lathe_server lathe_train)
+foreach(target lathe lathe_adapters lathe_api lathe_bench lathe_check lathe_checkpoints lathe_export lathe_hub
+               lathe_models lathe_server lathe_train)
   target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
 endforeach()
 

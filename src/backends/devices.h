@@ -21,6 +21,17 @@ std::vector<std::string> list_gpus();
 std::unique_ptr<Backend> open_backend(const std::string& device, ThreadPool& threads,
                                       bool deterministic = false);
 
+// The versions of CUDA, its driver and cuDNN, in words.
+std::string cuda_versions();
+
+// An optimisation that an environment variable turns off.
+struct FastPath {
+  std::string name, variable, value;
+};
+
+// Those that `backend` uses, in the order in which to try turning them off.
+std::vector<FastPath> fast_paths_of(const Backend& backend);
+
 // A GPU is current for one thread only, and other libraries change it. While this lives, the calling thread
 // may use `backend`.
 class DeviceScope {

@@ -28,6 +28,7 @@ class Invocation {
   // Adds the flags of every command, and parses and checks them all. False if help was printed instead.
   // `translate` may set flags before they are checked.
   bool parse(const std::function<void()>& translate = {});
+  const DeviceOptions& device_options() const { return options_; }
   // Opened on first use.
   DeviceContext& device();
   void write_trace();

@@ -34,7 +34,7 @@ constexpr Command kCommands[] = {
      "lathe explain --shape llama-7b --for train"},
     {"bench", bench, "Time a workload on random weights",
      "lathe bench finetune --shape llama-135m --batch 16"},
-    {"info", info, "Show the version, backends and devices", "lathe info --json"},
+    {"info", info, "Show the version, backends and devices, and check that they work", "lathe info --check"},
     {"completion", completion, "Print a script that completes commands and flags in a shell",
      "lathe completion bash > lathe.bash"},
 };

@@ -8,9 +8,9 @@ import pytest
 from program import ROOT
 
 # The design, highest first. A folder may include those after it.
-DESIGN = ["cli", "server", "api", "bench", "train", "generate", "export", "checkpoints", "adapters", "models"]
-DESIGN += ["runtime", "graph", "backends", "ops", "dist", "data", "chat", "text", "hub", "formats", "quant"]
-DESIGN += ["core"]
+DESIGN = ["cli", "server", "api", "check", "bench", "train", "generate", "export", "checkpoints", "adapters"]
+DESIGN += ["models", "runtime", "graph", "backends", "ops", "dist", "data", "chat", "text", "hub", "formats"]
+DESIGN += ["quant", "core"]
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@
 #include "ops/nn/linear.h"
 #include "runtime/memory_plan.h"
 #include "runtime/session.h"
-#include "runtime/watched_backend.h"
 #include "support/models.h"
+#include "support/watched_backend.h"
 
 namespace lathe {
 namespace {

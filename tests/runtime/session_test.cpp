@@ -10,8 +10,8 @@
 #include "lathe/error.h"
 #include "runtime/cache/kv_cache.h"
 #include "runtime/memory_plan.h"
-#include "runtime/watched_backend.h"
 #include "support/models.h"
+#include "support/watched_backend.h"
 
 namespace lathe {
 namespace {

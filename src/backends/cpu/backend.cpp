@@ -19,6 +19,8 @@ class CpuBackend final : public HostBackend {
     if (provider == MatmulProvider::onednn) context_.library = open_onednn(simd, threads.size());
   }
 
+  bool has_library() const { return context_.library != nullptr; }
+
   std::string name() const override { return "cpu"; }
 
   std::string description() const override {
@@ -103,6 +105,11 @@ MatmulProvider fastest_provider(const VectorKernels& simd) {
 std::unique_ptr<Backend> open(ThreadPool& threads, const VectorKernels& simd, MatmulProvider provider) {
   return std::make_unique<CpuBackend>(
       threads, simd, provider == MatmulProvider::fastest ? fastest_provider(simd) : provider);
+}
+
+bool uses_onednn(const Backend& backend) {
+  const auto* cpu = dynamic_cast<const CpuBackend*>(&backend);
+  return cpu && cpu->has_library();
 }
 
 }  // namespace lathe::cpu

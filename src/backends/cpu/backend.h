@@ -26,4 +26,6 @@ enum class MatmulProvider : uint8_t {
 std::unique_ptr<Backend> open(ThreadPool& threads, const VectorKernels& simd,
                               MatmulProvider provider = MatmulProvider::fastest);
 
+bool uses_onednn(const Backend& backend);
+
 }  // namespace lathe::cpu

@@ -11,6 +11,10 @@ bool may_have_gpu() { return false; }
 
 std::vector<std::string> list_devices() { return {}; }
 
+std::string versions() { return "not built"; }
+
+std::vector<std::string> fast_path_names() { return {}; }
+
 int switch_gpu(std::optional<int>) noexcept { return 0; }
 
 std::unique_ptr<Backend> open(bool) {

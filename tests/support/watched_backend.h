@@ -13,7 +13,7 @@ namespace lathe {
 
 // The CPU's kernels, presented as an accelerator's. It counts allocations and waits, which a step must avoid.
 // Like a CUDA graph, a recording keeps the addresses that it was made with.
-class WatchedBackend final : public HostBackend {
+class WatchedBackend : public HostBackend {
  public:
   explicit WatchedBackend(Backend& inner) : inner_(inner) {}
 

@@ -1,0 +1,2 @@
+lathe_module(check lathe_train lathe_generate)
+lathe_tests(check lathe_check)
