@@ -1,1 +1,2 @@
 lathe_module(checkpoints lathe_adapters lathe_hub)
+lathe_tests(checkpoints lathe_checkpoints)

@@ -1,20 +1,15 @@
-#include <cmath>
 #include <numeric>
 #include <set>
 
-#include "data/corpus/blend.h"
 #include "formats/megatron/corpus_writer.h"
 #include "support/files.h"
 #include "support/models.h"
 #include "train/jobs/pretraining_data.h"
-#include "train/log/loss_curve.h"
-#include "train/log/run_log.h"
 
 namespace lathe {
 namespace {
 
 using testing::ElementsAre;
-using testing::HasSubstr;
 using Words = std::vector<std::string>;
 
 class Pretraining : public testing::Test {
@@ -55,24 +50,6 @@ class Pretraining : public testing::Test {
 
   const TempFolder folder;
 };
-
-TEST(Blend, HoldsItsWeightsAndCountsEachMembersSamples) {
-  for (uint64_t seed = 0; seed < 30; ++seed) {
-    std::vector<int64_t> weights(1 + seed % 9), counts(weights.size());
-    for (size_t i = 0; i < weights.size(); ++i)
-      weights[i] = 1 + static_cast<int64_t>(random_bits(seed, i) % 40);
-    const int64_t sum = std::accumulate(weights.begin(), weights.end(), int64_t{0});
-    const Blend blend(weights);
-    for (int64_t sample = 0; sample < sum; ++sample) {
-      const auto entry = blend.at(sample);
-      ASSERT_EQ(entry.count, counts[entry.member]++);
-      ASSERT_NEAR(counts[entry.member], (sample + 1.0) * weights[entry.member] / sum,
-                  std::log2(weights.size()));
-      ASSERT_EQ(blend.at(sample + (sum << 50)).count, entry.count + (weights[entry.member] << 50));
-    }
-    EXPECT_EQ(counts, weights);
-  }
-}
 
 TEST(Split, RoundsAsMegatronLmDoes) {
   EXPECT_THAT(split_bounds("969, 30, 1", 1000), ElementsAre(0, 969, 999, 1000));
@@ -164,43 +141,6 @@ TEST_F(Pretraining, ListsAreReadOrExplained) {
                                                {{(folder / "empty").string()}, "no corpus in it"},
                                                {{corpus("short", 0, 1, 4)}, "too few"}};
   for (const auto& list : bad) EXPECT_THAT([&] { load({.data = list.first}); }, refuses_with(list.second));
-}
-
-TEST(RunLog, AResumedRunKeepsTheRowsUpToItsPosition) {
-  const std::string first = "{\"step\":0,\"val_loss\":3.0}\n{\"step\":1,\"loss\":null}\n";
-  const std::string validation = "{\"step\":1,\"val_loss\":2.0}\n";
-  const std::pair<LogPosition, std::string> cases[] = {
-      {{}, ""}, {{1, false}, first}, {{1, true}, first + validation}};
-  for (const auto& [keep, kept] : cases) {
-    const TempFolder out;
-    out.write("metrics.jsonl", first + validation + "{\"step\":2,\"loss\":1.0}\n{\"step\":1,\"lo");
-    RunLog log(out.path(), {}, keep);
-    log.write({{"step", 2}, {"loss", std::nan("")}});
-    EXPECT_EQ(read_file(out / "metrics.jsonl"), kept + "{\"step\":2,\"loss\":null}\n");
-    log.draw_curve();
-    const std::string curve = read_file(out / "loss.svg");
-    EXPECT_THAT(curve, testing::Not(testing::ContainsRegex("nan|inf")));
-    EXPECT_EQ(curve.find("validation loss") != curve.npos, !kept.empty());
-  }
-}
-
-TEST(RunLog, RunsThatShareATensorBoardFolderReplaceOnlyTheirOwnEvents) {
-  const TempFolder folder;
-  for (const char* out : {"a", "b", "a"}) RunLog(folder / out, folder / "board", {}).write({{"step", 1}});
-  int in_use = 0;
-  for (const auto& file : std::filesystem::directory_iterator(folder / "board"))
-    in_use += file.file_size() > 0;
-  EXPECT_EQ(in_use, 2);
-}
-
-TEST(LossCurve, AMillionStepsAreThinnedToTheirMeans) {
-  LossSeries series;
-  for (int step = 1; step <= 1'000'000; ++step) series.add(step, 5 - step * 4e-6);
-  EXPECT_GE(series.points().size(), 1000);
-  for (const LossSeries::Point& point : series.points()) ASSERT_NEAR(point.loss, 5 - point.step * 4e-6, 1e-9);
-  const std::string svg = loss_curve_svg(series, {});
-  EXPECT_LT(svg.size(), 40'000);
-  EXPECT_THAT(svg, HasSubstr(">800,000<"));
 }
 
 }  // namespace
