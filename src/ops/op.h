@@ -24,44 +24,55 @@ struct OpType {
 };
 
 // Each of these members of an op's struct is optional:
-//   kIsCheap            true if backward had better compute the op again than keep its results
+//   kIsCheap            true if recomputing the op in the backward pass is better than saving its results
 //   name()              replaces kName where it depends on the attributes
 //   attention_flops()   FLOPs for each pair of positions in a sequence. Those of weights are counted anyway
 //   compute_dtype       the precision pass sets it, or `forward.compute_dtype` in a backward op
 //   disable_dropout()   called outside training
 template <class Kind>
-inline constexpr OpType kOpType{Kind::kName, kOperandInfo<Kind>, requires {requires Kind::kIsCheap;
-}  // namespace lathe
-, [](const void* op) -> void* { return new Kind(*static_cast<const Kind*>(op)); },
-    [](void* op) { delete static_cast<Kind*>(op); },
-    []([[maybe_unused]] const void* op) -> std::string_view {
-      if constexpr (requires(Kind kind) { kind.name(); }) return static_cast<const Kind*>(op)->name();
-      return Kind::kName;
-    },
-    []([[maybe_unused]] const void* op) -> int64_t {
-      if constexpr (requires(Kind kind) { kind.attention_flops(); })
-        return static_cast<const Kind*>(op)->attention_flops();
-      return 0;
-    },
-    []([[maybe_unused]] void* op, [[maybe_unused]] DType dtype) {
-      if constexpr (requires(Kind kind) { kind.compute_dtype; })
-        static_cast<Kind*>(op)->compute_dtype = dtype;
-      if constexpr (requires(Kind kind) { kind.forward.compute_dtype; })
-        static_cast<Kind*>(op)->forward.compute_dtype = dtype;
-    },
-    []([[maybe_unused]] void* op) {
-      if constexpr (requires(Kind kind) { kind.disable_dropout(); })
-        static_cast<Kind*>(op)->disable_dropout();
-    }
-}
-;
+struct OpMembers {
+  static constexpr bool is_cheap() {
+    if constexpr (requires { Kind::kIsCheap; }) return Kind::kIsCheap;
+    return false;
+  }
+  static void* clone(const void* op) { return new Kind(*static_cast<const Kind*>(op)); }
+  static void destroy(void* op) { delete static_cast<Kind*>(op); }
+  static std::string_view name([[maybe_unused]] const void* op) {
+    if constexpr (requires(Kind kind) { kind.name(); }) return static_cast<const Kind*>(op)->name();
+    return Kind::kName;
+  }
+  static int64_t attention_flops([[maybe_unused]] const void* op) {
+    if constexpr (requires(Kind kind) { kind.attention_flops(); })
+      return static_cast<const Kind*>(op)->attention_flops();
+    return 0;
+  }
+  static void set_compute_dtype([[maybe_unused]] void* op, [[maybe_unused]] DType dtype) {
+    if constexpr (requires(Kind kind) { kind.compute_dtype; }) static_cast<Kind*>(op)->compute_dtype = dtype;
+    if constexpr (requires(Kind kind) { kind.forward.compute_dtype; })
+      static_cast<Kind*>(op)->forward.compute_dtype = dtype;
+  }
+  static void disable_dropout([[maybe_unused]] void* op) {
+    if constexpr (requires(Kind kind) { kind.disable_dropout(); }) static_cast<Kind*>(op)->disable_dropout();
+  }
+};
 
-// Holds an op of any kind by value. It is no variant, so that code compiles only the kinds that it names.
+template <class Kind>
+inline constexpr OpType kOpType{.kind_name = Kind::kName,
+                                .operands = kOperandInfo<Kind>,
+                                .is_cheap = OpMembers<Kind>::is_cheap(),
+                                .clone = OpMembers<Kind>::clone,
+                                .destroy = OpMembers<Kind>::destroy,
+                                .name = OpMembers<Kind>::name,
+                                .attention_flops = OpMembers<Kind>::attention_flops,
+                                .set_compute_dtype = OpMembers<Kind>::set_compute_dtype,
+                                .disable_dropout = OpMembers<Kind>::disable_dropout};
+
+// Holds an op of any kind by value. It is not a std::variant, so that code compiles only the kinds that it
+// names.
 class Op {
  public:
   Op() = default;
-  template <class Kind>
-  requires requires { Kind::kName; }
+  template <class Kind, class = decltype(Kind::kName)>
   Op(const Kind& op) : type_(&kOpType<Kind>), op_(new Kind(op)) {}
 
   Op(const Op& other);
