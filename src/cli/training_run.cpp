@@ -1,6 +1,6 @@
 #include "cli/training_run.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <csignal>
 #include <mutex>

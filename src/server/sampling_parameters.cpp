@@ -1,6 +1,7 @@
 #include "server/sampling_parameters.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

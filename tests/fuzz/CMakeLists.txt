@@ -23,7 +23,7 @@ foreach(folder core core/containers formats formats/megatron formats/torch text 
 endforeach()
 
 target_include_directories(fuzz PRIVATE ${root}/include ${root}/src ${root}/tests)
-target_precompile_headers(fuzz PRIVATE <fmt/core.h> <nlohmann/json.hpp>)
+target_precompile_headers(fuzz PRIVATE <fmt/format.h> <nlohmann/json.hpp>)
 # The assertions guard mapped files, where ASan sees nothing.
 target_compile_definitions(fuzz PRIVATE _GLIBCXX_ASSERTIONS FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
                            LATHE_TESTS_FOLDER="${root}/tests")

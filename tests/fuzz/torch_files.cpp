@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "core/little_endian.h"
 #include "formats/torch/torch_file.h"

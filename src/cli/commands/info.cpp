@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "backends/cpu/backend.h"
 #include "backends/devices.h"

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "checkpoints/load.h"
 #include "cli/command.h"

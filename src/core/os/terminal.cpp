@@ -1,6 +1,6 @@
 #include "core/os/terminal.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdint>
 
