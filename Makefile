@@ -34,6 +34,7 @@ install: configure ## Install the program, the C++ library and the manual [PREFI
 
 deb: configure ## Pack the same as build/lathe_VERSION_ARCH.deb
 	scripts/install-packages deb
+	cmake -S . -B $(BUILD) -DLATHE_LOCAL_GPU=OFF
 	cmake --build $(BUILD) --target installed_files
 	cd $(BUILD) && cpack
 
@@ -63,7 +64,7 @@ tsan: configure ## Run the thread pool, the loader and the server under ThreadSa
 FUZZ_BUILD = $(BUILD)/fuzz$(if $(SECONDS),-long)
 fuzz: all ## Fuzz each parser under ASan and UBSan, briefly or for a time [SECONDS=600]
 	scripts/install-packages fuzz
-	cmake -S tests/fuzz -B $(FUZZ_BUILD) -G Ninja -DCMAKE_CXX_COMPILER=clang++-14 \
+	cmake -S tests/fuzz -B $(FUZZ_BUILD) -G Ninja -DCMAKE_CXX_COMPILER=clang++ \
 	  -DCMAKE_CXX_FLAGS=$(if $(SECONDS),-O1,-O0) -DLATHE_BUILD="$(abspath $(BUILD))"
 	cmake --build $(FUZZ_BUILD)
 	tests/fuzz/run $(FUZZ_BUILD)/fuzz $(SECONDS)
@@ -104,7 +105,6 @@ lint: configure ## Check formatting, lints, types and the order of includes
 	"$(PYTHON)" scripts/lint.py --build $(BUILD)
 
 format: ## Format all C++, CUDA and Python
-	scripts/install-packages lint
 	scripts/install-python lint
 	"$(PYTHON)" scripts/lint.py --format
 

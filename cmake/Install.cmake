@@ -9,7 +9,10 @@ file(RELATIVE_PATH to_module ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_L
 # empty entry, which means the current folder.
 set_target_properties(lathe PROPERTIES INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/${to_module}")
 install(TARGETS lathe)
-install(TARGETS lathe_http DESTINATION ${module_folder})
+if(TARGET lathe_http)
+  set(http_module lathe_http)
+  install(TARGETS lathe_http DESTINATION ${module_folder})
+endif()
 
 # liblathe.so holds all that the public headers need, so its users link none of our dependencies. The static
 # libraries hide every symbol, so the sources that define the interface are compiled again.
@@ -28,7 +31,7 @@ set_target_properties(lathe_shared PROPERTIES
   OUTPUT_NAME lathe EXPORT_NAME api LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/shared
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
   CXX_VISIBILITY_PRESET default VISIBILITY_INLINES_HIDDEN ON LINK_DEPENDS ${exports} EXPORT_COMPILE_COMMANDS OFF)
-set_target_properties(lathe lathe_http lathe_shared PROPERTIES
+set_target_properties(lathe ${http_module} lathe_shared PROPERTIES
   BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS lathe_shared EXPORT Lathe)
 install(DIRECTORY include/lathe TYPE INCLUDE)

@@ -23,7 +23,9 @@ def passes(*command: str | Path) -> bool:
 
 
 def clang_format(*flags: str) -> bool:
-    return passes("clang-format-14", *flags, *sources("examples", "include", "python", "src", "tests"))
+    return passes(
+        tidy.clang_tool("clang-format"), *flags, *sources("examples", "include", "python", "src", "tests")
+    )
 
 
 def python_tool(*words: str) -> bool:

@@ -11,6 +11,7 @@ import re
 import shlex
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -33,6 +34,22 @@ class Batch:
     flags: list[str]
     files: list[Path] = field(default_factory=list)
     private_names: set[str] = field(default_factory=set)
+
+
+def clang_tool(name: str) -> Path:
+    """The program inside its pinned wheel. The wheel's own launcher needs an old setuptools."""
+    program = Path(sysconfig.get_path("platlib"), name.replace("-", "_"), "data/bin", name)
+    if not program.exists():
+        sys.exit(
+            f"{sys.executable} has no {name}. `make lint` installs it, and runs this with the right Python."
+        )
+    return program
+
+
+def library_flags() -> list[str]:
+    """Clang 14 would take the newest standard library's headers, and it cannot read those of GCC 14."""
+    folders = [*Path("/usr/include").glob("c++/12"), *Path("/usr/include").glob("*-linux-gnu/c++/12")]
+    return ["-nostdinc++", *(f"-isystem{folder}" for folder in folders)] if folders else []
 
 
 def private_names(file: Path) -> set[str]:
@@ -76,7 +93,8 @@ def is_clean(files: list[Path], flags: list[str]) -> bool:
     with tempfile.NamedTemporaryFile("w", suffix=".cpp") as joined:
         joined.writelines(f'#include "{file}"  // NOLINT(bugprone-suspicious-include)\n' for file in files)
         joined.flush()
-        command = ["clang-tidy-14", "--quiet", f"--config-file={CONFIG}", joined.name, "--", *flags]
+        command = [str(clang_tool("clang-tidy")), "--quiet", f"--config-file={CONFIG}", joined.name]
+        command += ["--", *flags, *library_flags()]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
     if len(files) > 1 and "[clang-diagnostic-error]" in done.stdout:
         # Two files may clash in a way that their names did not show.

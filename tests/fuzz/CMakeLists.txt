@@ -35,8 +35,8 @@ target_link_options(fuzz PRIVATE ${sanitizers})
 
 file(GLOB libraries ${LATHE_BUILD}/src/*/*.a ${LATHE_BUILD}/src/backends/*/*.a)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(system REQUIRED IMPORTED_TARGET fmt libpcre2-8 libutf8proc libxxhash libzstd nettle sentencepiece
-                  yaml-cpp zlib)
+pkg_check_modules(system REQUIRED IMPORTED_TARGET fmt libpcre2-8 libutf8proc libxxhash libzstd nettle yaml-cpp
+                  zlib)
 find_package(MPI QUIET COMPONENTS CXX)
 target_link_libraries(fuzz PRIVATE -Wl,--start-group ${libraries} -Wl,--end-group PkgConfig::system csv
-                      ${MPI_CXX_LIBRARIES})
+                      sentencepiece ${MPI_CXX_LIBRARIES})

@@ -17,7 +17,7 @@ add_library(tsan_objects OBJECT)
 lathe_add_sources(tsan_objects ${sources})
 target_link_libraries(tsan_objects PUBLIC lathe_server)
 
-pkg_check_modules(httplib REQUIRED IMPORTED_TARGET cpp-httplib)
+pkg_check_modules(httplib REQUIRED QUIET IMPORTED_TARGET cpp-httplib)
 add_library(tsan_http MODULE ${PROJECT_SOURCE_DIR}/src/server/httplib/listener.cpp)
 target_include_directories(tsan_http PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(tsan_http PRIVATE $<TARGET_PROPERTY:lathe_http,COMPILE_DEFINITIONS>)

@@ -5,9 +5,7 @@ endif()
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER host_sources EXCLUDE REGEX "absent.cpp$|/vendor/[^/]*$")
-find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATH_SUFFIXES include)
-if(NOT NCCL_INCLUDE_DIR)
-  message(STATUS "Building without NCCL, so training takes one GPU only. Install it, or set NCCL_INCLUDE_DIR.")
+if(NOT LATHE_NCCL)
   list(TRANSFORM host_sources REPLACE "/communicator.cpp$" "/communicator_absent.cpp")
 endif()
 
@@ -29,12 +27,12 @@ target_link_libraries(lathe_cuda PRIVATE lathe_cuda_host CUDA::cudart_static)
 set_property(SOURCE vendor/library.cpp PROPERTY COMPILE_DEFINITIONS LATHE_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
 target_link_libraries(lathe_backends PRIVATE lathe_cuda)
 
-if(NCCL_INCLUDE_DIR)
+if(LATHE_NCCL)
   target_include_directories(lathe_cuda_host SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
   target_sources(lathe_cuda PRIVATE vendor/nccl.cpp)
 endif()
 
-if(CUDNN_INCLUDE_DIR AND CUDNN_FRONTEND_INCLUDE_DIR)
+if(LATHE_CUDNN)
   target_sources(lathe_cuda PRIVATE vendor/cudnn.cpp vendor/cudnn_plan.cpp)
   target_include_directories(lathe_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
   # It spends its time inside cuDNN. -O0 would build faster, but the linker keeps the first copy of each inline

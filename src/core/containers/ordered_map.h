@@ -46,6 +46,9 @@ class OrderedMap {
   const_iterator find(std::string_view key) const { return begin() + position_of(key); }
   size_t count(std::string_view key) const { return find(key) != end(); }
 
+  // Version 3.10 of the JSON library looks keys up with this, and catches std::out_of_range.
+  T& at(std::string_view key) { return entries_.at(position_of(key)).second; }
+
   // Does nothing if the key is there already.
   std::pair<iterator, bool> emplace(Key key, T value) {
     if (const auto found = find(key); found != end()) return {found, false};

@@ -13,7 +13,7 @@ set_property(SOURCE ${kernels} PROPERTY COMPILE_OPTIONS -O1 -Wno-unknown-pragmas
                                         -fsanitize-undefined-trap-on-error)
 
 add_executable(emulated_cuda_tests EXCLUDE_FROM_ALL host_test.cpp)
-if(NCCL_INCLUDE_DIR)
+if(LATHE_NCCL)
   target_sources(lathe_emulated_cuda PRIVATE nccl.cpp)
   target_sources(emulated_cuda_tests PRIVATE ranks_test.cpp)
 endif()

@@ -1,5 +1,6 @@
 #include "backends/cpu/matmul/onednn.h"
 
+#include <fmt/format.h>
 #include <oneapi/dnnl/dnnl.h>
 
 #include <array>
@@ -16,7 +17,7 @@ namespace {
 
 // Opened on demand: linking its 40 MB would slow every start, on machines that never use it too.
 const SharedLibrary& onednn() {
-  static const SharedLibrary library({"libdnnl.so.2"});
+  static const SharedLibrary library({fmt::format("libdnnl.so.{}", DNNL_VERSION_MAJOR)});
   return library;
 }
 
@@ -36,6 +37,49 @@ Owned<T> make(Create create, dnnl_status_t (*destroy)(T*), Args... args) {
   check(create(&made, args...));
   return {made, destroy};
 }
+
+// The two major versions describe a matrix and a matmul differently. describe_matmul() gives null if oneDNN
+// has no code for it.
+#if DNNL_VERSION_MAJOR == 2
+
+using MatrixDescriptor = std::unique_ptr<dnnl_memory_desc_t>;
+
+MatrixDescriptor describe_matrix(const dnnl_dims_t size, dnnl_data_type_t type, dnnl_format_tag_t layout) {
+  MatrixDescriptor matrix = std::make_unique<dnnl_memory_desc_t>();
+  check(LATHE_DNNL(dnnl_memory_desc_init_by_tag)(matrix.get(), 2, size, type, layout));
+  return matrix;
+}
+
+dnnl_primitive_desc_t describe_matmul(dnnl_engine_t engine, const MatrixDescriptor& a,
+                                      const MatrixDescriptor& b, const MatrixDescriptor& c,
+                                      dnnl_primitive_attr_t attributes) {
+  dnnl_matmul_desc_t matmul;
+  check(LATHE_DNNL(dnnl_matmul_desc_init)(&matmul, a.get(), b.get(), nullptr, c.get()));
+  dnnl_primitive_desc_t found = nullptr;
+  const dnnl_status_t status =
+      LATHE_DNNL(dnnl_primitive_desc_create)(&found, &matmul, attributes, engine, nullptr);
+  return status == dnnl_success ? found : nullptr;
+}
+
+#else
+
+using MatrixDescriptor = Owned<dnnl_memory_desc>;
+
+MatrixDescriptor describe_matrix(const dnnl_dims_t size, dnnl_data_type_t type, dnnl_format_tag_t layout) {
+  return make(LATHE_DNNL(dnnl_memory_desc_create_with_tag), LATHE_DNNL(dnnl_memory_desc_destroy), 2, size,
+              type, layout);
+}
+
+dnnl_primitive_desc_t describe_matmul(dnnl_engine_t engine, const MatrixDescriptor& a,
+                                      const MatrixDescriptor& b, const MatrixDescriptor& c,
+                                      dnnl_primitive_attr_t attributes) {
+  dnnl_primitive_desc_t found = nullptr;
+  const dnnl_status_t status = LATHE_DNNL(dnnl_matmul_primitive_desc_create)(&found, engine, a.get(), b.get(),
+                                                                             nullptr, c.get(), attributes);
+  return status == dnnl_success ? found : nullptr;
+}
+
+#endif
 
 // Our pool does the threading, so OpenMP must not start threads of its own inside a task.
 class SingleThreaded {
@@ -67,22 +111,17 @@ class Primitive {
   Primitive(dnnl_engine_t engine, const MatmulArgs& p, int64_t rows, int64_t panel_width) {
     const bool bf16 = p.format == PanelFormat::bf16_dot;
     const dnnl_data_type_t type = bf16 ? dnnl_bf16 : dnnl_f32;
-    dnnl_memory_desc_t a, b, c;
     const dnnl_dims_t a_size{rows, p.k}, b_size{p.k, panel_width}, c_size{rows, panel_width};
-    check(LATHE_DNNL(dnnl_memory_desc_init_by_tag)(&a, 2, a_size, type, dnnl_ab));
+    const MatrixDescriptor a = describe_matrix(a_size, type, dnnl_ab);
     // 16 pairs of rows by 64 columns, block after block: exactly a bf16 panel of AVX-512's width.
-    check(LATHE_DNNL(dnnl_memory_desc_init_by_tag)(&b, 2, b_size, type, bf16 ? dnnl_BA16a64b2a : dnnl_ab));
-    check(LATHE_DNNL(dnnl_memory_desc_init_by_tag)(&c, 2, c_size, dnnl_f32, dnnl_ab));
-    dnnl_matmul_desc_t matmul;
-    check(LATHE_DNNL(dnnl_matmul_desc_init)(&matmul, &a, &b, nullptr, &c));
+    const MatrixDescriptor b = describe_matrix(b_size, type, bf16 ? dnnl_BA16a64b2a : dnnl_ab);
+    const MatrixDescriptor c = describe_matrix(c_size, dnnl_f32, dnnl_ab);
 
     const auto attributes =
         make(LATHE_DNNL(dnnl_primitive_attr_create), LATHE_DNNL(dnnl_primitive_attr_destroy));
     check(LATHE_DNNL(dnnl_primitive_attr_set_scratchpad_mode)(attributes.get(), dnnl_scratchpad_mode_user));
-    dnnl_primitive_desc_t found = nullptr;
-    if (LATHE_DNNL(dnnl_primitive_desc_create)(&found, &matmul, attributes.get(), engine, nullptr) !=
-        dnnl_success)
-      return;
+    dnnl_primitive_desc_t found = describe_matmul(engine, a, b, c, attributes.get());
+    if (found == nullptr) return;
     const Owned<dnnl_primitive_desc> description(found, LATHE_DNNL(dnnl_primitive_desc_destroy));
     const char* name = nullptr;
     check(
@@ -90,17 +129,17 @@ class Primitive {
     if (std::string_view(name).starts_with("ref")) return;  // plain loops
 
     primitive_ = make(LATHE_DNNL(dnnl_primitive_create), LATHE_DNNL(dnnl_primitive_destroy), found);
-    const auto add_argument = [&](int role, const dnnl_memory_desc_t* shape, void* data) {
+    const auto add_argument = [&](int role, const MatrixDescriptor::element_type* shape, void* data) {
       memories_.push_back(
           make(LATHE_DNNL(dnnl_memory_create), LATHE_DNNL(dnnl_memory_destroy), shape, engine, data));
       arguments_.push_back({role, memories_.back().get()});
     };
-    add_argument(DNNL_ARG_SRC, &a, DNNL_MEMORY_NONE);
-    add_argument(DNNL_ARG_WEIGHTS, &b, DNNL_MEMORY_NONE);
-    add_argument(DNNL_ARG_DST, &c, DNNL_MEMORY_NONE);
-    const dnnl_memory_desc_t* scratch =
-        LATHE_DNNL(dnnl_primitive_desc_query_md)(found, dnnl_query_scratchpad_md, 0);
-    if (scratch && scratch->ndims > 0) add_argument(DNNL_ARG_SCRATCHPAD, scratch, DNNL_MEMORY_ALLOCATE);
+    add_argument(DNNL_ARG_SRC, a.get(), DNNL_MEMORY_NONE);
+    add_argument(DNNL_ARG_WEIGHTS, b.get(), DNNL_MEMORY_NONE);
+    add_argument(DNNL_ARG_DST, c.get(), DNNL_MEMORY_NONE);
+    const auto* scratch = LATHE_DNNL(dnnl_primitive_desc_query_md)(found, dnnl_query_scratchpad_md, 0);
+    if (scratch && LATHE_DNNL(dnnl_memory_desc_get_size)(scratch) > 0)
+      add_argument(DNNL_ARG_SCRATCHPAD, scratch, DNNL_MEMORY_ALLOCATE);
   }
 
   // False if oneDNN has no fast code for this matmul.
