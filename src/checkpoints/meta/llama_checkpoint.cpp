@@ -94,8 +94,8 @@ std::optional<Path> find_tokenizer_folder(const Path& folder) {
 
 }  // namespace
 
-const StoredTensor& required_matrix(const NamedTensors& tensors, const std::string& name, const Path& file) {
-  const auto found = tensors.find(name);
+const StoredTensor& required_matrix(const NamedTensors& tensors, std::string_view name, const Path& file) {
+  const auto found = tensors.find(std::string(name));
   if (found == tensors.end() || found->second.shape.size() != 2 || found->second.size() == 0)
     fail_input("{}: has no matrix {}. Use a checkpoint of the whole model.", file.string(), name);
   return found->second;

@@ -32,6 +32,6 @@ ConvertedLlama convert_meta(const Path& file, const NamedTensors& tensors);
 ConvertedLlama convert_lit_llama(const Path& file, const NamedTensors& tensors);
 
 // Refuses one that is missing, empty or not a matrix.
-const StoredTensor& required_matrix(const NamedTensors& tensors, const std::string& name, const Path& file);
+const StoredTensor& required_matrix(const NamedTensors& tensors, std::string_view name, const Path& file);
 
 }  // namespace lathe
