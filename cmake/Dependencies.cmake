@@ -32,13 +32,17 @@ function(lathe_header_version result header)
   set(${result} ${version} PARENT_SCOPE)
 endfunction()
 
-# oneDNN is opened at run time, so only its headers are needed here.
+# oneDNN is opened at run time, by a name that depends on who packaged it: Debian's 3.7 is libdnnl.so.3.6.
 find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl_version.h)
 lathe_header_version(dnnl_major ${DNNL_INCLUDE_DIR}/oneapi/dnnl/dnnl_version.h DNNL_VERSION_MAJOR)
-set(LATHE_ONEDNN ON)
-if(NOT dnnl_major MATCHES "^[23]$")
+find_library(DNNL_LIBRARY dnnl HINTS ${DNNL_INCLUDE_DIR}/../lib ${DNNL_INCLUDE_DIR}/../lib64)
+execute_process(COMMAND ${CMAKE_OBJDUMP} --private-headers ${DNNL_LIBRARY} OUTPUT_VARIABLE dnnl_headers ERROR_QUIET)
+set(LATHE_ONEDNN OFF)
+if(dnnl_major MATCHES "^[23]$" AND dnnl_headers MATCHES "SONAME +(libdnnl\\.so\\.${dnnl_major}[.0-9]*)")
+  set(LATHE_ONEDNN ON)
+  set(dnnl_soname ${CMAKE_MATCH_1})
+else()
   message(STATUS "Building without oneDNN, which only CPUs with AMX would use: install version 2 or 3.")
-  set(LATHE_ONEDNN OFF)
 endif()
 
 option(LATHE_MPI "Run on many ranks, if MPI is found" ON)

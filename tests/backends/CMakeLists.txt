@@ -9,6 +9,9 @@ target_link_libraries(lathe_backend_suite PUBLIC lathe_runtime GTest::gmock_main
                       INTERFACE $<TARGET_OBJECTS:lathe_simd_sixteen_lanes>)
 
 file(GLOB cpu_tests CONFIGURE_DEPENDS cpu/*.cpp)
+if(NOT LATHE_ONEDNN)
+  list(FILTER cpu_tests EXCLUDE REGEX "/onednn_test.cpp$")
+endif()
 add_executable(backends_tests EXCLUDE_FROM_ALL)
 lathe_add_sources(backends_tests devices_test.cpp ${cpu_tests})
 target_compile_options(backends_tests PRIVATE -O0)

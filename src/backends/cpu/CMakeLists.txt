@@ -2,6 +2,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/simd/[^/]*$")
 if(LATHE_ONEDNN)
   target_include_directories(lathe_backends SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+  set_property(SOURCE matmul/onednn.cpp TARGET_DIRECTORY lathe_backends
+               PROPERTY COMPILE_DEFINITIONS LATHE_ONEDNN_SONAME="${dnnl_soname}")
   list(FILTER sources EXCLUDE REGEX "onednn_absent.cpp$")
 else()
   list(FILTER sources EXCLUDE REGEX "onednn.cpp$")

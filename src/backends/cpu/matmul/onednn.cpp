@@ -1,6 +1,5 @@
 #include "backends/cpu/matmul/onednn.h"
 
-#include <fmt/format.h>
 #include <oneapi/dnnl/dnnl.h>
 
 #include <array>
@@ -17,7 +16,7 @@ namespace {
 
 // Opened on demand: linking its 40 MB would slow every start, on machines that never use it too.
 const SharedLibrary& onednn() {
-  static const SharedLibrary library({fmt::format("libdnnl.so.{}", DNNL_VERSION_MAJOR)});
+  static const SharedLibrary library({LATHE_ONEDNN_SONAME});
   return library;
 }
 
