@@ -47,7 +47,7 @@ def clang_tool(name: str) -> Path:
 
 
 def library_flags() -> list[str]:
-    """Clang 14 would take the newest standard library's headers, and it cannot read those of GCC 14."""
+    """This Clang would take the newest standard library's headers, and it cannot read those of GCC 14."""
     folders = [*Path("/usr/include").glob("c++/12"), *Path("/usr/include").glob("*-linux-gnu/c++/12")]
     return ["-nostdinc++", *(f"-isystem{folder}" for folder in folders)] if folders else []
 

@@ -1,5 +1,6 @@
 #include "hub/hub.h"
 
+#include <cstring>
 #include <future>
 
 #include "core/random.h"
