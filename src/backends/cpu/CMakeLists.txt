@@ -1,14 +1,11 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/simd/[^/]*$")
-# oneDNN is opened at run time, so only its header is needed here. Version 3 has another interface.
-find_file(DNNL_VERSION_HEADER oneapi/dnnl/dnnl_version.h)
-if(DNNL_VERSION_HEADER)
-  file(STRINGS ${DNNL_VERSION_HEADER} dnnl_2 REGEX "define DNNL_VERSION_MAJOR +2$")
-endif()
-if(dnnl_2)
+if(LATHE_ONEDNN)
+  target_include_directories(lathe_backends SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+  set_property(SOURCE matmul/onednn.cpp TARGET_DIRECTORY lathe_backends
+               PROPERTY COMPILE_DEFINITIONS LATHE_ONEDNN_SONAME="${dnnl_soname}")
   list(FILTER sources EXCLUDE REGEX "onednn_absent.cpp$")
 else()
-  message(STATUS "Building without oneDNN 2, which only CPUs with AMX would use.")
   list(FILTER sources EXCLUDE REGEX "onednn.cpp$")
 endif()
 lathe_add_sources(lathe_backends ${sources})
