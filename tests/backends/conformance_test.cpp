@@ -135,15 +135,27 @@ TEST_P(Conformance, Attention) {
     float dropout;
     std::vector<int32_t> lengths;
   };
-  for (const Shape& shape : std::vector<Shape>{{{3, 1, 64}, 0, 0, {1, 17, 0, 130}},
-                                               {{2, 2, 10}, 0, 0, {64, 65, 400}},
-                                               {{4, 2, 24}, 70, 0, {200, 3}},
-                                               {{2, 1, 128}, 5, 0, {75}},
-                                               {{4, 2, 16}, 0, 0.2f, {140, 9}},
-                                               {{7, 1, 8}, 64, 0, {131}},
-                                               {{2, 1, 200}, 0, 0, {40, 3}},
-                                               {{1, 1, 64}, 0, 0, std::vector<int32_t>(131, 2)},
-                                               {{2, 1, 8}, 0, 0, {}}}) {
+  for (const Shape& shape :
+       std::vector<Shape>{{{3, 1, 64}, 0, 0, {1, 17, 0, 130}},
+                          {{2, 2, 10}, 0, 0, {64, 65, 400}},
+                          {{4, 2, 24}, 70, 0, {200, 3}},
+                          {{2, 1, 128}, 5, 0, {75}},
+                          {{4, 2, 16}, 0, 0.2f, {140, 9}},
+                          {{7, 1, 8}, 64, 0, {131}},
+                          {{2, 1, 200}, 0, 0, {40, 3}},
+                          // Tiles that need no mask: in a window, with dropout, in wide heads.
+                          {{1, 1, 128}, 150, 0, {260}},
+                          {{2, 1, 96}, 0, 0, {130}},
+                          {{3, 1, 80}, 0, 0.2f, {131}},
+                          {{1, 1, 256}, 0, 0.1f, {70}},
+                          // One key decides whether a tile needs its mask.
+                          {{1, 1, 8}, 127, 0, {192}},
+                          {{1, 1, 8}, 128, 0, {192}},
+                          // Rows that start at odd elements.
+                          {{3, 1, 67}, 0, 0, {130}},
+                          {{1, 1, 131}, 0, 0, {66}},
+                          {{1, 1, 64}, 0, 0, std::vector<int32_t>(131, 2)},
+                          {{2, 1, 8}, 0, 0, {}}}) {
     const Heads& heads = shape.heads;
     const AttentionOp op{
         heads, 1 / std::sqrt(static_cast<float>(heads.width)), shape.window, {shape.dropout, 3}};
@@ -161,8 +173,8 @@ TEST_P(Conformance, Attention) {
 }
 
 TEST_P(Conformance, CachedAttention) {
-  for (const AttentionOp& op :
-       {AttentionOp{{3, 1, 64}, 0.125f}, AttentionOp{{4, 2, 10}, 0.3f, 70}, AttentionOp{{2, 2, 128}, 0.1f}}) {
+  for (const AttentionOp& op : {AttentionOp{{3, 1, 64}, 0.125f}, AttentionOp{{4, 2, 10}, 0.3f, 70},
+                                AttentionOp{{2, 2, 128}, 0.1f}, AttentionOp{{1, 1, 136}, 0.1f, 100}}) {
     const Heads& heads = op.heads;
     const Operand* cache = keep({.role = Role::activation,
                                  .rows = 9,
@@ -173,7 +185,7 @@ TEST_P(Conformance, CachedAttention) {
     const Operand *page_offsets = indices({0, 5, 8}), *pages = indices({7, 2, 5, 0, 8, 1, 6, 3});
     int32_t lengths[2] = {};
     for (const std::vector<int32_t>& added :
-         {std::vector{1, 63}, {1, 1}, {200, 1}, {1, 70}, {3, 0}, {1, 1}}) {
+         {std::vector{1, 62}, {0, 1}, {1, 1}, {200, 1}, {1, 70}, {3, 0}, {1, 1}}) {
       std::vector<int32_t> positions;
       for (const int s : {0, 1}) {
         for (int i = 0; i < added[s]; ++i) positions.push_back(lengths[s]++);

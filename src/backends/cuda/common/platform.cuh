@@ -53,6 +53,13 @@ __device__ inline float widen_f16(uint16_t bits) {
   return value;
 }
 
+// exp2f() in one instruction, which flushes results below 2^-126 to zero.
+__device__ inline float exp2_flushed(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
 // Two codes of E4M3, or else of E5M2, the first in the low byte. Older GPUs are refused before they get here.
 __device__ inline uint32_t narrow_to_fp8(bool e4m3, float first, float second) {
   uint16_t codes = 0;
@@ -97,6 +104,13 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 __device__ inline void cp_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)),
                "l"(__cvta_generic_to_global(from))
+               : "memory");
+}
+
+// The same if `present`. Otherwise 16 zeros arrive, and `from` is not read.
+__device__ inline void cp_async_or_zero(void* to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(__cvta_generic_to_global(from)), "r"(present ? 16 : 0)
                : "memory");
 }
 

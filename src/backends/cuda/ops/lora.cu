@@ -55,10 +55,13 @@ struct LoraSide {
   }
 };
 
-// `live` rows of a matrix from (row, col), as a source for Tile::fill().
-template <class T>
-__device__ auto rows_from(View<T> matrix, int64_t row, int64_t col, int64_t live) {
-  return [=](int i) { return i < live ? matrix.at(row + i, col) : nullptr; };
+// Columns [begin, end) of `live` rows of a matrix, counted from (row, col).
+template <int kRows, class T, int kCols>
+__device__ void fill_from(Tile<T, kCols> tile, View<T> matrix, int64_t row, int64_t col, int64_t live,
+                          int begin, int end) {
+  const StridedRows<T> source{matrix.at(row, col), static_cast<uint32_t>(matrix.stride), 0,
+                              static_cast<int>(live < kRows ? live : kRows)};
+  tile.template fill<kRows, kLoraThreads>(source, begin, end);
 }
 
 // The shrink step, as vLLM calls it. One pass over a region of dropout(wide), for up to 16 ranks of one
@@ -83,15 +86,15 @@ __global__ void __launch_bounds__(kLoraThreads)
   const int first_col = static_cast<int>(blockIdx.y) * kRegionCols, cols = slice.width - first_col;
   const int weight_row = slice.weight_row + first_rank, weight_col = slice.weight_column + first_col;
   const float kept = 1 / (1 - side.dropout.rate);
-  if (low_partials) weight_tile.fill(kRanks, 0, cols, rows_from(weight, weight_row, weight_col, ranks));
+  if (low_partials) fill_from<kRanks>(weight_tile, weight, weight_row, weight_col, ranks, 0, cols);
 
   constexpr int kWarpCols = kRegionCols * kWarp / kLoraThreads;
   Accumulator<kWarpCols> d_weight;
   const int64_t region = int64_t{blockIdx.z} * kRegionRows;
   for (int64_t first = region; first < region + kRegionRows && first < rows; first += kStepRows) {
     __syncthreads();
-    wide_tile.fill(kStepRows, 0, cols, rows_from(wide, first, slice.column + first_col, rows - first));
-    if (weight_partials) low_tile.fill(kStepRows, 0, ranks, rows_from(low, first, low_col, rows - first));
+    fill_from<kStepRows>(wide_tile, wide, first, slice.column + first_col, rows - first, 0, cols);
+    if (weight_partials) fill_from<kStepRows>(low_tile, low, first, low_col, rows - first, 0, ranks);
     wait_for_tiles();
     if (side.dropout) {
       // Survivors are scaled afterwards, in f32.
@@ -151,9 +154,9 @@ __global__ void __launch_bounds__(kLoraThreads, kDropout ? 3 : 4)
     for (int first_rank = 0; first_rank < side.rank; first_rank += kRanks) {
       const int ranks = min(kRanks, side.rank - first_rank);
       __syncthreads();
-      low_tile.fill(kStepRows, 0, ranks, rows_from(low, first, s * side.rank + first_rank, rows - first));
-      weight_tile.fill(kRanks, begin, end,
-                       rows_from(weight, slice.weight_row + first_rank, slice.weight_column - begin, ranks));
+      fill_from<kStepRows>(low_tile, low, first, s * side.rank + first_rank, rows - first, 0, ranks);
+      fill_from<kRanks>(weight_tile, weight, slice.weight_row + first_rank, slice.weight_column - begin,
+                        ranks, begin, end);
       wait_for_tiles();
       if (!kDropout) {
         warp_matmul<kRanks, Major::k, Major::mn>(total, low_tile.from(warp_row), weight_tile);

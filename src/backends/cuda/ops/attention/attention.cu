@@ -5,6 +5,36 @@
 namespace lathe::cuda {
 namespace {
 
+// Queries, keys and values lie side by side. Each with its own padding, two blocks would exceed 100 KiB.
+template <class Shape>
+using ForwardTiles = Tile<typename Shape::T, 3 * Shape::kWidth>;
+template <class Shape>
+constexpr int kForwardBytes = ForwardTiles<Shape>::bytes(Shape::kRows) + Shape::kStagingBytes;
+
+// The running softmax of a lane's two rows. Scores and maxima are in base 2.
+struct OnlineSoftmax {
+  float maximum[2] = {-INFINITY, -INFINITY};
+  float total[2] = {};  // of this lane's columns
+
+  // Turns a tile's scores into weights, and rescales `result` to the new maxima.
+  template <int kKeys, int kWidth>
+  __device__ void update(Accumulator<kKeys>& scores, Accumulator<kWidth>& result) {
+    float new_max[2] = {maximum[0], maximum[1]}, base[2], correction[2];
+    scores.each([&](int half, int, float& score) { new_max[half] = fmaxf(new_max[half], score); });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      new_max[half] = warp_reduce<Max, 4>(new_max[half]);
+      base[half] = new_max[half] == -INFINITY ? 0 : new_max[half];  // a query that has seen no key yet
+      correction[half] = exp2_flushed(maximum[half] - base[half]);
+      total[half] *= correction[half];
+      maximum[half] = new_max[half];
+    }
+    scores.each(
+        [&](int half, int, float& score) { total[half] += score = exp2_flushed(score - base[half]); });
+    result.each([&](int half, int, float& sum) { sum *= correction[half]; });
+  }
+};
+
 // Flash attention's forward pass. A block runs an online softmax for a tile of queries over one split of
 // their keys, which come from the paged KV cache if there is one. With one split it writes y. With more
 // (split-KV, as in Flash-Decoding), split z writes `parts` and `logsumexps` in its own range of `rows` rows.
@@ -14,20 +44,22 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
     attention_kernel(const __grid_constant__ VarlenBatch<T> batch, PagedKvCache<T> cache, int64_t rows,
                      View<T> y, View<float> parts, View<float> logsumexps) {
   constexpr int kRows = Shape::kRows, kWidth = Shape::kWidth;
+  static_assert(kForwardBytes<Shape> <=
+                (Shape::kTensorCores ? kSharedBytesOfTwoBlocks : kSharedBytesOfOneBlock));
   pdl_release();
   std::byte* next = shared_memory();
-  const auto queries = Shape::Vectors::take(next, kRows), keys = Shape::Vectors::take(next, kRows),
-             values = Shape::Vectors::take(next, kRows);
-  const int warp_row = warp_index() * kWarpRows;
-  const auto weights = Shape::Scores::take(next, kRows).from(warp_row);
+  const auto tiles = ForwardTiles<Shape>::take(next, kRows);
+  const auto queries = tiles.template part<kWidth>(0), keys = tiles.template part<kWidth>(1),
+             values = tiles.template part<kWidth>(2);
 
   // A sequence's last tiles see the most keys, so they start first.
   const auto location = batch.locate(static_cast<int>(gridDim.x - 1 - blockIdx.x), batch.group, kRows);
   const int query_count = location.length * batch.group;
   if (location.first >= query_count) return pdl_wait();
   const int past = cache.memory ? cache.positions[location.first_row] : 0;
-  const int first_seen = static_cast<int>(batch.op.first_key(past + location.first / batch.group));
-  const int end_seen = past + (min(location.first + kRows, query_count) - 1) / batch.group + 1;
+  const int first_position = past + batch.by_group.divide(location.first);
+  const int first_seen = static_cast<int>(batch.op.first_key(first_position));
+  const int end_seen = past + batch.by_group.divide(min(location.first + kRows, query_count) - 1) + 1;
   const int first_tile = first_seen / kRows, splits = static_cast<int>(gridDim.z);
   const int split_keys = ((end_seen + kRows - 1) / kRows - first_tile + splits - 1) / splits * kRows;
   const int begin = first_tile * kRows + static_cast<int>(blockIdx.z) * split_keys,
@@ -36,62 +68,72 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
   const auto find_keys = [&](int first) -> const T* {
     if (first >= end) return nullptr;
     return cache.memory ? cache.head(cache.slot(location.sequence, first), blockIdx.y)
-                        : batch.keys(location, first);
+                        : batch.keys(location, first).first;
   };
-  const int64_t stride = cache.memory ? batch.width : batch.qkv.stride;
+  const auto stride = static_cast<uint32_t>(cache.memory ? batch.width : batch.qkv.stride);
   const int64_t to_values = batch.op.heads.key_value_width() * (cache.memory ? kPageTokens : 1);
+  const auto rows_at = [&](const T* start, int first) {
+    return StridedRows<T>{start, stride, first_seen - first, end - first};
+  };
+  const int warp_first = location.first + warp_index() * kWarpRows;
+  const auto own_query = [&](int half) {
+    return batch.query(location, warp_first + Accumulator<kRows>::row(half));
+  };
   const T* key_rows = find_keys(begin);
-  const typename VarlenBatch<T>::Query mine[2] = {
-      batch.query(location, location.first + warp_row + Accumulator<kRows>::row(0)),
-      batch.query(location, location.first + warp_row + Accumulator<kRows>::row(1))};
   pdl_wait();
 
-  const DropoutMask masks[2] = {batch.mask(mine[0]), batch.mask(mine[1])};
-  Accumulator<kWidth> result;
-  float running_max[2] = {-INFINITY, -INFINITY}, total[2] = {};  // maxima in base 2; totals of this lane
-  if (begin < end) queries.fill(kRows, 0, batch.width, batch.queries(batch.qkv, location, location.first));
-  for (int first = begin; first < end; first += kRows) {
-    __syncthreads();
-    keys.fill(kRows, 0, batch.width, batch.rows(key_rows, stride, first_seen - first, end - first));
-    values.fill(kRows, 0, batch.width,
-                batch.rows(key_rows + to_values, stride, first_seen - first, end - first));
-    key_rows = find_keys(first + kRows);
-    wait_for_tiles();
-    if (location.first + warp_row >= query_count) continue;
+  if (key_rows) {
+    Shape::fill(queries, batch.queries(batch.qkv, location, location.first), batch.width);
+    Shape::fill(keys, rows_at(key_rows, begin), batch.width);
+    // A decoding block may have only this tile, and should not wait for memory twice.
+    Shape::fill(values, rows_at(key_rows + to_values, begin), batch.width);
+  }
+  DropoutMask masks[2];
+  if constexpr (Shape::kDropout) {
+    masks[0] = masks[1] = batch.op.dropout.mask(0);
+    masks[0].stream = batch.mask(own_query(0)).stream;
+    masks[1].stream = batch.mask(own_query(1)).stream;
+  }
 
+  // The two tiles take turns: the values arrive while the keys are multiplied, and the next keys while the
+  // values are. Warps without queries only copy.
+  const bool has_queries = warp_first < query_count;
+  Accumulator<kWidth> result;
+  OnlineSoftmax softmax;
+#pragma unroll 1
+  for (int first = begin; first < end; first += kRows) {
+    wait_for_tiles();
+    if (first > begin) Shape::fill(values, rows_at(key_rows + to_values, first), batch.width);
+    key_rows = find_keys(first + kRows);
     Accumulator<kRows> scores;
-    warp_matmul<kWidth, Major::k, Major::k>(scores, queries.from(warp_row), keys);
-    float new_max[2] = {running_max[0], running_max[1]}, base[2], correction[2];
-    scores.each([&](int half, int col, float& score) {
-      score =
-          batch.sees(past + mine[half].token, first + col) ? score * (batch.op.scale * kLog2E) : -INFINITY;
-      new_max[half] = fmaxf(new_max[half], score);
-    });
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      new_max[half] = warp_reduce<Max, 4>(new_max[half]);
-      base[half] = new_max[half] == -INFINITY ? 0 : new_max[half];  // a query that has seen no key yet
-      correction[half] = exp2f(running_max[half] - base[half]);
-      total[half] *= correction[half];
-      running_max[half] = new_max[half];
+    if (has_queries)
+      warp_matmul<kWidth, Major::k, Major::k>(scores, queries.from(warp_index() * kWarpRows), keys);
+
+    wait_for_tiles();
+    if (key_rows) Shape::fill(keys, rows_at(key_rows, first + kRows), batch.width);
+    if (!has_queries) continue;
+    scores.each([&](int, int, float& score) { score *= batch.op.scale * kLog2E; });
+    if (!batch.is_interior(first_position, end_seen - 1, first, kRows)) {
+      const int positions[2] = {past + own_query(0).token - first, past + own_query(1).token - first};
+      scores.each([&](int half, int col, float& score) {
+        if (!batch.sees(positions[half], col)) score = -INFINITY;
+      });
     }
-    scores.each([&](int half, int, float& score) { total[half] += score = exp2f(score - base[half]); });
-    if (batch.op.dropout)
+    softmax.update(scores, result);
+    if constexpr (Shape::kDropout)
       scores.each(
           [&](int half, int col, float& score) { score *= dropout_factor(masks[half], first + col); });
-    result.each([&](int half, int, float& sum) { sum *= correction[half]; });
-    scores.stage(weights);
-    warp_matmul<kRows, Major::k, Major::mn>(result, weights, values);
+    Shape::multiply_scores(result, scores, values, next);
   }
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float sum = warp_reduce<Sum, 4>(total[half]);
-    const auto& q = mine[half];
+    const float sum = warp_reduce<Sum, 4>(softmax.total[half]);
+    const auto q = own_query(half);
     if (!q.exists) continue;
     const int64_t row = blockIdx.z * rows + q.row;
     if (logsumexps && lane_index() % 4 == 0)
-      *logsumexps.at(row, q.head) = running_max[half] / kLog2E + logf(sum);
+      *logsumexps.at(row, q.head) = softmax.maximum[half] / kLog2E + logf(sum);
     if (!parts) {
       result.store_row(half, y.at(row, q.head * batch.width), batch.width, 1 / sum);
     } else if (sum != 0) {
@@ -150,7 +192,7 @@ Grid forward_grid(const AttentionOp& op, const Tensor& qkv, const Tensor& offset
   return {.x = tile_count(qkv, offsets, op.heads.group(), Shape::kRows),
           .y = op.heads.key_value,
           .threads = Shape::kThreads,
-          .shared_bytes = Shape::Vectors::bytes(3 * Shape::kRows) + Shape::Scores::bytes(Shape::kRows),
+          .shared_bytes = kForwardBytes<Shape>,
           .pdl = true};
 }
 
@@ -167,7 +209,7 @@ int64_t workspace(const AttentionOp& op, const Args<AttentionOp>& t, const Conte
 
 void run(const AttentionOp& op, const Args<AttentionOp>& t, Context& c) {
   if (t.qkv.rows == 0 || c.attention_plans->run(op, t, c)) return;
-  with_tiling(t.qkv.dtype, op.heads.width, [&]<class Shape>(Shape) {
+  with_tiling(t.qkv.dtype, op, [&]<class Shape>(Shape) {
     launch(c, attention_kernel<Shape>, forward_grid<Shape>(op, t.qkv, t.offsets),
            {op, t.qkv, t.offsets, t.row_keys}, {}, t.qkv.rows, t.y, {}, t.logsumexp);
   });
@@ -175,7 +217,7 @@ void run(const AttentionOp& op, const Args<AttentionOp>& t, Context& c) {
 
 void paged_attention(const AttentionOp& op, const Args<CachedAttentionOp>& t, Context& c) {
   if (t.qkv.rows == 0) return;
-  with_tiling(t.qkv.dtype, op.heads.width, [&]<class Shape>(Shape) {
+  with_tiling(t.qkv.dtype, op, [&]<class Shape>(Shape) {
     using T = typename Shape::T;
     Grid grid = forward_grid<Shape>(op, t.qkv, t.offsets);
     // Few queries cannot saturate memory bandwidth, so their keys are split until each SM has two blocks.

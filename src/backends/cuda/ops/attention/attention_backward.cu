@@ -7,56 +7,44 @@
 namespace lathe::cuda {
 namespace {
 
+// The dQ kernel keeps its queries and their rows of dy in registers, if they fit.
 template <class Shape>
-struct BackwardTiles {
-  static constexpr int kBytes = Shape::Vectors::bytes(4 * Shape::kRows) + Shape::Scores::bytes(Shape::kRows);
+constexpr bool kQueriesInRegisters = Shape::kTensorCores&& Shape::kWidth <= 128;
+template <class Shape>
+constexpr int kQueryGradientBytes =
+    Shape::Vectors::bytes((kQueriesInRegisters<Shape> ? 2 : 4) * Shape::kRows) + Shape::kStagingBytes;
+template <class Shape>
+constexpr int kKeyGradientBytes = Shape::Vectors::bytes(4 * Shape::kRows) + Shape::kStagingBytes;
+// The registers hold this many columns of both dK and dV. Wider heads take two blocks.
+template <class Shape>
+constexpr int kKeyGradientCols = std::min(Shape::kWidth, 128);
 
-  typename Shape::Vectors queries, upstream, keys, values;
-  typename Shape::Scores staged;  // this warp's rows
-
-  __device__ explicit BackwardTiles(std::byte* next)
-      : queries(Shape::Vectors::take(next, Shape::kRows)),
-        upstream(Shape::Vectors::take(next, Shape::kRows)),
-        keys(Shape::Vectors::take(next, Shape::kRows)),
-        values(Shape::Vectors::take(next, Shape::kRows)),
-        staged(Shape::Scores::take(next, Shape::kRows).from(warp_index() * kWarpRows)) {}
-
-  using Batch = VarlenBatch<typename Shape::T>;
-
-  __device__ void fill_queries(const Batch& batch, const typename Batch::TileLocation& location, int first,
-                               View<typename Shape::T> dy) const {
-    queries.fill(Shape::kRows, 0, batch.width, batch.queries(batch.qkv, location, first));
-    upstream.fill(Shape::kRows, 0, batch.width, batch.queries(dy, location, first));
-  }
-
-  __device__ void fill_keys(const Batch& batch, const typename Batch::TileLocation& location,
-                            int first) const {
-    const auto* key_rows = batch.keys(location, first);
-    const int live = location.length - first;
-    keys.fill(Shape::kRows, 0, batch.width, batch.rows(key_rows, batch.qkv.stride, 0, live));
-    values.fill(Shape::kRows, 0, batch.width,
-                batch.rows(key_rows + batch.op.heads.key_value_width(), batch.qkv.stride, 0, live));
-  }
-};
-
-// What the gradient of a score needs to know about its query.
+// What the gradient of a score needs to know about its query. A query that does not exist has zeros here and
+// in its rows of the tiles, so it adds nothing to any sum and needs no mask.
 struct QueryState {
-  int position;     // -1 if there is no such query, which then sees nothing
   float logsumexp;  // in base 2
   float delta;      // dy . y: the mean of the weights' gradients under the softmax
   uint32_t mask_stream;
 };
 
-// Turns a score into its weight after dropout, and the weight's gradient into the score's.
-template <class T>
-__device__ void softmax_backward(const VarlenBatch<T>& batch, const QueryState& q, DropoutMask mask, int key,
-                                 float& score, float& gradient) {
-  const float weight =
-      batch.sees(q.position, key) ? exp2f(score * (batch.op.scale * kLog2E) - q.logsumexp) : 0;
+// Turns the logarithm of a weight into the weight after dropout, and the weight's gradient into the score's.
+template <bool kDropout>
+__device__ void softmax_backward(const QueryState& q, DropoutMask mask, int key, float& score,
+                                 float& gradient) {
   mask.stream = q.mask_stream;
-  const float factor = batch.op.dropout ? dropout_factor(mask, key) : 1;
+  const float weight = exp2_flushed(score), factor = kDropout ? dropout_factor(mask, key) : 1;
   gradient = weight * (factor * gradient - q.delta);
   score = weight * factor;
+}
+
+// This warp's rows of a tile, as the left operand of warp_matmul().
+template <class Shape>
+__device__ auto warp_queries(typename Shape::Vectors tile) {
+  if constexpr (kQueriesInRegisters<Shape>) {
+    return Fragments<typename Shape::T, Shape::kWidth>(tile.from(warp_index() * kWarpRows));
+  } else {
+    return tile.from(warp_index() * kWarpRows);
+  }
 }
 
 // It also fills `delta`, for the kernel that follows.
@@ -65,16 +53,26 @@ __global__ void __launch_bounds__(Shape::kThreads)
     query_gradient_kernel(const __grid_constant__ VarlenBatch<T> batch, View<T> y, View<float> logsumexps,
                           View<T> dy, View<float> delta, View<T> d_qkv) {
   constexpr int kRows = Shape::kRows, kWidth = Shape::kWidth;
-  const BackwardTiles<Shape> tiles(shared_memory());
+  static_assert(kQueryGradientBytes<Shape> <=
+                (kQueriesInRegisters<Shape> ? kSharedBytesOfTwoBlocks : kSharedBytesOfOneBlock));
+  std::byte* next = shared_memory();
+  const auto keys = Shape::Vectors::take(next, kRows), values = Shape::Vectors::take(next, kRows);
+  // Rows that go on to registers only pass through a tile, so they borrow one.
+  const auto query_tile = kQueriesInRegisters<Shape> ? keys : Shape::Vectors::take(next, kRows);
+  const auto upstream_tile = kQueriesInRegisters<Shape> ? values : Shape::Vectors::take(next, kRows);
   const auto location = batch.locate(static_cast<int>(gridDim.x - 1 - blockIdx.x), batch.group, kRows);
-  const int query_count = location.length * batch.group, warp_row = warp_index() * kWarpRows;
+  const int query_count = location.length * batch.group;
   if (location.first >= query_count) return;
-  tiles.fill_queries(batch, location, location.first, dy);
+  Shape::fill(query_tile, batch.queries(batch.qkv, location, location.first), batch.width);
+  Shape::fill(upstream_tile, batch.queries(dy, location, location.first), batch.width);
 
-  QueryState states[2];
+  const auto own_query = [&](int half) {
+    return batch.query(location, location.first + warp_index() * kWarpRows + Accumulator<kRows>::row(half));
+  };
+  QueryState states[2] = {};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const auto q = batch.query(location, location.first + warp_row + Accumulator<kRows>::row(half));
+    const auto q = own_query(half);
     float sum = 0;
 #pragma unroll 1
     for (int j = lane_index() % 4 * kPack; j < batch.width && q.exists; j += 4 * kPack) {
@@ -84,83 +82,119 @@ __global__ void __launch_bounds__(Shape::kThreads)
       for (int i = 0; i < kPack; ++i) sum += a[i] * b[i];
     }
     sum = warp_reduce<Sum, 4>(sum);
-    states[half] = {-1, 0, 0, 0};
     if (!q.exists) continue;
-    states[half] = {q.token, *logsumexps.at(q.row, q.head) * kLog2E, sum, batch.mask(q).stream};
+    states[half] = {*logsumexps.at(q.row, q.head) * kLog2E, sum, batch.mask(q).stream};
     if (lane_index() % 4 == 0) *delta.at(q.row, q.head) = sum;
   }
 
+  const int first_position = batch.by_group.divide(location.first);
+  const int begin = static_cast<int>(batch.op.first_key(first_position));
+  const int end = batch.by_group.divide(min(location.first + kRows, query_count) - 1) + 1;
+  wait_for_tiles();
+  const auto queries = warp_queries<Shape>(query_tile), upstream = warp_queries<Shape>(upstream_tile);
+  __syncthreads();
+  Shape::fill(values, batch.values(location, begin), batch.width);
+
+  // The keys arrive while the values are multiplied, and the next values while the keys are.
   const DropoutMask mask = batch.op.dropout.mask(0);
-  const int end = (min(location.first + kRows, query_count) - 1) / batch.group + 1;
   Accumulator<kWidth> d_queries;
-  for (int first = static_cast<int>(batch.op.first_key(location.first / batch.group)); first < end;
-       first += kRows) {
-    __syncthreads();
-    tiles.fill_keys(batch, location, first);
+#pragma unroll 1
+  for (int first = begin; first < end; first += kRows) {
     wait_for_tiles();
+    Shape::fill(keys, batch.keys(location, first), batch.width);
     Accumulator<kRows> scores, gradients;
-    warp_matmul<kWidth, Major::k, Major::k>(scores, tiles.queries.from(warp_row), tiles.keys);
-    warp_matmul<kWidth, Major::k, Major::k>(gradients, tiles.upstream.from(warp_row), tiles.values);
-    scores.each_with(gradients, [&](int half, int col, float& score, float& gradient) {
-      softmax_backward(batch, states[half], mask, first + col, score, gradient);
+    warp_matmul<kWidth, Major::k, Major::k>(gradients, upstream, values);
+
+    wait_for_tiles();
+    if (first + kRows < end) Shape::fill(values, batch.values(location, first + kRows), batch.width);
+    warp_matmul<kWidth, Major::k, Major::k>(scores, queries, keys);
+    scores.each([&](int half, int, float& score) {
+      score = score * (batch.op.scale * kLog2E) - states[half].logsumexp;
     });
-    gradients.stage(tiles.staged);
-    warp_matmul<kRows, Major::k, Major::mn>(d_queries, tiles.staged, tiles.keys);
+    if (!batch.is_interior(first_position, end - 1, first, kRows)) {
+      const int positions[2] = {own_query(0).token - first, own_query(1).token - first};
+      scores.each([&](int half, int col, float& score) {
+        if (!batch.sees(positions[half], col)) score = -INFINITY;
+      });
+    }
+    scores.each_with(gradients, [&](int half, int col, float& score, float& gradient) {
+      softmax_backward<Shape::kDropout>(states[half], mask, first + col, score, gradient);
+    });
+    Shape::multiply_scores(d_queries, gradients, keys, next);
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const auto q = batch.query(location, location.first + warp_row + Accumulator<kRows>::row(half));
+    const auto q = own_query(half);
     if (q.exists)
       d_queries.store_row(half, d_qkv.at(q.row, q.head * batch.width), batch.width, batch.op.scale);
   }
 }
 
-// Here the scores are transposed: a row for each key.
+// Here the scores are transposed: a row for each key. blockIdx.z chooses the columns of dK and dV.
 template <class Shape, class T = typename Shape::T>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     key_gradient_kernel(const __grid_constant__ VarlenBatch<T> batch, View<float> logsumexps, View<T> dy,
                         View<float> delta, View<T> d_qkv) {
-  constexpr int kRows = Shape::kRows, kWidth = Shape::kWidth;
+  constexpr int kRows = Shape::kRows, kWidth = Shape::kWidth, kCols = kKeyGradientCols<Shape>;
+  static_assert(kKeyGradientBytes<Shape> <= kSharedBytesOfOneBlock);
   __shared__ QueryState states[kRows];
-  const BackwardTiles<Shape> tiles(shared_memory());
+  std::byte* next = shared_memory();
+  const auto keys = Shape::Vectors::take(next, kRows), values = Shape::Vectors::take(next, kRows),
+             queries = Shape::Vectors::take(next, kRows), upstream = Shape::Vectors::take(next, kRows);
   const auto location = batch.locate(static_cast<int>(blockIdx.x), 1, kRows);
   if (location.first >= location.length) return;
-  tiles.fill_keys(batch, location, location.first);
-
-  const int warp_row = warp_index() * kWarpRows;
-  const int64_t reach = batch.op.window > 0 ? location.first + kRows - 1 + batch.op.window : location.length;
+  const int64_t reach = int64_t{location.first} + kRows - 1 + batch.window;
+  const int begin = location.first * batch.group;
   const int end = static_cast<int>(reach < location.length ? reach : location.length) * batch.group;
+  Shape::fill(keys, batch.keys(location, location.first), batch.width);
+  Shape::fill(values, batch.values(location, location.first), batch.width);
+  Shape::fill(upstream, batch.queries(dy, location, begin), batch.width);
+
+  // The queries arrive during the first product, and the next rows of dy during the last.
+  const int warp_row = warp_index() * kWarpRows,
+            first_col = kCols < kWidth ? static_cast<int>(blockIdx.z) * kCols : 0;
+  const auto own_key = [&](int half) { return location.first + warp_row + Accumulator<kRows>::row(half); };
   const DropoutMask mask = batch.op.dropout.mask(0);
-  Accumulator<kWidth> d_keys, d_values;
-  for (int first = location.first * batch.group; first < end; first += kRows) {
-    __syncthreads();
-    tiles.fill_queries(batch, location, first, dy);
-    if (thread_index() < kRows) {
-      const auto q = batch.query(location, first + thread_index());
-      states[thread_index()] = q.exists ? QueryState{q.token, *logsumexps.at(q.row, q.head) * kLog2E,
-                                                     *delta.at(q.row, q.head), batch.mask(q).stream}
-                                        : QueryState{-1, 0, 0, 0};
-    }
+  Accumulator<kCols> d_keys, d_values;
+#pragma unroll 1
+  for (int first = begin; first < end; first += kRows) {
     wait_for_tiles();
+    Shape::fill(queries, batch.queries(batch.qkv, location, first), batch.width);
+    QueryState state{};
+    if (const auto q = batch.query(location, first + thread_index()); q.exists && thread_index() < kRows) {
+      state = {*logsumexps.at(q.row, q.head) * kLog2E, *delta.at(q.row, q.head),
+               Shape::kDropout ? batch.mask(q).stream : 0};
+    }
     Accumulator<kRows> scores, gradients;
-    warp_matmul<kWidth, Major::k, Major::k>(scores, tiles.keys.from(warp_row), tiles.queries);
-    warp_matmul<kWidth, Major::k, Major::k>(gradients, tiles.values.from(warp_row), tiles.upstream);
-    scores.each_with(gradients, [&](int half, int col, float& score, float& gradient) {
-      softmax_backward(batch, states[col], mask, location.first + warp_row + Accumulator<kRows>::row(half),
-                       score, gradient);
+    warp_matmul<kWidth, Major::k, Major::k>(gradients, values.from(warp_row), upstream);
+    if (thread_index() < kRows) states[thread_index()] = state;
+
+    wait_for_tiles();
+    warp_matmul<kWidth, Major::k, Major::k>(scores, keys.from(warp_row), queries);
+    scores.each([&](int, int col, float& score) {
+      score = score * (batch.op.scale * kLog2E) - states[col].logsumexp;
     });
-    scores.stage(tiles.staged);
-    warp_matmul<kRows, Major::k, Major::mn>(d_values, tiles.staged, tiles.upstream);
-    gradients.stage(tiles.staged);
-    warp_matmul<kRows, Major::k, Major::mn>(d_keys, tiles.staged, tiles.queries);
+    const auto position = [&](int col) { return batch.by_group.divide(first + col); };
+    if (!batch.is_interior(position(0), position(kRows - 1), location.first, kRows)) {
+      scores.each([&](int half, int col, float& score) {
+        if (!batch.sees(position(col), own_key(half))) score = -INFINITY;
+      });
+    }
+    scores.each_with(gradients, [&](int half, int col, float& score, float& gradient) {
+      softmax_backward<Shape::kDropout>(states[col], mask, own_key(half), score, gradient);
+    });
+    Shape::multiply_scores(d_values, scores, upstream.from(0, first_col), next);
+
+    __syncthreads();
+    if (first + kRows < end) Shape::fill(upstream, batch.queries(dy, location, first + kRows), batch.width);
+    Shape::multiply_scores(d_keys, gradients, queries.from(0, first_col), next);
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int key = location.first + warp_row + Accumulator<kRows>::row(half);
-    if (key >= location.length) continue;
-    T* to = d_qkv.at(location.first_row + key, batch.op.heads.key_column(blockIdx.y));
-    d_keys.store_row(half, to, batch.width, batch.op.scale);
-    d_values.store_row(half, to + batch.op.heads.key_value_width(), batch.width);
+    if (own_key(half) >= location.length) continue;
+    T* to = d_qkv.at(location.first_row + own_key(half), batch.op.heads.key_column(blockIdx.y) + first_col);
+    d_keys.store_row(half, to, batch.width - first_col, batch.op.scale);
+    d_values.store_row(half, to + batch.op.heads.key_value_width(), batch.width - first_col);
   }
 }
 
@@ -174,14 +208,16 @@ void run(const AttentionBackwardOp& backward, const Args<AttentionBackwardOp>& t
   if (t.qkv.rows == 0 || c.attention_plans->run(backward, t, c)) return;
   const AttentionOp& op = backward.forward;
   const Tensor delta = Tensor::dense(c.launch.workspace, t.logsumexp.rows, t.logsumexp.cols);
-  with_tiling(t.qkv.dtype, op.heads.width, [&]<class Shape>(Shape) {
+  with_tiling(t.qkv.dtype, op, [&]<class Shape>(Shape) {
     const VarlenBatch<typename Shape::T> batch(op, t.qkv, t.offsets, t.row_keys);
     Grid grid{.x = tile_count(t.qkv, t.offsets, op.heads.group(), Shape::kRows),
               .y = op.heads.key_value,
               .threads = Shape::kThreads,
-              .shared_bytes = BackwardTiles<Shape>::kBytes};
+              .shared_bytes = kQueryGradientBytes<Shape>};
     launch(c, query_gradient_kernel<Shape>, grid, batch, t.y, t.logsumexp, t.dy, delta, t.d_qkv);
     grid.x = tile_count(t.qkv, t.offsets, 1, Shape::kRows);
+    grid.z = Shape::kWidth / kKeyGradientCols<Shape>;
+    grid.shared_bytes = kKeyGradientBytes<Shape>;
     launch(c, key_gradient_kernel<Shape>, grid, batch, t.logsumexp, t.dy, delta, t.d_qkv);
   });
 }

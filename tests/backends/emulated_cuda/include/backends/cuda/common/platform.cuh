@@ -70,6 +70,7 @@ inline uint32_t narrow_to_f16(float first, float second) {
   return float_to_f16(first) | uint32_t{float_to_f16(second)} << 16;
 }
 inline float widen_f16(uint16_t bits) { return f16_to_float(bits); }
+inline float exp2_flushed(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline uint32_t narrow_to_fp8(bool e4m3, float first, float second) {
   const DType format = e4m3 ? DType::e4m3 : DType::e5m2;
   return float_to_fp8(format, first) | uint32_t{float_to_fp8(format, second)} << 8;
@@ -79,6 +80,10 @@ inline uint4 load_streaming(const uint4* from) { return *from; }
 inline uint2 load_streaming(const uint2* from) { return *from; }
 inline void prefetch_to_l2(const void*) {}
 inline void cp_async(void* to, const void* from) { emulation::start_copy(to, from); }
+inline void cp_async_or_zero(void* to, const void* from, bool present) {
+  static constexpr uint4 kZeros{};
+  emulation::start_copy(to, present ? from : &kZeros);
+}
 inline void cp_async_wait() { emulation::finish_copies(); }
 
 template <bool kTransposed>
