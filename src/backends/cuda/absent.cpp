@@ -1,4 +1,8 @@
 // Takes the place of this folder in a build without CUDA.
+#include <unistd.h>
+
+#include <cstdlib>
+
 #include "backends/cuda/backend.h"
 #include "backends/cuda/external_stream.h"
 #include "core/error.h"
@@ -7,7 +11,11 @@ namespace lathe::cuda {
 
 bool is_built() { return false; }
 
-bool may_have_gpu() { return false; }
+// The driver's kernel module makes this file.
+bool may_have_gpu() {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  return !(visible && !*visible) && access("/dev/nvidiactl", F_OK) == 0;
+}
 
 std::vector<std::string> list_devices() { return {}; }
 

@@ -1,6 +1,7 @@
 #include "backends/cuda/backend.h"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 
 #include "backends/cuda/gpus.h"
@@ -12,6 +13,7 @@
 #include "backends/cuda/runtime/transfers.h"
 #include "core/error.h"
 #include "core/os/launcher.h"
+#include "core/progress.h"
 #include "ops/fp8.h"
 #include "quant/blocks.h"
 
@@ -26,6 +28,23 @@ Stream make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   return {stream, cudaStreamDestroy};
+}
+
+// Machine code runs only within its major version. The driver compiles PTX when the first kernel is loaded,
+// so this comes before that wait.
+void warn_if_compiled_from_ptx(const cudaDeviceProp& gpu) {
+  const int architecture = gpu.major * 10 + gpu.minor;
+  int nearest = 0;
+  for (const int built : built_architectures()) {
+    if (built <= architecture) nearest = std::max(nearest, built);
+  }
+  static std::atomic<int> warned_of = 0;
+  if (nearest == 0 || nearest / 10 == gpu.major || warned_of.exchange(architecture) == architecture) return;
+  warn(
+      fmt::format("this build has no machine code for the GPU ({}), so the driver has to compile its PTX, "
+                  "which is slow the "
+                  "first time. Configure it with -DCMAKE_CUDA_ARCHITECTURES={}.",
+                  title_of(gpu), architecture));
 }
 
 class CudaBackend final : public Backend {
@@ -223,6 +242,7 @@ std::unique_ptr<Backend> open(bool deterministic) {
     fail_input("the GPU ({}) is too old. Lathe needs sm_80 (Ampere) or later.", title_of(gpu));
   if (const cudaError_t status = cudaSetDevice(index); status != cudaSuccess)
     fail_input("the GPU cannot be used ({}). Check nvidia-smi.", cudaGetErrorString(status));
+  warn_if_compiled_from_ptx(gpu);
   if (compiled_architecture() == 0) {
     fail_input(
         "this build has no kernels for the GPU ({}). Configure it with -DCMAKE_CUDA_ARCHITECTURES={}{}.",

@@ -11,7 +11,7 @@ namespace lathe::cuda {
 
 bool is_built();
 
-// True if there is a GPU, or a driver too old to tell.
+// True if there is a GPU, or a driver that cannot tell.
 bool may_have_gpu();
 // Empty if there is no driver.
 std::vector<std::string> list_devices();

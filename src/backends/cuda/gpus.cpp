@@ -13,27 +13,51 @@ namespace {
 // Our kernels' static shared arrays are smaller than this.
 constexpr int64_t kStaticSharedBytes = 2 << 10;
 
-// 0 if there is none.
+// The runtime gives the same error for a driver that is missing as for one that is too old.
+bool lacks_driver(cudaError_t status) {
+  return status == cudaErrorInsufficientDriver && driver_version() == 0;
+}
+
+const char* cause_and_remedy(cudaError_t status) {
+  switch (status) {
+    case cudaErrorSystemDriverMismatch:
+      return "Its library and its kernel module differ in version, as they do after an upgrade. Reboot.";
+    case cudaErrorCompatNotSupportedOnDevice:
+      return "A forward-compatibility libcuda is loaded, which this GPU does not support. Remove the "
+             "cuda-compat package, or take its folder out of LD_LIBRARY_PATH. After a driver upgrade, "
+             "reboot.";
+    case cudaErrorUnknown:
+      return "This often follows a suspend or a driver upgrade. Reload the nvidia_uvm kernel module, or "
+             "reboot.";
+    case cudaErrorSystemNotReady: return "On a machine with NVSwitch, start nvidia-fabricmanager.";
+    case cudaErrorStubLibrary:
+      return "The toolkit's stub of libcuda is loaded. Take its stubs folder out of LD_LIBRARY_PATH.";
+    default: return "Check nvidia-smi.";
+  }
+}
+
+}  // namespace
+
 int driver_version() {
   int version = 0;
   return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
 }
 
-}  // namespace
-
 int count_gpus() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status == cudaSuccess && count > 0) return count;
-  const int driver = driver_version();
-  if (driver == 0)
+  if (lacks_driver(status))
     fail_input("there is no NVIDIA driver (libcuda.so.1). Install one for CUDA {}.", CUDART_VERSION / 1000);
   if (status == cudaErrorInsufficientDriver) {
+    const int driver = driver_version();
     fail_input("the NVIDIA driver is for CUDA {}.{}, and this build needs CUDA {}. Update the driver.",
                driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
   }
-  fail_input("the NVIDIA driver offers no GPU ({}). Check nvidia-smi and CUDA_VISIBLE_DEVICES.",
-             cudaGetErrorString(status));
+  if (status == cudaSuccess || status == cudaErrorNoDevice)
+    fail_input("the NVIDIA driver offers no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES.");
+  fail_input("the NVIDIA driver failed with error {} ({}). {}", static_cast<int>(status),
+             cudaGetErrorString(status), cause_and_remedy(status));
 }
 
 int attribute(cudaDeviceAttr name, int device) {
@@ -63,7 +87,7 @@ Device describe_device(int device) { return device_of(device, properties_of(devi
 bool may_have_gpu() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
-  return status == cudaSuccess ? count > 0 : status == cudaErrorInsufficientDriver && driver_version() > 0;
+  return status == cudaSuccess ? count > 0 : status != cudaErrorNoDevice && !lacks_driver(status);
 }
 
 std::vector<std::string> list_devices() {

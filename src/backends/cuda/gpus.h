@@ -7,6 +7,9 @@
 // Finding the visible GPUs and reading their properties.
 namespace lathe::cuda {
 
+// The CUDA version that the driver supports, such as 12030 for 12.3, or 0 if there is no driver.
+int driver_version();
+
 // At least one. Otherwise it throws an InputError that says what is missing.
 int count_gpus();
 

@@ -58,6 +58,8 @@ class EmulatedPlan final : public CudnnPlan {
 
 }  // namespace
 
+size_t cudnn_version() { return emulation::gpus.cudnn_version; }
+
 std::unique_ptr<CudnnPlan> plan_with_cudnn(const AttentionShape& shape) {
   static std::mutex counting;
   const std::lock_guard lock(counting);

@@ -6,6 +6,7 @@
 
 #include "backends/conformance.h"
 #include "backends/cuda/backend.h"
+#include "backends/devices.h"
 #include "backends/emulated_cuda/threads.h"
 #include "backends/reference/backend.h"
 #include "backends/small_decoder.h"
@@ -15,7 +16,9 @@ namespace lathe {
 namespace {
 
 using emulation::counters;
+using testing::AllOf;
 using testing::HasSubstr;
+using testing::StartsWith;
 
 class CudaHost : public testing::Test {
  protected:
@@ -27,6 +30,14 @@ class CudaHost : public testing::Test {
 
   static SmallDecoder rotary(Backend& backend, Purpose purpose) {
     return {backend, DType::bf16, DecoderStyle::rotary, purpose};
+  }
+
+  // The name of the backend that --device auto takes, and then its warnings.
+  static std::string open_auto() {
+    ThreadPool threads(1);
+    testing::internal::CaptureStderr();
+    const std::string name = open_backend("auto", threads, false)->name();
+    return name + testing::internal::GetCapturedStderr();
   }
 
   const std::unique_ptr<Backend> backend_ = cuda::open(false);
@@ -101,7 +112,7 @@ TEST_F(CudaHost, Fp8IsRefusedBelowCapability89) {
   emulation::gpus.architecture = 86;
   EXPECT_THAT([] { cuda::open(false)->activation_type(DType::e4m3); },
               testing::ThrowsMessage<InputError>(
-                  testing::AllOf(HasSubstr("8.9"), HasSubstr("sm_86"), HasSubstr("--dtype bf16"))));
+                  AllOf(HasSubstr("8.9"), HasSubstr("sm_86"), HasSubstr("--dtype bf16"))));
 }
 
 TEST_F(CudaHost, FastPathsCanBeLeftOut) {
@@ -134,6 +145,46 @@ TEST_F(CudaHost, WarnsAndFallsBackWhenCudnnDeclines) {
   const std::vector<float> actual = losses(*cuda::open(false));
   EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("because the emulated cuDNN declined"));
   expect_close(actual, expected, 0x1p-8);
+}
+
+TEST_F(CudaHost, DeclinesVersionsOfCudnnThatAreOldOrFaulty) {
+  const auto warnings_with = [](size_t version) {
+    emulation::gpus.cudnn_version = version;
+    counters = {};
+    testing::internal::CaptureStderr();
+    rotary(*cuda::open(false), Purpose::train).train({3});
+    return testing::internal::GetCapturedStderr();
+  };
+  EXPECT_THAT(warnings_with(90501), HasSubstr("cuDNN 9.5.1 is older than 9.6"));
+  EXPECT_THAT(warnings_with(91000), HasSubstr("cuDNN 9.10.0 has known bugs"));
+  EXPECT_THAT(warnings_with(91001), HasSubstr("Install 9.10.2"));
+  EXPECT_EQ(counters.plans, 0);
+  EXPECT_EQ(warnings_with(91002), "");
+  EXPECT_EQ(counters.plans, 2);
+}
+
+TEST_F(CudaHost, AutoSaysWhyAFailingDriverLeavesItTheCpu) {
+  for (const auto& [error, remedy] :
+       {std::pair{803, "Reboot"}, {804, "cuda-compat"}, {999, "nvidia_uvm"}, {3, "nvidia-smi"}}) {
+    emulation::gpus.status = static_cast<cudaError_t>(error);
+    EXPECT_THAT(open_auto(), AllOf(StartsWith("cpu"), HasSubstr(std::to_string(error)), HasSubstr(remedy)));
+  }
+  emulation::gpus.status = cudaErrorNoDevice;
+  EXPECT_EQ(open_auto(), "cpu");
+  emulation::gpus.status = cudaErrorInsufficientDriver;
+  EXPECT_THAT(open_auto(), AllOf(StartsWith("cpu"), HasSubstr("Update the driver")));
+  emulation::gpus.driver_version = 0;
+  EXPECT_EQ(open_auto(), "cpu");
+}
+
+TEST_F(CudaHost, AutoSaysWhenTheBuildIsForOtherGpus) {
+  emulation::gpus.architecture = 86;
+  EXPECT_EQ(open_auto(), "cuda") << "machine code for sm_80 runs on it";
+  emulation::gpus.architecture_list = {900};
+  EXPECT_THAT(open_auto(), AllOf(StartsWith("cpu"), HasSubstr("no kernels"), HasSubstr("ARCHITECTURES=86")));
+  emulation::gpus.architecture = 120;
+  EXPECT_THAT(open_auto(), AllOf(StartsWith("cuda"), HasSubstr("PTX"), HasSubstr("ARCHITECTURES=120")));
+  EXPECT_EQ(open_auto(), "cuda") << "once is enough";
 }
 
 TEST_F(CudaHost, TransfersLongerThanThePinnedRingArriveWhole) {

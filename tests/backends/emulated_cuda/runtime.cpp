@@ -104,8 +104,10 @@ using namespace lathe::emulation;
 
 const char* cudaGetErrorString(cudaError_t) { return "the emulated GPU refused"; }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
-cudaError_t cudaDriverGetVersion(int* version) { return give(version, CUDART_VERSION); }
-cudaError_t cudaGetDeviceCount(int* count) { return give(count, gpus.count); }
+cudaError_t cudaDriverGetVersion(int* version) { return give(version, gpus.driver_version); }
+cudaError_t cudaGetDeviceCount(int* count) {
+  return gpus.status == cudaSuccess ? give(count, gpus.count) : gpus.status;
+}
 cudaError_t cudaGetDevice(int* device) { return give(device, gpus.current); }
 cudaError_t cudaSetDevice(int device) {
   return device < gpus.count ? give(&gpus.current, device) : cudaErrorInvalidDevice;
@@ -126,7 +128,11 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
-  return give(&attributes->ptxVersion, gpus.architecture);
+  cudaError_t status = cudaErrorNoKernelImageForDevice;
+  for (const int built : gpus.architecture_list) {
+    if (built / 10 <= gpus.architecture) status = give(&attributes->ptxVersion, built / 10);
+  }
+  return status;
 }
 
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute name, int value) {

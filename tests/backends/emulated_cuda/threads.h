@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 // Runs CUDA kernels on the CPU, one block at a time, with a fiber for each thread. It shows that their logic
 // is right, and says nothing about their speed or about races between blocks.
@@ -55,6 +56,10 @@ inline bool cudnn_declines = false;
 struct Gpus {
   int count = 1, current = 0;
   int architecture = 90;
+  std::vector<int> architecture_list = {800, 890, 900};  // of the build, rising
+  int driver_version = CUDART_VERSION;
+  size_t cudnn_version = 91900;
+  cudaError_t status = cudaSuccess;  // of counting them
   size_t memory_bytes = size_t{8} << 30;
 };
 inline Gpus gpus;

@@ -4,10 +4,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 // Everything that only nvcc understands. tests/backends/emulated_cuda has a twin of this file, under which
 // the kernels compile as plain C++.
 namespace lathe::cuda {
+
+// 900 stands for sm_90.
+inline std::vector<int> architecture_list() { return {__CUDA_ARCH_LIST__}; }
 
 template <class... Parameters>
 cudaError_t start_kernel(const cudaLaunchConfig_t& config, void (*kernel)(Parameters...),

@@ -31,6 +31,12 @@ void run(const DeriveOp&, const Args<DeriveOp>& t, Context& c) {
   copy_matrix(t.weight, t.copy, c);
 }
 
+std::vector<int> built_architectures() {
+  std::vector<int> architectures = architecture_list();
+  for (int& architecture : architectures) architecture /= 10;
+  return architectures;
+}
+
 int compiled_architecture() {
   void (*const kernel)(Packs, View<float>, View<float>) = copy_kernel<float, float>;
   cudaFuncAttributes attributes{};

@@ -90,5 +90,7 @@ int64_t row_sum_parts(int64_t rows);
 
 // The architecture that the kernels for this GPU were compiled for, or 0 if the program holds none.
 int compiled_architecture();
+// All that the build compiled for. Unlike compiled_architecture(), it loads no kernel.
+std::vector<int> built_architectures();
 
 }  // namespace lathe::cuda

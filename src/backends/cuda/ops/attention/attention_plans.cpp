@@ -12,6 +12,14 @@ namespace {
 // second plan, for batches of few sequences.
 constexpr int64_t kFewSequences = 128;
 
+void require_usable_cudnn(size_t version) {
+  const std::string name = fmt::format("cuDNN {}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+  // Packed statistics, and a backward workspace sized by the tokens, came with 9.6.
+  if (version < 90600) fail("{} is older than 9.6. Install a later one.", name);
+  if (version == 91000 || version == 91001)
+    fail("{} has known bugs in attention. Install 9.10.2 or later.", name);
+}
+
 // Forward's operands are a subset of backward's.
 Args<AttentionBackwardOp> widened(const Args<AttentionOp>& t) {
   return {t.qkv, t.offsets, t.row_keys, t.y, t.logsumexp};
@@ -85,6 +93,7 @@ AttentionPlans::Entry& AttentionPlans::entry_for(const AttentionShape& shape, co
   if (known != entries_.end()) return *known;
   const auto plan = [shape, device] {
     check(cudaSetDevice(device.index), "choosing the GPU");
+    require_usable_cudnn(cudnn_version());
     return plan_with_cudnn(shape);
   };
   return entries_.emplace_back(Entry{shape, std::async(std::launch::async, plan)});

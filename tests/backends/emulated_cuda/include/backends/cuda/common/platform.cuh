@@ -51,6 +51,8 @@ inline float __shfl_xor_sync(unsigned, float value, int flip) {
   return emulation::shuffle(value, static_cast<int>(threadIdx.x) ^ flip);
 }
 
+inline std::vector<int> architecture_list() { return emulation::gpus.architecture_list; }
+
 template <class... Parameters>
 cudaError_t start_kernel(const cudaLaunchConfig_t& config, void (*kernel)(Parameters...),
                          Parameters... arguments) {
