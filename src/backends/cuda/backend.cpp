@@ -23,6 +23,8 @@ namespace {
 // The libraries load their kernels on first use, and CUDA graphs take some memory too.
 constexpr int64_t kLibraryBytes = 768 << 20;
 constexpr int kFirstWithFp8 = 89;
+// The first drivers known to capture programmatic dependent launch in a graph, and a launch's own carve-out.
+constexpr int kDriverWithPdl = 12030, kDriverWithCarveout = 12080;
 
 Stream make_stream() {
   cudaStream_t stream = nullptr;
@@ -59,7 +61,7 @@ class CudaBackend final : public Backend {
                 .attention_plans = &attention_plans_};
     // Kernels compiled for an older GPU run on a newer one, but lack the wait of programmatic dependent
     // launch.
-    fast_.overlap = fast_.overlap && compiled_architecture() >= 90;
+    fast_.overlap = fast_.overlap && compiled_architecture() >= 90 && driver_version() >= kDriverWithPdl;
     check(cudaEventRecord(last_mark_.get(), stream_.get()), "marking the time");
   }
   CudaBackend(const CudaBackend&) = delete;
@@ -164,6 +166,8 @@ class CudaBackend final : public Backend {
     Context capture = context_;
     capture.pdl_enabled = fast_.overlap;
     capture.after_own_kernel = false;
+    if (fast_.overlap && driver_version() >= kDriverWithCarveout)
+      capture.carveout = common_carveout(program, context_.device);
     // Relaxed, so that a library may load a kernel, and another thread may plan, in the meantime.
     check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed), "capturing a CUDA graph");
     cudaGraph_t graph = nullptr;

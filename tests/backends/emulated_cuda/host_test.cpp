@@ -187,6 +187,26 @@ TEST_F(CudaHost, AutoSaysWhenTheBuildIsForOtherGpus) {
   EXPECT_EQ(open_auto(), "cuda") << "once is enough";
 }
 
+TEST_F(CudaHost, DecodingOverlapsKernelsWithOneCarveoutIfTheDriverCan) {
+  const auto step_with = [](int driver) {
+    emulation::gpus.driver_version = driver;
+    const std::unique_ptr<Backend> backend = cuda::open(false);
+    SmallDecoder model = rotary(*backend, Purpose::decode);
+    counters = {};
+    model.extend({1});
+    return model.output();
+  };
+  const std::vector<float> expected = step_with(12020);
+  EXPECT_EQ(counters.overlapped_kernels, 0);
+  EXPECT_EQ(step_with(12030), expected);
+  EXPECT_EQ(counters.overlapped_kernels, counters.kernels - 1);
+  EXPECT_EQ(step_with(12080), expected);
+  EXPECT_THAT(counters.carveouts, testing::ElementsAre(CUDART_VERSION >= 12080 ? 100 : 0));
+  counters = {};
+  rotary(*backend_, Purpose::decode).extend({9});
+  EXPECT_THAT(counters.carveouts, testing::ElementsAre(0)) << "prefill leaves it to the driver";
+}
+
 TEST_F(CudaHost, TransfersLongerThanThePinnedRingArriveWhole) {
   std::vector<int32_t> sent(11'000'003), received(sent.size());
   std::iota(sent.begin(), sent.end(), 0);

@@ -7,6 +7,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -91,7 +92,18 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, std::fu
   const size_t shared = config.dynamicSmemBytes;
   if (shared > (shared_limits.contains(kernel) ? shared_limits[kernel] : (48 << 10) - kStaticBytes))
     return cudaErrorInvalidValue;
-  const bool overlapped = config.numAttrs > 0;
+  bool overlapped = false;
+  unsigned carveout = 0;
+  for (const cudaLaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
+    overlapped |= attribute.id == cudaLaunchAttributeProgrammaticStreamSerialization;
+#if CUDART_VERSION >= 12080
+    if (attribute.id == cudaLaunchAttributePreferredSharedMemoryCarveout)
+      carveout = attribute.val.sharedMemCarveout;
+#endif
+  }
+  if (carveout > 100 || (carveout > 0 && gpus.driver_version < 12080)) return cudaErrorInvalidValue;
+  if (overlapped && capture && gpus.driver_version < 12030) return cudaErrorStreamCaptureUnsupported;
+  counters.carveouts.insert(carveout);
   ++counters.kernels;
   counters.overlapped_kernels += overlapped;
   enqueue([=, body = std::move(body)] { run_grid(grid, block, shared, overlapped, body); });

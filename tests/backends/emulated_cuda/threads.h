@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <set>
 #include <vector>
 
 // Runs CUDA kernels on the CPU, one block at a time, with a fiber for each thread. It shows that their logic
@@ -48,6 +49,7 @@ void finish_copies();
 struct Counters {
   int64_t allocations = 0, waits = 0, kernels = 0, overlapped_kernels = 0, replays = 0, plans = 0,
           heuristics = 0;
+  std::set<unsigned> carveouts;  // of the launches, with 0 for one that names none
 };
 inline Counters counters;
 inline bool cudnn_declines = false;

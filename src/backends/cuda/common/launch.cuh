@@ -37,16 +37,26 @@ void launch(Context& c, void (*kernel)(Parameters...), const Grid& grid,
                                static_cast<int>(c.device.shared_bytes)),
           "reserving shared memory");
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (grid.pdl && c.pdl_enabled && c.after_own_kernel) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+#if CUDART_VERSION >= 12080
+  // Set on the launch, because on the function it would also hold for prefill and training.
+  if (c.carveout > 0) {
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = c.carveout;
+  }
+#endif
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(grid.x, grid.y, grid.z);
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = c.stream;
-  config.attrs = &overlap;
-  config.numAttrs = grid.pdl && c.pdl_enabled && c.after_own_kernel ? 1 : 0;
+  config.attrs = attributes;
+  config.numAttrs = count;
   check(start_kernel(config, kernel, arguments...), "starting a kernel");
   c.after_own_kernel = true;
 }

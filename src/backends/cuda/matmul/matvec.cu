@@ -108,6 +108,11 @@ bool suits_matvec(const Tensor& x, const Tensor& weight, const Device& device) {
          x.size() * size_of(x.dtype) <= device.shared_bytes / kBlocksPerSm;
 }
 
+int64_t matvec_shared_bytes_per_sm(const Tensor& x) {
+  constexpr int64_t kStaticAndReserved = 2 << 10;
+  return (kBlocksPerSm + 1) * (x.size() * size_of(x.dtype) + kStaticAndReserved);
+}
+
 void matvec(const MatvecArgs& args, Context& c) {
   with_type(args.x.dtype, [&]<class T>(T) {
     const MatvecJob<T> job(args);

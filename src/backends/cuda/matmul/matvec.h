@@ -26,6 +26,9 @@ struct MatvecArgs {
 
 bool suits_matvec(const Tensor& x, const Tensor& weight, const Device& device);
 
+// What its blocks and those of the next matvec hold on one SM.
+int64_t matvec_shared_bytes_per_sm(const Tensor& x);
+
 void matvec(const MatvecArgs& args, Context& c);
 
 }  // namespace lathe::cuda

@@ -50,6 +50,8 @@ struct Context {
   // indices, and only after one of our own kernels.
   bool pdl_enabled = false;
   bool after_own_kernel = false;
+  // The percentage of an SM's most shared memory that every launch asks for, or 0 to let the driver choose.
+  int carveout = 0;
 };
 
 // Hands out parts of a workspace. Without a base it only adds up their sizes.

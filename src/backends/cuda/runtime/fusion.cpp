@@ -126,4 +126,15 @@ void launch_op(const Op& op, std::span<const Tensor> operands, const Launch& lau
 
 void launch_fused(std::span<const Instruction> program, Context& c) { Fuser(program, c).launch_all(); }
 
+int common_carveout(std::span<const Instruction> program, const Device& device) {
+  // Two blocks of attention and one of a matvec. The rest stays L1 cache, which loads in flight need.
+  int64_t bytes = 128 << 10;
+  for (const Instruction& instruction : program) {
+    if (!instruction.op->is<LinearOp>()) continue;
+    const auto t = by_name<LinearOp>(std::span<const Tensor>(instruction.operands));
+    if (suits_matvec(t.x, t.weight, device)) bytes = std::max(bytes, matvec_shared_bytes_per_sm(t.x));
+  }
+  return static_cast<int>(std::min<int64_t>(100 * bytes / device.shared_bytes, 100));
+}
+
 }  // namespace lathe::cuda

@@ -12,4 +12,8 @@ void launch_op(const Op& op, std::span<const Tensor> operands, const Launch& lau
 // becomes four matvecs and its attention.
 void launch_fused(std::span<const Instruction> program, Context& c);
 
+// One Context::carveout for a whole decoding step. An SM has to drain before it divides its memory anew
+// between shared memory and the L1 cache, so kernels that divide it differently cannot overlap.
+int common_carveout(std::span<const Instruction> program, const Device& device);
+
 }  // namespace lathe::cuda
