@@ -15,8 +15,13 @@ class EmulatedPlan final : public CudnnPlan {
  public:
   explicit EmulatedPlan(const AttentionShape& shape) : shape_(shape) {}
 
+  // By cudnn-frontend's rule, which goes by the strides of the gradients.
   int64_t workspace_bytes() const override {
-    return shape_.backward ? 4 * shape_.tokens * shape_.qkv_stride : 64;
+    if (!shape_.backward) return 64;
+    const int64_t group = shape_.query_heads / shape_.key_heads;
+    const int64_t stride = shape_.has_dense_gradients() ? shape_.key_heads * shape_.width : shape_.qkv_stride;
+    return 4 * shape_.tokens *
+           (shape_.qkv_stride + (group > 1 ? 2 * group * stride : 0) + shape_.query_heads);
   }
 
   void run(const Args<AttentionBackwardOp>& t, const RaggedLayout& layout, void* workspace,
@@ -44,13 +49,21 @@ class EmulatedPlan final : public CudnnPlan {
     const Tensor y = part(t.y, layout.y_starts, shape.y_stride);
     const Tensor logsumexp = part(t.logsumexp, layout.logsumexp_starts, shape.query_heads);
     if (!shape.backward) return reference::run(op, {qkv, offsets, {}, y, logsumexp});
-    reference::run(AttentionBackwardOp{op}, {qkv,
-                                             offsets,
-                                             {},
-                                             y,
-                                             logsumexp,
-                                             part(t.dy, layout.y_starts, shape.y_stride),
-                                             part(t.d_qkv, layout.qkv_starts, shape.qkv_stride)});
+    const Tensor d_qkv = part(t.d_qkv, layout.qkv_starts, shape.qkv_stride);
+    reference::run(AttentionBackwardOp{op},
+                   {qkv, offsets, {}, y, logsumexp, part(t.dy, layout.y_starts, shape.y_stride), d_qkv});
+    if (!shape.has_dense_gradients()) return;
+    // cuDNN would not have written these columns, so they are left as NaN.
+    const int64_t cols = op.heads.key_value_width(), bytes = cols * size_of(shape.dtype);
+    for (const auto& [dense, column] :
+         {std::pair{layout.d_keys, op.heads.key_column(0)}, {layout.d_values, op.heads.value_column(0)}}) {
+      const Tensor to =
+          part(Tensor::dense(dense, shape.tokens, cols, shape.dtype), layout.dense_starts, cols);
+      for (int64_t row = 0; row < to.rows; ++row) {
+        std::memcpy(to.address(row, 0), d_qkv.address(row, column), bytes);
+        std::memset(d_qkv.address(row, column), 0xff, bytes);
+      }
+    }
   }
 
   AttentionShape shape_;

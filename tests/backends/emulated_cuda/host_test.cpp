@@ -11,6 +11,7 @@
 #include "backends/reference/backend.h"
 #include "backends/small_decoder.h"
 #include "core/error.h"
+#include "ops/nn/attention.h"
 
 namespace lathe {
 namespace {
@@ -205,6 +206,20 @@ TEST_F(CudaHost, DecodingOverlapsKernelsWithOneCarveoutIfTheDriverCan) {
   counters = {};
   rotary(*backend_, Purpose::decode).extend({9});
   EXPECT_THAT(counters.carveouts, testing::ElementsAre(0)) << "prefill leaves it to the driver";
+}
+
+TEST_F(CudaHost, CudnnsBackwardWorkspaceDoesNotGrowWithTheQueryGroup) {
+  constexpr int64_t kTokens = 16384;
+  const Heads heads{28, 4, 128};  // Qwen2.5-7B's
+  char present = 0;
+  const Tensor qkv = Tensor::dense(&present, kTokens, heads.total_width(), DType::bf16),
+               y = Tensor::dense(&present, kTokens, heads.query_width(), DType::bf16),
+               offsets = Tensor::dense(&present, 9, 1, DType::i32);
+  const auto operands = as_list<AttentionBackwardOp, Tensor>({qkv, offsets, {}, y, {}, y, qkv});
+  const int64_t bytes = backend_->workspace_bytes(AttentionBackwardOp{{heads, 1}}, operands, {2048});
+  // Three gradients in f32 for every query head are the least that cuDNN takes.
+  const int64_t least = 3 * y.size() * 4;
+  EXPECT_THAT(bytes, AllOf(testing::Ge(least), testing::Le(least * 5 / 4)));
 }
 
 TEST_F(CudaHost, TransfersLongerThanThePinnedRingArriveWhole) {

@@ -142,6 +142,7 @@ __global__ void ragged_layout_kernel(AttentionShape shape, View<int32_t> offsets
     layout.qkv_starts[s] = start * shape.qkv_stride;
     layout.y_starts[s] = start * shape.y_stride;
     layout.logsumexp_starts[s] = start * shape.query_heads;
+    if (layout.dense_starts) layout.dense_starts[s] = start * shape.key_heads * shape.width;
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/ops/kernels.h"
 #include "core/error.h"
 #include "core/progress.h"
 
@@ -47,16 +48,23 @@ AttentionShape shape_of(const AttentionOp& op, const Args<AttentionBackwardOp>& 
 
 RaggedLayout allocate_layout(const AttentionShape& shape, BumpAllocator& allocator) {
   const auto starts = [&] { return static_cast<int64_t*>(allocator.take(8 * (shape.sequences + 1))); };
-  return {static_cast<int32_t*>(allocator.take(4 * shape.sequences)), starts(), starts(), starts()};
+  RaggedLayout layout{static_cast<int32_t*>(allocator.take(4 * shape.sequences)), starts(), starts(),
+                      starts()};
+  if (shape.has_dense_gradients()) {
+    layout.dense_starts = starts();
+    layout.d_keys = allocator.take(shape.tokens, shape.key_heads * shape.width, shape.dtype).data;
+    layout.d_values = allocator.take(shape.tokens, shape.key_heads * shape.width, shape.dtype).data;
+  }
+  return layout;
 }
 
 // What cudnn-frontend sets aside for backward: the queries' gradient in f32, a sum for each query, and for
 // GQA the gradients of keys and values for every query head. The library adds a little for each sequence.
 int64_t estimated_bytes(const AttentionShape& shape) {
-  const int64_t library = (1 << 20) + 4096 * shape.sequences, group = shape.query_heads / shape.key_heads;
+  const int64_t library = (1 << 20) + 4096 * shape.sequences;
   if (!shape.backward) return library;
-  return library +
-         4 * shape.tokens * (shape.qkv_stride * (group > 1 ? 1 + 2 * group : 1) + shape.query_heads);
+  const int64_t for_every_head = shape.has_dense_gradients() ? 2 * shape.query_heads * shape.width : 0;
+  return library + 4 * shape.tokens * (shape.qkv_stride + for_every_head + shape.query_heads);
 }
 
 }  // namespace
@@ -138,6 +146,15 @@ bool AttentionPlans::run_plan(const AttentionOp& op, const Operands& t, Context&
   write_ragged_layout(entry.shape, t.offsets, layout, c);
   entry.plan->run(t, layout, entry.own_workspace ? entry.own_workspace.get() : allocator.take(0), c.stream);
   c.after_own_kernel = false;
+  if (entry.shape.has_dense_gradients()) {
+    const int64_t cols = op.heads.key_value_width();
+    const auto copy_to = [&](int64_t column, void* dense) {
+      copy_matrix(Tensor::dense(dense, t.d_qkv.rows, cols, t.d_qkv.dtype), t.d_qkv.col_range(column, cols),
+                  c);
+    };
+    copy_to(op.heads.key_column(0), layout.d_keys);
+    copy_to(op.heads.value_column(0), layout.d_values);
+  }
   return true;
 }
 
