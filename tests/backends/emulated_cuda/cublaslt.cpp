@@ -1,6 +1,7 @@
 // D = alpha * op(A) * op(B) + beta * C + bias over column-major matrices, in plain loops.
 #include <cublasLt.h>
 
+#include <algorithm>
 #include <cstring>
 #include <new>
 #include <vector>
@@ -87,6 +88,11 @@ struct Problem {
     }
     const bool has_types = a.dtype == b.dtype && (d.dtype == a.dtype || d.dtype == DType::f32) && !op.a_scale;
     return (is_fp8(a.dtype) ? suits_fp8() : has_types) ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+  }
+
+  bool is_aligned() const {
+    const auto bytes = [](const Layout& m) { return (m.rows | m.leading) * size_of(m.dtype); };
+    return (bytes(a) | bytes(b) | bytes(d)) % 16 == 0;
   }
 
   bool suits_fp8() const {
@@ -212,6 +218,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
       return CUBLAS_STATUS_NOT_SUPPORTED;
   }
   if (workspace_bytes < promised.workspace) return CUBLAS_STATUS_INVALID_VALUE;
+  lathe::emulation::counters.unaligned_matmuls +=
+      !problem.is_aligned() && std::min({problem.d.rows, problem.d.cols, problem.depth()}) >= 8;
   lathe::emulation::enqueue(
       [=, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
         std::memset(workspace, 0xff, 4096);

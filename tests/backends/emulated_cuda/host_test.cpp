@@ -222,6 +222,18 @@ TEST_F(CudaHost, CudnnsBackwardWorkspaceDoesNotGrowWithTheQueryGroup) {
   EXPECT_THAT(bytes, AllOf(testing::Ge(least), testing::Le(least * 5 / 4)));
 }
 
+// The model has 51 tokens. The conformance suite compares its losses, gradients and logits with the
+// reference.
+TEST_F(CudaHost, AnOddVocabularyKeepsLargeMatmulsAligned) {
+  counters = {};
+  rotary(*backend_, Purpose::train).train({20, 10});
+  EXPECT_EQ(counters.unaligned_matmuls, 0);
+  SmallDecoder model = rotary(*backend_, Purpose::decode);
+  model.extend(std::vector(9, 1));
+  EXPECT_EQ(counters.unaligned_matmuls, 0);
+  EXPECT_EQ(model.output().size(), 9 * 51u);
+}
+
 TEST_F(CudaHost, TransfersLongerThanThePinnedRingArriveWhole) {
   std::vector<int32_t> sent(11'000'003), received(sent.size());
   std::iota(sent.begin(), sent.end(), 0);

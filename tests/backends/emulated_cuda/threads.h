@@ -49,7 +49,8 @@ void finish_copies();
 struct Counters {
   int64_t allocations = 0, waits = 0, kernels = 0, overlapped_kernels = 0, replays = 0, plans = 0,
           heuristics = 0;
-  std::set<unsigned> carveouts;  // of the launches, with 0 for one that names none
+  int64_t unaligned_matmuls = 0;  // that miss cuBLASLt's fast kernels, and have no side shorter than 8
+  std::set<unsigned> carveouts;   // of the launches, with 0 for one that names none
 };
 inline Counters counters;
 inline bool cudnn_declines = false;

@@ -81,6 +81,18 @@ MatmulArgs at_bucket_size(MatmulArgs p) {
   return p;
 }
 
+// The weight's rows, or its gradient's.
+int64_t outputs_of(const MatmulArgs& p) { return (p.kind == MatmulKind::wgrad ? p.out : p.b).rows; }
+
+// The part of a matmul that concerns `count` of them.
+MatmulArgs output_range(MatmulArgs p, int64_t first, int64_t count) {
+  Tensor& weight = p.kind == MatmulKind::wgrad ? p.out : p.b;
+  Tensor& activation = p.kind == MatmulKind::forward ? p.out : p.a;
+  weight = weight.row_range(first, count);
+  activation = activation.col_range(first, count);
+  return p;
+}
+
 }  // namespace
 
 class CublasLt {
@@ -163,7 +175,17 @@ class CublasLt {
 
 void matmul(const MatmulArgs& args, Context& c) {
   if (is_quantized(args.b.dtype)) return quantized_matmul(args, c);
-  c.cublaslt->matmul(args, c);
+  const int64_t outputs = outputs_of(args), rest = outputs % kFastMultiple;
+  const bool aligned = has_aligned_rows(args.a) && has_aligned_rows(args.b) && has_aligned_rows(args.out);
+  if (rest == 0 || rest == outputs || size_of(args.a.dtype) != 2 || args.bias || !aligned)
+    return c.cublaslt->matmul(args, c);
+  // The last few rows of an odd vocabulary get a matmul of their own. Padding the weight instead would not
+  // help its gradient, which lies in the optimizer's flat vector. They go first, so that dgrad rounds its
+  // large sum only once.
+  c.cublaslt->matmul(output_range(args, outputs - rest, rest), c);
+  MatmulArgs most = output_range(args, 0, outputs - rest);
+  if (args.kind == MatmulKind::dgrad) most.write = Write::add;
+  c.cublaslt->matmul(most, c);
 }
 
 std::shared_ptr<CublasLt> open_cublaslt() { return std::make_shared<CublasLt>(); }

@@ -6,6 +6,12 @@
 
 namespace lathe::cuda {
 
+// cuBLASLt's fast 16-bit kernels need every width and stride to be a multiple of this.
+constexpr int64_t kFastMultiple = 8;
+
+// Rows of logits are padded, so that each starts on a cache line in any type. Nothing reads the padding.
+constexpr int64_t padded_stride(int64_t vocabulary) { return round_up(vocabulary, 64); }
+
 // The three matmuls of a linear op. In each, `a` has a row for every token.
 enum class MatmulKind : uint8_t {
   forward,  // out = a * b^T

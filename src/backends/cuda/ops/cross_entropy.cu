@@ -51,7 +51,7 @@ struct LogitChunk {
 
   LogitChunk(const Args<LinearCrossEntropyOp>& t, const Context& c, BumpAllocator& allocator)
       : dequantize_workspace(allocator.take(dequantize_workspace_bytes(t.weight, t.x.dtype, c.device))) {
-    const int64_t vocabulary = t.weight.rows, stride = round_up(vocabulary, 64);
+    const int64_t vocabulary = t.weight.rows, stride = padded_stride(vocabulary);
     // Each chunk reads and writes all of d_weight, which takes thousands of rows to hide behind the matmul.
     const int64_t affordable =
         c.device.memory_bytes / 24 / (stride * ((t.d_logit_scale ? 8 : 4) + size_of(t.x.dtype)));

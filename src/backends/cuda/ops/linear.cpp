@@ -14,7 +14,7 @@ void matmul_with_epilogue(const Lora& lora, const Args<LinearOp>& t, MatmulArgs 
   // cuBLASLt's own bias has the output's type, and only its kernels for plain, aligned cases are sure to have
   // one.
   const bool plain = t.y.dtype == t.x.dtype && has_aligned_rows(args.a) && has_aligned_rows(args.b) &&
-                     has_aligned_rows(t.y) && t.y.cols % 8 == 0 && !is_quantized(args.b.dtype);
+                     has_aligned_rows(t.y) && t.y.cols % kFastMultiple == 0 && !is_quantized(args.b.dtype);
   if (!lora.slices.empty() || (t.bias && !plain)) {
     begin_output(lora, t, c);
     args.write = Write::add;
@@ -34,11 +34,22 @@ Write begin_backward(const Lora& lora, const Args<LinearBackwardOp>& t, Context&
   return lora.slices.empty() ? Write::replace : Write::add;
 }
 
+// Takes the forward workspace, and returns where the matmul writes. The logits of an odd vocabulary go to
+// padded rows first, because those who read y expect it dense.
+Tensor take_workspace(const LinearOp& op, const Args<LinearOp>& t, const Context& c,
+                      BumpAllocator& allocator) {
+  allocator.take(std::max({lora_workspace(op.lora, t), t.bias.size() * size_of(t.y.dtype),
+                           dequantize_workspace_bytes(t.weight, t.x.dtype, c.device)}));
+  if (t.y.dtype != DType::f32 || t.x.dtype == DType::f32 || t.y.cols % kFastMultiple == 0) return t.y;
+  return allocator.take(t.y.rows, padded_stride(t.y.cols)).col_range(0, t.y.cols);
+}
+
 }  // namespace
 
 int64_t workspace(const LinearOp& op, const Args<LinearOp>& t, const Context& c) {
-  return std::max({lora_workspace(op.lora, t), t.bias.size() * size_of(t.y.dtype),
-                   dequantize_workspace_bytes(t.weight, t.x.dtype, c.device)});
+  BumpAllocator allocator;
+  take_workspace(op, t, c, allocator);
+  return allocator.used();
 }
 
 void run(const LinearOp& op, const Args<LinearOp>& t, Context& c) {
@@ -49,9 +60,12 @@ void run(const LinearOp& op, const Args<LinearOp>& t, Context& c) {
     begin_output(op.lora, t, c);
     return matvec(MatvecArgs{.x = t.x, .weight = t.weight, .y = t.y, .residual = t.y}, c);
   }
-  matmul_with_epilogue(
-      op.lora, t,
-      {.kind = MatmulKind::forward, .a = t.x, .b = t.weight, .out = t.y, .workspace = c.launch.workspace}, c);
+  BumpAllocator allocator(c.launch.workspace);
+  Args<LinearOp> padded = t;
+  padded.y = take_workspace(op, t, c, allocator);
+  matmul_with_epilogue(op.lora, padded,
+                       {MatmulKind::forward, t.x, t.weight, padded.y, Write::replace, c.launch.workspace}, c);
+  copy_matrix(padded.y, t.y, c);
 }
 
 int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, const Context& c) {
