@@ -48,6 +48,12 @@ Graph build(DecoderStyle style, int64_t width, std::optional<DType> quantized) {
   logits(root, norm(root / "norm", x, norm_style), tokens);
   if (adapted) {
     add_lora(graph, {.rank = 4, .dropout = 0.1f, .scale_of = [](const std::string&) { return 0.5f; }});
+  } else if (style == DecoderStyle::low_rank) {
+    const auto scale_of = [](const std::string& module) -> std::optional<float> {
+      if (module.ends_with(".k")) return {};
+      return module.ends_with(".q") ? 0.25f : 0.5f;
+    };
+    add_lora(graph, {.rank = 35, .scale_of = scale_of});
   } else if (style == DecoderStyle::prompted) {
     add_llama_adapter(graph, {.length = 3, .first_layer = 1, .rescales = true});
   } else if (!quantized) {

@@ -14,6 +14,7 @@ enum class DecoderStyle : uint8_t {
   learned,   // LayerNorm, biases, position embeddings
   adapted,   // as rotary, with QK-norm, a sliding window and LoRA with dropout
   prompted,  // as rotary, with LLaMA-Adapter v2
+  low_rank,  // as rotary, with LoRA of a rank above a warp's size on all but the keys
 };
 
 // A model of two blocks with seeded weights, compiled and bound to a backend.

@@ -234,6 +234,25 @@ TEST_F(CudaHost, AnOddVocabularyKeepsLargeMatmulsAligned) {
   EXPECT_EQ(model.output().size(), 9 * 51u);
 }
 
+TEST_F(CudaHost, LoraAddsOneKernelToEachMatvecAndFollowsTheReference) {
+  const std::unique_ptr<Backend> reference = reference::open();
+  for (const auto& [dtype, quantized] : {std::pair<DType, std::optional<DType>>{DType::f32, {}},
+                                         {DType::bf16, {}},
+                                         {DType::bf16, DType::int4}}) {
+    SmallDecoder model(*backend_, dtype, DecoderStyle::low_rank, Purpose::decode, 64, quantized);
+    SmallDecoder expected(*reference, dtype, DecoderStyle::low_rank, Purpose::decode, 64, quantized);
+    for (const int sequences : {4, 1}) {
+      model.poison_arena();
+      counters = {};
+      model.extend(std::vector(sequences, 1));
+      expected.extend(std::vector(sequences, 1));
+      expect_close(model.output(), expected.output(), 8 * (dtype == DType::f32 ? 16 * 0x1p-23 : 0x1p-8));
+    }
+    EXPECT_EQ(counters.kernels, (6 + 4) * SmallDecoder::kBlocks + 5);
+    EXPECT_EQ(counters.overlapped_kernels, counters.kernels - 1);
+  }
+}
+
 TEST_F(CudaHost, TransfersLongerThanThePinnedRingArriveWhole) {
   std::vector<int32_t> sent(11'000'003), received(sent.size());
   std::iota(sent.begin(), sent.end(), 0);

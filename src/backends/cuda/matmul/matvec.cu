@@ -80,6 +80,12 @@ __global__ void __launch_bounds__(kMatvecWarps* kWarp, kBlocksPerSm + 1)
   stage_input(job, x);
   for (; pair < job.pairs; pair += step) {
     float sums[kMaxRows][2] = {};
+    // First, so that its loads wait together with the weight's.
+    if (job.update.count > 0) {
+#pragma unroll
+      for (int which = 0; which < 2; ++which)
+        job.update.add_terms(job.rows, job.output_of(pair, which), which, sums);
+    }
     for (int start = 0; start < job.depth; start += batch.kSpan) {
       batch.accumulate(job, x, start, sums);
       const bool last = start + batch.kSpan >= job.depth;
@@ -108,14 +114,32 @@ bool suits_matvec(const Tensor& x, const Tensor& weight, const Device& device) {
          x.size() * size_of(x.dtype) <= device.shared_bytes / kBlocksPerSm;
 }
 
+bool suits_matvec(const MatvecArgs& p, const Device& device) {
+  if (!suits_matvec(p.x, p.weight, device)) return false;
+  return p.lora.slices.empty() ||
+         (!p.lora.dropout && std::ssize(p.lora.slices) <= kMaxLoraSlices && has_aligned_rows(p.lora_a) &&
+          4 * p.x.rows * p.lora_a.rows <= Context::kScratchBytes);
+}
+
 int64_t matvec_shared_bytes_per_sm(const Tensor& x) {
   constexpr int64_t kStaticAndReserved = 2 << 10;
   return (kBlocksPerSm + 1) * (x.size() * size_of(x.dtype) + kStaticAndReserved);
 }
 
 void matvec(const MatvecArgs& args, Context& c) {
+  // Not in the arena, where LinearOp's `low` may lie over the input of a fused norm.
+  const Tensor low = Tensor::dense(c.scratch, args.x.rows, args.lora_a.rows);
+  if (!args.lora.slices.empty()) {
+    matvec({.x = args.x,
+            .weight = args.lora_a,
+            .y = low,
+            .norm = args.norm,
+            .norm_weight = args.norm_weight,
+            .norm_bias = args.norm_bias},
+           c);
+  }
   with_type(args.x.dtype, [&]<class T>(T) {
-    const MatvecJob<T> job(args);
+    const MatvecJob<T> job(args, low);
     // All blocks run at once, and take the same number of iterations.
     const int64_t iterations = ceil_div(job.pairs, kMatvecWarps * kBlocksPerSm * c.device.sm_count);
     const Grid grid{.x = ceil_div(job.pairs, kMatvecWarps * iterations),

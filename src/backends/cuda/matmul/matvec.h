@@ -11,6 +11,10 @@ namespace lathe::cuda {
 struct MatvecArgs {
   Tensor x, weight, bias, y;
 
+  // LoRA without dropout. A smaller matvec with the same prologue runs first, for x * lora_a^T.
+  Lora lora;
+  Tensor lora_a, lora_b;
+
   // The prologue normalises x.
   NormOp norm;
   Tensor norm_weight, norm_bias;
@@ -25,6 +29,8 @@ struct MatvecArgs {
 };
 
 bool suits_matvec(const Tensor& x, const Tensor& weight, const Device& device);
+// For all its parts.
+bool suits_matvec(const MatvecArgs& args, const Device& device);
 
 // What its blocks and those of the next matvec hold on one SM.
 int64_t matvec_shared_bytes_per_sm(const Tensor& x);

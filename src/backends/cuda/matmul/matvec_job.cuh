@@ -3,12 +3,52 @@
 #include "backends/cuda/matmul/blocks.cuh"
 #include "backends/cuda/matmul/matvec.h"
 #include "backends/cuda/ops/attention/cache.cuh"
+#include "backends/cuda/ops/lora.h"
 
 // MatvecArgs as its kernel sees it, and how a warp reads each kind of weight.
 namespace lathe::cuda {
 
 // With more rows it would be compute-bound, and cuBLASLt's tensor cores do better.
 constexpr int kMaxRows = 4;
+
+// LoRA's expand step, as terms of a warp's sums.
+template <class T>
+struct LowRankUpdate {
+  struct Slice {
+    int column, width, b_column;
+    float scale;
+  };
+
+  int count = 0, rank;
+  Slice slices[kMaxLoraSlices] = {};
+  View<float> low;  // x * lora_a^T, not yet scaled
+  View<T> lora_b;
+
+  LowRankUpdate(const MatvecArgs& p, const Tensor& low)
+      : rank(static_cast<int>(p.lora.rank)), low(low), lora_b(p.lora_b) {
+    for (const LoraSlice& slice : p.lora.slices) {
+      slices[count++] = {static_cast<int>(slice.column), static_cast<int>(slice.width),
+                         static_cast<int>(slice.b_column), slice.scale};
+    }
+  }
+
+  // The lanes divide the ranks among them.
+  __device__ void add_terms(int rows, int output, int which, float (&sums)[kMaxRows][2]) const {
+#pragma unroll 1
+    for (int s = 0; s < count; ++s) {
+      const int col = output - slices[s].column;
+      if (col < 0 || col >= slices[s].width) continue;
+#pragma unroll 1
+      for (int r = lane_index(); r < rank; r += kWarp) {
+        const float weight = slices[s].scale * widen(*lora_b.at(r, slices[s].b_column + col));
+#pragma unroll
+        for (int row = 0; row < kMaxRows; ++row) {
+          if (row < rows) sums[row][which] += weight * *low.at(row, s * rank + r);
+        }
+      }
+    }
+  }
+};
 
 template <class T>
 struct MatvecJob {
@@ -17,6 +57,7 @@ struct MatvecJob {
   View<float> bias;
   Output<T> y;
   int rows, depth, outputs;
+  LowRankUpdate<T> update;
 
   NormOp norm;
   View<float> norm_weight, norm_bias;
@@ -30,7 +71,7 @@ struct MatvecJob {
   // A warp computes two outputs, `gap` apart, so that it holds both of a rotated or gated pair.
   int gap, pairs;
 
-  explicit MatvecJob(const MatvecArgs& p)
+  MatvecJob(const MatvecArgs& p, const Tensor& low)
       : x(p.x),
         weight(p.weight),
         blocks(p.weight),
@@ -39,6 +80,7 @@ struct MatvecJob {
         rows(static_cast<int>(p.x.rows)),
         depth(static_cast<int>(p.x.cols)),
         outputs(static_cast<int>(p.weight.rows)),
+        update(p, low),
         norm(p.norm),
         norm_weight(p.norm_weight),
         norm_bias(p.norm_bias),

@@ -15,8 +15,6 @@ constexpr int kExpandedCols = 128;
 // One side of the adapter: a wide activation and the LoRA matrix that it is multiplied by, x with lora_a or y
 // with lora_b.
 struct LoraSide {
-  static constexpr int kMaxSlices = 8;
-
   struct Slice {
     int column, width;  // in the activation
     int weight_row, weight_column;
@@ -24,12 +22,12 @@ struct LoraSide {
   };
 
   int count = 0, rank = 0, widest = 0;
-  Slice slices[kMaxSlices] = {};
+  Slice slices[kMaxLoraSlices] = {};
   Dropout dropout;
   View<uint32_t> row_keys;
 
   static LoraSide of_output(const Lora& lora) {
-    require_at_most(std::ssize(lora.slices), kMaxSlices, "LoRA slices in a matrix");
+    require_at_most(std::ssize(lora.slices), kMaxLoraSlices, "LoRA slices in a matrix");
     LoraSide side;
     side.rank = static_cast<int>(lora.rank);
     for (const LoraSlice& slice : lora.slices) {

@@ -49,9 +49,11 @@ class Fuser {
     const NormOp* norm = op_at<NormOp>(next_);
     const size_t index = norm ? next_ + 1 : next_;
     const LinearOp* linear = op_at<LinearOp>(index);
-    if (!linear || !linear->lora.slices.empty()) return false;
+    if (!linear) return false;
     const auto t = operands_at<LinearOp>(index);
-    MatvecArgs p{t.x, t.weight, t.bias, t.y};
+    // The matvec leaves `low`, the last operand, unwritten.
+    if (t.low && !consumes(index, static_cast<int>(program_[index].operands.size()) - 1, t.low)) return false;
+    MatvecArgs p{t.x, t.weight, t.bias, t.y, linear->lora, t.lora_a, t.lora_b};
     if (norm) {
       const auto n = operands_at<NormOp>(next_);
       if (n.residual || !consumes(index, 0, n.y)) return false;
@@ -60,7 +62,7 @@ class Fuser {
       p.norm_weight = n.weight;
       p.norm_bias = n.bias;
     }
-    if (p.x.rows == 0 || !suits_matvec(p.x, p.weight, c_.device) || !can_write(p, p.y)) return false;
+    if (p.x.rows == 0 || !suits_matvec(p, c_.device) || !can_write(p, p.y)) return false;
     next_ = index + 1;
     if (!fuse_residual(p) && !fuse_activation(p)) {
       fuse_rope(p);
