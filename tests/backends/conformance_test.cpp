@@ -196,6 +196,7 @@ TEST_P(Conformance, PrefixAttention) {
   for (const Shape& s : {Shape{{3, 1, 64}, 35, 10, false},
                          {{2, 2, 10}, 131, 3, false},
                          {{4, 2, 70}, 1, 37, true},
+                         {{2, 1, 256}, 3, 11, false},
                          {{1, 1, 8}, 5, 1, false}}) {
     const PrefixAttentionOp op{s.heads, 1 / std::sqrt(static_cast<float>(s.heads.width))};
     const int64_t total = s.heads.total_width(), width = s.heads.query_width();

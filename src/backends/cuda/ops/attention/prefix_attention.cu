@@ -1,141 +1,183 @@
+#include <bit>
+
 #include "backends/cuda/common/launch.cuh"
 #include "backends/cuda/ops/kernels.h"
 
-// A prompt has about ten keys, too few for the tensor cores' tiles, so a warp takes each query by itself.
+// A prompt has about ten keys, too few for the tensor cores' tiles. So a few lanes take each query by itself,
+// each with one pack of its head in registers.
 namespace lathe::cuda {
 namespace {
 
-constexpr int kPromptWarps = 4;
-constexpr int kLongestPrompt = 1024;
+constexpr int kPromptThreads = 4 * kWarp;
 // A thread sums the gradients of this many of a prompt's vectors, over this many tokens.
-constexpr int kKeysAtOnce = 16, kTokensAtOnce = 128;
+constexpr int kKeysAtOnce = 10, kTokensAtOnce = 128;
 
-// One warp's query. Those past the end repeat the last, so that no lane exits early, and store nothing.
+// How a launch divides the queries among its threads.
+struct PromptShape {
+  int query_heads, group, width, length;
+  int key_column, value_column;
+  int lanes;  // for each query: a power of two
+  int64_t queries;
+  float scale;
+
+  PromptShape(const PrefixAttentionOp& op, int64_t rows, int64_t length)
+      : query_heads(static_cast<int>(op.heads.query)),
+        group(static_cast<int>(op.heads.group())),
+        width(static_cast<int>(op.heads.width)),
+        length(static_cast<int>(length)),
+        key_column(static_cast<int>(op.heads.key_column(0))),
+        value_column(static_cast<int>(op.heads.value_column(0))),
+        lanes(static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(width, kPack))))),
+        queries(rows * query_heads),
+        scale(op.scale) {
+    require_at_most(width, int64_t{kWarp} * kPack, "columns in a head");
+    require_at_most(queries * lanes, UINT32_MAX - kMaxThreads, "packs of queries at once");
+  }
+  Grid grid() const { return {.x = ceil_div(queries * lanes, kPromptThreads), .threads = kPromptThreads}; }
+};
+
+// One lane's pack of a query. Lanes past the end hold no elements, but stay for the shuffles.
 template <class T>
 struct PromptedQuery {
-  int64_t row, head, column;
-  int width, length;
-  bool live;
+  int64_t row;
+  int head, column, count, lanes;
+  bool is_first_lane;
   View<T> keys, values;
 
-  __device__ PromptedQuery(const Heads& heads, int64_t rows, int length, View<T> prefix)
-      : width(static_cast<int>(heads.width)), length(length), keys(prefix), values(prefix) {
-    const int64_t index = int64_t{blockIdx.x} * kPromptWarps + warp_index();
-    live = index < rows * heads.query;
-    row = live ? index / heads.query : rows - 1;
-    head = index % heads.query;
-    column = head * width;
-    keys.data += heads.key_column(head / heads.group());
-    values.data += heads.value_column(head / heads.group());
+  __device__ PromptedQuery(const PromptShape& shape, View<T> prefix)
+      : lanes(shape.lanes), keys(prefix), values(prefix) {
+    const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x, index = thread / lanes;
+    const int offset = static_cast<int>(thread % lanes) * kPack;
+    const bool live = index < shape.queries;
+    row = index / shape.query_heads;
+    head = static_cast<int>(index % shape.query_heads);
+    column = head * shape.width + offset;
+    count = live ? shape.width - offset : 0;
+    is_first_lane = live && offset == 0;
+    keys.data += shape.key_column + head / shape.group * shape.width + offset;
+    values.data += shape.value_column + head / shape.group * shape.width + offset;
   }
 
-  // results[key] = scale * dot(this head's part of `wide`, vectors[key]).
-  __device__ void dot(View<T> wide, View<T> vectors, float scale, float* results) const {
-    for (int key = 0; key < length; ++key) {
-      float sum = 0;
-      for (int d = lane_index(); d < width; d += kWarp)
-        sum += widen(*wide.at(row, column + d)) * widen(*vectors.at(key, d));
-      sum = warp_reduce(sum);
-      if (lane_index() == 0) results[key] = scale * sum;
-    }
-    __syncwarp();
+  __device__ Floats own(View<T> wide) const { return load(wide.at(row, column), count); }
+  __device__ Floats key(int index) const { return load(keys.at(index), count); }
+  __device__ Floats value(int index) const { return load(values.at(index), count); }
+
+  // Over the whole head. All of its lanes get the same bits.
+  __device__ float dot(const Floats& a, const Floats& b) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) sum += a[i] * b[i];
+    for (int step = lanes / 2; step > 0; step /= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+    return sum;
   }
 
-  __device__ void attention_weights(View<T> qkv, float scale, float* weights) const {
-    dot(qkv, keys, scale, weights);
-    float row_max = -INFINITY, sum = 0;
-    for (int key = lane_index(); key < length; key += kWarp) row_max = fmaxf(row_max, weights[key]);
-    row_max = warp_reduce<Max>(row_max);
-    for (int key = lane_index(); key < length; key += kWarp)
-      sum += weights[key] = __expf(weights[key] - row_max);
-    sum = warp_reduce(sum);
-    for (int key = lane_index(); key < length; key += kWarp) weights[key] /= sum;
-    __syncwarp();
+  // wide = before + factor * terms, in this lane's columns.
+  __device__ void store_sum(View<T> wide, Floats before, float factor, const Floats& terms) const {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) before[i] += factor * terms[i];
+    store(wide.at(row, column), count, before);
   }
+};
 
-  // to = from + factor * weights * vectors, in this head's columns.
-  __device__ void add_weighted_sum(View<T> from, float factor, const float* weights, View<T> vectors,
-                                   View<T> to) const {
-    for (int d = lane_index(); d < width && live; d += kWarp) {
-      float sum = 0;
-      for (int key = 0; key < length; ++key) sum += weights[key] * widen(*vectors.at(key, d));
-      *to.at(row, column + d) = narrow<T>(widen(*from.at(row, column + d)) + factor * sum);
-    }
+// A softmax over scores that come one at a time. A weighted sum follows it as sum * kept + weight * term.
+struct PromptSoftmax {
+  float largest = -INFINITY, total = 0;
+  float kept = 0, weight = 0;
+
+  __device__ void add(float score) {
+    const float next = fmaxf(largest, score);
+    kept = __expf(largest - next);
+    weight = __expf(score - next);
+    total = total * kept + weight;
+    largest = next;
   }
 };
 
 template <class T>
-__global__ void prefix_attention_kernel(PrefixAttentionOp op, int64_t rows, int length, View<T> qkv,
-                                        View<T> prefix, View<float> gate, View<T> attended, View<T> y) {
+__global__ void __launch_bounds__(kPromptThreads)
+    prefix_attention_kernel(PromptShape shape, View<T> qkv, View<T> prefix, View<float> gate,
+                            View<T> attended, View<T> y) {
   pdl_release_and_wait();
-  const PromptedQuery<T> query(op.heads, rows, length, prefix);
-  float* weights = reinterpret_cast<float*>(shared_memory()) + warp_index() * length;
-  query.attention_weights(qkv, op.scale, weights);
-  query.add_weighted_sum(attended, *gate.at(0, query.head), weights, query.values, y);
+  const PromptedQuery<T> query(shape, prefix);
+  const Floats q = query.own(qkv), before = query.own(attended);
+  PromptSoftmax softmax;
+  Floats sum;
+  for (int key = 0; key < shape.length; ++key) {
+    const Floats value = query.value(key);
+    softmax.add(shape.scale * query.dot(q, query.key(key)));
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) sum[i] = sum[i] * softmax.kept + softmax.weight * value[i];
+  }
+  query.store_sum(y, before, *gate.at(0, query.head) / softmax.total, sum);
 }
 
 // Adds to the queries' gradient. It leaves each query's gated weights and the gradients of its dot products,
 // [rows, heads * length], and its term of the gate's gradient.
 template <class T>
-__global__ void prefix_query_kernel(PrefixAttentionOp op, int64_t rows, int length, View<T> qkv,
-                                    View<T> prefix, View<float> gates, View<T> dy, View<T> d_qkv,
-                                    View<float> all_weights, View<float> all_gradients,
-                                    View<float> gate_terms) {
-  const PromptedQuery<T> query(op.heads, rows, length, prefix);
-  float *weights = reinterpret_cast<float*>(shared_memory()) + 2 * warp_index() * length,
-        *gradients = weights + length;
-  query.attention_weights(qkv, op.scale, weights);
-  query.dot(dy, query.values, 1, gradients);
+__global__ void __launch_bounds__(kPromptThreads)
+    prefix_query_kernel(PromptShape shape, View<T> qkv, View<T> prefix, View<float> gates, View<T> dy,
+                        View<T> d_qkv, View<float> weights, View<float> gradients, View<float> gate_terms) {
+  const PromptedQuery<T> query(shape, prefix);
+  const Floats q = query.own(qkv), upstream = query.own(dy);
+  PromptSoftmax softmax;
   float delta = 0;
-  for (int key = lane_index(); key < length; key += kWarp) delta += weights[key] * gradients[key];
-  delta = warp_reduce(delta);
-  for (int key = lane_index(); key < length && query.live; key += kWarp) {
-    const float weight = *gates.at(0, query.head) * weights[key];
-    *all_weights.at(query.row, query.head * length + key) = weight;
-    *all_gradients.at(query.row, query.head * length + key) = gradients[key] =
-        op.scale * weight * (gradients[key] - delta);
+  for (int key = 0; key < shape.length; ++key) {
+    softmax.add(shape.scale * query.dot(q, query.key(key)));
+    delta = delta * softmax.kept + softmax.weight * query.dot(upstream, query.value(key));
   }
-  __syncwarp();
-  if (query.live && lane_index() == 0) *gate_terms.at(query.row, query.head) = delta;
-  if (d_qkv) query.add_weighted_sum(d_qkv, 1, gradients, query.keys, d_qkv);
+  delta /= softmax.total;
+  if (query.is_first_lane) *gate_terms.at(query.row, query.head) = delta;
+  const float gate = *gates.at(0, query.head) / softmax.total;
+  Floats d_query;
+  for (int key = 0; key < shape.length; ++key) {
+    const Floats k = query.key(key);
+    const float weight = gate * __expf(shape.scale * query.dot(q, k) - softmax.largest);
+    const float gradient = shape.scale * weight * (query.dot(upstream, query.value(key)) - delta);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) d_query[i] += gradient * k[i];
+    if (query.is_first_lane) {
+      *weights.at(query.row, query.head * shape.length + key) = weight;
+      *gradients.at(query.row, query.head * shape.length + key) = gradient;
+    }
+  }
+  if (d_qkv) query.store_sum(d_qkv, query.own(d_qkv), 1, d_query);
 }
 
-// A thread for each column of the prefix. partials: [chunks of tokens, length * total width].
+// A thread for each pack of each head of the prefix, whose queries get zeros. partials: [chunks of tokens,
+// length * total width].
 template <class T>
-__global__ void prefix_gradient_kernel(Heads heads, int64_t rows, int length, View<T> qkv, View<T> dy,
-                                       View<float> weights, View<float> gradients, View<float> partials) {
-  const int64_t col = int64_t{blockIdx.y} * thread_count() + thread_index();
-  if (col >= heads.total_width()) return;
-  const int first_key = static_cast<int>(blockIdx.z) * kKeysAtOnce;
-  const bool is_value = col >= heads.value_column(0);
+__global__ void __launch_bounds__(kPromptThreads)
+    prefix_gradient_kernel(PromptShape shape, int64_t rows, int total_width, View<T> qkv, View<T> dy,
+                           View<float> weights, View<float> gradients, View<float> partials) {
+  const int thread = static_cast<int>(blockIdx.y) * kPromptThreads + thread_index();
+  const int head_column = thread / shape.lanes * shape.width, offset = thread % shape.lanes * kPack;
+  const int count = shape.width - offset, first_key = static_cast<int>(blockIdx.z) * kKeysAtOnce;
+  if (head_column >= total_width || count <= 0) return;
+  const bool is_value = head_column >= shape.value_column;
   const View<T> wide = is_value ? dy : qkv;
   const View<float> factors = is_value ? weights : gradients;
-  const int64_t offset = col - (is_value ? heads.value_column(0) : heads.key_column(0)),
-                first_row = int64_t{blockIdx.x} * kTokensAtOnce;
-  const int64_t group = offset < 0 ? 0 : heads.group(), first_head = offset / heads.width * group,
-                d = offset % heads.width;
-  float sums[kKeysAtOnce] = {};
-  for (int64_t row = first_row; row < first_row + kTokensAtOnce && row < rows; ++row) {
-    for (int64_t head = first_head; head < first_head + group; ++head) {
-      const float value = widen(*wide.at(row, head * heads.width + d));
-      const float* factor = factors.at(row, head * length + first_key);
+  const int own_head = (head_column - (is_value ? shape.value_column : shape.key_column)) / shape.width;
+  const int64_t first_row = int64_t{blockIdx.x} * kTokensAtOnce;
+  const int keys = shape.length - first_key;
+  Floats sums[kKeysAtOnce];
+  for (int head = own_head * shape.group; own_head >= 0 && head < (own_head + 1) * shape.group; ++head) {
+    for (int64_t row = first_row; row < first_row + kTokensAtOnce && row < rows; ++row) {
+      const Floats values = load(wide.at(row, head * shape.width + offset), count);
+      const float* of_keys = factors.at(row, head * shape.length + first_key);
 #pragma unroll
-      for (int k = 0; k < kKeysAtOnce; ++k) sums[k] += first_key + k < length ? factor[k] * value : 0;
+      for (int k = 0; k < kKeysAtOnce; ++k) {
+        const float factor = k < keys ? of_keys[k] : 0;
+#pragma unroll
+        for (int i = 0; i < kPack; ++i) sums[k][i] += factor * values[i];
+      }
     }
   }
 #pragma unroll
   for (int k = 0; k < kKeysAtOnce; ++k) {
-    if (first_key + k < length)
-      *partials.at(blockIdx.x, (first_key + k) * heads.total_width() + col) = sums[k];
+    if (k < keys)
+      store(partials.at(blockIdx.x, int64_t{first_key + k} * total_width + head_column + offset), count,
+            sums[k]);
   }
-}
-
-// Each warp has `arrays` of a float for each key.
-Grid prompt_grid(const Heads& heads, int64_t rows, int64_t length, int64_t arrays) {
-  require_at_most(length, kLongestPrompt, "vectors in an adapter's prompt");
-  return {.x = ceil_div(rows * heads.query, kPromptWarps),
-          .threads = kPromptWarps * kWarp,
-          .shared_bytes = kPromptWarps * arrays * length * 4};
 }
 
 struct PromptWorkspace {
@@ -152,9 +194,10 @@ struct PromptWorkspace {
 }  // namespace
 
 void run(const PrefixAttentionOp& op, const Args<PrefixAttentionOp>& t, Context& c) {
+  const PromptShape shape(op, t.y.rows, t.prefix.rows);
   with_type(t.y.dtype, [&]<class T>(T) {
-    launch(c, prefix_attention_kernel<T>, prompt_grid(op.heads, t.y.rows, t.prefix.rows, 1).with_pdl(), op,
-           t.y.rows, t.prefix.rows, t.qkv, t.prefix, t.gate, t.attended, t.y);
+    launch(c, prefix_attention_kernel<T>, shape.grid().with_pdl(), shape, t.qkv, t.prefix, t.gate, t.attended,
+           t.y);
   });
 }
 
@@ -168,17 +211,18 @@ int64_t workspace(const PrefixAttentionBackwardOp&, const Args<PrefixAttentionBa
 void run(const PrefixAttentionBackwardOp& op, const Args<PrefixAttentionBackwardOp>& t, Context& c) {
   BumpAllocator allocator(c.launch.workspace);
   const PromptWorkspace w(t, allocator);
-  const Heads& heads = op.forward.heads;
-  const int64_t rows = t.dy.rows, length = t.prefix.rows;
+  const PromptShape shape(op.forward, t.dy.rows, t.prefix.rows);
+  const int64_t total_width = op.forward.heads.total_width();
   copy_matrix(t.d_earlier, t.d_qkv, c);
   const Grid columns{.x = w.prefix_partials.rows,
-                     .y = ceil_div(heads.total_width(), Grid{}.threads),
-                     .z = ceil_div(length, kKeysAtOnce)};
+                     .y = ceil_div(total_width / shape.width * shape.lanes, kPromptThreads),
+                     .z = ceil_div(shape.length, kKeysAtOnce),
+                     .threads = kPromptThreads};
   with_type(t.dy.dtype, [&]<class T>(T) {
-    launch(c, prefix_query_kernel<T>, prompt_grid(heads, rows, length, 2), op.forward, rows, length, t.qkv,
-           t.prefix, t.gate, t.dy, t.d_qkv, w.weights, w.gradients, w.gate_terms);
-    launch(c, prefix_gradient_kernel<T>, columns, heads, rows, length, t.qkv, t.dy, w.weights, w.gradients,
-           w.prefix_partials);
+    launch(c, prefix_query_kernel<T>, shape.grid(), shape, t.qkv, t.prefix, t.gate, t.dy, t.d_qkv, w.weights,
+           w.gradients, w.gate_terms);
+    launch(c, prefix_gradient_kernel<T>, columns, shape, t.dy.rows, total_width, t.qkv, t.dy, w.weights,
+           w.gradients, w.prefix_partials);
   });
   sum_partials(w.prefix_partials, t.d_prefix, Write::replace, c);
   add_row_sum(w.gate_terms, w.gate_partials, t.d_gate, c);
