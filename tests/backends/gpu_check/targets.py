@@ -4,8 +4,11 @@ scripts/gpu-check runs it, and sets the import path. On the CPU it is a dry run 
 """
 
 import argparse
+import json
 import os
 import random
+import re
+import statistics
 import string
 import subprocess
 import sys
@@ -15,7 +18,7 @@ from pathlib import Path
 
 from program import DEVICE, PROGRAM, command_line
 from rounds import limits_of
-from runner import Runner
+from runner import Runner, run
 from tables import verdict
 from workloads import WORKLOADS
 
@@ -79,6 +82,81 @@ def speedup_row(workload, shape, least_ratio, dtype="bf16", flag=""):
     return [name, speed, "-", f"{least_ratio}x {plain_name}", verdict(ours >= least_ratio * plain)]
 
 
+def own_speed_row(workload, shape, least_speed=None):
+    """Lathe alone, without the minutes that PyTorch takes to compile."""
+    figures = runner_for(shape).lathe_bench(WORKLOADS[workload].command, flags_for(workload, shape)[0])
+    speed, target = figures["tokens_per_s"], f"{least_speed:,} tokens/s" if least_speed else "runs"
+    return [
+        f"{workload} {shape}",
+        f"{speed:,.0f} tokens/s",
+        "-",
+        target,
+        verdict(speed >= (least_speed or 0)),
+    ]
+
+
+def bench_config(config, command, flags, disable=""):
+    """Runs `lathe bench` on a model that is no preset. Returns its figures, and its warnings."""
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        print(json.dumps(config), file=file, flush=True)
+        line = [PROGRAM, "bench", command, "--shape", file.name, "--device", DEVICE, *flags]
+        done = run(*line, environment=os.environ | ({"LATHE_CUDA_DISABLE": disable} if disable else {}))
+    return json.loads(done.stdout.splitlines()[-1]), done.stderr
+
+
+def odd_vocabulary_row(workload):
+    """GPT-2 with its own vocabulary and with a padded one. They take turns, and the best of each counts."""
+    layers, width, sizes = (1, 64, (257, 320)) if DRY_RUN else (12, 768, (50_257, 50_304))
+    config = {
+        "model_type": "gpt2",
+        "n_layer": layers,
+        "n_embd": width,
+        "n_head": width // 64,
+        "n_positions": 1024,
+    }
+    config |= {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+    command, flags = WORKLOADS[workload].command, flags_for(workload, "gpt-124m")[0].split()
+    rounds = [
+        [bench_config(config | {"vocab_size": size}, command, flags)[0]["tokens_per_s"] for size in sizes]
+        for _ in range(2)
+    ]
+    print(f"{workload} with vocabularies of {sizes}: {rounds}")
+    odd, padded = map(max, zip(*rounds, strict=True))
+    name, speed = f"{workload} gpt-124m, 50,257 tokens", f"{odd:,.0f} tokens/s ({odd / padded:.2f}x padded)"
+    return [name, speed, "-", "0.95x padded", verdict(odd >= 0.95 * padded)]
+
+
+def attention_times(length, disable):
+    """The median microseconds of attention forward and backward in a trace, and whether cuDNN could run."""
+    heads, length, tokens = (1, length // 64, 256) if DRY_RUN else (32, length, 16_384)
+    config = {"model_type": "llama", "num_hidden_layers": 2, "vocab_size": 1024, "intermediate_size": 1024}
+    config |= {"hidden_size": 128 * heads, "num_attention_heads": heads, "max_position_embeddings": length}
+    with tempfile.TemporaryDirectory() as folder:
+        trace = Path(folder) / "trace.json"
+        flags = ["--batch", tokens // length, "--seq", length, "--max-tokens", tokens, "--trace", trace]
+        _, warnings = bench_config(config, "pretrain", flags, disable)
+        process, *events = json.loads(trace.read_text())["traceEvents"]
+    times = [
+        statistics.median(event["dur"] for event in events if event["name"] == name)
+        for name in ("attention", "attention_backward")
+    ]
+    return times, bool(
+        re.search(r"sm_(9|10)\d,", process["args"]["name"])
+    ) and "slower kernels" not in warnings
+
+
+def attention_row(length):
+    """Lathe's own kernels against cuDNN's, with 32 heads of 128."""
+    (cudnn, has_cudnn), (own, _) = attention_times(length, ""), attention_times(length, "cudnn")
+    print(f"attention at {length} tokens, forward and backward in microseconds: own {own}, cuDNN {cudnn}")
+    name, target = f"own attention, {length:,} tokens", "60% of cuDNN"
+    if not has_cudnn and not DRY_RUN:
+        return [name, f"{own[0]:,.0f} and {own[1]:,.0f} us", "-", target, "not checked: cuDNN is not in use"]
+    forward, backward = (theirs / ours for ours, theirs in zip(own, cudnn, strict=True))
+    shares = f"{forward:.0%} of cuDNN forward, {backward:.0%} backward"
+    return [name, shares, "-", target, verdict(min(forward, backward) >= 0.6)]
+
+
 def prefill_row():
     runner = runner_for("llama-7b")
     speed = runner.lathe_bench("prefill", flags_for("prefill", "llama-7b")[0])["tokens_per_s"]
@@ -96,8 +174,8 @@ def seconds_to_first_step():
     with tempfile.TemporaryDirectory() as folder:
         text, out = Path(folder) / "text.txt", Path(folder) / "out"
         text.write_text("".join(random.Random(0).choices(string.ascii_lowercase + " ", k=4 * batch * seq)))
-        run = {"shape": shape, "batch": batch, "seq": seq, "steps": 3, "dtype": None}
-        line = command_line("pretrain", data=text, tokenizer="bytes", out=out, **run)
+        flags = {"shape": shape, "batch": batch, "seq": seq, "steps": 3, "dtype": None}
+        line = command_line("pretrain", data=text, tokenizer="bytes", out=out, **flags)
         started, metrics = time.perf_counter(), out / "metrics.jsonl"
         with subprocess.Popen(line) as process:
             while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
@@ -121,6 +199,14 @@ def start_row():
 
 
 PARTS = {
+    # The 7B model comes last, as its weights take the longest to make.
+    "quick": [
+        lambda: own_speed_row("generate", "llama-1b", 850),
+        lambda: own_speed_row("generate-64", "llama-1b", 25_000),
+        lambda: own_speed_row("pretrain", "gpt-124m"),
+        lambda: own_speed_row("pretrain", "llama-1b"),
+        lambda: own_speed_row("finetune", "llama-7b", 19_000),
+    ],
     "lora": [lambda: speed_row("finetune", "llama-7b", 19_000, 3)],
     "gpt-124m": [lambda: speed_row("pretrain", "gpt-124m", least_ratio=1.1)],
     "llama-1b": [lambda: speed_row("pretrain", "llama-1b", least_ratio=1.2)],
@@ -147,6 +233,8 @@ PARTS = {
     ],
     "fp8-lora": [lambda: speed_row("finetune", "llama-7b", 24_000, dtype="fp8")],
     "fp8-llama-1b": [lambda: speed_row("pretrain", "llama-1b", least_ratio=1.5, dtype="fp8")],
+    "odd-vocabulary": [lambda: odd_vocabulary_row("pretrain"), lambda: odd_vocabulary_row("generate-64")],
+    "attention": [lambda: attention_row(2048), lambda: attention_row(8192)],
 }
 
 
@@ -158,7 +246,7 @@ def main():
     results = []
     for measure in PARTS[args.part]:
         *row, result = measure()
-        results.append("dry run of llama-tiny" if DRY_RUN else result)
+        results.append("dry run of a tiny shape" if DRY_RUN else result)
         with args.table.open("a") as table:
             print("|", " | ".join([*row, results[-1]]), "|", file=table)
     if verdict(False) in results:
