@@ -1,6 +1,7 @@
 #include "backends/cuda/backend.h"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 
 #include "backends/cuda/gpus.h"
@@ -12,6 +13,7 @@
 #include "backends/cuda/runtime/transfers.h"
 #include "core/error.h"
 #include "core/os/launcher.h"
+#include "core/progress.h"
 #include "ops/fp8.h"
 #include "quant/blocks.h"
 
@@ -21,11 +23,30 @@ namespace {
 // The libraries load their kernels on first use, and CUDA graphs take some memory too.
 constexpr int64_t kLibraryBytes = 768 << 20;
 constexpr int kFirstWithFp8 = 89;
+// The first drivers known to capture programmatic dependent launch in a graph, and a launch's own carve-out.
+constexpr int kDriverWithPdl = 12030, kDriverWithCarveout = 12080;
 
 Stream make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   return {stream, cudaStreamDestroy};
+}
+
+// Machine code runs only within its major version. The driver compiles PTX when the first kernel is loaded,
+// so this comes before that wait.
+void warn_if_compiled_from_ptx(const cudaDeviceProp& gpu) {
+  const int architecture = gpu.major * 10 + gpu.minor;
+  int nearest = 0;
+  for (const int built : built_architectures()) {
+    if (built <= architecture) nearest = std::max(nearest, built);
+  }
+  static std::atomic<int> warned_of = 0;
+  if (nearest == 0 || nearest / 10 == gpu.major || warned_of.exchange(architecture) == architecture) return;
+  warn(
+      fmt::format("this build has no machine code for the GPU ({}), so the driver has to compile its PTX, "
+                  "which is slow the "
+                  "first time. Configure it with -DCMAKE_CUDA_ARCHITECTURES={}.",
+                  title_of(gpu), architecture));
 }
 
 class CudaBackend final : public Backend {
@@ -40,7 +61,7 @@ class CudaBackend final : public Backend {
                 .attention_plans = &attention_plans_};
     // Kernels compiled for an older GPU run on a newer one, but lack the wait of programmatic dependent
     // launch.
-    fast_.overlap = fast_.overlap && compiled_architecture() >= 90;
+    fast_.overlap = fast_.overlap && compiled_architecture() >= 90 && driver_version() >= kDriverWithPdl;
     check(cudaEventRecord(last_mark_.get(), stream_.get()), "marking the time");
   }
   CudaBackend(const CudaBackend&) = delete;
@@ -145,6 +166,8 @@ class CudaBackend final : public Backend {
     Context capture = context_;
     capture.pdl_enabled = fast_.overlap;
     capture.after_own_kernel = false;
+    if (fast_.overlap && driver_version() >= kDriverWithCarveout)
+      capture.carveout = common_carveout(program, context_.device);
     // Relaxed, so that a library may load a kernel, and another thread may plan, in the meantime.
     check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed), "capturing a CUDA graph");
     cudaGraph_t graph = nullptr;
@@ -223,6 +246,7 @@ std::unique_ptr<Backend> open(bool deterministic) {
     fail_input("the GPU ({}) is too old. Lathe needs sm_80 (Ampere) or later.", title_of(gpu));
   if (const cudaError_t status = cudaSetDevice(index); status != cudaSuccess)
     fail_input("the GPU cannot be used ({}). Check nvidia-smi.", cudaGetErrorString(status));
+  warn_if_compiled_from_ptx(gpu);
   if (compiled_architecture() == 0) {
     fail_input(
         "this build has no kernels for the GPU ({}). Configure it with -DCMAKE_CUDA_ARCHITECTURES={}{}.",

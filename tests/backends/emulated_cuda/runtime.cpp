@@ -7,6 +7,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -91,7 +92,18 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, std::fu
   const size_t shared = config.dynamicSmemBytes;
   if (shared > (shared_limits.contains(kernel) ? shared_limits[kernel] : (48 << 10) - kStaticBytes))
     return cudaErrorInvalidValue;
-  const bool overlapped = config.numAttrs > 0;
+  bool overlapped = false;
+  unsigned carveout = 0;
+  for (const cudaLaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
+    overlapped |= attribute.id == cudaLaunchAttributeProgrammaticStreamSerialization;
+#if CUDART_VERSION >= 12080
+    if (attribute.id == cudaLaunchAttributePreferredSharedMemoryCarveout)
+      carveout = attribute.val.sharedMemCarveout;
+#endif
+  }
+  if (carveout > 100 || (carveout > 0 && gpus.driver_version < 12080)) return cudaErrorInvalidValue;
+  if (overlapped && capture && gpus.driver_version < 12030) return cudaErrorStreamCaptureUnsupported;
+  counters.carveouts.insert(carveout);
   ++counters.kernels;
   counters.overlapped_kernels += overlapped;
   enqueue([=, body = std::move(body)] { run_grid(grid, block, shared, overlapped, body); });
@@ -104,8 +116,10 @@ using namespace lathe::emulation;
 
 const char* cudaGetErrorString(cudaError_t) { return "the emulated GPU refused"; }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
-cudaError_t cudaDriverGetVersion(int* version) { return give(version, CUDART_VERSION); }
-cudaError_t cudaGetDeviceCount(int* count) { return give(count, gpus.count); }
+cudaError_t cudaDriverGetVersion(int* version) { return give(version, gpus.driver_version); }
+cudaError_t cudaGetDeviceCount(int* count) {
+  return gpus.status == cudaSuccess ? give(count, gpus.count) : gpus.status;
+}
 cudaError_t cudaGetDevice(int* device) { return give(device, gpus.current); }
 cudaError_t cudaSetDevice(int device) {
   return device < gpus.count ? give(&gpus.current, device) : cudaErrorInvalidDevice;
@@ -126,7 +140,11 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
-  return give(&attributes->ptxVersion, gpus.architecture);
+  cudaError_t status = cudaErrorNoKernelImageForDevice;
+  for (const int built : gpus.architecture_list) {
+    if (built / 10 <= gpus.architecture) status = give(&attributes->ptxVersion, built / 10);
+  }
+  return status;
 }
 
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute name, int value) {

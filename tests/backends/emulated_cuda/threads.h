@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <set>
+#include <vector>
 
 // Runs CUDA kernels on the CPU, one block at a time, with a fiber for each thread. It shows that their logic
 // is right, and says nothing about their speed or about races between blocks.
@@ -47,6 +49,8 @@ void finish_copies();
 struct Counters {
   int64_t allocations = 0, waits = 0, kernels = 0, overlapped_kernels = 0, replays = 0, plans = 0,
           heuristics = 0;
+  int64_t unaligned_matmuls = 0;  // that miss cuBLASLt's fast kernels, and have no side shorter than 8
+  std::set<unsigned> carveouts;   // of the launches, with 0 for one that names none
 };
 inline Counters counters;
 inline bool cudnn_declines = false;
@@ -55,6 +59,10 @@ inline bool cudnn_declines = false;
 struct Gpus {
   int count = 1, current = 0;
   int architecture = 90;
+  std::vector<int> architecture_list = {800, 890, 900};  // of the build, rising
+  int driver_version = CUDART_VERSION;
+  size_t cudnn_version = 91900;
+  cudaError_t status = cudaSuccess;  // of counting them
   size_t memory_bytes = size_t{8} << 30;
 };
 inline Gpus gpus;
