@@ -27,8 +27,8 @@ void check_extent(std::string_view text, const std::string& file, int64_t line) 
       --depth;
     } else if ((c == '[' || c == '{') && ++depth > kMaxNesting) {
       fail_input("{}:{}: JSON nested more than {} deep. Flatten it.", file, line, kMaxNesting);
-    } else if ((c == '[' || c == '{' || c == ',') && ++values > kMostJsonValues) {
-      fail_input("{}:{}: JSON with more than {} values. Split it up.", file, line, kMostJsonValues);
+    } else if ((c == '[' || c == '{' || c == ',') && ++values > kMaxJsonValues) {
+      fail_input("{}:{}: JSON with more than {} values. Split it up.", file, line, kMaxJsonValues);
     }
   }
 }

@@ -20,7 +20,7 @@ namespace {
 
 constexpr int64_t kWindow = 512;
 // Of a longer text, only this much is looked at.
-constexpr size_t kMostTextBytes = 32 << 20;
+constexpr size_t kMaxTextBytes = 32 << 20;
 
 // Windows from all over the text, each with the BOS that the model expects.
 std::vector<Batch> read_batches(const Model& model, const CalibrationOptions& options,
@@ -28,7 +28,7 @@ std::vector<Batch> read_batches(const Model& model, const CalibrationOptions& op
   const Tokenizer& tokenizer = *model.required_text().tokenizer;
   const std::vector<TokenId> opening = encode_opening(tokenizer, "").ids;
   const std::vector<TokenId> ids =
-      encode_long_text(tokenizer, TextStream(options.text).read(kMostTextBytes), device.threads);
+      encode_long_text(tokenizer, TextStream(options.text).read(kMaxTextBytes), device.threads);
   if (ids.size() < opening.size() + 2)
     fail_input("{}: has fewer than two tokens. Calibrate on text like the model's own.",
                options.text.string());

@@ -38,7 +38,7 @@ namespace {
 
 constexpr size_t kStoredBytes = 128 << 10;
 // Real text compresses 3 to 30 times. The ratio is not checked while the output is small.
-constexpr int64_t kMostGrowth = 300, kFreeBytes = 256 << 20, kLookAheadBytes = 1 << 20;
+constexpr int64_t kMaxGrowth = 300, kFreeBytes = 256 << 20, kLookAheadBytes = 1 << 20;
 
 class Gzip : public ByteStream::Codec {
  public:
@@ -126,14 +126,14 @@ bool ByteStream::fill() {
 }
 
 bool ByteStream::is_swollen() const {
-  return bytes_given_ > kMostGrowth * (bytes_read_ - std::ssize(unread_));
+  return bytes_given_ > kMaxGrowth * (bytes_read_ - std::ssize(unread_));
 }
 
 void ByteStream::check_growth() {
   if (!is_swollen()) return;
   if (bytes_given_ > kFreeBytes) {
     fail_input("{}: is {} that unpacks to over {} times its size. If it is real data, unpack it first.",
-               name_, codec_->name, kMostGrowth);
+               name_, codec_->name, kMaxGrowth);
   }
   // Decompressing is much faster than the caller's work, so a second reader can check the whole file early.
   std::error_code ignored;

@@ -20,7 +20,7 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr int64_t kLengthBytes = 8;
 constexpr uint64_t kLargestHeader = 100'000'000;  // the format's own limit
-constexpr size_t kMostTensors = 250'000;          // a dense model has a thousand or two
+constexpr size_t kMaxTensors = 250'000;           // a dense model has a thousand or two
 constexpr const char* kMetadataKey = "__metadata__";
 constexpr const char* kGetItAgain = "Delete it and download or copy it again.";
 
@@ -89,9 +89,9 @@ std::string_view header_of(const Path& path, std::string_view bytes) {
 }
 
 void check_tensor_count(const Path& path, size_t count) {
-  if (count > kMostTensors)
+  if (count > kMaxTensors)
     fail_input("{}: lists more than {} tensors. Check that it holds a model.", path.string(),
-               format_count(kMostTensors));
+               format_count(kMaxTensors));
 }
 
 std::optional<std::vector<int64_t>> sizes_at(const Json& entry, const char* key) {

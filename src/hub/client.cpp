@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kLookUpTries = 3;
 constexpr int kDownloadTries = 5;  // in a row that bring no new byte
-constexpr int kMostRedirects = 10;
+constexpr int kMaxRedirects = 10;
 constexpr double kHurriedSeconds = 3;
 constexpr int64_t kWorthProgress = 1 << 20;
 
@@ -81,7 +81,7 @@ std::string HubClient::url_of(const std::string& revision, const std::string& fi
 HttpReply HubClient::send(HttpRequest request) {
   request.headers.insert(request.headers.end(), {"Accept-Encoding: identity", "User-Agent: lathe"});
   const size_t public_headers = request.headers.size();
-  for (int hop = 0; hop <= kMostRedirects; ++hop) {
+  for (int hop = 0; hop <= kMaxRedirects; ++hop) {
     const std::string origin = origin_of(request.url);
     if (!origin.starts_with("https://") && !origin.starts_with("http://"))
       fail("{}: refusing an address that is not HTTP or HTTPS. Check HF_ENDPOINT.", repository_);

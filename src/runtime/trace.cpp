@@ -8,12 +8,12 @@ namespace lathe {
 namespace {
 
 // About 70 MB of JSON, which viewers still open.
-constexpr size_t kMostEvents = 500'000;
+constexpr size_t kMaxEvents = 500'000;
 
 }  // namespace
 
 bool Trace::begin(std::string_view name, std::string_view scope) {
-  if (events_.size() == kMostEvents) return false;
+  if (events_.size() == kMaxEvents) return false;
   events_.push_back({name, std::string(scope)});
   backend_.mark_time();
   return true;
@@ -33,8 +33,8 @@ void Trace::write(const Path& path) {
         to_line(events_[i].scope));
   }
   write_file(path, text + "]}\n");
-  if (events_.size() == kMostEvents)
-    warn(fmt::format("the trace holds the first {} instructions only", format_count(kMostEvents)));
+  if (events_.size() == kMaxEvents)
+    warn(fmt::format("the trace holds the first {} instructions only", format_count(kMaxEvents)));
   events_.clear();
 }
 

@@ -9,10 +9,10 @@
 namespace lathe::server {
 namespace {
 
-constexpr int64_t kMostChoices = 1024, kMostTopLogprobs = 20;
-constexpr int64_t kMostKeys = 20000;
+constexpr int64_t kMaxChoices = 1024, kMaxTopLogprobs = 20;
+constexpr int64_t kMaxKeys = 20000;
 // An answer that is not streamed is held whole, at up to 600 bytes for each token or top logprob.
-constexpr int64_t kMostHeldEntries = 1 << 20;
+constexpr int64_t kMaxHeldEntries = 1 << 20;
 
 int64_t count_keys(const Json& value) {
   if (!value.is_structured()) return 0;
@@ -27,14 +27,13 @@ Json parse_body(const std::string& body) {
   int64_t keys = count_keys(json);
   if (const auto tools = json.find("tools"); tools != json.end() && tools->is_string())
     keys += count_keys(parse_json_or_null(tools->get_ref<const std::string&>()));
-  if (keys > kMostKeys)
-    fail_input("the body has more than {} keys. Send fewer messages or tools.", kMostKeys);
+  if (keys > kMaxKeys) fail_input("the body has more than {} keys. Send fewer messages or tools.", kMaxKeys);
   return json;
 }
 
 // Returns whether log-probabilities are wanted.
 bool read_log_probs(Parameters& p, bool chat, Sampling& sampling) {
-  const auto count = p.number<int64_t>(chat ? "top_logprobs" : "logprobs", 0, kMostTopLogprobs);
+  const auto count = p.number<int64_t>(chat ? "top_logprobs" : "logprobs", 0, kMaxTopLogprobs);
   const bool wanted = chat ? p.flag("logprobs") : count.has_value();
   sampling.top_logprobs = count.value_or(0);
   if (!wanted && sampling.top_logprobs > 0) p.refuse("top_logprobs", "set logprobs to true as well.");
@@ -82,8 +81,8 @@ std::vector<std::vector<TokenId>> read_texts(Parameters& p, const Model& model, 
   const int64_t vocabulary = model.architecture.vocabulary();
   std::vector<std::vector<TokenId>> all;
   for (const Json& prompt : prompts) {
-    if (std::ssize(all) == kMostChoices)
-      p.refuse("prompt", fmt::format("expected up to {} prompts.", kMostChoices));
+    if (std::ssize(all) == kMaxChoices)
+      p.refuse("prompt", fmt::format("expected up to {} prompts.", kMaxChoices));
     std::vector<TokenId>& ids = all.emplace_back();
     if (prompt.is_string()) {
       ids = encode_prompt(prompt.get<std::string>(), plain);
@@ -136,8 +135,8 @@ Completion read_completion(const std::string& body, bool chat, const Catalog& ca
     p.find(name);
   p.refuse_the_rest();
 
-  if (std::ssize(prompts) * request.samples > kMostChoices)
-    p.refuse("n", fmt::format("n times the number of prompts may be {} at most.", kMostChoices));
+  if (std::ssize(prompts) * request.samples > kMaxChoices)
+    p.refuse("n", fmt::format("n times the number of prompts may be {} at most.", kMaxChoices));
   int64_t entries = 0;
   const char* source = chat ? "messages" : "prompt";
   for (const std::vector<TokenId>& prompt : prompts) {
@@ -155,12 +154,12 @@ Completion read_completion(const std::string& body, bool chat, const Catalog& ca
     entries += added.samples * added.sampling.max_new_tokens * (1 + added.sampling.top_logprobs);
     ++request.index;
   }
-  if (!completion.stream && entries > kMostHeldEntries) {
+  if (!completion.stream && entries > kMaxHeldEntries) {
     p.refuse(
         "max_tokens",
         fmt::format(
             "this answer could hold {} tokens and top logprobs, and {} is the most. Lower it, or stream.",
-            entries, kMostHeldEntries));
+            entries, kMaxHeldEntries));
   }
   return completion;
 }

@@ -8,7 +8,7 @@
 namespace lathe::server {
 namespace {
 
-constexpr size_t kMostListItems = 32, kLongestListItem = 256;
+constexpr size_t kMaxListItems = 32, kLongestListItem = 256;
 
 // Where the server differs from the command line, to follow OpenAI's API or to bound a request's work.
 struct Difference {
@@ -32,9 +32,9 @@ std::vector<std::string> read_strings(Parameters& p, const std::string& name, co
   std::vector<std::string> items;
   for (const Json& item : given.is_array() ? given : Json::array({given})) {
     if (item.is_string()) items.push_back(item.get<std::string>());
-    if (!item.is_string() || items.size() > kMostListItems || items.back().size() > kLongestListItem)
+    if (!item.is_string() || items.size() > kMaxListItems || items.back().size() > kLongestListItem)
       p.refuse(name,
-               fmt::format("expected up to {} strings of up to {} bytes.", kMostListItems, kLongestListItem));
+               fmt::format("expected up to {} strings of up to {} bytes.", kMaxListItems, kLongestListItem));
   }
   return items;
 }

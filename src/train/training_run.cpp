@@ -9,7 +9,7 @@
 namespace lathe {
 namespace {
 
-constexpr int64_t kMostSkippedInARow = 5;
+constexpr int64_t kMaxSkippedInARow = 5;
 
 bool is_due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
 
@@ -152,7 +152,7 @@ void TrainingRun::check_divergence(const StepResult& done) {
   if (!diverged) return;
   warn(fmt::format("step {} was skipped: its loss is {} and its gradient norm {}", state_.step, done.loss,
                    done.gradient_norm));
-  if (state_.diverging < kMostSkippedInARow) return;
+  if (state_.diverging < kMaxSkippedInARow) return;
   if (log_) log_->draw_curve();
   fail("training diverged at step {}, and no weights were saved. Lower --lr, or try --dtype f32.",
        state_.step - state_.diverging + 1);

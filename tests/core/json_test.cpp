@@ -29,7 +29,7 @@ TEST(Json, ParsesAsTheLibrarysOrderedJsonDoes) {
 }
 
 TEST(Json, TheNumberOfValuesIsLimited) {
-  EXPECT_THAT([] { parse_json("[" + std::string(kMostJsonValues, ','), "f.json"); },
+  EXPECT_THAT([] { parse_json("[" + std::string(kMaxJsonValues, ','), "f.json"); },
               refuses_with("f.json:1", "more than 16000000 values"));
 }
 

@@ -11,7 +11,7 @@ namespace lathe {
 namespace {
 
 // Far above any real model, and low enough that no product of sizes overflows.
-constexpr int64_t kMostInstructions = 100000, kMostBlocks = 4096, kMostSlices = 64, kWidest = 1 << 24;
+constexpr int64_t kMaxInstructions = 100000, kMaxBlocks = 4096, kMaxSlices = 64, kWidest = 1 << 24;
 
 // Builds the graph with the builder that models use, so that every result has the width that its operands
 // imply.
@@ -21,9 +21,9 @@ class GraphReader {
       : a_{.context_length = context_length}, file_(std::move(file)) {}
 
   Architecture run(const Json& instructions) {
-    if (!instructions.is_array() || instructions.empty() || std::ssize(instructions) > kMostInstructions)
+    if (!instructions.is_array() || instructions.empty() || std::ssize(instructions) > kMaxInstructions)
       fail_input("{}: expected a list of 1 to {} instructions. Export the model again.", file_,
-                 kMostInstructions);
+                 kMaxInstructions);
     for (const Json& line : instructions) {
       const std::string where = fmt::format("{}: instruction {}", file_, results_.size());
       if (!line.is_object()) fail_input("{}: is not an object. Export the model again.", where);
@@ -103,9 +103,9 @@ class GraphReader {
   Value build_linear(const Config& c, const Json& line, const Scope& s) {
     const Json list = line.value("slices", Json());
     const auto is_object = [](const Json& slice) { return slice.is_object(); };
-    if (!list.is_array() || list.empty() || std::ssize(list) > kMostSlices ||
+    if (!list.is_array() || list.empty() || std::ssize(list) > kMaxSlices ||
         !std::all_of(list.begin(), list.end(), is_object))
-      c.refuse("slices", fmt::format("expected a list of 1 to {} objects.", kMostSlices));
+      c.refuse("slices", fmt::format("expected a list of 1 to {} objects.", kMaxSlices));
     std::vector<Slice> slices;
     for (const Json& entry : list) {
       const Config slice(entry, fmt::format("{}: instruction {}: slices", file_, results_.size()));
@@ -142,8 +142,7 @@ class GraphReader {
   }
 
   Value build(const Config& c, const Json& line) {
-    if (c.index("block", 0) >= kMostBlocks)
-      c.refuse("block", fmt::format("it must be below {}.", kMostBlocks));
+    if (c.index("block", 0) >= kMaxBlocks) c.refuse("block", fmt::format("it must be below {}.", kMaxBlocks));
     const Scope s{a_.graph, c.text("scope"), c.has("block") ? static_cast<int32_t>(c.index("block", 0)) : -1};
     const std::string op = c.text("op");
     if (op == "embedding") return build_embedding(c, s);

@@ -47,7 +47,7 @@ class CellParser {
   void feed(std::string_view bytes) {
     const auto add_cell = [](void* cell, size_t size, void* row) {
       std::vector<std::string>& cells = static_cast<CellRow*>(row)->cells;
-      if (cells.size() <= kMostColumns) cells.emplace_back(static_cast<const char*>(cell), size);
+      if (cells.size() <= kMaxColumns) cells.emplace_back(static_cast<const char*>(cell), size);
     };
     const auto end_row = [](int, void* row) { static_cast<CellRow*>(row)->state = State::whole; };
     if (csv_parse(&parser_, bytes.data(), bytes.size(), add_cell, end_row, &row_) == bytes.size()) return;

@@ -8,8 +8,8 @@
 // One row of CSV or TSV, through libcsv.
 namespace lathe {
 
-constexpr size_t kMostColumns = 16384;  // as in Excel
-constexpr char kNoSeparator = '\xfe';   // UTF-8 never holds it
+constexpr size_t kMaxColumns = 16384;  // as in Excel
+constexpr char kNoSeparator = '\xfe';  // UTF-8 never holds it
 
 struct TableDialect {
   char separator = ',';
@@ -25,7 +25,7 @@ struct CellRow {
   };
 
   State state = State::whole;
-  std::vector<std::string> cells;  // no more than one past kMostColumns
+  std::vector<std::string> cells;  // no more than one past kMaxColumns
   size_t length = 0;               // with its line end
 };
 

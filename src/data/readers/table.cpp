@@ -16,7 +16,7 @@ namespace {
 using State = CellRow::State;
 
 constexpr std::string_view kSeparators = ",\t;|";
-constexpr int kMostTitleLines = 20;
+constexpr int kMaxTitleLines = 20;
 
 bool is_blank(std::string_view cell) { return trimmed(cell).empty(); }
 
@@ -83,7 +83,7 @@ TableHeader TableHeader::find(std::string_view start, const RowKeys& keys) {
   TableHeader best;
   std::map<char, size_t> widest_above;
   size_t begin = 0;
-  for (int lines = 0; lines <= kMostTitleLines && begin < start.size() && !std::get<0>(rank(best));) {
+  for (int lines = 0; lines <= kMaxTitleLines && begin < start.size() && !std::get<0>(rank(best));) {
     for (const char separator : kSeparators) {
       TableHeader header = at(start, begin, separator, keys);
       size_t& widest = widest_above[separator];
@@ -134,8 +134,8 @@ std::string TableHeader::fault_of(const CellRow& row, std::string_view text) con
   constexpr const char* kQuote =
       "Put each cell that holds a separator, a quote or a line break between quotes, and double the quotes "
       "inside it.";
-  if (row.cells.size() > kMostColumns)
-    return fmt::format("this row has more than {} cells. Remove columns.", kMostColumns);
+  if (row.cells.size() > kMaxColumns)
+    return fmt::format("this row has more than {} cells. Remove columns.", kMaxColumns);
   if (row.state == State::broken || (row.state == State::loosely_quoted && row.cells.size() != width()))
     return fmt::format("a quote in this row is out of place, or never closes. {}", kQuote);
   if (row.cells.size() > width() &&

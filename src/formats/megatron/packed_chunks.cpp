@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 constexpr std::string_view kChunkMagic = "LITPKDS";
 constexpr int64_t kChunkVersionAt = 7, kChunkTypeAt = 15, kChunkTokensAt = 16, kChunkHeaderBytes = 24;
 // Linux lets a process map 65,530 regions unless it is told otherwise.
-constexpr size_t kMostChunks = 60'000;
+constexpr size_t kMaxChunks = 60'000;
 // The header does not say which token pads. A shorter run of one token at a chunk's end may be text.
 constexpr int64_t kShortestPadding = 16;
 
@@ -78,10 +78,10 @@ std::vector<Path> find_packed_chunks(const Path& path) {
 }
 
 PackedChunks::PackedChunks(const std::vector<Path>& files) {
-  if (files.size() > kMostChunks) {
+  if (files.size() > kMaxChunks) {
     fail_input(
         "{} is one of {} chunks, and at most {} can be open. Join them in groups with 'lathe corpus merge'.",
-        files.front().string(), files.size(), kMostChunks);
+        files.front().string(), files.size(), kMaxChunks);
   }
   for (const Path& path : files) {
     const MappedFile& file = *chunks_.emplace_back(std::make_unique<const MappedFile>(path));

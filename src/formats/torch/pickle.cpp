@@ -25,7 +25,7 @@ class PickleMachine {
       : bytes_(bytes), globals_(globals) {}
 
   Pickle run() {
-    for (int64_t count = 0; count < kMostPickleOperations; ++count) {
+    for (int64_t count = 0; count < kMaxPickleOperations; ++count) {
       const auto code = number<uint8_t>();
       if (code == '.') return {std::move(objects_), pop(), at_};
       if (!push_scalar(code) && !build_container(code) && !keep_books(code) && !refer(code)) {
@@ -34,7 +34,7 @@ class PickleMachine {
             code, at_ - 1, kSaveTensorsAlone);
       }
     }
-    fail_input("has a pickle of more than {} operations, the limit. {}", kMostPickleOperations,
+    fail_input("has a pickle of more than {} operations, the limit. {}", kMaxPickleOperations,
                kSaveTensorsAlone);
   }
 

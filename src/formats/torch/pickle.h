@@ -10,7 +10,7 @@
 namespace lathe {
 
 // A tensor takes about 35 of these.
-inline constexpr int64_t kMostPickleOperations = 1 << 21;
+inline constexpr int64_t kMaxPickleOperations = 1 << 21;
 
 struct Pickled {
   enum class Kind : uint8_t {

@@ -16,7 +16,7 @@ using Kind = Pickled::Kind;
 using Storages = std::map<std::string_view, std::string_view>;  // bytes by key
 
 constexpr int kDeepestNesting = 32;
-constexpr size_t kLongestName = 512, kMostAxes = 16, kMostTensors = 1 << 16;
+constexpr size_t kLongestName = 512, kMaxAxes = 16, kMaxTensors = 1 << 16;
 // Strides of 0 let a tensor be larger than its storage, and so than its file.
 constexpr int64_t kLargestExpanded = 1 << 16;
 
@@ -164,12 +164,12 @@ class TensorFinder {
  private:
   void visit(const Pickled& object, const std::string& name, int depth) {
     // Containers can share items, so a small pickle could take exponential time to walk.
-    if (depth > kDeepestNesting || ++visits_ > kMostPickleOperations || name.size() > kLongestName ||
-        found_.tensors.size() > kMostTensors) {
+    if (depth > kDeepestNesting || ++visits_ > kMaxPickleOperations || name.size() > kLongestName ||
+        found_.tensors.size() > kMaxTensors) {
       fail_input(
           "passes a limit: containers {} deep, {} objects, {} tensors, or names of {} bytes. Save a flat "
           "dictionary of the model's tensors.",
-          kDeepestNesting, kMostPickleOperations, kMostTensors, kLongestName);
+          kDeepestNesting, kMaxPickleOperations, kMaxTensors, kLongestName);
     }
     if (object.kind == Kind::call) return visit_call(object, name, depth);
     const bool is_keyed = object.kind == Kind::dictionary;
@@ -198,8 +198,7 @@ class TensorFinder {
 
   std::vector<int64_t> sizes_at(const Pickled& arguments, size_t index) const {
     const Pickled& tuple = pickle_.item(arguments, index, Kind::sequence);
-    if (tuple.items.size() > kMostAxes)
-      fail_input("has a tensor of more than {} axes, the limit.", kMostAxes);
+    if (tuple.items.size() > kMaxAxes) fail_input("has a tensor of more than {} axes, the limit.", kMaxAxes);
     std::vector<int64_t> sizes(tuple.items.size());
     for (size_t axis = 0; axis < sizes.size(); ++axis)
       sizes[axis] = pickle_.item(tuple, axis, Kind::integer).number;

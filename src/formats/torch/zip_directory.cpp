@@ -18,7 +18,7 @@ constexpr ZipRecord kCentral{"PK\1\2", 46}, kLocal{"PK\3\4", 30};
 
 constexpr uint64_t kLongestComment = 0xffff;
 constexpr uint64_t kInZip64Field = 0xffffffff;
-constexpr uint64_t kMostEntries = 1 << 20;
+constexpr uint64_t kMaxEntries = 1 << 20;
 
 [[noreturn]] void fail_directory() {
   fail_input("is damaged: its ZIP directory does not fit its contents. Download or copy it again.");
@@ -70,8 +70,7 @@ std::string_view zip64_field(std::string_view extras) {
 
 std::map<std::string_view, std::string_view> read_zip_directory(std::string_view archive) {
   const ZipDirectory directory = find_directory(archive);
-  if (directory.entries > kMostEntries)
-    fail_input("lists more than {} ZIP entries, the limit.", kMostEntries);
+  if (directory.entries > kMaxEntries) fail_input("lists more than {} ZIP entries, the limit.", kMaxEntries);
   std::map<std::string_view, std::string_view> entries;
   uint64_t at = directory.start;
   for (uint64_t index = 0; index < directory.entries; ++index) {

@@ -15,7 +15,7 @@ using Handling = httplib::Server::HandlerResponse;
 constexpr size_t kLargestDrained = 64 * kLargestBody;
 constexpr time_t kSilenceSeconds = 30;
 constexpr std::chrono::seconds kDrainTime{1};
-constexpr int kMostDescriptors = 1 << 16;
+constexpr int kMaxDescriptors = 1 << 16;
 
 // The address and port at one end of a socket, as httplib spells them.
 std::pair<std::string, std::string> end_of(int socket, decltype(&::getpeername) get) {
@@ -38,7 +38,7 @@ class HangUpWatch {
         local_(request.local_addr, std::to_string(request.local_port)) {}
 
   bool operator()() {
-    for (int socket = 0; socket_ < 0 && socket < kMostDescriptors; ++socket) {
+    for (int socket = 0; socket_ < 0 && socket < kMaxDescriptors; ++socket) {
       if (end_of(socket, ::getpeername) == remote_ && end_of(socket, ::getsockname) == local_)
         socket_ = socket;
     }
@@ -135,7 +135,7 @@ class HttplibListener final : public Listener {
     server_.stop();
     if (!listening_.valid() || listening_.wait_for(kDrainTime) == std::future_status::ready) return;
     // Clients that are slow to send or to read would keep their threads.
-    for (int socket = 0; socket < kMostDescriptors; ++socket) {
+    for (int socket = 0; socket < kMaxDescriptors; ++socket) {
       if (end_of(socket, ::getsockname).second == port_) ::shutdown(socket, SHUT_RDWR);
     }
     listening_.wait();

@@ -79,7 +79,7 @@ class Reader {
     if (part_ == Part::vocabulary) fail_input("the id of token '{}' is not a whole number from 0 up", key_);
     if (part_ != Part::settings) fail_input("merge {} is not a pair of tokens", merges_.size() + 1);
     if (open_.empty()) return root_;
-    if (++values_ > kMostJsonValues) fail_input("the JSON has more than {} values", kMostJsonValues);
+    if (++values_ > kMaxJsonValues) fail_input("the JSON has more than {} values", kMaxJsonValues);
     return open_.back()->is_array() ? open_.back()->emplace_back() : (*open_.back())[key_];
   }
 

@@ -153,7 +153,7 @@ Detokenizer read_decoder(const std::vector<Json>& steps) {
   int64_t growth = 1;
   for (const auto& [from, to] : decoder.replacements) {
     growth *= 1 + (std::max<int64_t>(std::ssize(to), 1) - 1) / std::ssize(from);
-    if (growth > kMostGrowth) fail_input("the decoder makes a token more than {} times as long", kMostGrowth);
+    if (growth > kMaxGrowth) fail_input("the decoder makes a token more than {} times as long", kMaxGrowth);
   }
   return decoder;
 }

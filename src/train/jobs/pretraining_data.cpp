@@ -188,16 +188,16 @@ struct Sampler {
 };
 
 std::string describe_blend(const Members& members, const std::vector<int64_t>& weights) {
-  constexpr size_t kMostListed = 8;
+  constexpr size_t kMaxListed = 8;
   if (members.size() == 1) return "";
   double sum = 0;
   for (const int64_t weight : weights) sum += static_cast<double>(weight);
   std::string text;
-  for (size_t m = 0; m < std::min(members.size(), kMostListed); ++m) {
+  for (size_t m = 0; m < std::min(members.size(), kMaxListed); ++m) {
     text += fmt::format("  {:.3g}% from {}, {} tokens\n", 100 * static_cast<double>(weights[m]) / sum,
                         members[m].tokens.name(), format_count(members[m].tokens.size()));
   }
-  if (members.size() > kMostListed) text += fmt::format("  and {} more\n", members.size() - kMostListed);
+  if (members.size() > kMaxListed) text += fmt::format("  and {} more\n", members.size() - kMaxListed);
   return text;
 }
 

@@ -13,8 +13,8 @@ namespace {
 
 using Point = LossSeries::Point;
 
-constexpr size_t kMostPoints = 2048;  // a few for each pixel
-constexpr size_t kMostDots = 60;
+constexpr size_t kMaxPoints = 2048;  // a few for each pixel
+constexpr size_t kMaxDots = 60;
 constexpr double kWidth = 800, kHeight = 480;
 constexpr double kLeft = 70, kRight = kWidth - 40, kTop = 40, kBottom = kHeight - 55;
 
@@ -26,8 +26,8 @@ Point mean_of(const Point& a, const Point& b) {
 // Covers [least, most] with a few intervals of 1, 2 or 5 times a power of ten.
 struct Axis {
   Axis(double least, double most, double finest, double from, double to) : from(from), to(to) {
-    constexpr double kMostIntervals = 7;
-    const double wanted = std::max((most - least) / kMostIntervals, finest);
+    constexpr double kMaxIntervals = 7;
+    const double wanted = std::max((most - least) / kMaxIntervals, finest);
     const double power = std::pow(10, std::floor(std::log10(wanted)));
     interval = power * (wanted <= power ? 1 : wanted <= 2 * power ? 2 : wanted <= 5 * power ? 5 : 10);
     first = std::floor(least / interval) * interval;
@@ -73,7 +73,7 @@ std::string plot(const std::vector<Point>& points, const Axis& steps, const Axis
   for (const Point& point : points) {
     const double x = steps.pixel(point.step), y = losses.pixel(point.loss);
     line += fmt::format("{:.1f},{:.1f} ", x, y);
-    if (points.size() <= kMostDots)
+    if (points.size() <= kMaxDots)
       dots += fmt::format("<circle cx='{:.1f}' cy='{:.1f}' r='3' fill='{}'/>\n", x, y, colour);
   }
   if (points.size() < 2) return dots;
@@ -90,9 +90,9 @@ void LossSeries::add(int64_t step, double loss) {
     points_.back() = mean_of(points_.back(), point);
     return;
   }
-  if (points_.size() == kMostPoints) {
-    for (size_t i = 0; i < kMostPoints / 2; ++i) points_[i] = mean_of(points_[2 * i], points_[2 * i + 1]);
-    points_.resize(kMostPoints / 2);
+  if (points_.size() == kMaxPoints) {
+    for (size_t i = 0; i < kMaxPoints / 2; ++i) points_[i] = mean_of(points_[2 * i], points_[2 * i + 1]);
+    points_.resize(kMaxPoints / 2);
     per_point_ *= 2;
   }
   points_.push_back(point);

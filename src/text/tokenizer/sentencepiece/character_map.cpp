@@ -10,8 +10,8 @@
 namespace lathe {
 namespace {
 
-constexpr uint32_t kBlock = 256;      // units: all that base ^ byte can reach
-constexpr int kMostNestedRules = 32;  // the library's buffer for the rules that match at one place
+constexpr uint32_t kBlock = 256;     // units: all that base ^ byte can reach
+constexpr int kMaxNestedRules = 32;  // the library's buffer for the rules that match at one place
 
 uint32_t word_at(std::string_view bytes, size_t index) {
   return number_at<uint32_t>(bytes.data() + sizeof(uint32_t) * index);
@@ -36,7 +36,7 @@ bool is_sound_character_map(std::string_view map) {
   std::vector<int8_t> rules_before(units, -1);
   std::vector<uint32_t> waiting;
   const auto reach = [&](uint32_t base, int rules) {
-    if (base >= units || rules > kMostNestedRules) return false;
+    if (base >= units || rules > kMaxNestedRules) return false;
     if (rules > rules_before[base]) {
       rules_before[base] = static_cast<int8_t>(rules);
       waiting.push_back(base);

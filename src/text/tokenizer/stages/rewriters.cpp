@@ -20,7 +20,7 @@ class Rewrite {
     growth_left_ -=
         std::max<int64_t>(std::ssize(replacement) - static_cast<int64_t>(part.end - part.begin), 0);
     if (growth_left_ < 0)
-      fail_input("the tokenizer makes a text more than {} times as long. Check its normalizer.", kMostGrowth);
+      fail_input("the tokenizer makes a text more than {} times as long. Check its normalizer.", kMaxGrowth);
     text_ += source_.substr(copied_, part.begin - copied_);
     edits_.push_back({part, {text_.size(), text_.size() + replacement.size()}});
     text_ += replacement;

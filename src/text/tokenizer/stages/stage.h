@@ -26,8 +26,8 @@ struct TextPiece {
 };
 
 // Each stage of a chain could double the text. The worst real one, NFKD, turns 3 bytes into 33.
-inline constexpr int64_t kMostGrowth = 64;
-inline int64_t growth_allowed(std::string_view text) { return kMostGrowth * (std::ssize(text) + 16); }
+inline constexpr int64_t kMaxGrowth = 64;
+inline int64_t growth_allowed(std::string_view text) { return kMaxGrowth * (std::ssize(text) + 16); }
 
 class Stage;
 using StageList = std::vector<std::shared_ptr<const Stage>>;
