@@ -15,7 +15,7 @@ LATHE = $(BUILD)/lathe
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all configure install deb demo test sanitize tsan fuzz parity-programs parity parity-long check-long \
-  bench gpu-check lint format clean help
+  bench kernel-check gpu-check lint format clean help
 
 all: configure ## Build build/lathe
 	cmake --build $(BUILD) --target lathe
@@ -87,13 +87,17 @@ parity-long: ## Run the long Python tests, and with SHARED=DIR tune a real model
 	$(if $(SHARED),"$(PYTHON)" tests/train/gsm8k_lora.py --lathe $(LATHE) --work $(BUILD)/parity-long \
 	  --data "$(SHARED)/data/gsm8k-train.jsonl",@echo "Without SHARED=DIR, the GSM8K comparison is skipped.")
 
-check-long: ## Run everything slow: sanitize, tsan, fuzz and parity-long [SHARED=DIR] [LLAMA_CPP=DIR]
-	$(MAKE) --keep-going sanitize tsan fuzz parity-long
+check-long: ## Run everything slow: sanitize, tsan, fuzz, kernel-check and parity-long [SHARED=DIR] [LLAMA_CPP=DIR]
+	$(MAKE) --keep-going sanitize tsan fuzz kernel-check parity-long
 
 bench: all ## Time Lathe and its rivals in turn, and draw the README's charts [SHARED=DIR] [LLAMA_CPP=DIR] [BENCH_FLAGS=--help]
 	scripts/install-python test
 	"$(PYTHON)" bench/compare.py --lathe $(LATHE) --rival own --charts docs $(if $(SHARED),--shared "$(SHARED)") \
 	  $(if $(LLAMA_CPP),--llama-cpp "$(LLAMA_CPP)") $(BENCH_FLAGS)
+
+kernel-check: ## Compile the CUDA kernels for each GPU, and check their resources and attention's inner loop
+	scripts/install-python long
+	"$(PYTHON)" scripts/kernel_check.py
 
 gpu-check: ## Check the CUDA backend on a machine with a GPU
 	scripts/gpu-check

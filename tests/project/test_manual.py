@@ -23,7 +23,7 @@ SKIPPED = {
     r"checkpoints/(lit-)?llama/": "needs Meta's weights",
     r"^ollama ": "needs Ollama's server; test_llama_cpp.py starts one",
     r"^sudo ": "changes the system; test_packaging.py does it on request",
-    r"^make (test|parity|check-long|sanitize|tsan|lint|fuzz)": "is a suite of its own",
+    r"^make (test|parity|check-long|sanitize|tsan|lint|fuzz|kernel-check)": "is a suite of its own",
     r"^make bench|^python bench/": "is a benchmark that takes minutes",
     r"^pip install \.": "compiles all of Lathe again; test_install.py does it",
 }

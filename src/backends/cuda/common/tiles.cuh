@@ -62,7 +62,7 @@ struct Tile {
     constexpr int kRowStep = kThreads / kRowThreads;
     static_assert(kThreads % kRowThreads == 0 && kRows % kRowStep == 0);
     const int row = static_cast<int>(threadIdx.x / kRowThreads);
-#pragma unroll
+#pragma unroll 1
     for (int first_col = 0; first_col < kCols; first_col += kRowThreads * kVector) {
       const int col = first_col + static_cast<int>(threadIdx.x % kRowThreads) * kVector;
       const Source mine = source.from(row, col);
