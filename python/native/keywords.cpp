@@ -1,5 +1,7 @@
 #include "keywords.h"
 
+#include <fmt/format.h>
+
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -86,7 +88,7 @@ api::Options read_keywords(const nb::dict& given, api::OptionsOf part, api::Hard
     if (!field) {
       std::string advice = own.advice(name);
       if (advice.empty() && hardware) advice = device.advice(name);
-      throw nb::type_error(("unexpected keyword argument '" + name + "'." + advice).c_str());
+      throw nb::type_error(fmt::format("unexpected keyword argument '{}'.{}", name, advice).c_str());
     }
     if (value.is_none()) continue;
     const std::optional<api::Option::Value> converted = value_for(*field, value);

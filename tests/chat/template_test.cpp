@@ -36,6 +36,7 @@ std::string render(const std::string& source) { return make(source).render(chat(
 std::vector<std::string> answers(const std::string& source, const Json& messages) {
   const RenderedChat rendered = make(source).render_for_training(messages, nullptr);
   std::vector<std::string> texts;
+  texts.reserve(rendered.answers.size());
   for (const TextSpan& span : rendered.answers)
     texts.push_back(rendered.text.substr(span.begin, span.end - span.begin));
   return texts;
