@@ -21,6 +21,8 @@ foreach(folder core core/containers formats formats/megatron formats/torch text 
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
   target_sources(fuzz PRIVATE ${sources})
 endforeach()
+# No parser needs a GPU, so the CUDA backend and its runtime stay out whether the build has them or not.
+target_sources(fuzz PRIVATE ${root}/src/backends/cuda/absent.cpp)
 
 target_include_directories(fuzz PRIVATE ${root}/include ${root}/src ${root}/tests)
 target_precompile_headers(fuzz PRIVATE <fmt/format.h> <nlohmann/json.hpp>)
@@ -33,7 +35,7 @@ target_compile_options(fuzz PRIVATE ${sanitizers} -gline-tables-only
                        -fsanitize-coverage-ignorelist=${CMAKE_CURRENT_SOURCE_DIR}/uncovered.txt)
 target_link_options(fuzz PRIVATE ${sanitizers})
 
-file(GLOB libraries ${LATHE_BUILD}/src/*/*.a ${LATHE_BUILD}/src/backends/*/*.a)
+file(GLOB libraries ${LATHE_BUILD}/src/*/*.a)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(system REQUIRED IMPORTED_TARGET fmt libpcre2-8 libutf8proc libxxhash libzstd nettle yaml-cpp
                   zlib)
