@@ -102,7 +102,7 @@ FinetuneOptions finetune_options(const std::string& model, const Training& train
   add_if_set(typed, "warmup", run.warmup);
   named.insert(named.end(), run.options.begin(), run.options.end());
   FinetuneOptions o = tuning_options(OptionsOf::finetune, model, typed, named);
-  if (o.data.empty()) fail_input("name the file of examples with data.");
+  if (o.sources.data.empty()) fail_input("name the file of examples with data.");
   return o;
 }
 

@@ -78,10 +78,10 @@ Trainer::Trainer(const std::string& model, const Training& training, const Hardw
   state_->shared =
       std::make_shared<SharedSession>(hardware, o.run.train.seed, [&](const DeviceContext& device) {
         lathe::Model loaded = load_model(model);
-        o.max_length = length_for(loaded, o.max_length, "max_length");
+        o.sources.max_length = length_for(loaded, o.sources.max_length, "max_length");
         apply_prompt_style(loaded, o.prompt_style);
         apply_method(loaded, o.method, o.lora, o.quantize);
-        plan = plan_training(loaded.graph(), device, o.run.train, o.max_length - 1, false);
+        plan = plan_training(loaded.graph(), device, o.run.train, o.sources.max_length - 1, false);
         require_fit(*plan, device);
         return loaded;
       });
@@ -97,7 +97,7 @@ Step Trainer::step(const std::vector<Example>& examples, std::optional<double> l
   std::vector<lathe::Example> whole;
   std::vector<double> weights;
   for (size_t i = 0; i < examples.size(); ++i) {
-    whole.push_back(joined(examples[i], state_->shared->model, options.max_length, i));
+    whole.push_back(joined(examples[i], state_->shared->model, options.sources.max_length, i));
     weights.push_back(examples[i].weight);
   }
 

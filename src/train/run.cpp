@@ -68,8 +68,8 @@ void check_output(const RunOptions& options, bool adapter) {
 }
 
 RunResult train(DeviceContext& device, const Model& model, const TrainingData& data,
-                const RunOptions& options, const std::string& data_summary,
-                const std::function<void(const ParameterStore&)>& save, const Settings& method) {
+                const RunOptions& options, const std::string& data_summary, const SaveResult& save,
+                const Settings& method) {
   Ranks& ranks = *device.ranks;
   const Schedule schedule(options.train, data.size);
   if (data.validation.empty() && options.train.validate_every > 0)

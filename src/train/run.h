@@ -56,6 +56,9 @@ struct RunResult {
   std::optional<double> validation_loss, test_loss;
 };
 
+// Writes the trained adapter or model into a folder that exists.
+using SaveResult = std::function<void(const ParameterStore& store, const Path& folder)>;
+
 // A hash of their tokens, and of which are trained.
 template <class Examples>
 std::string identity_of(const Examples& examples) {
@@ -70,7 +73,7 @@ void check_output(const RunOptions& options, bool adapter);
 // Plans, trains or resumes, writes the log and checkpoints, and calls `save`. `data_summary` leads the log or
 // the dry run's report. `method` adds to the settings that a resumed run must keep.
 RunResult train(DeviceContext& device, const Model& model, const TrainingData& data,
-                const RunOptions& options, const std::string& data_summary,
-                const std::function<void(const ParameterStore&)>& save, const Settings& method = {});
+                const RunOptions& options, const std::string& data_summary, const SaveResult& save,
+                const Settings& method = {});
 
 }  // namespace lathe

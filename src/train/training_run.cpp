@@ -25,8 +25,7 @@ TrainingRun::TrainingRun(const Parts& parts, TrainPlan plan)
                plan.program.options.sharding.stage, std::string(name_of(device_.compute_dtype))},
       trainer_(parts.session, std::move(plan), parts.options.train) {}
 
-RunResult TrainingRun::run(const ResumePoint& resume,
-                           const std::function<void(const ParameterStore&)>& save) {
+RunResult TrainingRun::run(const ResumePoint& resume, const SaveResult& save) {
   state_.loss = NAN;
   if (resume.checkpoint) {
     load_shards(*resume.checkpoint, store_, resume.loads_optimizer ? &trainer_.optimizer() : nullptr, ranks_);
@@ -48,7 +47,8 @@ RunResult TrainingRun::run(const ResumePoint& resume,
   if (!finished || ((saved_step_ || p_.options.checkpoints.every > 0) && state_.diverging == 0)) checkpoint();
   // A stopped run saves its weights too, unless they are untrained or would replace the base that resuming
   // needs.
-  if (finished || (state_.step > 0 && !p_.replaces_base)) store_.on_first_rank([&] { save(store_); });
+  if (finished || (state_.step > 0 && !p_.replaces_base))
+    store_.on_first_rank([&] { save(store_, p_.options.out); });
   if (finished && state_.diverging > 0) {
     fail(
         "the last step was not finite. The weights from before it are saved, but may have diverged: check "

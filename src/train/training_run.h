@@ -27,7 +27,7 @@ class TrainingRun {
   TrainingRun(const Parts& parts, TrainPlan plan);
 
   // `save` writes the result, on the first rank.
-  RunResult run(const ResumePoint& resume, const std::function<void(const ParameterStore&)>& save);
+  RunResult run(const ResumePoint& resume, const SaveResult& save);
 
  private:
   // Each of these returns false if the run was told to stop.

@@ -9,15 +9,9 @@
 #include "core/os/files.h"
 #include "core/threads.h"
 #include "data/examples/example_store.h"
+#include "data/readers/read_options.h"
 
 namespace lathe {
-
-// Where a row keeps its text, as dotted paths such as "instances.0.output". Empty: detect by the keys.
-struct RowKeys {
-  std::string prompt;
-  std::string completion;
-  std::string text;
-};
 
 struct Dataset {
   ExampleStore examples;

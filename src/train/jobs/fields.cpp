@@ -14,18 +14,8 @@ constexpr const char* kShapeParts = "Its parts (defaults: llama's / gpt's)";
 void add_own_fields(Fields& f, FinetuneOptions& o) {
   f.add("--model", o.model, "A folder, a hub name or a program").path_like();
   f.required();
-  f.group("Data");
-  f.add("--data", o.data, "Files or folders of chats, Alpaca, prompt/completion or text: JSONL, JSON or CSV");
-  f.required();
-  f.add("--val-data", o.validation_data, "Examples to report a validation loss on");
-  f.add("--val-split", o.validation_share, kBelowOne, "Or hold out this fraction of --data");
-  f.add("--prompt-key", o.keys.prompt, "The key of a row's prompt, such as instances.0.input");
-  f.add("--completion-key", o.keys.completion, "The key of a row's completion");
-  f.add("--text-key", o.keys.text, "Or the key of a text that is trained whole");
+  add_finetuning_source_fields(f, o.sources);
   add_prompt_style_field(f, o.prompt_style).for_trainer();
-  f.add("--max-length", o.max_length, {2, kSize.most},
-        "Truncate examples to this many tokens (default: 2048, or the model's positions if fewer)")
-      .for_trainer();
   add_method_fields(f, o.method, o.lora);
   add_quantize_field(f, o.quantize, "Quantize the frozen weight matrices (QLoRA)")
       .resume(Resume::must_match)

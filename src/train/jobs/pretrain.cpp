@@ -104,7 +104,8 @@ RunResult pretrain(DeviceContext& device, PretrainOptions options) {
   if (options.may_lack_validation && loaded.data.validation.empty()) settings.validate_every = 0;
   return train(
       device, model, loaded.data, options.run, loaded.summary,
-      [&](const ParameterStore& store) { save_model(model, store, options.run.out); }, job_settings(options));
+      [&](const ParameterStore& store, const Path& folder) { save_model(model, store, folder); },
+      job_settings(options));
 }
 
 }  // namespace lathe

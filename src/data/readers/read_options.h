@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+
+namespace lathe {
+
+// Where a row keeps its text, as dotted paths such as "instances.0.output". Empty: detect by the keys.
+struct RowKeys {
+  std::string prompt;
+  std::string completion;
+  std::string text;
+  std::string weight = {};  // of the row in the loss; never detected
+};
+
+// How a user's files are read.
+struct ReadOptions {
+  RowKeys keys;
+  std::string encoding = {};  // as iconv names it; default: UTF-8, or what a byte-order mark says
+};
+
+}  // namespace lathe

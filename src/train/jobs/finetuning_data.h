@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/options/fields.h"
+#include "data/examples/dataset.h"
+#include "train/run.h"
+
+namespace lathe {
+
+struct FinetuningSources {
+  std::vector<Path> data, validation;  // files and folders
+  double validation_share = 0;         // of `data`, held out
+  ReadOptions reading;
+  int64_t max_length = 0;  // default: 2,048, or the model's positions if they are fewer
+};
+
+void add_finetuning_source_fields(Fields& fields, FinetuningSources& sources);
+
+struct FinetuningData {
+  std::shared_ptr<const ExampleStore> examples;  // that `data` trains on
+  TrainingData data;
+  std::string summary;  // for the log, or a dry run's report
+};
+
+int64_t default_max_length(const Model& model);
+
+// Needs only the model's config and tokenizer.
+FinetuningData load_finetuning_data(const FinetuningSources& sources, const Model& model,
+                                    const RunOptions& run, ThreadPool& threads);
+
+}  // namespace lathe
