@@ -23,24 +23,67 @@ Point mean_of(const Point& a, const Point& b) {
   return {std::lerp(a.step, b.step, share), std::lerp(a.loss, b.loss, share), a.count + b.count};
 }
 
-// Covers [least, most] with a few intervals of 1, 2 or 5 times a power of ten.
+// Maps values to pixels. The first and the last tick are its ends.
 struct Axis {
-  Axis(double least, double most, double finest, double from, double to) : from(from), to(to) {
-    constexpr double kMaxIntervals = 7;
-    const double wanted = std::max((most - least) / kMaxIntervals, finest);
-    const double power = std::pow(10, std::floor(std::log10(wanted)));
-    interval = power * (wanted <= power ? 1 : wanted <= 2 * power ? 2 : wanted <= 5 * power ? 5 : 10);
-    first = std::floor(least / interval) * interval;
-    intervals = std::max(static_cast<int>(std::ceil((most - first) / interval)), 1);
+  std::vector<double> ticks;
+  bool is_logarithmic = false;
+  double from = 0, to = 0;  // pixels
+
+  // A value below a logarithmic axis, such as 0, lies on its end.
+  double pixel(double value) const {
+    const double least = ticks.front(), most = ticks.back();
+    return std::lerp(from, to,
+                     is_logarithmic ? std::log(std::max(value, least) / least) / std::log(most / least)
+                                    : (value - least) / (most - least));
   }
-
-  double tick(int index) const { return first + index * interval; }
-  double pixel(double value) const { return std::lerp(from, to, (value - first) / (intervals * interval)); }
-
-  double from, to;  // pixels
-  double first = 0, interval = 0;
-  int intervals = 0;
 };
+
+// Covers [least, most] with a few intervals of 1, 2 or 5 times a power of ten.
+std::vector<double> linear_ticks(double least, double most, double finest) {
+  constexpr double kMaxIntervals = 7;
+  const double wanted = std::max((most - least) / kMaxIntervals, finest);
+  const double power = std::pow(10, std::floor(std::log10(wanted)));
+  const double interval = power * (wanted <= power       ? 1
+                                   : wanted <= 2 * power ? 2
+                                   : wanted <= 5 * power ? 5
+                                                         : 10);
+  const double first = std::floor(least / interval);
+  std::vector<double> ticks = {first * interval};
+  while (ticks.size() < 2 || ticks.back() < most)
+    ticks.push_back((first + static_cast<double>(ticks.size())) * interval);
+  return ticks;
+}
+
+// Covers [least, most] with powers of ten, and with 2 and 5 times each where there is room.
+std::vector<double> logarithmic_ticks(double least, double most) {
+  const bool has_room = most / least <= 1e4;
+  std::vector<double> ticks;
+  for (int power = static_cast<int>(std::floor(std::log10(least))); ticks.empty() || ticks.back() < most;
+       ++power) {
+    for (const int factor : {1, 2, 5}) {
+      const double tick = factor * std::pow(10, power);
+      if (factor > 1 && (!has_room || ticks.back() >= most)) break;
+      if (tick <= least) ticks.clear();
+      ticks.push_back(tick);
+    }
+  }
+  return ticks;
+}
+
+Axis loss_axis(const std::vector<Point>& points) {
+  constexpr double kWidestLinearRatio = 20, kWidestRatio = 1e12;
+  double least = points.empty() ? 0 : points.front().loss, most = least;
+  double least_positive = std::numeric_limits<double>::infinity();
+  for (const Point& point : points) {
+    least = std::min(least, point.loss);
+    most = std::max(most, point.loss);
+    if (point.loss > 0) least_positive = std::min(least_positive, point.loss);
+  }
+  if (least >= 0 && most > kWidestLinearRatio * least_positive)
+    return {logarithmic_ticks(std::max(least_positive, most / kWidestRatio), most), true, kBottom, kTop};
+  const double scale = std::max(std::abs(least), std::abs(most));
+  return {linear_ticks(least, most, scale > 0 ? scale * 1e-3 : 1), false, kBottom, kTop};
+}
 
 std::string label(double x, double y, const char* anchor, const std::string& text,
                   const char* colour = "#333333") {
@@ -54,16 +97,16 @@ std::string grid_line(double x1, double y1, double x2, double y2) {
 
 std::string grid(const Axis& steps, const Axis& losses) {
   std::string svg;
-  for (int i = 0; i <= steps.intervals; ++i) {
-    const double x = steps.pixel(steps.tick(i));
-    svg += grid_line(x, kTop, x, kBottom) +
-           label(x, kBottom + 20, "middle", format_count(std::llround(steps.tick(i))));
-  }
-  for (int i = 0; i <= losses.intervals; ++i) {
-    const double y = losses.pixel(losses.tick(i));
+  for (const double tick : steps.ticks) {
+    const double x = steps.pixel(tick);
     svg +=
-        grid_line(kLeft, y, kRight, y) + label(kLeft - 8, y + 4, "end", fmt::format("{:g}", losses.tick(i)));
+        grid_line(x, kTop, x, kBottom) + label(x, kBottom + 20, "middle", format_count(std::llround(tick)));
   }
+  for (const double tick : losses.ticks) {
+    const double y = losses.pixel(tick);
+    svg += grid_line(kLeft, y, kRight, y) + label(kLeft - 8, y + 4, "end", fmt::format("{:g}", tick));
+  }
+  if (losses.is_logarithmic) svg += label(8, kHeight - 12, "start", "log scale");
   return svg + label((kLeft + kRight) / 2, kHeight - 12, "middle", "step");
 }
 
@@ -81,11 +124,32 @@ std::string plot(const std::vector<Point>& points, const Axis& steps, const Axis
          dots;
 }
 
+// A dashed line, with a ring and the loss if validation ran at that step.
+std::string mark_best(int64_t step, const LossSeries& validation, const Axis& steps, const Axis& losses) {
+  constexpr const char* kGreen = "#1b7837";
+  const double x = steps.pixel(static_cast<double>(step));
+  std::string svg =
+      fmt::format("<path d='M{:.1f} {}V{}' stroke='{}' stroke-dasharray='5 4'/>\n", x, kTop, kBottom, kGreen);
+  std::string text = "best step " + format_count(step);
+  std::vector<Point> known = validation.points();
+  if (validation.lowest()) known.insert(known.begin(), *validation.lowest());
+  const auto point = std::find_if(known.begin(), known.end(), [&](const Point& candidate) {
+    return candidate.count == 1 && std::llround(candidate.step) == step;
+  });
+  if (point != known.end()) {
+    svg += fmt::format("<circle cx='{:.1f}' cy='{:.1f}' r='7' fill='none' stroke='{}' stroke-width='2'/>\n",
+                       x, losses.pixel(point->loss), kGreen);
+    text += fmt::format(", validation loss {:.4g}", point->loss);
+  }
+  return svg + label(kRight, kTop - 14, "end", text, kGreen);
+}
+
 }  // namespace
 
 void LossSeries::add(int64_t step, double loss) {
   if (!std::isfinite(loss)) return;
   const Point point{static_cast<double>(step), loss, 1};
+  if (!lowest_ || loss < lowest_->loss) lowest_ = point;
   if (!points_.empty() && points_.back().count < per_point_) {
     points_.back() = mean_of(points_.back(), point);
     return;
@@ -98,18 +162,18 @@ void LossSeries::add(int64_t step, double loss) {
   points_.push_back(point);
 }
 
-std::string loss_curve_svg(const LossSeries& training, const LossSeries& validation) {
-  double last_step = 0, least = std::numeric_limits<double>::infinity(), most = -least;
-  for (const LossSeries* series : {&training, &validation}) {
-    for (const Point& point : series->points()) {
-      last_step = std::max(last_step, point.step);
-      least = std::min(least, point.loss);
-      most = std::max(most, point.loss);
-    }
+std::string loss_curve_svg(const LossSeries& training, const LossSeries& validation,
+                           std::optional<int64_t> best_step) {
+  std::vector<Point> points = training.points();
+  points.insert(points.end(), validation.points().begin(), validation.points().end());
+  if (const std::optional<Point>& lowest = validation.lowest()) {
+    points.push_back(*lowest);
+    if (!best_step) best_step = std::llround(lowest->step);
   }
-  if (least > most) least = most = 0;
-  const Axis steps(0, last_step, 1, kLeft, kRight);
-  const Axis losses(least, most, std::max(std::abs(most), 1.0) * 1e-3, kBottom, kTop);
+  auto last_step = static_cast<double>(best_step.value_or(0));
+  for (const Point& point : points) last_step = std::max(last_step, point.step);
+  const Axis steps{linear_ticks(0, last_step, 1), false, kLeft, kRight};
+  const Axis losses = loss_axis(points);
 
   constexpr const char* kBlue = "#1f6fb4";
   constexpr const char* kOrange = "#d95f02";
@@ -121,6 +185,7 @@ std::string loss_curve_svg(const LossSeries& training, const LossSeries& validat
          plot(validation.points(), steps, losses, kOrange) +
          label(kLeft, kTop - 14, "start", "training loss", kBlue);
   if (!validation.points().empty()) svg += label(kLeft + 110, kTop - 14, "start", "validation loss", kOrange);
+  if (best_step) svg += mark_best(*best_step, validation, steps, losses);
   return svg + "</svg>\n";
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,12 +19,18 @@ class LossSeries {
   // Steps rise. A loss that is not finite is left out.
   void add(int64_t step, double loss);
   const std::vector<Point>& points() const { return points_; }
+  // The first of the lowest losses, as it was added.
+  const std::optional<Point>& lowest() const { return lowest_; }
 
  private:
   std::vector<Point> points_;
+  std::optional<Point> lowest_;
   int64_t per_point_ = 1;
 };
 
-std::string loss_curve_svg(const LossSeries& training, const LossSeries& validation);
+// Marks `best_step`, or else the step with the lowest validation loss. Losses that span more than a factor of
+// 20 get a logarithmic axis.
+std::string loss_curve_svg(const LossSeries& training, const LossSeries& validation,
+                           std::optional<int64_t> best_step = {});
 
 }  // namespace lathe
