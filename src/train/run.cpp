@@ -1,5 +1,7 @@
 #include "train/run.h"
 
+#include <ctime>
+
 #include "checkpoints/save.h"
 #include "core/error.h"
 #include "core/os/folders.h"
@@ -65,6 +67,10 @@ void check_output(const RunOptions& options, bool adapter) {
   if (options.dry_run) return;
   if (options.out.empty()) fail_input("name a folder for the result with --out.");
   check_result_folder(options.out, adapter, options.overwrite || has_checkpoint(options.out));
+}
+
+int64_t start_time(const RunOptions&, Ranks& ranks) {
+  return static_cast<int64_t>(ranks.min(static_cast<double>(std::time(nullptr))));
 }
 
 RunResult train(DeviceContext& device, const Model& model, const TrainingData& data,

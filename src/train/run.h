@@ -10,15 +10,17 @@
 #include "models/model.h"
 #include "train/plan.h"
 #include "train/schedule.h"
+#include "train/trainer.h"
 
 // What finetune and pretrain share: planning, resuming, the log and the output folder.
 namespace lathe {
 
 struct CheckpointOptions {
-  int64_t every = 0;  // steps; a run that is stopped saves one in any case
+  int64_t every = 0;              // steps; a run that is stopped saves one in any case
+  std::optional<double> minutes;  // 0 is never; default: ten, or more if saving is slow
   int64_t keep = 2;
-  Path load;                     // another run's folder, to go on from if `out` holds no checkpoint
-  bool weights_only = false;     // take only the weights from `load`, and start at step 0
+  Path load;                  // a run's folder or one checkpoint, to go on from if `out` holds no checkpoint
+  bool weights_only = false;  // take only the weights from `load`, and start at step 0
   bool fresh_optimizer = false;  // take its weights and its step, but not its moments
   bool allow_changes = false;    // resume although the schedule's or the optimizer's settings differ
 };
@@ -35,6 +37,17 @@ struct RunOptions {
   Path tensorboard;         // default: OUT
   // Asked between micro-batches. If it says yes on any rank, the run saves what it has and ends.
   std::function<bool()> should_stop;
+  int64_t patience = 0;  // validations in a row without a new best that end the run; 0 is no limit
+  int64_t started = 0;   // Unix seconds, from start_time(); checkpoints keep it
+  Path first_adapter;    // the adapter that the run goes on from, which a worse one must not replace
+};
+
+// A score besides the validation loss. It decides the best step, and the loss breaks ties.
+struct ValidationMetric {
+  std::string name;  // logged as val_NAME
+  bool higher_is_better = true;
+  // Every rank calls it, and must get the same answer. Nothing if it was told to stop.
+  std::function<std::optional<double>(Session& session, const StopSignal& stop)> score;
 };
 
 struct TrainingData {
@@ -46,6 +59,13 @@ struct TrainingData {
   // Differs whenever at() would give other examples, but not when files only move. Resuming checks it.
   std::string identity;
   bool is_uneven = false;  // in length, so each rank looks at all of a step's examples to take a fair share
+  std::optional<ValidationMetric> metric;  // scored after each validation loss
+};
+
+struct Validation {
+  int64_t step = 0;
+  double loss = 0;
+  std::optional<double> metric;
 };
 
 struct RunResult {
@@ -54,6 +74,13 @@ struct RunResult {
   bool stopped_early = false;
   double loss = 0;  // of the last step
   std::optional<double> validation_loss, test_loss;
+  std::string metric_name;
+  std::optional<double> validation_metric;
+  std::optional<Validation> best;  // the step that OUT/best holds
+  int64_t first_step = 0;          // that it resumed after
+  bool out_of_patience = false;
+  bool got_worse = false;
+  Path saved_to;  // empty if no weights were saved
 };
 
 // Writes the trained adapter or model into a folder that exists.
@@ -69,6 +96,9 @@ std::string identity_of(const Examples& examples) {
 
 // Refuses an --out that already holds results, and no checkpoint. Call it before any slow work.
 void check_output(const RunOptions& options, bool adapter);
+
+// When the run that `options` would resume began, or else now. It is the same on all ranks.
+int64_t start_time(const RunOptions& options, Ranks& ranks);
 
 // Plans, trains or resumes, writes the log and checkpoints, and calls `save`. `data_summary` leads the log or
 // the dry run's report. `method` adds to the settings that a resumed run must keep.
