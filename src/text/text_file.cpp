@@ -1,9 +1,6 @@
 #include "text/text_file.h"
 
-#include <iconv.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <utility>
 
 #include "core/error.h"
@@ -32,17 +29,22 @@ void refuse_binary_formats(const Path& path, std::string_view bytes) {
   refuse_lfs_pointer(path, bytes);
 }
 
-// Null for UTF-8. Without a mark, UTF-16 shows by the zero halves of its first characters.
-const char* wide_encoding_of(std::string_view bytes) {
+// Null if there is no byte-order mark.
+const char* marked_encoding_of(std::string_view bytes) {
   if (bytes.starts_with("\xFF\xFE\0\0"sv)) return "UTF-32LE";
   if (bytes.starts_with("\0\0\xFE\xFF"sv)) return "UTF-32BE";
+  if (bytes.starts_with("\xFF\xFE")) return "UTF-16LE";
+  if (bytes.starts_with("\xFE\xFF")) return "UTF-16BE";
+  return nullptr;
+}
+
+// Without a mark, UTF-16 shows by the zero halves of its first characters. Null for anything else.
+const char* unmarked_utf16_of(std::string_view bytes) {
   const auto narrow_at = [&](size_t at) {
     return bytes.size() >= 4 && bytes[at] != 0 && bytes[at + 2] != 0 && bytes[1 - at] == 0 &&
            bytes[3 - at] == 0;
   };
-  if (bytes.starts_with("\xFF\xFE") || narrow_at(0)) return "UTF-16LE";
-  if (bytes.starts_with("\xFE\xFF") || narrow_at(1)) return "UTF-16BE";
-  return nullptr;
+  return narrow_at(0) ? "UTF-16LE" : narrow_at(1) ? "UTF-16BE" : nullptr;
 }
 
 void unify_line_ends(std::string& text) {
@@ -58,15 +60,17 @@ void unify_line_ends(std::string& text) {
 
 }  // namespace
 
-TextStream::TextStream(const Path& path) : name_(path.string()), stream_(path) {}
+TextStream::TextStream(const Path& path, const std::string& encoding) : name_(path.string()), stream_(path) {
+  if (!encoding.empty()) converter_.emplace(encoding);
+}
 
 std::string TextStream::read(size_t bytes) {
   std::string text = std::exchange(broken_off_, {});
   has_ended_ = !stream_.read(text, bytes);
   const bool is_start = !std::exchange(has_started_, true);
   if (is_start) examine_start(text);
-  if (wide_encoding_) {
-    text = to_utf8(text);
+  if (converter_) {
+    text = to_utf8(text, *converter_);
   } else if (!has_ended_) {
     broken_off_ = text.substr(text.size() - incomplete_utf8_tail(text));
     text.resize(text.size() - broken_off_.size());
@@ -74,38 +78,24 @@ std::string TextStream::read(size_t bytes) {
   if (is_start) text.erase(0, text.size() - without_bom(text).size());
   if (std::exchange(after_return_, text.ends_with('\r')) && text.starts_with('\n')) text.erase(0, 1);
   unify_line_ends(text);
-  if (const auto at = find_invalid_utf8(text)) {
-    fail_input(
-        "{}:{}: byte 0x{:02X} is not valid UTF-8. Save the file as UTF-8 (from Windows text: "
-        "iconv -f cp1252 -t utf-8).",
-        name_, line_after(std::string_view(text).substr(0, *at)), static_cast<uint8_t>(text[*at]));
-  }
+  if (const auto at = find_invalid_utf8(text))
+    refuse_as_utf8(name_, line_after(std::string_view(text).substr(0, *at)), text[*at]);
   line_ = line_after(text);
   return text;
 }
 
 void TextStream::examine_start(std::string_view bytes) {
   refuse_binary_formats(name_, bytes);
-  wide_encoding_ = wide_encoding_of(bytes);
-  if (!wide_encoding_) return;
-  iconv_t converter = ::iconv_open("UTF-8", wide_encoding_);
-  if (reinterpret_cast<intptr_t>(converter) == -1)
-    fail_input("{}: this system cannot convert {}. Save the file as UTF-8.", name_, wide_encoding_);
-  converter_.reset(converter, ::iconv_close);
+  const char* encoding = marked_encoding_of(bytes);
+  if (!encoding && !converter_) encoding = unmarked_utf16_of(bytes);
+  if (encoding) converter_.emplace(encoding);
+  if (without_bom(bytes).size() < bytes.size()) converter_.reset();
 }
 
-std::string TextStream::to_utf8(std::string& bytes) {
-  std::string text(bytes.size() / 2 * 3, '\0');  // two bytes become at most three
-  char* in = bytes.data();
-  char* out = text.data();
-  size_t in_left = bytes.size();
-  size_t out_left = text.size();
-  ::iconv(converter_.get(), &in, &in_left, &out, &out_left);
-  const bool may_go_on = errno == EINVAL && !has_ended_;
-  text.resize(text.size() - out_left);
-  if (in_left > 0 && !may_go_on)
-    fail_input("{}:{}: not valid {}. Save the file as UTF-8.", name_, line_after(text), wide_encoding_);
-  broken_off_.assign(in, in_left);
+std::string TextStream::to_utf8(std::string_view bytes, Utf8Converter& converter) {
+  std::string text;
+  if (!converter.convert(bytes, text, has_ended_)) refuse_as(converter.encoding(), name_, line_after(text));
+  broken_off_ = bytes;
   return text;
 }
 
@@ -113,9 +103,9 @@ int64_t TextStream::line_after(std::string_view text) const {
   return line_ + std::count(text.begin(), text.end(), '\n');
 }
 
-std::string decode_text_file(const Path& path) {
+std::string decode_text_file(const Path& path, const std::string& encoding) {
   constexpr size_t kBlockBytes = 1 << 20;
-  TextStream stream(path);
+  TextStream stream(path, encoding);
   std::string text;
   while (!stream.has_ended()) text += stream.read(kBlockBytes);
   return text;

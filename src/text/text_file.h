@@ -1,9 +1,10 @@
 #pragma once
 
-#include <memory>
+#include <optional>
 #include <string>
 
 #include "formats/compression.h"
+#include "text/encoding.h"
 
 namespace lathe {
 
@@ -11,7 +12,8 @@ namespace lathe {
 // zstd too.
 class TextStream {
  public:
-  explicit TextStream(const Path& path);
+  // `encoding` is that of a file without a byte-order mark, as iconv names it.
+  explicit TextStream(const Path& path, const std::string& encoding = {});
 
   // The whole characters of the next `bytes`, which is at least 32.
   std::string read(size_t bytes);
@@ -21,19 +23,18 @@ class TextStream {
 
  private:
   void examine_start(std::string_view bytes);
-  std::string to_utf8(std::string& bytes);
+  std::string to_utf8(std::string_view bytes, Utf8Converter& converter);
   int64_t line_after(std::string_view text) const;
 
   std::string name_;
   ByteStream stream_;
-  const char* wide_encoding_ = nullptr;
-  std::shared_ptr<void> converter_;  // from wide_encoding_ to UTF-8
-  std::string broken_off_;           // the first bytes of the next character
+  std::optional<Utf8Converter> converter_;
+  std::string broken_off_;  // the first bytes of the next character
   int64_t line_ = 1;
   bool has_started_ = false, has_ended_ = false, after_return_ = false;
 };
 
 // All of a TextStream.
-std::string decode_text_file(const Path& path);
+std::string decode_text_file(const Path& path, const std::string& encoding = {});
 
 }  // namespace lathe

@@ -10,7 +10,7 @@ namespace {
 std::string contents_of(const Path& path, size_t block_bytes) {
   std::string contents;
   try {
-    RecordFile file(path, false, {}, block_bytes);
+    RecordFile file(path, false, ReadOptions{}, block_bytes);
     for (;; file.next_block()) {
       if (!file.holds_rows()) contents += file.text();
       if (block_bytes % 2 == 0) file.read_ahead();
@@ -72,7 +72,7 @@ TEST(Blocks, ARowThatNeverClosesIsFoundWithoutReadingOn) {
   const TempFolder folder;
   const std::string rest = repeated("{\"text\": \"b\"}\n", 50'000);
   for (const char* broken : {"{\"text\": \"a\"\n", "{\"text\": \"a\n", "{\"text\": \"a\",\n"}) {
-    const RecordFile file(folder.write("rows.jsonl", broken + rest), false, {}, 64);
+    const RecordFile file(folder.write("rows.jsonl", broken + rest), false, ReadOptions{}, 64);
     EXPECT_LT(file.text().size(), 1000);
     EXPECT_THAT([&] { file.visit(0, [](const Json&) {}); }, refuses_with("rows.jsonl:1: not valid JSON"));
   }

@@ -179,7 +179,7 @@ def test_what_is_skipped_is_counted(model, tmp_path):
         ("a.csv", "body,kind\na,text\nb,text\n", ["a.csv:2: ", '"body", "kind"', "--text-key"]),
         ("a.csv", "prompt,completion\n", ["holds no rows"]),
         ("a.csv", "text,n\na" + "," * 20000, ["a.csv:2: ", "16384 cells"]),
-        ("a.csv", b"text\ncaf\xe9\n", ["a.csv:2: ", "cp1252"]),
+        ("a.csv", b"text\ncaf\xe9\n", ["a.csv:2: ", "--encoding windows-1252"]),
         ("a.tsv", 'prompt\tcompletion\n"a\tb\nc"\td\n', ["a.tsv:2: ", "or 2 rows", "as CSV"]),
         ("a.tar", b"a".ljust(257, b"\0") + b"ustar", ["tar archive"]),
         ("a.jsonl", '{"text": ' + "[" * 100000, ["a.jsonl:1: ", "nested"]),

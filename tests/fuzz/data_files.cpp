@@ -10,7 +10,7 @@ using namespace std::string_literals;
 
 std::string rows_in(const Path& path, size_t block_bytes) {
   std::string rows;
-  for (RecordFile file(path, true, {}, block_bytes);; file.next_block()) {
+  for (RecordFile file(path, true, ReadOptions{}, block_bytes);; file.next_block()) {
     for (int64_t i = 0; i < file.size(); ++i)
       file.visit(i, [&](const Json& row) { rows += std::to_string(file.line(i)) + to_line(row); });
     if (file.is_last_block()) return rows;

@@ -47,18 +47,20 @@ void report(const CorpusResult& made) {
 
 void build(Invocation& call) {
   CorpusJob job;
-  std::string tokenizer, output_prefix, tokenizer_type;
+  std::string tokenizer, output_prefix, tokenizer_type, encoding;
   Path vocabulary_file, merges_file;
   std::vector<std::string> keys;
   bool no_end = false, append_end = false;
   int64_t workers = 0, log_interval = 0;
-  call.flags.add_words("FILES,--input", job.inputs,
-                       "Text, JSONL or CSV files, or folders of them, perhaps packed with gzip or zstd");
+  call.flags.add_words(
+      "FILES,--input", job.inputs,
+      "Text, JSONL, CSV, Parquet or Arrow files, folders of them, or hf://datasets/OWNER/NAME");
   call.flags.required();
   call.flags.add("--tokenizer,--tokenizer-model", tokenizer, "A file, a folder, a hub name or 'bytes'");
   add_output_flags(call.flags, job);
   call.flags.add_words("--text-key,--json-keys", keys,
                        "Where a row keeps its text (default: text, or content)");
+  add_encoding_field(call.flags, encoding);
   call.flags.add("--no-eod", no_end, "Leave out the end-of-document token");
   call.flags.group("Megatron's preprocess_data.py");
   call.flags.add("--output-prefix", output_prefix, "As --out PREFIX_KEY_document, for each of --json-keys");
@@ -93,7 +95,7 @@ void build(Invocation& call) {
   stop_on_signals(job);
   for (const std::string& key : keys) {
     if (!output_prefix.empty()) job.out = fmt::format("{}_{}_document", output_prefix, key);
-    report(build_corpus(job, key, format, threads));
+    report(build_corpus(job, {{.text = key}, encoding}, format, threads));
   }
 }
 

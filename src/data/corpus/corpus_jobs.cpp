@@ -99,7 +99,7 @@ class IdCopier {
 
 }  // namespace
 
-CorpusResult build_corpus(const CorpusJob& job, const std::string& text_key, const TextFormat& format,
+CorpusResult build_corpus(const CorpusJob& job, const ReadOptions& options, const TextFormat& format,
                           ThreadPool& threads) {
   const std::vector<Path> files = input_files(job.inputs);
   const std::vector<int64_t> sizes = input_sizes(files);
@@ -121,7 +121,7 @@ CorpusResult build_corpus(const CorpusJob& job, const std::string& text_key, con
       if (std::exchange(last_read, bytes_read) != bytes_read && done > 0)
         progress.update(done, describe(writer));
     };
-    empty_rows += encode_documents(files[i], text_key, format, threads, write);
+    empty_rows += encode_documents(files[i], options, format, threads, write);
     earlier_files += sizes[i];
   }
   writer.commit();

@@ -24,7 +24,7 @@ struct CorpusResult {
 };
 
 // From files and folders of them, as encode_documents() reads them.
-CorpusResult build_corpus(const CorpusJob& job, const std::string& text_key, const TextFormat& format,
+CorpusResult build_corpus(const CorpusJob& job, const ReadOptions& options, const TextFormat& format,
                           ThreadPool& threads);
 
 // From corpora and folders of them, in the order given. Holes in sparse files stay holes.

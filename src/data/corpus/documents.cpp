@@ -1,6 +1,7 @@
 #include "data/corpus/documents.h"
 
 #include "core/error.h"
+#include "core/progress.h"
 #include "data/readers/records.h"
 #include "formats/fields.h"
 #include "text/tokenizer/plain_text.h"
@@ -49,14 +50,14 @@ std::vector<std::vector<TokenId>> encode_rows(RecordFile& file, const std::strin
 
 }  // namespace
 
-int64_t encode_documents(const Path& path, const std::string& text_key, const TextFormat& format,
+int64_t encode_documents(const Path& path, const ReadOptions& options, const TextFormat& format,
                          ThreadPool& threads, const DocumentSink& sink) {
-  RecordFile file(path, false, {.text = text_key}, kBlockBytesPerThread * threads.size());
+  RecordFile file(path, false, options, kBlockBytesPerThread * threads.size());
   if (!file.holds_rows()) {
     encode_text(file, format, threads, sink);
     return 0;
   }
-  std::string key = text_key;
+  std::string key = options.keys.text;
   if (key.empty()) file.visit(0, [&](const Json& row) { key = find_text_key(row); });
   int64_t rows = 0, empty_rows = 0;
   for (;; file.next_block()) {
@@ -70,6 +71,21 @@ int64_t encode_documents(const Path& path, const std::string& text_key, const Te
   if (empty_rows == rows)
     fail_input("{}: \"{}\" is empty in every row. Name another key with --text-key.", path.string(), key);
   return empty_rows;
+}
+
+std::vector<TokenId> read_token_stream(const Path& path, const ReadOptions& options, const TextFormat& format,
+                                       ThreadPool& threads) {
+  if (!format.tokenizer) fail_input("text needs a tokenizer, and the model has none. Add one, or give ids.");
+  std::vector<TokenId> stream;
+  const auto append = [&](std::span<const TokenId> ids, bool, int64_t) {
+    stream.insert(stream.end(), ids.begin(), ids.end());
+  };
+  for (const Path& file : data_files({path})) {
+    if (const int64_t empty = encode_documents(file, options, format, threads, append))
+      warn(
+          fmt::format("{}: rows left out because they have no text: {}", file.string(), format_count(empty)));
+  }
+  return stream;
 }
 
 }  // namespace lathe

@@ -15,7 +15,15 @@ using DocumentSink =
 // Tokenises a file of any size in constant memory, on several threads. A text file is one document, and so is
 // each row of any other. Each is followed by `format.end_of_text`. Returns how many rows were left out
 // because they have no text.
-int64_t encode_documents(const Path& path, const std::string& text_key, const TextFormat& format,
+int64_t encode_documents(const Path& path, const ReadOptions& options, const TextFormat& format,
                          ThreadPool& threads, const DocumentSink& sink);
+inline int64_t encode_documents(const Path& path, const std::string& text_key, const TextFormat& format,
+                                ThreadPool& threads, const DocumentSink& sink) {
+  return encode_documents(path, ReadOptions{{.text = text_key}}, format, threads, sink);
+}
+
+// The documents of a file or folder as one stream.
+std::vector<TokenId> read_token_stream(const Path& path, const ReadOptions& options, const TextFormat& format,
+                                       ThreadPool& threads);
 
 }  // namespace lathe

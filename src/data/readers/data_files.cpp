@@ -130,6 +130,15 @@ std::optional<DataFormat> format_by_name(const Path& path) {
   return {};
 }
 
+std::string place_in(const Path& file, int64_t line) {
+  return fmt::format("{}:{}{}", file.string(), format_by_name(file) == DataFormat::columns ? " row " : "",
+                     line);
+}
+
+const char* unit_of_places(const Path& file) {
+  return format_by_name(file) == DataFormat::columns ? "row" : "line";
+}
+
 std::vector<Path> data_in_folder(const Path& folder) { return data_among(visible_files(folder)); }
 
 std::vector<Path> data_files(const std::vector<Path>& paths) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "core/os/files.h"
@@ -9,10 +10,15 @@
 // What the names of users' files and folders say.
 namespace lathe {
 
-enum class DataFormat : uint8_t { json, table, text };
+enum class DataFormat : uint8_t { json, table, text, columns };
 
 // By the extension before that of any compression. Empty if it says nothing.
 std::optional<DataFormat> format_by_name(const Path& path);
+
+// "FILE:LINE", or "FILE: row N" for Parquet and Arrow, which have no lines.
+std::string place_in(const Path& file, int64_t line);
+// "line" or "row"
+const char* unit_of_places(const Path& file);
 
 // The files of rows in a folder and below it, or else its text files, in the order of their paths.
 std::vector<Path> data_in_folder(const Path& folder);

@@ -4,6 +4,8 @@
 
 namespace lathe {
 
+class Fields;
+
 // Where a row keeps its text, as dotted paths such as "instances.0.output". Empty: detect by the keys.
 struct RowKeys {
   std::string prompt;
@@ -17,5 +19,8 @@ struct ReadOptions {
   RowKeys keys;
   std::string encoding = {};  // as iconv names it; default: UTF-8, or what a byte-order mark says
 };
+
+// Adds --encoding.
+void add_encoding_field(Fields& fields, std::string& encoding);
 
 }  // namespace lathe

@@ -57,15 +57,15 @@ std::string_view broken_row(std::string_view rest) {
 
 }  // namespace
 
-RecordFile::RecordFile(const Path& path, bool expect_rows, const RowKeys& keys, size_t block_bytes)
-    : name_(path.string()), stream_(path), block_bytes_(block_bytes) {
+RecordFile::RecordFile(const Path& path, bool expect_rows, const ReadOptions& options, size_t block_bytes)
+    : name_(path.string()), stream_(path, options.encoding), block_bytes_(block_bytes) {
   constexpr size_t kEnoughToTell = 32;
   while (trimmed(text_).size() < kEnoughToTell && text_.size() < kLongestRow && !is_last_block())
     extend_text(std::min(2 * text_.size() + 1, kLongestRow));
   if (trimmed(text_).empty()) fail_input("{}: is empty. Name a file that holds data.", name_);
   const std::optional<DataFormat> named = format_by_name(path);
   const bool looks_like_json = starts_like_rows(text_);
-  holds_rows_ = (!looks_like_json && starts_table(named, expect_rows, keys)) || expect_rows ||
+  holds_rows_ = (!looks_like_json && starts_table(named, expect_rows, options.keys)) || expect_rows ||
                 (named ? named != DataFormat::text : looks_like_json);
   if (!holds_rows_) {
     if (looks_like_json)

@@ -21,10 +21,13 @@ constexpr size_t kLongestRow = 128 << 20;  // bytes
 // A data file, as plain text or as rows. This is the one place that knows how rows are stored.
 class RecordFile {
  public:
-  // With `expect_rows`, the file is read as rows whatever its name. `keys` help to find a table's header.
+  // With `expect_rows`, the file is read as rows whatever its name. The keys help to find a table's header.
   // Only about `block_bytes` of it are held at a time, and the text and the rows below are those of the
   // current block.
-  RecordFile(const Path& path, bool expect_rows, const RowKeys& keys = {}, size_t block_bytes = 1 << 20);
+  RecordFile(const Path& path, bool expect_rows, const ReadOptions& options = {},
+             size_t block_bytes = 1 << 20);
+  RecordFile(const Path& path, bool expect_rows, const RowKeys& keys, size_t block_bytes = 1 << 20)
+      : RecordFile(path, expect_rows, ReadOptions{keys}, block_bytes) {}
   RecordFile(const RecordFile&) = delete;
   RecordFile& operator=(const RecordFile&) = delete;
 

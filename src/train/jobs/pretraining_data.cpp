@@ -7,9 +7,9 @@
 #include "core/progress.h"
 #include "core/random.h"
 #include "data/corpus/blend.h"
+#include "data/corpus/documents.h"
 #include "data/corpus/token_run.h"
 #include "data/examples/packing.h"
-#include "data/examples/prompts.h"
 #include "formats/megatron/packed_chunks.h"
 
 namespace lathe {
@@ -60,7 +60,7 @@ std::optional<TokenRun> open_listed_chunks(const std::vector<ListedSource>& sour
       fmt::format("{} and {} more", chunks.front().string(), chunks.size() - 1), chunks));
 }
 
-Members open_members(const std::vector<std::string>& words, const std::string& text_key, const Model& model,
+Members open_members(const std::vector<std::string>& words, const ReadOptions& reading, const Model& model,
                      ThreadPool& threads) {
   const std::vector<ListedSource> sources = list_sources(words);
   if (const std::optional<TokenRun> chunks = open_listed_chunks(sources)) return {{*chunks}};
@@ -72,7 +72,7 @@ Members open_members(const std::vector<std::string>& words, const std::string& t
       members.push_back(
           {source.holds_corpora
                ? TokenRun(std::make_shared<const CorpusFile>(file))
-               : TokenRun(file.string(), read_token_stream(file, text_key, model.required_text(), threads))});
+               : TokenRun(file.string(), read_token_stream(file, reading, model.required_text(), threads))});
       if (source.holds_corpora) members.back().tokens.corpus()->warn_of_oddities();
       tokens += static_cast<double>(members.back().tokens.size());
     }
@@ -262,7 +262,7 @@ PretrainingData load_pretraining_data(const PretrainingSources& sources, const M
   }
 
   const auto open = [&](const std::vector<std::string>& words) {
-    return open_members(words, sources.text_key, model, threads);
+    return open_members(words, {{.text = sources.text_key}, sources.encoding}, model, threads);
   };
   Members training = open(sources.data), validation = open(sources.validation), test = open(sources.test);
   if (!sources.split.empty() && !(validation.empty() && test.empty())) {

@@ -20,6 +20,7 @@ struct PretrainingSources {
   int64_t sequence_length = 256;
   int64_t validation_sequences = 0;  // caps validation and test; default: all of a text, 256 with a corpus
   bool mask_after_end = false;       // nothing is predicted from an end-of-document token
+  std::string encoding = {};
 };
 
 constexpr int64_t kVocabularyMultiple = 128;
