@@ -51,8 +51,14 @@ struct Finetuned {
   double loss = 0;  // of the last step
   std::optional<double> val_loss;
   std::optional<double> test_loss = {};
-  bool stopped_early = false;  // by "stop-after" or "stop-minutes"; the same call again resumes
-  std::string report = {};     // of a "dry-run"
+  bool stopped_early = false;             // by "stop-after" or "stop-minutes"; the same call again resumes
+  std::string report = {};                // of a "dry-run"
+  std::optional<double> val_metric = {};  // the one that "val-metric" names
+  // Of the step that OUT/best holds, if the run had validation.
+  std::optional<int64_t> best_step = {};
+  std::optional<double> best_val_loss = {}, best_val_metric = {};
+  bool out_of_patience = false;  // "patience" ended the run
+  bool got_worse = false;        // its last validation was worse than its first
 };
 
 using Pretrained = Finetuned;

@@ -16,6 +16,13 @@ class Finetuned:
     test_loss: float | None = None
     stopped_early: bool = False  # by stop_after or stop_minutes; the same call again resumes
     report: str = ""  # of a dry run
+    val_metric: float | None = None  # the one that val_metric names
+    # Of the step that OUT/best holds, if the run had validation.
+    best_step: int | None = None
+    best_val_loss: float | None = None
+    best_val_metric: float | None = None
+    out_of_patience: bool = False  # patience ended the run
+    got_worse: bool = False  # its last validation was worse than its first
 
 
 Pretrained = Finetuned

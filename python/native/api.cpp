@@ -77,8 +77,9 @@ nb::tuple step(const api::Trainer& trainer, const nb::list& rows, std::optional<
 }
 
 nb::tuple as_tuple(const api::Finetuned& done) {
-  return nb::make_tuple(done.steps, done.loss, done.val_loss, done.test_loss, done.stopped_early,
-                        done.report);
+  return nb::make_tuple(done.steps, done.loss, done.val_loss, done.test_loss, done.stopped_early, done.report,
+                        done.val_metric, done.best_step, done.best_val_loss, done.best_val_metric,
+                        done.out_of_patience, done.got_worse);
 }
 
 nb::tuple finetune_from(const std::string& model, const nb::dict& options) {

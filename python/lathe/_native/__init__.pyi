@@ -37,7 +37,20 @@ class Trainer:
     def step(self, rows: list[tuple[Ids, Ids, float]], lr: float | None) -> tuple[float, float]: ...
     def save(self, folder: StrPath, overwrite: bool, /) -> None: ...
 
-_Result: TypeAlias = tuple[int, float, float | None, float | None, bool, str]
+_Result: TypeAlias = tuple[
+    int,
+    float,
+    float | None,
+    float | None,
+    bool,
+    str,
+    float | None,
+    int | None,
+    float | None,
+    float | None,
+    bool,
+    bool,
+]
 
 def finetune(model: str, options: Mapping[str, object], /) -> _Result: ...
 def pretrain(options: Mapping[str, object], /) -> _Result: ...
