@@ -19,7 +19,8 @@ std::string TrainPlan::summary() const {
 }
 
 TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const TrainOptions& options,
-                        int64_t longest, bool validates, std::optional<int64_t> ranks) {
+                        int64_t longest, bool validates, std::optional<int64_t> ranks,
+                        const PlanBeside& beside) {
   const Backend& backend = *device.backend;
   if (options.max_tokens > 0 && options.max_tokens < longest) {
     fail_input(
@@ -44,7 +45,10 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
     std::vector<const Program*> programs{&plan.program};
     how.purpose = Purpose::score;
     if (validates) programs.push_back(&plan.validation.emplace(compile(graph, how, backend)));
+    const SideProgram side = beside ? beside(plan.program.options) : SideProgram();
+    if (beside) programs.push_back(&side.program);
     plan.memory = plan_memory(programs, backend);
+    plan.memory.kv_cache = side.pages * page_bytes(side.program);
     return plan;
   };
   // A recurrence multiplies one row of each sequence at a time, so it needs many of them to run at full

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -21,11 +22,19 @@ struct TrainPlan {
   std::string summary() const;
 };
 
+// A program that will run between steps, and the pages of its KV cache.
+struct SideProgram {
+  Program program;
+  int64_t pages = 0;
+};
+using PlanBeside = std::function<SideProgram(const CompileOptions& training)>;
+
 // Chooses the fastest token budget, activation checkpointing and ZeRO stage that fit the device, or else the
 // leanest. `longest` is the most rows that an example takes. It plans for the device's ranks, or for `ranks`
-// devices like this one. Allocates nothing.
+// devices like this one. It leaves room for what `beside` gives. Allocates nothing.
 TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const TrainOptions& options,
-                        int64_t longest, bool validates, std::optional<int64_t> ranks = {});
+                        int64_t longest, bool validates, std::optional<int64_t> ranks = {},
+                        const PlanBeside& beside = {});
 
 // Throws InputError with the bytes needed and the flags that would help.
 void require_fit(const TrainPlan& plan, const DeviceContext& device);

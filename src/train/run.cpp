@@ -38,7 +38,8 @@ TrainPlan plan_for(const ResumePoint& resume, const Model& model, const DeviceCo
                    const TrainingData& data, const TrainOptions& options) {
   const auto plan_with = [&](const TrainOptions& settings) {
     return plan_training(model.graph(), device, settings, data.longest,
-                         !data.validation.empty() || !data.test.empty());
+                         !data.validation.empty() || !data.test.empty(), {},
+                         data.metric ? data.metric->plan : nullptr);
   };
   if (!resume.checkpoint || resume.checkpoint->state.step == 0) return plan_with(options);
   const PlanChoices& before = resume.checkpoint->plan;

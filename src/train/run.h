@@ -47,7 +47,10 @@ struct ValidationMetric {
   std::string name;  // logged as val_NAME
   bool higher_is_better = true;
   // Every rank calls it, and must get the same answer. Nothing if it was told to stop.
-  std::function<std::optional<double>(Session& session, const StopSignal& stop)> score;
+  std::function<std::optional<double>(Session& session, const CompileOptions& training,
+                                      const StopSignal& stop)>
+      score;
+  PlanBeside plan;  // what score() will run; may be empty
 };
 
 struct TrainingData {
