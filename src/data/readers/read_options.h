@@ -12,6 +12,8 @@ struct RowKeys {
   std::string completion;
   std::string text;
   std::string weight = {};  // of the row in the loss; never detected
+  // The optional parts of the prompt and the answer. The usual keys are detected unless `prompt` is named.
+  std::string system = {}, input = {}, history = {}, reasoning = {};
 };
 
 // How a user's files are read.
