@@ -17,7 +17,7 @@ namespace {
 AdapterFiles read_adapter(const std::string& name) {
   namespace fs = std::filesystem;
   if (is_lit_llama_adapter(name)) return read_lit_llama_adapter(name);
-  const Path folder = resolve_model(name, ModelFiles::weights), config = folder / kAdapterConfigFile,
+  const Path folder = resolve_adapter(name), config = folder / kAdapterConfigFile,
              weights = folder / kAdapterWeightFile, older_weights = folder / "adapter_model.bin";
   if (!fs::exists(config))
     fail_input("{}: holds no {}. Name an adapter's folder; a whole model goes with --model.", name,

@@ -12,8 +12,10 @@
 
 #include "core/ascii.h"
 #include "core/error.h"
+#include "core/json.h"
 #include "core/progress.h"
 #include "formats/repository_files.h"
+#include "hub/retry.h"
 
 namespace lathe {
 namespace {
@@ -67,9 +69,11 @@ int open_for_writing(const Path& path) {
 
 bool is_commit(std::string_view revision) { return is_digest(revision, nettle_sha1); }
 
-HubCache::HubCache(const HubSettings& settings, std::string repository) : symlinks_(settings.symlinks) {
-  if (const size_t slash = repository.find('/'); slash != repository.npos) repository.replace(slash, 1, "--");
-  folder_ = settings.cache / ("models--" + repository);
+HubCache::HubCache(const HubSettings& settings, const HubRepository& repository)
+    : symlinks_(settings.symlinks) {
+  std::string name = repository.name;
+  if (const size_t slash = name.find('/'); slash != name.npos) name.replace(slash, 1, "--");
+  folder_ = settings.cache / fmt::format("{}s--{}", repository.noun(), name);
 }
 
 Path HubCache::lock(const std::string& etag) const {
@@ -90,7 +94,25 @@ std::string HubCache::commit_of(const std::string& revision) const {
 }
 
 bool HubCache::is_known_missing(const std::string& commit, const std::string& file) const {
-  return is_present(missing_marker(commit, file));
+  if (is_present(missing_marker(commit, file))) return true;
+  const Listing* files = listing(commit);
+  return files && !files->contains(file);
+}
+
+const Listing* HubCache::listing(const std::string& commit) const {
+  const auto [entry, is_new] = listings_.try_emplace(commit);
+  if (is_new && is_present(listing_file(commit)))
+    entry->second = listing_from_json(parse_json_or_null(read_file(listing_file(commit))));
+  return entry->second ? &*entry->second : nullptr;
+}
+
+void HubCache::remember_listing(const std::string& commit, const Listing& files) const {
+  // The hub masks the hashes of a gated repository, and huggingface_hub would take the masks for names.
+  const bool has_hashes = std::all_of(files.begin(), files.end(), [](const auto& file) {
+    return is_digest(file.second.etag(), nettle_sha1) || is_digest(file.second.etag(), nettle_sha256);
+  });
+  if (has_hashes && !listing(commit))
+    write_if_possible(listing_file(commit), to_line(listing_to_json(files)));
 }
 
 void HubCache::remember_commit(const std::string& revision, const std::string& commit) const {
@@ -117,9 +139,15 @@ void HubCache::link(const std::string& commit, const std::string& file, const st
 
 BlobLock::BlobLock(const Path& path, const std::string& file) : descriptor_(open_for_writing(path)) {
   // On a file system without locks, the checksum still catches two writers.
-  if (::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
+  const auto is_held = [&] { return ::flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; };
+  if (!is_held()) return;
   note(fmt::format("waiting for another process that is downloading {}", file));
-  while (::flock(descriptor_, LOCK_EX) != 0 && errno == EINTR) continue;
+  try {
+    while (is_held()) sleep_interruptibly(0.05);
+  } catch (...) {
+    ::close(descriptor_);
+    throw;
+  }
 }
 
 BlobLock::~BlobLock() { ::close(descriptor_); }

@@ -1,11 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "core/os/files.h"
+#include "hub/listing.h"
+#include "hub/repository.h"
 #include "hub/settings.h"
 
 namespace lathe {
@@ -15,7 +18,7 @@ bool is_commit(std::string_view revision);
 // One repository's folder in the cache that huggingface_hub keeps. The caller has checked every name.
 class HubCache {
  public:
-  HubCache(const HubSettings& settings, std::string repository);
+  HubCache(const HubSettings& settings, const HubRepository& repository);
 
   const Path& folder() const { return folder_; }
   Path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
@@ -25,19 +28,24 @@ class HubCache {
   // Empty if the cache has not seen `revision`.
   std::string commit_of(const std::string& revision) const;
   bool is_known_missing(const std::string& commit, const std::string& file) const;
+  // Null if the cache has none.
+  const Listing* listing(const std::string& commit) const;
 
-  // These two only save later requests, so a read-only cache is no error.
+  // These three only save later requests, so a read-only cache is no error.
   void remember_commit(const std::string& revision, const std::string& commit) const;
   void remember_missing(const std::string& commit, const std::string& file) const;
+  void remember_listing(const std::string& commit, const Listing& files) const;
 
   // Makes the blob appear in the snapshot.
   void link(const std::string& commit, const std::string& file, const std::string& etag) const;
 
  private:
   Path missing_marker(const std::string& commit, const std::string& file) const;
+  Path listing_file(const std::string& commit) const { return folder_ / "trees" / (commit + ".json"); }
 
   Path folder_;
   bool symlinks_;
+  mutable std::map<std::string, std::optional<Listing>> listings_;  // by commit, as they are read
 };
 
 // Holds the lock that huggingface_hub takes on a blob, waiting for whoever has it.

@@ -1,20 +1,23 @@
 #include "hub/client.h"
 
-#include <thread>
+#include <mutex>
+#include <set>
 
 #include "core/ascii.h"
 #include "core/error.h"
+#include "core/interruption.h"
+#include "core/json.h"
 #include "core/progress.h"
 #include "formats/repository_files.h"
+#include "hub/retry.h"
 
 namespace lathe {
 namespace {
 
-constexpr int kLookUpTries = 3;
-constexpr int kDownloadTries = 5;  // in a row that bring no new byte
 constexpr int kMaxRedirects = 10;
 constexpr double kHurriedSeconds = 3;
-constexpr int64_t kWorthProgress = 1 << 20;
+constexpr size_t kLongestAnswer = 256 << 20;
+constexpr const char* kRenewToken = "Run `hf auth login`, or set HF_TOKEN to a new one";
 
 std::string percent_encoded(std::string_view text, std::string_view kept) {
   std::string encoded;
@@ -54,152 +57,163 @@ bool describes_file(const HttpReply& reply) {
   return !reply.header("x-repo-commit").empty() && !etag_of(reply).empty();
 }
 
-bool may_pass(const HttpReply& reply) {
-  return !reply.failure.empty() || reply.status == 408 || reply.status == 429 || reply.status >= 500;
-}
-
-void pause_after(const HttpReply& reply, int failures) {
-  constexpr int64_t kLongestSeconds = 60;
-  const auto asked = std::chrono::seconds(std::min(reply.number("retry-after").value_or(0), kLongestSeconds));
-  const std::chrono::milliseconds backoff(50 << (2 * failures - 2));  // 0.05, 0.2, 0.8, 3.2 s
-  if (asked.count() > 0) note(fmt::format("the hub asks for a pause of {} s", asked.count()));
-  std::this_thread::sleep_for(std::max<std::chrono::milliseconds>(asked, backoff));
+// From a header such as `<https://host/page2>; rel="next"`. Empty on the last page.
+std::string next_page(const HttpReply& reply) {
+  const std::string links = reply.header("link");
+  const size_t relation = std::min(links.find("rel=\"next\""), links.find("rel=next"));
+  const size_t start = links.rfind('<', relation), end = links.rfind('>', relation);
+  if (relation == links.npos || start >= end || end == links.npos) return "";
+  return links.substr(start + 1, end - start - 1);
 }
 
 }  // namespace
 
-HubClient::HubClient(const HubSettings& settings, std::string repository)
+void warn_of_hub(const std::string& message) {
+  static std::mutex mutex;
+  static std::set<std::string> said;
+  const std::lock_guard lock(mutex);
+  if (said.insert(message).second) warn(message);
+}
+
+HubClient::HubClient(const HubSettings& settings, HubRepository repository)
     : settings_(settings), repository_(std::move(repository)), http_(settings.ca_file, settings.ca_folder) {}
 
 std::string HubClient::url_of(const std::string& revision, const std::string& file) const {
-  return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, repository_,
+  return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, repository_.url_path(),
                      percent_encoded(revision, "-._~"), percent_encoded(file, "-._~/"));
+}
+
+std::string HubClient::api_url(const char* route, const std::string& revision) const {
+  return fmt::format("{}/api/{}s/{}/{}/{}", settings_.endpoint, repository_.noun(), repository_.name, route,
+                     percent_encoded(revision, "-._~"));
 }
 
 // Follows redirects. A HEAD request stops at the first one that describes the file. The token is sent to the
 // endpoint only.
-HttpReply HubClient::send(HttpRequest request) {
+HttpReply HubClient::follow(HttpRequest request) {
   request.headers.insert(request.headers.end(), {"Accept-Encoding: identity", "User-Agent: lathe"});
   const size_t public_headers = request.headers.size();
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {
     const std::string origin = origin_of(request.url);
     if (!origin.starts_with("https://") && !origin.starts_with("http://"))
-      fail("{}: refusing an address that is not HTTP or HTTPS. Check HF_ENDPOINT.", repository_);
+      fail("{}: refusing an address that is not HTTP or HTTPS. Check HF_ENDPOINT.", repository_.name);
     request.headers.resize(public_headers);
-    if (!settings_.token.empty() && origin == origin_of(settings_.endpoint))
+    if (!settings_.token.empty() && !token_refused_ && origin == origin_of(settings_.endpoint))
       request.headers.push_back("Authorization: Bearer " + settings_.token);
     HttpReply reply = http_.send(request);
     if (reply.redirect.empty() || (!request.on_body && describes_file(reply))) return reply;
     request.url = reply.redirect;
   }
-  fail("{}: {} redirects without end. Check HF_ENDPOINT.", repository_, host_of(settings_.endpoint));
+  fail("{}: {} redirects without end. Check HF_ENDPOINT.", repository_.name, host_of(settings_.endpoint));
+}
+
+// The hub answers 401 to a token that has expired, even for a public repository. A valid token that may not
+// read the repository gets 403 or 404.
+HttpReply HubClient::send(const HttpRequest& request) {
+  InterruptionScope::poll();
+  HttpReply reply = follow(request);
+  if (reply.status != 401 || settings_.token.empty() || token_refused_) return reply;
+  token_refused_ = true;
+  reply = follow(request);
+  if (reply.status != 401) {
+    warn_of_hub(
+        fmt::format("{} refused your token, which has expired or is invalid; going on without it. {}.",
+                    host_of(settings_.endpoint), kRenewToken));
+  }
+  return reply;
+}
+
+HttpReply HubClient::ask(const std::string& url, bool single_try, std::string* body) {
+  HttpRequest request{.url = url, .timeout = settings_.metadata_timeout};
+  if (single_try) request.timeout = std::min(request.timeout, kHurriedSeconds);
+  if (body) {
+    request.on_body = [&](const HttpReply&, std::string_view piece) {
+      if (body->append(piece).size() > kLongestAnswer) refuse_answer("end to its answer");
+    };
+  }
+  for (int failures = 1;; ++failures) {
+    if (body) body->clear();
+    HttpReply reply = send(request);
+    if (single_try || !wait_to_retry(reply, failures)) return reply;
+  }
 }
 
 void HubClient::explain(const HttpReply& reply, const std::string& revision, const std::string& file) const {
+  const std::string& name = repository_.name;
   const std::string host = host_of(settings_.endpoint);
   const std::string code = reply.header("x-error-code");
   const char* token_advice = settings_.token.empty() ? "set HF_TOKEN to a token that may read it"
                                                      : "check that your token is valid and may read it";
   if (!reply.failure.empty()) {
     fail("{}: cannot get {} from {}: {}. Check the network, proxy and certificates, then run this again.",
-         repository_, file, host, reply.failure);
+         name, file, host, reply.failure);
+  }
+  if (token_refused_ && (reply.status == 401 || reply.status == 403)) {
+    fail_input(
+        "{}: {} refused your token (HTTP 401), which has expired or is invalid, and has no public {} of this "
+        "name. {}.",
+        name, host, repository_.noun(), kRenewToken);
   }
   if (code == "GatedRepo") {
-    fail_input("{}: is gated. Accept its terms at https://{}/{}, and {}.", repository_, host, repository_,
+    fail_input("{}: is gated. Accept its terms at https://{}/{}, and {}.", name, host, repository_.url_path(),
                token_advice);
   }
   if (code == "RevisionNotFound")
-    fail_input("{}: has no branch, tag or commit \"{}\". Check what follows the @.", repository_, revision);
-  if (code == "RepoNotFound" || reply.status == 401 || reply.status == 403) {
-    fail_input(
-        "{}: no such folder here, and {} has no such model or keeps it private (HTTP {}). Check the "
-        "spelling, or {}.",
-        repository_, host, reply.status, token_advice);
+    fail_input("{}: has no branch, tag or commit \"{}\". Check what follows the @.", name, revision);
+  if (code == "RepoNotFound" || reply.status == 401 || reply.status == 403 || reply.status == 404) {
+    fail_input("{}: {}{} has no such {} or keeps it private (HTTP {}). Check the spelling, or {}.", name,
+               repository_.type == RepositoryType::model ? "no such folder here, and " : "", host,
+               repository_.noun(), reply.status, token_advice);
   }
-  fail("{}: {} answered HTTP {} for {}. Try again later.", repository_, host, reply.status, file);
+  const bool token_would_help = reply.status == 429 && (settings_.token.empty() || token_refused_);
+  fail("{}: {} answered HTTP {} for {}. Try again later{}.", name, host, reply.status, file,
+       token_would_help ? ", or set HF_TOKEN for a higher rate limit" : "");
+}
+
+void HubClient::refuse_answer(const std::string& expected) const {
+  fail("{}: {} gave no {}. Check HF_ENDPOINT and any proxy.", repository_.name, host_of(settings_.endpoint),
+       expected);
 }
 
 std::optional<RemoteFile> HubClient::look_up(const std::string& revision, const std::string& file,
                                              bool single_try) {
-  const double timeout =
-      single_try ? std::min(settings_.metadata_timeout, kHurriedSeconds) : settings_.metadata_timeout;
-  const HttpRequest request{.url = url_of(revision, file), .timeout = timeout};
-  HttpReply reply = send(request);
-  for (int failures = 1; may_pass(reply) && !single_try && failures < kLookUpTries; ++failures) {
-    pause_after(reply, failures);
-    reply = send(request);
-  }
+  const HttpReply reply = ask(url_of(revision, file), single_try);
   // Mirrors leave the code out.
   if (reply.status == 404 && is_one_of(reply.header("x-error-code"), {"EntryNotFound", ""})) return {};
   if (!reply.failure.empty() || reply.status >= 400) explain(reply, revision, file);
 
   RemoteFile remote{file, reply.header("x-repo-commit"), etag_of(reply), size_of_file(reply)};
-  if (!is_commit(remote.commit) || !stays_inside(remote.etag) || remote.etag.find('/') != std::string::npos) {
-    fail("{}: {} gave no valid commit and ETag for {}. Check HF_ENDPOINT and any proxy.", repository_,
-         host_of(settings_.endpoint), file);
-  }
+  if (!is_commit(remote.commit) || !stays_inside(remote.etag) || remote.etag.find('/') != std::string::npos)
+    refuse_answer("valid commit and ETag for " + file);
   return remote;
 }
 
-// Continues `partial` to the file's end.
-void HubClient::receive(const RemoteFile& file, PartialBlob& partial) {
-  const int64_t total = file.size.value_or(0);
-  std::optional<Progress> progress;
-  if (settings_.progress && total >= kWorthProgress) progress.emplace(file.name, total, partial.size());
-  int64_t furthest = partial.size();
-  for (int failures = 0; file.size != partial.size();) {
-    HttpRequest request{.url = url_of(file.commit, file.name), .timeout = settings_.download_timeout};
-    if (partial.size() > 0) request.headers.push_back(fmt::format("Range: bytes={}-", partial.size()));
-    bool started = false;
-    request.on_body = [&](const HttpReply& reply, std::string_view piece) {
-      if (!std::exchange(started, true) && reply.status != 206) partial.clear();
-      partial.append(piece);
-      if (file.size && partial.size() > total) {
-        partial.clear();
-        fail("{}: {} is longer than the {} bytes announced. Check any proxy.", repository_, file.name, total);
-      }
-      if (progress)
-        progress->update(partial.size(), format_bytes(partial.size()) + " of " + format_bytes(total));
-    };
-    HttpReply reply = send(request);
-    if (reply.status / 100 == 2 && reply.failure.empty()) {
-      if (partial.size() >= total) return;
-      reply.failure = "the download ended early";
-    }
-    const bool range_refused = reply.status == 416;
-    if (range_refused) partial.clear();
-    failures = partial.size() > furthest ? 1 : failures + 1;
-    furthest = std::max(furthest, partial.size());
-    if (!(may_pass(reply) || range_refused) || failures == kDownloadTries) {
-      // The hub has just described this file, so the name is right. A refusal with no error code comes from
-      // the storage host.
-      if (reply.failure.empty() && reply.header("x-error-code").empty())
-        reply.failure = fmt::format("the download was refused with HTTP {}", reply.status);
-      explain(reply, file.commit, file.name);
-    }
-    pause_after(reply, failures);
-  }
+std::string HubClient::commit_of(const std::string& revision, bool single_try) {
+  // Looking a file up has a far higher rate limit than the API, and nearly every repository has a card.
+  if (const auto card = look_up(revision, "README.md", single_try)) return card->commit;
+  std::string body;
+  const HttpReply reply = ask(api_url("revision", revision), single_try, &body);
+  if (!reply.failure.empty() || reply.status >= 400) explain(reply, revision, "its commit");
+  const Json info = parse_json_or_null(body);
+  if (!info.contains("sha") || !info.at("sha").is_string() || !is_commit(info.at("sha").get<std::string>()))
+    refuse_answer("valid commit");
+  return info.at("sha");
 }
 
-void HubClient::download(const RemoteFile& file, const HubCache& cache) {
-  const BlobLock lock(cache.lock(file.etag), file.name);
-  std::error_code absent;
-  const auto cached_size = static_cast<int64_t>(std::filesystem::file_size(cache.blob(file.etag), absent));
-  if (absent || (file.size && file.size != cached_size)) {
-    PartialBlob partial(cache.blob(file.etag));
-    if (file.size && partial.size() > *file.size) partial.clear();
-    // An earlier run's partial download may be damaged, so a checksum mismatch restarts the download once.
-    for (bool fresh_start = false;; fresh_start = true) {
-      receive(file, partial);
-      if (partial.matches_name()) break;
-      partial.clear();
-      if (fresh_start)
-        fail("{}: {} twice arrived with the wrong checksum. Check any proxy or mirror.", repository_,
-             file.name);
-    }
-    partial.publish();
+Listing HubClient::list_files(const std::string& commit) {
+  Listing listing;
+  std::set<std::string> seen;
+  for (std::string url = api_url("tree", commit) + "?recursive=true&expand=false"; !url.empty();) {
+    std::string body;
+    const HttpReply reply = ask(url, /*single_try=*/false, &body);
+    if (!reply.failure.empty() || reply.status >= 400) explain(reply, commit, "its list of files");
+    if (!seen.insert(url).second || !add_listed_files(parse_json_or_null(body), listing))
+      refuse_answer("valid list of files");
+    url = next_page(reply);
+    // Mirrors pass on the hub's own address, so only the query is taken: it holds the cursor.
+    if (const size_t query = url.find('?'); query != url.npos) url.replace(0, query, api_url("tree", commit));
   }
-  cache.link(file.commit, file.name, file.etag);
+  return listing;
 }
 
 }  // namespace lathe

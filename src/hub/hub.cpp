@@ -1,120 +1,105 @@
 #include "hub/hub.h"
 
-#include <functional>
+#include <fmt/ranges.h>
+
 #include <vector>
 
 #include "core/ascii.h"
 #include "core/error.h"
 #include "core/progress.h"
 #include "formats/repository_files.h"
-#include "formats/safetensors.h"
 #include "hub/client.h"
+#include "hub/model_files.h"
+#include "hub/model_name.h"
 
 namespace lathe {
 namespace {
 
-constexpr const char* kConfig = "config.json";
-constexpr const char* kAdapterConfig = "adapter_config.json";
+struct CachedCopy {
+  std::string lacking;               // a file that is needed
+  std::vector<std::string> unknown;  // files that are absent, though the repository may have them
 
-struct HubName {
-  std::string repository;
-  std::string revision;
+  bool is_whole() const { return lacking.empty() && unknown.empty(); }
 };
-
-bool is_name_part(std::string_view part) {
-  constexpr size_t kLongest = 96;
-  const auto is_word = [](unsigned char c) { return c < 128 && (std::isalnum(c) != 0 || c == '_'); };
-  return !part.empty() && part.size() <= kLongest && is_word(part.front()) && is_word(part.back()) &&
-         std::all_of(part.begin(), part.end(), [&](char c) { return is_word(c) || c == '-' || c == '.'; }) &&
-         part.find("--") == part.npos && part.find("..") == part.npos;
-}
-
-// Whether a valid hub name is more likely a mistyped path.
-bool looks_local(const Path& name) {
-  if (is_one_of(name.extension().string(),
-                {".json", ".model", ".safetensors", ".pth", ".pt", ".bin", ".gguf"}))
-    return true;
-  if (name.has_parent_path()) return is_present(name.parent_path());
-  // These predate owners on the hub, and adapters still name them as their base.
-  return !is_one_of(name.string(), {"gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl", "distilgpt2"});
-}
-
-HubName parse_hub_name(const std::string& name, const HubSettings& settings) {
-  const size_t at = name.find('@');
-  HubName hub{name.substr(0, at), at == name.npos ? "main" : name.substr(at + 1)};
-  const size_t slash = hub.repository.find('/');
-  if (!is_name_part(hub.repository.substr(0, slash)) || !is_name_part(hub.repository.substr(slash + 1)) ||
-      !stays_inside(hub.revision)) {
-    const bool is_address = name.find("://") != name.npos;
-    fail_input("{}: no such folder or file. {}", name,
-               is_address ? "Name a hub model as owner/model, without the address." : "Check the path.");
-  }
-  if (at == name.npos && looks_local(name) && !is_present(HubCache(settings, name).folder())) {
-    fail_input("{}: no such folder or file. Check the path, or write {} for a model on the hub.", name,
-               slash == name.npos ? "owner/model" : name + "@main");
-  }
-  return hub;
-}
-
-// Calls `get`, which says whether a file is now in `snapshot`, for each file that is needed or optional.
-// Returns what a usable model still lacks; nothing if it is whole.
-std::string gather(ModelFiles needed, const Path& snapshot,
-                   const std::function<bool(const std::string&)>& get) {
-  const bool model = get(kConfig);
-  const bool adapter = get(kAdapterConfig);
-  if (!model && !adapter && needed != ModelFiles::tokenizer) return kConfig;
-  if (model) get("generation_config.json");
-  if (needed == ModelFiles::config) return "";
-
-  const bool one_file_tokenizer = get("tokenizer.json");
-  const bool tokenizer = one_file_tokenizer || get("tokenizer.model");
-  if (tokenizer) {
-    get("tokenizer_config.json");
-    get("special_tokens_map.json");
-    if (get("chat_template.jinja")) get("additional_chat_templates/tool_use.jinja");
-    if (!one_file_tokenizer) get("added_tokens.json");
-  }
-  if (adapter && !tokenizer) get("chat_template.jinja");  // its prompt style
-  // An adapter may rely on its base's tokenizer, and weights are of use without one.
-  if (needed == ModelFiles::tokenizer) return tokenizer || adapter ? "" : "tokenizer.json or tokenizer.model";
-
-  const bool adapter_weights = adapter && (get("adapter_model.safetensors") || get("adapter_model.bin"));
-  if (!model) return adapter_weights ? "" : "adapter_model.safetensors";
-  for (const std::string single : {"model.safetensors", "pytorch_model.bin"}) {
-    if (get(single)) return "";
-    const std::string index = single + ".index.json";
-    if (!get(index)) continue;
-    for (const std::string& shard : read_shard_names(snapshot / index)) {
-      if (!get(shard)) return shard;
-    }
-    return "";
-  }
-  return adapter_weights ? "" : "model.safetensors or pytorch_model.bin";
-}
 
 class HubModel {
  public:
-  HubModel(const HubSettings& settings, const HubName& name, ModelFiles needed)
-      : name_(name), needed_(needed), cache_(settings, name.repository), client_(settings, name.repository) {}
+  HubModel(const HubSettings& settings, HubName name)
+      : name_(std::move(name)), cache_(settings, name_.repository), client_(settings, name_.repository) {}
 
-  // The snapshot that the cache holds for the revision; it may be incomplete.
-  Path cached() const { return cache_.snapshot(cached_commit_); }
+  // The folder that the cache holds for the revision; it may be incomplete.
+  Path cached() const { return folder_of(cached_commit_); }
+  CachedCopy inspect(RepositoryFiles needed) const { return inspect(needed, cached_commit_); }
+  bool holds(RepositoryFiles files) const { return inspect(files).lacking.empty(); }
 
-  std::string lacking_in_cache() const {
-    if (cached_commit_.empty()) return "this model";
-    return gather(needed_, cached(), [&](const std::string& file) { return is_present(cached() / file); });
+  Path update(RepositoryFiles needed, RepositoryFiles eventually, bool single_try) {
+    const std::optional<RemoteFile> first =
+        is_commit(name_.revision) ? std::nullopt : find_first_file(needed, single_try);
+    const std::string commit = first ? first->commit : name_.revision;
+    if (commit != cached_commit_) {
+      for (const RepositoryFiles later : {RepositoryFiles::tokenizer, RepositoryFiles::weights}) {
+        if (later > needed && later <= eventually && holds(later)) needed = later;
+      }
+    }
+    fetch(needed, commit, first);
+    // Done last, so that a broken or partial update leaves the earlier snapshot in use.
+    if (first && loses_nothing(commit)) cache_.remember_commit(name_.revision, commit);
+    return folder_of(commit);
   }
 
-  Path update(bool single_try) {
-    const std::optional<RemoteFile> first =
-        is_commit(name_.revision) ? std::nullopt : find_first_file(single_try);
-    const std::string commit = first ? first->commit : name_.revision;
-    Path snapshot = cache_.snapshot(commit);
+ private:
+  Path folder_of(const std::string& commit) const {
+    return (cache_.snapshot(commit) / name_.subfolder / "").parent_path();
+  }
+
+  CachedCopy inspect(RepositoryFiles needed, const std::string& commit) const {
+    if (commit.empty()) return {needed == RepositoryFiles::adapter ? "this adapter" : "this model"};
+    CachedCopy copy;
+    const Path folder = folder_of(commit);
+    copy.lacking = gather_files(needed, folder, [&](const std::string& file) {
+      if (is_present(folder / file)) return true;
+      if (!cache_.is_known_missing(commit, name_.subfolder + file)) copy.unknown.push_back(file);
+      return false;
+    });
+    return copy;
+  }
+
+  // Whether `commit` is cached as far as the earlier one is.
+  bool loses_nothing(const std::string& commit) const {
+    const auto is_kept = [&](RepositoryFiles files) {
+      const CachedCopy copy = inspect(files, commit);
+      return !holds(files) || copy.lacking.empty() || copy.unknown.empty();  // the last: the hub dropped them
+    };
+    return commit == cached_commit_ ||
+           (is_kept(RepositoryFiles::tokenizer) && is_kept(RepositoryFiles::weights) &&
+            is_kept(RepositoryFiles::adapter));
+  }
+
+  // Any file that exists tells which commit the revision means.
+  std::optional<RemoteFile> find_first_file(RepositoryFiles needed, bool single_try) {
+    const bool is_adapter = needed == RepositoryFiles::adapter;
+    std::vector<std::string> files = {"config.json", "adapter_config.json"};
+    if (is_adapter) files.erase(files.begin());
+    if (needed == RepositoryFiles::tokenizer)
+      files.insert(files.end(), {"tokenizer.json", "tokenizer.model"});
+    std::stable_partition(files.begin(), files.end(),
+                          [&](const std::string& file) { return is_present(cached() / file); });
+    for (const std::string& file : files) {
+      if (auto remote = client_.look_up(name_.revision, name_.subfolder + file, single_try)) return remote;
+    }
+    fail_input(
+        "{}: no such folder here, and the hub has no such model with {}{} at \"{}\". Check the spelling{}.",
+        name_.repository.name, name_.subfolder, is_adapter ? "adapter_config.json" : "config.json",
+        name_.revision, is_adapter ? "; a whole model goes with --model" : "");
+  }
+
+  void fetch(RepositoryFiles needed, const std::string& commit, const std::optional<RemoteFile>& first) {
     std::vector<std::string> missing;
-    const std::string lacking = gather(needed_, snapshot, [&](const std::string& file) {
-      if (is_present(snapshot / file)) return true;
+    const std::string lacking = gather_files(needed, folder_of(commit), [&](const std::string& name) {
+      const std::string file = name_.subfolder + name;
+      if (is_present(cache_.snapshot(commit) / file)) return true;
       if (cache_.is_known_missing(commit, file)) return false;
-      auto remote = first && first->name == file ? first : client_.look_up(commit, file, single_try);
+      auto remote = first && first->name == file ? first : client_.look_up(commit, file);
       if (!remote) {
         missing.push_back(file);
         return false;
@@ -124,59 +109,80 @@ class HubModel {
       return true;
     });
     if (!lacking.empty()) {
-      fail_input("{}: has no {} on the hub. Choose a repository or @revision in the transformers layout.",
-                 name_.repository, lacking);
+      fail_input("{}: has no {}{} on the hub. Choose a repository or @revision in the transformers layout.",
+                 name_.repository.name, name_.subfolder, lacking);
     }
-    // Done last, so that an interrupted update leaves the earlier snapshot in use.
+    // Not sooner: a mirror's 404 may mean that it lacks the whole repository.
     for (const std::string& file : missing) cache_.remember_missing(commit, file);
-    if (first) cache_.remember_commit(name_.revision, commit);
-    return snapshot;
-  }
-
- private:
-  // Any file that exists tells which commit the revision means.
-  std::optional<RemoteFile> find_first_file(bool single_try) {
-    std::vector<std::string> files = {kConfig, kAdapterConfig};
-    if (needed_ == ModelFiles::tokenizer) files.insert(files.end(), {"tokenizer.json", "tokenizer.model"});
-    std::stable_partition(files.begin(), files.end(),
-                          [&](const std::string& file) { return is_present(cached() / file); });
-    for (const std::string& file : files) {
-      if (auto remote = client_.look_up(name_.revision, file, single_try)) return remote;
-    }
-    fail_input(
-        "{}: no such folder here, and the hub has no such model with a config.json at \"{}\". Check the "
-        "spelling.",
-        name_.repository, name_.revision);
   }
 
   HubName name_;
-  ModelFiles needed_;
   HubCache cache_;
   HubClient client_;
   std::string cached_commit_ = cache_.commit_of(name_.revision);
 };
 
-}  // namespace
-
-Path resolve_model(const std::string& name, ModelFiles needed) {
-  if (is_present(name)) return name;
-  const HubSettings settings = HubSettings::from_environment();
-  HubModel model(settings, parse_hub_name(name, settings), needed);
-  const std::string lacking = model.lacking_in_cache();
-  if (settings.offline) {
-    if (lacking.empty()) return model.cached();
+// Other tools fetch a model without recording what its repository lacks, and that copy has to serve offline.
+// One with neither weights nor a word on its chat template is a download that broke off.
+Path resolve_offline(const std::string& name, const HubModel& model, RepositoryFiles needed,
+                     const Path& cache) {
+  CachedCopy copy = model.inspect(needed);
+  if (copy.lacking.empty() && !model.holds(RepositoryFiles::weights) &&
+      !model.holds(RepositoryFiles::adapter)) {
+    for (const std::string& file : copy.unknown) {
+      if (is_one_of(file, {"tokenizer_config.json", "chat_template.jinja"})) copy.lacking = file;
+    }
+  }
+  if (!copy.lacking.empty()) {
     fail_input(
         "{}: no such folder here, and the cache in {} lacks {}. Unset HF_HUB_OFFLINE and "
         "TRANSFORMERS_OFFLINE to download it.",
-        name, settings.cache.string(), lacking);
+        name, cache.string(), copy.lacking);
   }
+  if (!copy.unknown.empty() && needed != RepositoryFiles::config) {
+    warn_of_hub(
+        fmt::format("{}: going on without {}, which the hub may have. Run this once online to be sure.",
+                    name.substr(0, name.find('@')), fmt::join(copy.unknown, ", ")));
+  }
+  return model.cached();
+}
+
+Path resolve_files(const std::string& name, RepositoryFiles needed, RepositoryFiles eventually) {
+  if (is_present(name)) return name;
+  const HubSettings settings = HubSettings::from_environment();
+  HubModel model(settings, parse_hub_name(name, settings));
+  if (settings.offline) return resolve_offline(name, model, needed, settings.cache);
+  const CachedCopy copy = model.inspect(needed);
   try {
-    return model.update(/*single_try=*/lacking.empty());
+    return model.update(needed, eventually, /*single_try=*/copy.is_whole());
   } catch (const Error& error) {
-    if (!lacking.empty()) throw;
+    if (!copy.lacking.empty()) throw;
+    if (!copy.is_whole()) {
+      fail("{} The cached copy has no {}, so it may be incomplete. If it is whole, set HF_HUB_OFFLINE=1.",
+           error.what(), fmt::join(copy.unknown, ", "));
+    }
     warn(fmt::format("using the cached copy. {}", error.what()));
     return model.cached();
   }
+}
+
+}  // namespace
+
+Path resolve_model(const std::string& name, ModelFiles needed, ModelFiles eventually) {
+  return resolve_files(name, static_cast<RepositoryFiles>(needed), static_cast<RepositoryFiles>(eventually));
+}
+
+Path resolve_adapter(const std::string& name) {
+  return resolve_files(name, RepositoryFiles::adapter, RepositoryFiles::adapter);
+}
+
+std::string pin_revision(const std::string& name, const Path& folder) {
+  if (is_present(name)) return name;
+  const std::string path = name.substr(0, name.find('@'));
+  Path snapshot = folder;
+  for (auto depth = std::count(path.begin(), path.end(), '/'); depth > 1; --depth)
+    snapshot = snapshot.parent_path();
+  return path + "@" + snapshot.filename().string();
 }
 
 }  // namespace lathe

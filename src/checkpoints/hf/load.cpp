@@ -9,7 +9,8 @@ namespace fs = std::filesystem;
 
 Model load_hf_model(const std::string& name, ModelFiles needed) {
   // The config is checked before gigabytes of weights are fetched for it.
-  const Path folder = resolve_model(name, ModelFiles::config);
+  const Path folder =
+      resolve_model(name, ModelFiles::config, needed == ModelFiles::config ? needed : ModelFiles::weights);
   if (!fs::is_directory(folder))
     fail_input(
         "{}: is a file. Name the folder that holds config.json and the weights, a .pth or an exported "
@@ -28,8 +29,7 @@ Model load_hf_model(const std::string& name, ModelFiles needed) {
                                    : stored == "float16" ? DType::f16
                                                          : DType::f32);
   model.name = fs::exists(name) ? fs::canonical(name).string() : name;
-  model.pinned_name =
-      fs::exists(name) ? name : name.substr(0, name.find('@')) + "@" + folder.filename().string();
+  model.pinned_name = pin_revision(name, folder);
   if (needed == ModelFiles::config) return model;
 
   resolve_model(model.pinned_name, needed);
