@@ -5,17 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "chat/training_texts.h"
 #include "core/json_fwd.h"
 #include "core/os/file_set.h"
-#include "text/tokenizer/tokenizer.h"
 
 namespace lathe {
-
-struct RenderedChat {
-  std::string text;
-  // What the model itself would write in each assistant turn: its content, tool calls and end-of-turn token.
-  std::vector<TextSpan> answers;
-};
 
 // A model's own chat template, rendered as transformers renders it. Threads may share one.
 // `messages` is an array of {role, content, ...}; `tools` is an array, or null.
@@ -32,10 +26,23 @@ class ChatTemplate {
   // `variables` is an object of what the template may read besides the chat, such as bos_token.
   ChatTemplate(const std::string& source, const Json& variables, const std::string& file_name);
 
+  // The same template, which also reads `variables`, an object such as {"enable_thinking": false}.
+  ChatTemplate with_variables(const Json& variables) const;
+  // The same template, for which it is always this Unix time.
+  ChatTemplate at_time(int64_t now) const;
+
   // The Jinja for chats without tools.
   const std::string& source() const;
+  // Whether any of its Jinja has this word.
+  bool mentions(std::string_view name) const;
+  // What follows an answer's content to end the turn. It may be empty.
+  const std::string& end_of_turn() const;
 
   std::string render(const Json& messages, const Json& tools, bool add_generation_prompt) const;
+  // See write_training_texts().
+  void render_for_training(const Json& messages, const Json& tools, const std::vector<size_t>& trained,
+                           const RenderedChatSink& sink) const;
+  // Of a chat that ends in the one answer to train.
   RenderedChat render_for_training(const Json& messages, const Json& tools) const;
 
  private:

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "chat/template.h"
 #include "text/tokenizer/tokenizer.h"
@@ -13,6 +14,7 @@ struct TextFormat {
   std::shared_ptr<const Tokenizer> tokenizer;
   std::optional<ChatTemplate> chat;
   std::optional<TokenId> end_of_text;  // ends each example that no chat template ends
+  std::string system = {};             // the system message of every chat or pair that has none
 };
 
 }  // namespace lathe

@@ -3,6 +3,7 @@
 #include "core/ascii.h"
 #include "core/error.h"
 #include "core/json.h"
+#include "core/json_numbers.h"
 
 namespace lathe {
 namespace {
@@ -68,7 +69,9 @@ const Json& require_field(const Json& row, std::string_view path) {
 
 std::string text_of(const Json& value, std::string_view name) {
   if (value.is_string()) return value.get<std::string>();
-  if (value.is_number() || value.is_boolean()) return to_line(value);
+  if (kept_digits(value).value_or("").ends_with("Infinity"))
+    fail_input("\"{}\" is {}, which is not text. Fill it in or remove the row.", name, to_line(value));
+  if (number_in(value) || value.is_boolean()) return to_line(value);
   if (value.is_object()) {
     fail_input("\"{0}\" is an object (with {1}), not text. Name a path into it, such as {0}.KEY.", name,
                list_keys(value));

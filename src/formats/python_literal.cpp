@@ -6,6 +6,7 @@
 #include "core/ascii.h"
 #include "core/error.h"
 #include "core/json.h"
+#include "core/json_numbers.h"
 
 namespace lathe {
 namespace {
@@ -76,6 +77,8 @@ std::string as_json(std::string_view text) {
 
 }  // namespace
 
-Json parse_literal(std::string_view text, const std::string& name) { return parse_json(as_json(text), name); }
+Json parse_literal(std::string_view text, const std::string& name) {
+  return parse_json_keeping_digits(as_json(text), name);
+}
 
 }  // namespace lathe

@@ -12,8 +12,8 @@ Rows rows_of(Input input) {
     case Input::offsets:
     case Input::page_offsets: return Rows::sequence_bounds;
     case Input::scored_rows:
-    case Input::targets: return Rows::scored;
-    case Input::loss_scale: return Rows::fixed;
+    case Input::targets:
+    case Input::loss_scale: return Rows::scored;
     case Input::pages: return Rows::page_entries;
     default: return Rows::tokens;
   }

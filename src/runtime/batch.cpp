@@ -11,6 +11,7 @@ void Batch::add(const Example& example, uint64_t key) {
     if (example.trained[position + 1]) {
       scored_rows.push_back(static_cast<int32_t>(ids.size()));
       targets.push_back(example.ids[position + 1]);
+      weights.push_back(example.weights.empty() ? 1 : example.weights[position + 1]);
     }
     ids.push_back(example.ids[position]);
     positions.push_back(position);

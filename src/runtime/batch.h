@@ -21,7 +21,8 @@ struct Batch {
   // The rows that need logits, rising, and for losses the token that follows each.
   std::vector<int32_t> scored_rows;
   std::vector<int32_t> targets;
-  float loss_scale = 1;  // 1 over the trained tokens of the whole step
+  std::vector<float> weights;  // of those losses, in the gradient; empty for all 1
+  float loss_scale = 1;        // 1 over the trained tokens of the whole step
 
   // `key` tells this example's dropout masks from those of every other sample and step.
   void add(const Example& example, uint64_t key);

@@ -12,7 +12,7 @@ std::span<const std::byte> bytes_of(const std::vector<T>& values) {
   return std::as_bytes(std::span(values));
 }
 
-std::span<const std::byte> field_of(const Batch& batch, Input input) {
+std::span<const std::byte> field_of(const Batch& batch, Input input, std::vector<float>& loss_scales) {
   switch (input) {
     case Input::ids: return bytes_of(batch.ids);
     case Input::positions: return bytes_of(batch.positions);
@@ -24,7 +24,9 @@ std::span<const std::byte> field_of(const Batch& batch, Input input) {
     case Input::pages: return bytes_of(batch.pages);
     case Input::loss_scale: break;
   }
-  return std::as_bytes(std::span(&batch.loss_scale, 1));
+  loss_scales.assign(batch.scored_rows.size(), batch.loss_scale);
+  for (size_t i = 0; i < batch.weights.size(); ++i) loss_scales.at(i) *= batch.weights[i];
+  return bytes_of(loss_scales);
 }
 
 int64_t input_bytes(int64_t rows) { return round_up(4 * std::max<int64_t>(rows, 1), 16); }
@@ -134,7 +136,7 @@ void Executor::upload(const Batch& batch) {
   int64_t bytes = 0;
   for (const Value value : inputs_) {
     const ValueInfo& info = program_.graph[value];
-    const std::span<const std::byte> field = field_of(batch, static_cast<Input>(info.index));
+    const std::span<const std::byte> field = field_of(batch, static_cast<Input>(info.index), loss_scales_);
     const int64_t rows = std::ssize(field) / 4;
     if (rows != info.row_count(counts_) || rows > tensors_[value.id].rows) {
       fail("executor: input {} has {} rows, where the batch implies {} and the program was planned for {}",
@@ -161,6 +163,8 @@ void Executor::size_instructions() {
 
 bool Executor::is_decoding_step(const Batch& batch) const {
   const size_t rows = batch.ids.size();
+  // Under ZeRO-3 a step gathers weights from other ranks, which a recording cannot hold.
+  if (program_.options.sharding.ranks > 1 && program_.options.sharding.stage == 3) return false;
   return program_.options.purpose == Purpose::decode && rows > 0 && batch.offsets.size() == rows + 1 &&
          batch.scored_rows.size() == rows;
 }

@@ -53,6 +53,7 @@ class Executor {
   Backend::Memory loss_sum_, input_memory_;
   std::vector<Value> inputs_;  // in the order in which they lie in input_memory_
   std::vector<std::byte> staged_inputs_;
+  std::vector<float> loss_scales_;
   std::vector<Tensor> tensors_;  // by value
   std::vector<Instruction> instructions_;
   RowCounts counts_;    // as launched

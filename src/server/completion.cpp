@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/json_numbers.h"
 #include "data/examples/prompts.h"
 #include "server/parameters.h"
 #include "server/sampling_parameters.h"
@@ -51,7 +52,8 @@ void read_streaming(Parameters& p, Completion& completion) {
   completion.stream_usage = Parameters(*given, "stream_options.").flag("include_usage");
 }
 
-std::vector<TokenId> read_chat(Parameters& p, const TextFormat& text) {
+// `written` is the body again, with the digits of its numbers, as training reads them from a file.
+std::vector<TokenId> read_chat(Parameters& p, const Json& written, const TextFormat& text) {
   p.allow_only("response_format", {{"type", "text"}});
   p.allow_only("modalities", Json::array({"text"}));
   const Json &messages = p.require("messages"), *tools = p.find("tools"), *choice = p.find("tool_choice");
@@ -59,8 +61,12 @@ std::vector<TokenId> read_chat(Parameters& p, const TextFormat& text) {
     p.refuse("messages", "expected a list of at least one message.");
   if (choice && *choice != "auto" && *choice != "none")
     p.refuse("tool_choice", "Lathe supports only \"auto\" and \"none\".", "unsupported_value");
+  const Json* kwargs = p.find("chat_template_kwargs");
+  if (kwargs && !kwargs->is_object()) p.refuse("chat_template_kwargs", "expected an object.");
   try {
-    return encode_chat(messages, tools && !(choice && *choice == "none") ? *tools : Json(), text);
+    return encode_chat(written["messages"],
+                       tools && !(choice && *choice == "none") ? written["tools"] : Json(),
+                       kwargs ? written["chat_template_kwargs"] : Json(), text);
   } catch (const InputError& error) {
     throw ApiError(400, error.what(), "invalid_value", "messages");
   }
@@ -78,6 +84,7 @@ std::vector<std::vector<TokenId>> read_texts(Parameters& p, const Model& model, 
       given.is_array() && !given.empty() && !given.front().is_number() ? given : Json::array({given});
   TextFormat plain = model.text;
   plain.chat.reset();
+  plain.system.clear();
   const int64_t vocabulary = model.architecture.vocabulary();
   std::vector<std::vector<TokenId>> all;
   for (const Json& prompt : prompts) {
@@ -127,7 +134,8 @@ Completion read_completion(const std::string& body, bool chat, const Catalog& ca
   completion.log_probs = read_log_probs(p, chat, request.sampling);
   completion.token_ids = p.flag("return_token_ids");
   read_streaming(p, completion);
-  const auto prompts = chat ? std::vector(1, read_chat(p, text)) : read_texts(p, catalog.model, completion);
+  const auto prompts = chat ? std::vector(1, read_chat(p, parse_json_keeping_digits(body, "the body"), text))
+                            : read_texts(p, catalog.model, completion);
   p.allow_only("logit_bias", Json::object());
   // These change no token.
   for (const char* name : {"user", "metadata", "store", "service_tier", "safety_identifier",

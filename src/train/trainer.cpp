@@ -1,7 +1,6 @@
 #include "train/trainer.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "core/error.h"
@@ -13,23 +12,29 @@ namespace {
 
 struct IndexedExample {
   Example example;
-  int64_t index;  // in its group
+  int64_t index;  // in the step
 };
 
-// This rank's share of `group`, which holds indices into `batch`.
-std::vector<IndexedExample> share_of_rank(const StepBatch& batch, std::span<const int64_t> group,
-                                          const Ranks& ranks) {
+Example weighted_example(const StepBatch& batch, int64_t index) {
+  Example example = batch.at(index);
+  if (batch.weights.empty()) return example;
+  example.weights.resize(example.ids.size(), 1);
+  for (float& weight : example.weights) weight *= static_cast<float>(batch.weights[index]);
+  return example;
+}
+
+std::vector<IndexedExample> share_of_rank(const StepBatch& batch, const Ranks& ranks) {
   std::vector<IndexedExample> share;
   if (!batch.is_uneven) {
-    for (int64_t index = ranks.rank(); index < std::ssize(group); index += ranks.size())
-      share.push_back({batch.at(group[index]), index});
+    for (int64_t index = ranks.rank(); index < batch.size; index += ranks.size())
+      share.push_back({weighted_example(batch, index), index});
     return share;
   }
   // Longest first, each to the rank that has the fewest tokens so far.
   std::vector<Example> examples;
   std::vector<std::pair<int64_t, int64_t>> sorted;  // (minus the length, index)
-  for (int64_t index = 0; index < std::ssize(group); ++index)
-    sorted.emplace_back(-rows_needed(examples.emplace_back(batch.at(group[index]))), index);
+  for (int64_t index = 0; index < batch.size; ++index)
+    sorted.emplace_back(-rows_needed(examples.emplace_back(weighted_example(batch, index))), index);
   std::sort(sorted.begin(), sorted.end());
   std::vector<int64_t> loads(ranks.size());
   for (const auto& [minus_length, index] : sorted) {
@@ -59,18 +64,7 @@ PackedStep Trainer::pack_step(const StepBatch& batch, int64_t step) const {
         "for none.",
         step, batch.size, batch.weights.size());
   }
-  // The loss kernel takes one scale for a micro-batch, so only examples of equal weight can share one.
-  std::map<double, std::vector<int64_t>> groups;
-  for (int64_t index = 0; index < batch.size; ++index)
-    groups[batch.weights.empty() ? 1 : batch.weights[index]].push_back(index);
-  PackedStep packed;
-  for (const auto& [weight, group] : groups) pack_group(batch, group, weight, step, packed);
-  return packed;
-}
-
-void Trainer::pack_group(const StepBatch& batch, std::span<const int64_t> group, double weight, int64_t step,
-                         PackedStep& packed) const {
-  const std::vector<IndexedExample> share = share_of_rank(batch, group, ranks_);
+  const std::vector<IndexedExample> share = share_of_rank(batch, ranks_);
   std::vector<int64_t> lengths;
   double tokens = 0, trained = 0, squares = 0;
   for (const IndexedExample& entry : share) {
@@ -79,14 +73,12 @@ void Trainer::pack_group(const StepBatch& batch, std::span<const int64_t> group,
     squares += length * length;
     trained += static_cast<double>(trained_tokens(entry.example));
   }
-  // Each group has a key of its own, and so dropout masks of its own.
-  const int64_t key = step + (std::ssize(packed.batches) << 32);
+  PackedStep packed;
   const RowCounts& capacity = executor_->program().options.capacity;
   for (const std::vector<int64_t>& members : pack(lengths, capacity.tokens, capacity.sequences)) {
     Batch& micro_batch = packed.batches.emplace_back();
-    micro_batch.loss_scale = static_cast<float>(weight);
     for (const int64_t member : members)
-      micro_batch.add(share[member].example, random_bits(seed_, key, share[member].index));
+      micro_batch.add(share[member].example, random_bits(seed_, step, share[member].index));
   }
   const auto batches = static_cast<double>(packed.batches.size());
   for (const std::vector<double>& theirs :
@@ -96,6 +88,7 @@ void Trainer::pack_group(const StepBatch& batch, std::span<const int64_t> group,
     packed.counts.squared_lengths += theirs[2];
     packed.batches.resize(std::max(packed.batches.size(), static_cast<size_t>(theirs[3])));
   }
+  return packed;
 }
 
 bool Trainer::launch(PackedStep step, double learning_rate, const StopSignal& stop) {
@@ -103,7 +96,7 @@ bool Trainer::launch(PackedStep step, double learning_rate, const StopSignal& st
   for (Batch& batch : step.batches) {
     if (stop && &batch != &step.batches.front() && stop()) return false;
     // One divisor for the whole step, so the gradient does not depend on how the step was split.
-    batch.loss_scale *= optimizer_.loss_scale() / static_cast<float>(trained_tokens_);
+    batch.loss_scale = optimizer_.loss_scale() / static_cast<float>(trained_tokens_);
     executor_->run(batch, &batch == &step.batches.back());
   }
   optimizer_.launch(learning_rate);

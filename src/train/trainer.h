@@ -44,8 +44,7 @@ class Trainer {
  public:
   Trainer(Session& session, TrainPlan plan, const TrainOptions& options);
 
-  // Dropout depends on `step` and on each example's index among those of equal weight, not on how the
-  // examples are shared out or packed.
+  // Dropout depends on `step` and on each example's index, not on how the examples are shared out or packed.
   PackedStep pack_step(const StepBatch& batch, int64_t step) const;
 
   // A step is launch() then finish(). In between, the host is free to pack the next one. If it is told to
@@ -61,9 +60,6 @@ class Trainer {
   Optimizer& optimizer() { return optimizer_; }
 
  private:
-  void pack_group(const StepBatch& batch, std::span<const int64_t> group, double weight, int64_t step,
-                  PackedStep& packed) const;
-
   Ranks& ranks_;
   ParameterStore& store_;
   uint64_t seed_;

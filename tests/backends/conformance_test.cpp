@@ -359,7 +359,7 @@ TEST_P(Conformance, LinearCrossEntropy) {
     check(LinearCrossEntropyOp{compute_dtype()},
           {activation(s.rows, s.width), w,
            s.gradients ? same_weight(w, form(WeightUse::backward_matmul)) : nullptr,
-           random_indices(s.rows, s.vocabulary), s.gradients ? floats({0.25f}) : nullptr,
+           random_indices(s.rows, s.vocabulary), s.gradients ? floats(s.rows, 1, 0.25f) : nullptr,
            output(s.rows, 1, Role::f32), s.gradients ? output(s.rows, s.width) : nullptr,
            s.trained ? floats(s.vocabulary, s.width, 0.01f) : nullptr, by_token(true, 0.5f),
            by_token(true, 1), by_token(s.gradients, 0.01f), by_token(s.gradients, 0.01f)},

@@ -142,7 +142,7 @@ TEST_P(Quantized, LinearCrossEntropy) {
       check(LinearCrossEntropyOp{compute_dtype()},
             {keep(exact_activation(rows, width)), w,
              gradients ? same_weight(w, form(WeightUse::backward_matmul, type)) : nullptr,
-             random_indices(rows, vocabulary), gradients ? floats({0.25f}) : nullptr,
+             random_indices(rows, vocabulary), gradients ? floats(rows, 1, 0.25f) : nullptr,
              output(rows, 1, Role::f32), gradients ? output(rows, width) : nullptr},
             2 * matmul_tolerance(vocabulary + rows, compute_dtype()));
     }

@@ -9,9 +9,9 @@ void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t) {
   const Matrix x = Matrix(t.x).rounded(op.compute_dtype), weight = Matrix(t.weight).rounded(op.compute_dtype);
   const Matrix raw_logits = x * weight.transposed();
   const Matrix logits = t.logit_scale ? rescaled(raw_logits, t.logit_scale, t.logit_bias) : raw_logits;
-  const double scale = t.dx ? *t.scale.row(0) : 0;
   Matrix losses(x.rows, 1), d_logits(logits.rows, logits.cols);
   for (int64_t i = 0; i < x.rows; ++i) {
+    const double scale = t.dx ? *t.scale.row(i) : 0;
     double largest = -HUGE_VAL, sum = 0;
     for (int64_t j = 0; j < logits.cols; ++j) largest = std::max(largest, logits(i, j));
     for (int64_t j = 0; j < logits.cols; ++j) sum += std::exp(logits(i, j) - largest);

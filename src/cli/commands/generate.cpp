@@ -3,6 +3,7 @@
 #include "checkpoints/model_fields.h"
 #include "cli/command.h"
 #include "core/error.h"
+#include "data/examples/key_fields.h"
 
 namespace lathe::cli {
 namespace {
@@ -19,18 +20,17 @@ int generate(Invocation& call) {
   Flags& flags = call.flags;
   add_model_fields(flags, o.model);
   flags.add("--prompt", o.prompt, "One prompt; a user's turn if the model has a chat template");
-  flags.add("--system", o.system, "A system message to put before it");
-  flags.add("--input", o.inputs, "Or JSONL, JSON or CSV whose rows hold prompt, messages or ids");
-  flags.add("--prompt-key", o.prompt_key, "The key of a row's prompt, such as turns.0");
+  flags.add("--input", o.inputs, "Or files whose rows hold prompt, messages or ids");
+  add_prompt_key_fields(flags, o.reading.keys);
+  add_encoding_field(flags, o.reading.encoding);
   flags.add("--raw", o.raw, "Continue prompts as plain text, without the chat template");
   flags.add("--json", o.json, "Print a JSON line for each sample");
   add_generation_fields(flags, o.samples, o.batch, o.sampling);
   if (!call.parse()) return kDone;
   if (o.prompt.has_value() == !o.inputs.empty()) fail_input("give either --prompt TEXT or --input FILE.");
-  if (!o.system.empty() && (!o.prompt || o.raw))
-    fail_input("--system goes with --prompt and the chat template. In a file, use rows of messages.");
-  flags.only_if(!o.raw, {"--prompt-style"}, "with --raw");
-  flags.only_if(!o.prompt, {"--prompt-key"}, "with --prompt");
+  flags.only_if(!o.raw, {"--prompt-style", "--system", "--chat-template-kwargs"}, "with --raw");
+  flags.only_if(!o.prompt, {"--prompt-key", "--input-key", "--system-key", "--history-key", "--encoding"},
+                "with --prompt");
   flags.only_if(o.json, {"--logprobs"}, "without --json");
   sample_all(call.device(), o);
   return kDone;

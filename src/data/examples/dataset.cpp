@@ -1,30 +1,22 @@
 #include "data/examples/dataset.h"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <utility>
 
 #include "core/ascii.h"
 #include "core/error.h"
 #include "core/progress.h"
-#include "data/examples/layout.h"
+#include "data/examples/row_report.h"
+#include "data/examples/unused_keys.h"
 #include "data/readers/data_files.h"
 #include "data/readers/records.h"
+#include "formats/fields.h"
 #include "text/tokenizer/plain_text.h"
 
 namespace lathe {
 namespace {
-
-bool trains_anything(const Example& example) {
-  return std::find(example.trained.begin(), example.trained.end(), true) != example.trained.end();
-}
-
-std::string list_lines(const std::vector<int64_t>& lines) {
-  constexpr size_t kShown = 10;
-  std::string list = lines.size() == 1 ? "line " : "lines ";
-  for (size_t i = 0; i < std::min(lines.size(), kShown); ++i)
-    list += fmt::format("{}{}", i ? ", " : "", lines[i]);
-  return lines.size() > kShown ? list + "..." : list;
-}
 
 // Each piece starts with an untrained token: the BOS, or else the last token of the previous piece. Every
 // other token is trained exactly once.
@@ -54,108 +46,74 @@ void split_text(RecordFile& file, const TextFormat& format, int64_t max_length, 
   if (!piece.ids.empty()) examples.add(piece);
 }
 
-struct EncodedRow {
-  Example example;
-  int64_t full_length = 0;
-  bool has_answer = false;  // before it was cut
-  bool prompt_is_blank = false, answer_is_blank = false;
-  bool is_marked_bad = false;
-  TemplateGaps gaps;
-};
-
 EncodedRow encode_row(const Json& json, const RowShape& shape, const TextFormat& format, int64_t max_length) {
-  EncodedRow row;
-  const RowContent content = read_row(json, shape);
+  TrainingRow read = read_training_row(json, shape);
   check_same_shape(json, shape);
-  Example& example = row.example = lay_out_example(content, format, row.gaps);
-  const auto* pair = std::get_if<Pair>(&content);
-  row.prompt_is_blank = pair && trimmed(pair->request()).empty();
+  EncodedRow row{.mark = std::move(read.mark), .unused_keys = std::move(read.unused_keys)};
+  if (!row.mark.empty()) return row;
+  const auto* pair = std::get_if<Pair>(&read.content);
+  row.prompt_is_blank = pair && trimmed(pair->prompt).empty() && trimmed(pair->input).empty();
   row.answer_is_blank = pair && trimmed(pair->completion).empty();
-  row.is_marked_bad = is_marked_bad(json, shape);
-  row.full_length = std::ssize(example.ids);
-  row.has_answer = trains_anything(example);
-  example.ids.resize(std::min(row.full_length, max_length));
-  example.trained.resize(example.ids.size());
+  row.laid_out = lay_out_row(std::move(read.content), format, max_length);
+  if (read.weight == 1) return row;
+  for (Example& example : row.laid_out.examples) {
+    example.weights.resize(example.ids.size(), 1);
+    for (float& weight : example.weights) weight *= read.weight;
+  }
   return row;
 }
 
-// Keeps a file's rows that train something, and says what happened to the others.
-class RowSorter {
+// These keys may be missing from some rows, but a name that no row has is a mistake.
+class NamedKeys {
  public:
-  RowSorter(Dataset& dataset, int64_t max_length) : dataset_(dataset), max_length_(max_length) {}
+  explicit NamedKeys(const RowKeys& keys)
+      : keys_{{{"--input-key", keys.input},
+               {"--system-key", keys.system},
+               {"--history-key", keys.history},
+               {"--reasoning-key", keys.reasoning}}} {}
 
-  void add(const EncodedRow& row) {
-    const int64_t line = row.example.line;
-    ++rows_;
-    gaps_ = {gaps_.tools || row.gaps.tools, gaps_.tool_calls || row.gaps.tool_calls};
-    if (row.has_answer) longest_ = std::max(longest_, row.full_length);
-    if (trains_anything(row.example)) {
-      if (row.full_length > max_length_) cut_short_.push_back(line);
-      if (row.prompt_is_blank) unprompted_.push_back(line);
-      if (row.answer_is_blank) blank_.push_back(line);
-      if (row.is_marked_bad) marked_bad_.push_back(line);
-      dataset_.examples.add(row.example);
-    } else {
-      (row.has_answer ? cut_away_ : unanswered_).push_back(line);
-      dataset_.dropped_lines.push_back(line);
+  void look_in(const Json& row) {
+    for (Key& key : keys_) {
+      if (!key.path.empty() && !key.is_found && find_field(row, key.path)) key.is_found = true;
     }
   }
 
-  void finish(const std::string& name) {
-    dataset_.truncated += std::ssize(cut_short_);
-    warn_of_gaps(name);
-    const std::string raise = fmt::format("Raise --max-length: the longest row has {} tokens.", longest_);
-    const bool kept_none = std::ssize(cut_away_) + std::ssize(unanswered_) == rows_;
-    if (kept_none && !cut_away_.empty()) {
-      fail_input("{}: nothing is left to train on: no answer starts within {} tokens ({}). {}", name,
-                 max_length_, list_lines(cut_away_), raise);
+  void require_found(const Path& file, const RowShape& shape) const {
+    for (const Key& key : keys_) {
+      if (key.path.empty()) continue;
+      if (!key.is_found) fail_input("{}: no row has \"{}\". Check {}.", file.string(), key.path, key.flag);
+      if (shape.kind == "text")
+        fail_input("{}: {} does not go with rows of plain text. Pass --prompt-key and --completion-key too.",
+                   file.string(), key.flag);
     }
-    if (kept_none) {
-      fail_input(
-          "{}: nothing to train on: no row has text or an assistant turn of weight 1 ({}). Add answers.",
-          name, list_lines(unanswered_));
-    }
-    const auto report = [&](const std::vector<int64_t>& lines, const char* verb, const std::string& reason,
-                            const std::string& remedy) {
-      if (lines.empty()) return;
-      warn(fmt::format("{}: {} {} of {} rows {} ({}).{}", name, verb, format_count(std::ssize(lines)),
-                       format_count(rows_), reason, list_lines(lines), remedy));
-    };
-    report(cut_short_, "truncated", fmt::format("to {} tokens", max_length_), " " + raise);
-    report(cut_away_, "dropped", fmt::format("whose answer starts after {} tokens", max_length_),
-           " " + raise);
-    report(unanswered_, "dropped", "with nothing to train on", "");
-    report(unprompted_, "kept", "whose prompt is blank", "");
-    report(blank_, "kept", "whose answer is blank", " They teach the model to stop at once.");
-    report(marked_bad_, "kept", "whose label is false", " If that marks a bad answer, remove them.");
   }
 
  private:
-  void warn_of_gaps(const std::string& name) const {
-    if (gaps_.tool_calls)
-      warn(fmt::format("{}: the chat template ignores tool calls, so they are trained as lines of JSON.",
-                       name));
-    if (gaps_.tools) {
-      warn(fmt::format(
-          "{}: the chat template ignores \"tools\". Describe them in a system message if the model "
-          "should see them.",
-          name));
-    }
-  }
+  struct Key {
+    const char* flag;
+    std::string path;
+    std::atomic<bool> is_found = false;
+  };
 
-  Dataset& dataset_;
-  int64_t max_length_, rows_ = 0, longest_ = 0;
-  TemplateGaps gaps_;
-  std::vector<int64_t> cut_short_, cut_away_, unanswered_, unprompted_, blank_, marked_bad_;  // lines
+  std::array<Key, 4> keys_;
+};
+
+struct Loading {
+  Dataset dataset;
+  UnusedKeys unused_keys;
+  int64_t rows = 0;
 };
 
 // Returns the kind of its examples.
-std::string add_file(const Path& path, const RowKeys& keys, const TextFormat& format, int64_t max_length,
-                     ThreadPool& threads, Dataset& dataset) {
+std::string add_file(const Path& path, const ReadOptions& options, const TextFormat& format,
+                     int64_t max_length, ThreadPool& threads, Loading& loading) {
+  const RowKeys& keys = options.keys;
+  Dataset& dataset = loading.dataset;
   // Small, because a block of short rows takes twenty times its size until they are stored.
   constexpr size_t kBlockBytesPerThread = 128 << 10;
-  const bool names_keys = !keys.prompt.empty() || !keys.completion.empty() || !keys.text.empty();
-  RecordFile file(path, names_keys, keys, kBlockBytesPerThread * threads.size());
+  const bool names_keys =
+      !keys.prompt.empty() || !keys.completion.empty() || !keys.text.empty() || !keys.weight.empty();
+  RecordFile file(path, names_keys, options, kBlockBytesPerThread * threads.size());
   const size_t earlier = dataset.examples.size();
   dataset.files[earlier] = path.string();
   if (!file.holds_rows()) {
@@ -167,41 +125,58 @@ std::string add_file(const Path& path, const RowKeys& keys, const TextFormat& fo
 
   RowShape shape;
   file.visit(0, [&](const Json& row) { shape = find_example_shape(row, keys); });
-  RowSorter sorter(dataset, max_length);
+  RowReport report(path, max_length);
+  NamedKeys named_keys(keys);
   for (;; file.next_block()) {
     std::vector<EncodedRow> rows(file.size());
     file.visit_all(threads, [&](int64_t index, const Json& json) {
+      named_keys.look_in(json);
       rows[index] = encode_row(json, shape, format, max_length);
-      rows[index].example.line = file.line(index);
     });
-    for (const EncodedRow& row : rows) sorter.add(row);
+    for (int64_t index = 0; index < file.size(); ++index, ++loading.rows) {
+      EncodedRow& row = rows[index];
+      report.add(row, file.line(index));
+      loading.unused_keys.add(row.unused_keys);
+      if (row.laid_out.examples.empty()) dataset.dropped_lines.push_back(file.line(index));
+      for (Example& example : row.laid_out.examples) {
+        example.line = file.line(index);
+        example.row = loading.rows;
+        dataset.examples.add(example);
+      }
+    }
     if (file.is_last_block()) break;
   }
-  sorter.finish(path.string());
+  named_keys.require_found(path, shape);
+  loading.unused_keys.warn_of(path.string(), shape);
+  dataset.truncated += report.truncated();
+  report.finish();
   return shape.kind;
 }
 
 }  // namespace
 
 std::string Dataset::place_of(size_t example) const {
-  return fmt::format("{}:{}", std::prev(files.upper_bound(example))->second, examples.line(example));
+  return place_in(std::prev(files.upper_bound(example))->second, examples.line(example));
 }
 
-Dataset load_dataset(const std::vector<Path>& paths, const RowKeys& keys, const TextFormat& format,
+Dataset load_dataset(const std::vector<Path>& paths, const ReadOptions& options, const TextFormat& format,
                      int64_t max_length, ThreadPool& threads) {
+  const RowKeys& keys = options.keys;
   if (max_length < 2) fail_input("--max-length is {}, but an example needs at least 2 tokens.", max_length);
   if ((!keys.prompt.empty() || !keys.completion.empty()) && !keys.text.empty())
     fail_input("--text-key does not go with --prompt-key or --completion-key. Use one or the other.");
   if (paths.empty()) fail_input("name a file of examples with --data.");
   if (!format.tokenizer)
     fail_input("{}: reading examples needs a tokenizer, and the model has none.", paths[0].string());
-  Dataset dataset;
+  Loading loading;
+  std::string& kinds = loading.dataset.kind;
   for (const Path& path : data_files(paths)) {
-    const std::string kind = add_file(path, keys, format, max_length, threads, dataset);
-    if (dataset.kind.find(kind) == std::string::npos)
-      dataset.kind += (dataset.kind.empty() ? "" : " and ") + kind;
+    const std::string kind = add_file(path, options, format, max_length, threads, loading);
+    if (kind == "text" && !format.system.empty() && kinds.find(kind) == std::string::npos)
+      warn(fmt::format("{}: --system is not used for plain text, which has no prompt.", path.string()));
+    if (kinds.find(kind) == std::string::npos) kinds += (kinds.empty() ? "" : " and ") + kind;
   }
-  return dataset;
+  return std::move(loading.dataset);
 }
 
 }  // namespace lathe

@@ -1,13 +1,12 @@
 #include "data/examples/prompts.h"
 
+#include "chat/reasoning.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "data/corpus/documents.h"
 #include "data/examples/layout.h"
 #include "data/readers/records.h"
 #include "formats/fields.h"
-#include "text/text_file.h"
 
 namespace lathe {
 namespace {
@@ -40,13 +39,21 @@ std::vector<TokenId> scored_ids(const RowContent& content, const TextFormat& for
   return format.tokenizer->encode(pair ? pair->request() : std::get<std::string>(content), true).ids;
 }
 
-std::vector<TokenId> row_ids(const Json& row, const std::string& prompt_key, const TextFormat& format,
-                             PromptUse use, int64_t vocabulary) {
+// A chat's last message, if it is the assistant's.
+std::optional<Json> take_answer(Conversation& chat) {
+  if (chat.messages.size() < 2 || chat.messages.back()["role"] != "assistant") return {};
+  Json answer = std::move(chat.messages.back());
+  chat.truncate(chat.messages.size() - 1);
+  return answer;
+}
+
+std::vector<TokenId> row_ids(const Json& row, const RowKeys& keys, const TextFormat& format, PromptUse use,
+                             int64_t vocabulary) {
   const Json* given =
-      prompt_key.empty() ? find_any(row, {"ids", "input_ids"}) : &require_field(row, prompt_key);
-  if (given && (prompt_key.empty() || (given->is_array() && !given->empty() && given->front().is_number())))
+      keys.prompt.empty() ? find_any(row, {"ids", "input_ids"}) : &require_field(row, keys.prompt);
+  if (given && (keys.prompt.empty() || (given->is_array() && !given->empty() && given->front().is_number())))
     return given_ids(*given, vocabulary);
-  auto shape = find_prompt_shape(row, prompt_key);
+  auto shape = find_prompt_shape(row, keys);
   if (!shape) {
     fail_input(
         "the row has no prompt, messages or ids that are not null (found {}). Add one, or name the key with "
@@ -56,11 +63,17 @@ std::vector<TokenId> row_ids(const Json& row, const std::string& prompt_key, con
   require_tokenizer(format);
   const Json* answer = shape->second.empty() ? nullptr : find_field(row, shape->second);
   if (use == PromptUse::generate || !answer || answer->is_null()) shape->second.clear();
-  const RowContent content = read_row(row, *shape);
-  TemplateGaps gaps;
-  std::vector<TokenId> ids = use == PromptUse::generate ? lay_out_prompt(content, format)
-                             : shape->second.empty()    ? scored_ids(content, format)
-                                                        : lay_out_example(content, format, gaps).ids;
+  RowContent content = read_row(row, *shape);
+  std::vector<TokenId> ids;
+  if (use == PromptUse::generate) {
+    ids = question_of(std::move(content), format).prompt;
+  } else if (shape->second.empty()) {
+    ids = scored_ids(content, format);
+  } else if (LaidOutRow trained = lay_out_row(content, format); !trained.examples.empty()) {
+    ids = std::move(trained.examples.back().ids);
+  } else {
+    ids = scored_ids(content, format);
+  }
   for (const TokenId id : ids) {
     if (id >= vocabulary) refuse_id(id, vocabulary);
   }
@@ -75,60 +88,57 @@ std::vector<TokenId> encode_prompt(const std::string& prompt, const TextFormat& 
 }
 
 std::vector<TokenId> encode_chat(const Json& messages, const TextFormat& format) {
-  return encode_chat(messages, Json(), format);
+  return encode_chat(messages, Json(), Json(), format);
 }
 
-std::vector<TokenId> encode_chat(const Json& messages, const Json& tools, const TextFormat& format) {
+std::vector<TokenId> encode_chat(const Json& messages, const Json& tools, const Json& template_kwargs,
+                                 const TextFormat& format) {
   require_tokenizer(format);
-  Conversation chat;
-  chat.add_all(messages, "messages");
+  Conversation chat{.template_kwargs = template_kwargs};
   chat.set_tools(tools);
-  return lay_out_transcript(chat, format, true);
+  chat.add_all(messages, "messages");
+  return lay_out_transcript(std::move(chat), format, true);
 }
 
-std::vector<PromptRow> read_prompts(const Path& path, const std::string& prompt_key, const TextFormat& format,
+Question question_of(RowContent content, const TextFormat& format) {
+  std::string answer;
+  if (auto* chat = std::get_if<Conversation>(&content)) {
+    if (const auto message = take_answer(*chat)) answer = content_with_calls(*message);
+  } else if (const auto* pair = std::get_if<Pair>(&content)) {
+    answer = pair->completion;
+  }
+  return {lay_out_prompt(content, format), without_reasoning(answer)};
+}
+
+std::vector<PromptRow> read_prompts(const Path& path, const ReadOptions& options, const TextFormat& format,
                                     PromptUse use, int64_t vocabulary) {
   std::vector<PromptRow> prompts;
   bool loses_input = false;
-  for (RecordFile file(path, true, {.prompt = prompt_key});; file.next_block()) {
+  for (RecordFile file(path, true, options);; file.next_block()) {
     for (int64_t index = 0; index < file.size(); ++index) {
       file.visit(index, [&](const Json& row) {
-        prompts.push_back({row_ids(row, prompt_key, format, use, vocabulary), file.line(index)});
+        prompts.push_back({row_ids(row, options.keys, format, use, vocabulary), file.line(index)});
         if (prompts.back().ids.empty()) fail_input("the prompt is empty. Fill it in or remove the row.");
-        loses_input = loses_input || (prompt_key.empty() && has_instance_input(row));
+        loses_input = loses_input ||
+                      (options.keys.prompt.empty() && options.keys.input.empty() && has_instance_input(row));
       });
     }
     if (file.is_last_block()) break;
   }
   if (loses_input) {
-    warn(fmt::format(
-        "{}: the inputs under \"instances\" are not read here. Put \"input\" beside \"instruction\".",
-        path.string()));
+    warn(
+        fmt::format("{}: the inputs under \"instances\" are not read here. To add them, pass --input-key "
+                    "instances.0.input.",
+                    path.string()));
   }
   return prompts;
 }
 
-bool holds_rows(const Path& path) {
+bool holds_rows(const Path& path, const std::string& encoding) {
   if (const auto named = format_by_name(path)) return named != DataFormat::text;
   std::error_code ignored;
-  return !std::filesystem::is_regular_file(path, ignored) || RecordFile(path, false).holds_rows();
-}
-
-std::string read_text(const Path& path) { return decode_text_file(path); }
-
-std::vector<TokenId> read_token_stream(const Path& path, const std::string& text_key,
-                                       const TextFormat& format, ThreadPool& threads) {
-  require_tokenizer(format);
-  std::vector<TokenId> stream;
-  const auto append = [&](std::span<const TokenId> ids, bool, int64_t) {
-    stream.insert(stream.end(), ids.begin(), ids.end());
-  };
-  for (const Path& file : data_files({path})) {
-    if (const int64_t empty = encode_documents(file, text_key, format, threads, append))
-      warn(
-          fmt::format("{}: rows left out because they have no text: {}", file.string(), format_count(empty)));
-  }
-  return stream;
+  return !std::filesystem::is_regular_file(path, ignored) ||
+         RecordFile(path, false, ReadOptions{.encoding = encoding}).holds_rows();
 }
 
 }  // namespace lathe

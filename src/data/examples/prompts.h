@@ -5,6 +5,7 @@
 
 #include "core/json_fwd.h"
 #include "data/examples/dataset.h"
+#include "data/examples/rows.h"
 
 namespace lathe {
 
@@ -19,28 +20,29 @@ std::vector<TokenId> encode_prompt(const std::string& prompt, const TextFormat& 
 
 // A conversation that the assistant is to continue.
 std::vector<TokenId> encode_chat(const Json& messages, const TextFormat& format);
-// The same, with the tools that it may call: a list, or null.
-std::vector<TokenId> encode_chat(const Json& messages, const Json& tools, const TextFormat& format);
+// The same, with a list of the tools that it may call, and an object for the template to read. Either may be
+// null.
+std::vector<TokenId> encode_chat(const Json& messages, const Json& tools, const Json& template_kwargs,
+                                 const TextFormat& format);
+
+struct Question {
+  std::vector<TokenId> prompt;  // what sampling shows before the row's last answer
+  std::string answer;           // without its reasoning; empty if the row has none
+};
+
+Question question_of(RowContent content, const TextFormat& format);
 
 struct PromptRow {
   std::vector<TokenId> ids;
   int64_t line = 0;
 };
 
-// Reads a file whose rows hold `ids`, `messages` or `prompt` (or the text at `prompt_key`).
+// Reads a file whose rows hold `ids`, `messages` or `prompt` (or the text at a named key).
 // `format.tokenizer` may be null while every row holds ids. Ids are below `vocabulary`.
-std::vector<PromptRow> read_prompts(const Path& path, const std::string& prompt_key, const TextFormat& format,
+std::vector<PromptRow> read_prompts(const Path& path, const ReadOptions& options, const TextFormat& format,
                                     PromptUse use, int64_t vocabulary);
 
 // Whether a file holds rows rather than plain text, by its name or else its start. A pipe counts as rows.
-bool holds_rows(const Path& path);
-
-// A whole text file: UTF-8, without its byte-order mark, with "\n" line ends.
-std::string read_text(const Path& path);
-
-// A pretraining file or folder as one stream: a text file is one document, and so is each row of any other.
-// Each document is followed by `format.end_of_text`.
-std::vector<TokenId> read_token_stream(const Path& path, const std::string& text_key,
-                                       const TextFormat& format, ThreadPool& threads);
+bool holds_rows(const Path& path, const std::string& encoding = {});
 
 }  // namespace lathe

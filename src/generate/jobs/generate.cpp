@@ -9,24 +9,11 @@
 #include "data/readers/data_files.h"
 #include "generate/generator.h"
 #include "generate/jobs/distributed.h"
+#include "models/lengths.h"
 #include "text/utf8.h"
 
 namespace lathe {
 namespace {
-
-std::vector<TokenId> typed_prompt(const std::string& prompt, const std::string& system, const Model& model,
-                                  const TextFormat& text) {
-  model.required_text();
-  if (find_invalid_utf8(prompt) || find_invalid_utf8(system))
-    fail_input("the prompt is not valid UTF-8. Check the terminal's encoding.");
-  std::vector<TokenId> ids =
-      system.empty()
-          ? encode_prompt(prompt, text)
-          : encode_chat({{{"role", "system"}, {"content", system}}, {{"role", "user"}, {"content", prompt}}},
-                        text);
-  model.check_length(std::ssize(ids), "the prompt");
-  return ids;
-}
 
 std::string json_line(int64_t index, const std::vector<TokenId>& prompt, const Sample& sample,
                       LogProbKind kind) {
@@ -47,15 +34,23 @@ std::string json_line(int64_t index, const std::vector<TokenId>& prompt, const S
 
 std::vector<std::vector<TokenId>> checked_prompts(const GenerateOptions& options, const Model& model,
                                                   const TextFormat& text) {
-  if (options.prompt) return {typed_prompt(*options.prompt, options.system, model, text)};
   std::vector<std::vector<TokenId>> prompts;
+  LengthCheck lengths(model);
+  if (options.prompt) {
+    model.required_text();
+    if (find_invalid_utf8(*options.prompt))
+      fail_input("the prompt is not valid UTF-8. Check the terminal's encoding.");
+    prompts.push_back(encode_prompt(*options.prompt, text));
+    lengths.add(std::ssize(prompts[0]), [] { return "the prompt"; });
+  }
   for (const Path& file : data_files(options.inputs)) {
     for (PromptRow& row :
-         read_prompts(file, options.prompt_key, text, PromptUse::generate, model.architecture.vocabulary())) {
-      model.check_length(std::ssize(row.ids), fmt::format("{}:{}: this prompt", file.string(), row.line));
+         read_prompts(file, options.reading, text, PromptUse::generate, model.architecture.vocabulary())) {
+      lengths.add(std::ssize(row.ids), [&] { return place_in(file, row.line) + ": this prompt"; });
       prompts.push_back(std::move(row.ids));
     }
   }
+  lengths.warn_if_past_context();
   return prompts;
 }
 

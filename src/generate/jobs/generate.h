@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoints/load.h"
+#include "data/readers/read_options.h"
 #include "generate/sampling/sampling.h"
 #include "runtime/device_context.h"
 
@@ -16,7 +17,7 @@ struct GenerateOptions {
   ModelChoice model;
   std::optional<std::string> prompt;
   std::vector<Path> inputs;
-  std::string prompt_key, system;
+  ReadOptions reading;
   int64_t samples = 1, batch = 64;
   bool raw = false, json = false;
   Sampling sampling;

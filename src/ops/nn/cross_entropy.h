@@ -8,7 +8,7 @@ namespace lathe {
 
 // The head fused with the loss.
 // losses[i] = -log softmax(x[i] * weight^T)[targets[i]] in f32, a chunk of rows at a time. With dx, it also
-// gives the gradients of scale * sum(losses); `scale` is one f32, and d_weight is optional even then.
+// gives the gradients of sum(scale[i] * losses[i]); `scale` is in f32, and d_weight is optional even then.
 // backward_weight is the same weight in the form that dx needs. With logit_scale and logit_bias, the logits
 // go through a RescaleOp first; their gradients are present if dx is.
 struct LinearCrossEntropyOp {

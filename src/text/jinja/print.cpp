@@ -163,7 +163,7 @@ std::string to_text(const Value& value) {
     case ValueKind::none: return "None";
     case ValueKind::boolean: return value.is_true() ? "True" : "False";
     case ValueKind::integer: return std::to_string(value.integer());
-    case ValueKind::real: return float_text(value.number());
+    case ValueKind::real: return value.digits() ? *value.digits() : float_text(value.number());
     case ValueKind::string: return value.string();
     case ValueKind::object: return fmt::format("<{}>", value.type_name());
     default: return to_repr(value);

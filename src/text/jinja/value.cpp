@@ -58,6 +58,16 @@ Value::Value(List items, Flavor flavor) : kind_(Kind::list), flavor_(flavor) {
   data_ = std::make_shared<Container>(std::move(contents));
 }
 
+Value Value::written_number(double value, std::string_view digits) {
+  Value number(value);
+  number.data_ = std::make_shared<std::string>(digits);
+  return number;
+}
+
+const std::string* Value::digits() const {
+  return kind_ == Kind::real ? static_cast<const std::string*>(data_.get()) : nullptr;
+}
+
 Value Value::dict(List keys, List values) {
   DictBuilder dict;
   dict.keys_ = std::move(keys);

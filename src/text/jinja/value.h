@@ -43,6 +43,8 @@ class Value {
   explicit Value(List items, Flavor flavor = Flavor::plain);
   explicit Value(std::shared_ptr<Object> object) : kind_(Kind::object), data_(std::move(object)) {}
 
+  // A real that prints as `digits`, the text that it was read from.
+  static Value written_number(double value, std::string_view digits);
   // `keys` are distinct.
   static Value dict(List keys, List values);
   // Remembers the name that was looked for, to report it.
@@ -68,6 +70,9 @@ class Value {
   const List& keys() const;
   const List& values() const;
   Object& object() const;
+
+  // Null unless it is a written_number().
+  const std::string* digits() const;
 
   // A dict's entry; undefined if there is none, or if this is no dict.
   Value get(const Value& key) const;

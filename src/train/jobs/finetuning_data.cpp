@@ -6,7 +6,9 @@
 #include "core/error.h"
 #include "core/progress.h"
 #include "core/random.h"
+#include "data/examples/key_fields.h"
 #include "data/examples/packing.h"
+#include "data/readers/data_files.h"
 #include "text/utf8.h"
 
 namespace lathe {
@@ -34,34 +36,47 @@ std::string counts_of(const Examples& examples) {
                      format_count(tokens), format_count(trained), format_count(longest));
 }
 
-// Moves a seeded choice of the examples out.
+// Moves the examples of a seeded choice of rows out. Those of one chat overlap, so they stay together.
 std::vector<Example> hold_out(ExampleStore& examples, double share, uint64_t seed) {
-  const int64_t total = std::ssize(examples),
-                count = std::max<int64_t>(std::llround(share * static_cast<double>(total)), 1);
+  std::vector<bool> starts_row(examples.size());
+  for (size_t i = 0; i < examples.size(); ++i)
+    starts_row[i] = i == 0 || examples.row(i) < 0 || examples.row(i) != examples.row(i - 1);
+  const int64_t total = std::count(starts_row.begin(), starts_row.end(), true);
+  const int64_t count = std::max<int64_t>(std::llround(share * static_cast<double>(total)), 1);
   if (count >= total)
-    fail_input("--val-split {} leaves none of the {} examples to train on. Lower it.", share, total);
+    fail_input("--val-split {} leaves none of the {} rows to train on. Lower it.", share, total);
   const uint64_t key = random_bits(seed, hash_text("validation"));
-  return examples.take([&](int64_t index) { return shuffled(index, total, key) < count; });
+  int64_t row = -1;
+  return examples.take([&](int64_t index) { return shuffled(row += starts_row[index], total, key) < count; });
+}
+
+std::string first_row_shown(const ExampleStore& examples, const std::string& place,
+                            const Tokenizer& tokenizer) {
+  constexpr size_t kMostShown = 4;
+  size_t count = 1;
+  while (count < examples.size() && examples.row(0) >= 0 && examples.row(count) == examples.row(0)) ++count;
+  std::string text = fmt::format("The {} {}, with trained tokens in ⟦ ⟧:\n\n",
+                                 count == 1 ? "example" : fmt::format("{} examples", count), place);
+  for (size_t i = 0; i < std::min(count, kMostShown); ++i)
+    text += marked_text(examples[i], tokenizer) + "\n\n";
+  return text;
 }
 
 }  // namespace
 
 void add_finetuning_source_fields(Fields& f, FinetuningSources& o) {
   f.group("Data");
-  f.add("--data", o.data, "Files or folders of chats, Alpaca, prompt/completion or text: JSONL, JSON or CSV");
+  f.add("--data", o.data, "Files or folders of chats, Alpaca, prompt/completion or text");
   f.required();
   f.add("--val-data", o.validation, "Examples to report a validation loss on");
   f.add("--val-split", o.validation_share, kBelowOne, "Or hold out this fraction of --data");
-  f.add("--prompt-key", o.reading.keys.prompt, "The key of a row's prompt, such as instances.0.input");
-  f.add("--completion-key", o.reading.keys.completion, "The key of a row's completion");
-  f.add("--text-key", o.reading.keys.text, "Or the key of a text that is trained whole");
+  add_row_key_fields(f, o.reading.keys);
+  f.add("--weight-key", o.reading.keys.weight, "The key of a row's weight in the loss; 0 leaves the row out");
+  add_encoding_field(f, o.reading.encoding);
+  add_chat_fields(f, o.chat);
   f.add("--max-length", o.max_length, {2, kSize.most},
         "Truncate examples to this many tokens (default: 2048, or the model's positions if fewer)")
       .for_trainer();
-}
-
-int64_t default_max_length(const Model& model) {
-  return std::min<int64_t>(model.architecture.position_limit(), 2048);
 }
 
 FinetuningData load_finetuning_data(const FinetuningSources& sources, const Model& model,
@@ -70,12 +85,19 @@ FinetuningData load_finetuning_data(const FinetuningSources& sources, const Mode
     fail_input("give --val-data or --val-split, not both.");
   model.check_length(sources.max_length, "--max-length");
   const int64_t max_length = sources.max_length > 0 ? sources.max_length : default_max_length(model);
+  TextFormat text = model.required_text();
+  apply_chat_options(text, sources.chat);
+  // A template may print the date, and a run that resumes tomorrow must see the same examples.
+  if (text.chat && run.started != 0) text.chat = text.chat->at_time(run.started);
   TrainingData data;
+  LengthCheck lengths(model);
   const auto load = [&](const std::vector<Path>& paths) {
-    Dataset dataset = load_dataset(paths, sources.reading.keys, model.required_text(), max_length, threads);
+    Dataset dataset = load_dataset(paths, sources.reading, text, max_length, threads);
     for (size_t index = 0; index < dataset.examples.size(); ++index) {
       const Example example = dataset.examples[index];
-      model.check_ids(example.ids, dataset.place_of(index) + ": this row");
+      const std::string where = dataset.place_of(index) + ": this row";
+      model.check_ids(example.ids, where);
+      lengths.add(rows_needed(example), [&] { return where; });
       data.longest = std::max(data.longest, rows_needed(example));
     }
     return dataset;
@@ -85,6 +107,7 @@ FinetuningData load_finetuning_data(const FinetuningSources& sources, const Mode
   if (!sources.validation.empty()) data.validation = load(sources.validation).examples.take_all();
   if (sources.validation_share > 0)
     data.validation = hold_out(*examples, sources.validation_share, run.train.seed);
+  lengths.warn_if_past_context();
   data.size = std::ssize(*examples);
   data.identity = identity_of(*examples);
   data.is_uneven = true;
@@ -92,13 +115,14 @@ FinetuningData load_finetuning_data(const FinetuningSources& sources, const Mode
 
   std::string summary;
   if (run.dry_run) {
-    summary = fmt::format("The example on line {}, with trained tokens in ⟦ ⟧:\n\n{}\n\n", examples->line(0),
-                          marked_text(examples->at(0), *model.text.tokenizer));
+    const std::string place =
+        fmt::format("on {} {}", unit_of_places(dataset.files.begin()->second), examples->line(0));
+    summary = first_row_shown(*examples, place, *text.tokenizer);
   }
   summary += fmt::format("data: {} rows; {}; {} cut at {} tokens, {} dropped\n", dataset.kind,
                          counts_of(*examples), dataset.truncated, max_length, dataset.dropped_lines.size());
   if (!data.validation.empty()) summary += fmt::format("validation: {}\n", counts_of(data.validation));
-  return {examples, std::move(data), std::move(summary)};
+  return {examples, std::move(data), std::move(summary), std::move(text)};
 }
 
 }  // namespace lathe

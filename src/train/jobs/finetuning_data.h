@@ -4,8 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "chat/options.h"
 #include "core/options/fields.h"
 #include "data/examples/dataset.h"
+#include "models/lengths.h"
 #include "train/run.h"
 
 namespace lathe {
@@ -14,6 +16,7 @@ struct FinetuningSources {
   std::vector<Path> data, validation;  // files and folders
   double validation_share = 0;         // of `data`, held out
   ReadOptions reading;
+  ChatOptions chat;
   int64_t max_length = 0;  // default: 2,048, or the model's positions if they are fewer
 };
 
@@ -23,9 +26,8 @@ struct FinetuningData {
   std::shared_ptr<const ExampleStore> examples;  // that `data` trains on
   TrainingData data;
   std::string summary;  // for the log, or a dry run's report
+  TextFormat text;      // that the examples were laid out in
 };
-
-int64_t default_max_length(const Model& model);
 
 // Needs only the model's config and tokenizer.
 FinetuningData load_finetuning_data(const FinetuningSources& sources, const Model& model,

@@ -21,7 +21,7 @@ void compute_losses(Context& c, const Args<LinearCrossEntropyOp>& t, const Tenso
                     float* partials) {
   const auto compute_loss = [&](int64_t row, float* logits) {
     *t.losses.row(first + row) = c.simd.cross_entropy(
-        logits, raw_logits.cols, index_at(t.targets, first + row), t.dx ? t.scale.row(0) : nullptr);
+        logits, raw_logits.cols, index_at(t.targets, first + row), t.dx ? t.scale.row(first + row) : nullptr);
   };
   if (!t.logit_scale)
     return c.for_rows(raw_logits, [&](int64_t row) { compute_loss(row, raw_logits.row(row)); });

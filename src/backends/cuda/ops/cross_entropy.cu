@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const float row_max = block_reduce<Max>(own_max), sum = block_reduce(own_sum * __expf(own_max - row_max));
   if (thread_index() == 0) losses[blockIdx.x] = logf(sum) + (row_max - logits[target]);
   if (!d_logits) return;
-  const float loss_scale = scale[0], inverse_sum = 1 / sum;
+  const float loss_scale = scale[blockIdx.x], inverse_sum = 1 / sum;
   each_own_pack(cols, [&](int col, int count) {
     Floats values = col < kept ? load(kept_logits + col, kPack) : load(logits + col, count);
 #pragma unroll
@@ -90,7 +90,7 @@ void run(const LinearCrossEntropyOp&, const Args<LinearCrossEntropyOp>& t, Conte
     const Grid grid{.x = rows, .threads = threads_for_row(vocabulary), .shared_bytes = 4 * kept};
     with_type(x.dtype, [&]<class T>(T) {
       launch(c, cross_entropy_kernel<T>, grid, logits, vocabulary, kept, t.targets.row_range(first, rows),
-             t.scale, t.losses.row_range(first, rows), d_logits);
+             t.dx ? t.scale.row_range(first, rows) : Tensor{}, t.losses.row_range(first, rows), d_logits);
     });
     if (t.d_logit_scale) {
       rescale_backward(
