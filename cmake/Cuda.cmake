@@ -1,5 +1,6 @@
 # Finds what the CUDA backend needs, and leaves LATHE_CUDA true or false.
 include(${CMAKE_CURRENT_LIST_DIR}/Nvcc.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/Wheels.cmake)
 
 set(LATHE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO for wherever it can be built")
 include(CMakeDependentOption)
@@ -47,21 +48,6 @@ if(CCACHE)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
-# NVIDIA publishes cudnn-frontend's headers in a Python wheel. Any platform's wheel has the same ones.
-function(lathe_fetch_cudnn_frontend folder)
-  find_package(Python3 COMPONENTS Interpreter QUIET)
-  file(WRITE ${folder}/requirements.txt "nvidia-cudnn-frontend==1.18.0 "
-       "--hash=sha256:382ea063b92cbfd5b442cb75ff8422932d78276aecf139e46713ed1ad3d07af4\n")
-  execute_process(
-    COMMAND ${Python3_EXECUTABLE} -m pip download --quiet --disable-pip-version-check --no-deps --only-binary :all:
-            --python-version 3.11 --platform manylinux_2_28_x86_64 -r requirements.txt
-    WORKING_DIRECTORY ${folder} ERROR_QUIET)
-  file(GLOB wheel ${folder}/*.whl)
-  if(wheel)
-    file(ARCHIVE_EXTRACT INPUT ${wheel} DESTINATION ${folder} PATTERNS include/*)
-  endif()
-endfunction()
-
 find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV CUDNN_HOME PATH_SUFFIXES include)
 find_file(cudnn_header cudnn_version.h HINTS ${CUDNN_INCLUDE_DIR} NO_CACHE)
 lathe_header_version(cudnn_version ${cudnn_header} CUDNN_MAJOR CUDNN_MINOR)
@@ -71,7 +57,9 @@ if(NOT CUDNN_INCLUDE_DIR OR cudnn_version VERSION_LESS 9.6)
 else()
   set(fetched ${PROJECT_BINARY_DIR}/cudnn-frontend)
   if(NOT CUDNN_FRONTEND_INCLUDE_DIR AND NOT EXISTS ${fetched}/include/cudnn_frontend.h)
-    lathe_fetch_cudnn_frontend(${fetched})
+    # NVIDIA publishes the headers in a Python wheel. Any platform's wheel has the same ones.
+    lathe_fetch_wheel(${fetched} nvidia-cudnn-frontend==1.18.0
+                      382ea063b92cbfd5b442cb75ff8422932d78276aecf139e46713ed1ad3d07af4 x86_64 include/*)
   endif()
   find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h PATHS ${fetched}/include NO_DEFAULT_PATH)
   if(NOT CUDNN_FRONTEND_INCLUDE_DIR)

@@ -58,6 +58,8 @@ else()
   message(STATUS "Building without MPI, so Lathe runs on one rank only: LATHE_MPI is off.")
 endif()
 
+include(${CMAKE_CURRENT_LIST_DIR}/Arrow.cmake)
+
 if(LATHE_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)

@@ -2,7 +2,7 @@
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
-# The program, and the module that it loads to serve.
+# The program, and the modules that it loads to serve and to read Parquet.
 set(module_folder ${CMAKE_INSTALL_LIBDIR}/lathe)
 file(RELATIVE_PATH to_module ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/lathe)
 # One search path serves before and after installing. To make room for a second, CMake would pad the first with an
@@ -13,6 +13,8 @@ if(TARGET lathe_http)
   set(http_module lathe_http)
   install(TARGETS lathe_http DESTINATION ${module_folder})
 endif()
+set(doc_folder ${CMAKE_INSTALL_DATADIR}/doc/lathe)
+lathe_install_arrow(${module_folder} ${doc_folder}/arrow)
 
 # liblathe.so holds all that the public headers need, so its users link none of our dependencies. The static
 # libraries hide every symbol, so the sources that define the interface are compiled again.
@@ -30,7 +32,8 @@ target_link_options(lathe_shared PRIVATE LINKER:--version-script=${exports})
 set_target_properties(lathe_shared PROPERTIES
   OUTPUT_NAME lathe EXPORT_NAME api LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/shared
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
-  CXX_VISIBILITY_PRESET default VISIBILITY_INLINES_HIDDEN ON LINK_DEPENDS ${exports} EXPORT_COMPILE_COMMANDS OFF)
+  CXX_VISIBILITY_PRESET default VISIBILITY_INLINES_HIDDEN ON LINK_DEPENDS ${exports} EXPORT_COMPILE_COMMANDS OFF
+  INSTALL_RPATH $ORIGIN/lathe)
 set_target_properties(lathe ${http_module} lathe_shared PROPERTIES
   BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS lathe_shared EXPORT Lathe)
@@ -55,6 +58,5 @@ lathe_completion(bash lathe bash-completion/completions)
 lathe_completion(fish lathe.fish fish/vendor_completions.d)
 lathe_completion(zsh _lathe zsh/site-functions zsh/vendor-completions)  # under /usr, Debian reads only the second
 
-set(doc_folder ${CMAKE_INSTALL_DATADIR}/doc/lathe)
 install(FILES README.md LICENSE DESTINATION ${doc_folder})
 install(DIRECTORY docs examples DESTINATION ${doc_folder})

@@ -36,7 +36,12 @@ if(SKBUILD)
   if(TARGET lathe_http)
     install(PROGRAMS $<TARGET_FILE:lathe_http> DESTINATION ${SKBUILD_DATA_DIR}/lib)
   endif()
+  # One copy serves the program, in bin/, and the package, in lib/pythonX.Y/site-packages/lathe/.
+  lathe_install_arrow(${SKBUILD_DATA_DIR}/lib/lathe ${SKBUILD_METADATA_DIR}/licenses/arrow)
+  set_property(TARGET lathe APPEND PROPERTY BUILD_RPATH $ORIGIN/../lib/lathe)
+  set_property(TARGET lathe_python APPEND PROPERTY BUILD_RPATH $ORIGIN/../../../lathe)
 else()
+  set_property(TARGET lathe_python APPEND PROPERTY BUILD_RPATH $ORIGIN/../../lib)  # for the Arrow module
   file(GLOB entries CONFIGURE_DEPENDS lathe/*.py lathe/py.typed)
   file(MAKE_DIRECTORY ${package})
   foreach(entry ${entries} ${CMAKE_CURRENT_SOURCE_DIR}/lathe/_native)

@@ -28,6 +28,15 @@ std::optional<double> value_of_word(std::string_view word) {
   return std::copysign(is_tiny ? 0 : std::numeric_limits<double>::infinity(), word[0] == '-' ? -1 : 1);
 }
 
+// Of a word that from_chars() takes whole. That also allows 01, .5, 1. and inf, which JSON does not.
+bool is_well_formed(std::string_view word) {
+  word.remove_prefix(word.starts_with('-'));
+  const auto is_digit_at = [&](size_t at) { return at < word.size() && word[at] >= '0' && word[at] <= '9'; };
+  const size_t point = word.find('.');
+  return is_digit_at(0) && !(word[0] == '0' && is_digit_at(1)) &&
+         (point == word.npos || is_digit_at(point + 1));
+}
+
 template <class Integer>
 bool fits_in(std::string_view word) {
   Integer value = 0;
@@ -48,8 +57,8 @@ std::vector<OddNumber> find_odd_numbers(std::string_view text) {
         odd.push_back({index, word, true});
       } else if (word == "-0" || !(fits_in<int64_t>(word) || fits_in<uint64_t>(word))) {
         const std::optional<double> value = value_of_word(word);
-        const bool overflows = value && std::isinf(*value) && word.find_first_of("123456789") == (c == '-');
-        if (value && to_line(*value) != word) odd.push_back({index, word, overflows});
+        if (value && to_line(*value) != word)
+          odd.push_back({index, word, std::isinf(*value) && is_well_formed(word)});
       }
       ++index;
       i += word.size() - 1;

@@ -17,8 +17,17 @@ void refuse_binary_formats(const Path& path, std::string_view bytes) {
       {"\xfd\x37zXZ", "is compressed with xz. Unpack it, or pack it with gzip or zstd."},
       {"PK\x03\x04", "is a zip archive or a spreadsheet. Unpack it, or save the rows as CSV or JSONL."},
       {"BZh91AY&SY", "is compressed with bzip2. Unpack it, or pack it with gzip or zstd."},
-      {"\xff\xff\xff\xff", "looks like an Arrow file. Save the rows as JSONL."},
-      {"PAR1\x15", "is a Parquet file. Save the rows as JSONL."}};
+      {"\xff\xff\xff\xff",
+       "looks like an Arrow file, which is read only as rows, and not through a pipe or gzip. Name the file "
+       "itself."},
+      {"ARROW1\0\0"sv,
+       "is an Arrow file, which is read only as rows, and not through a pipe or gzip. Name the file itself."},
+      {"PAR1\x15",
+       "is a Parquet file, which is read only as rows, and not through a pipe or gzip. Name the file "
+       "itself."},
+      {"%PDF-", "is a PDF document. Extract its text, with pdftotext for example."},
+      {"\xd0\xcf\x11\xe0", "is a Word or Excel document. Save it as text or as CSV."},
+      {"SQLite format 3\0"sv, "is an SQLite database. Export the rows as CSV or JSON."}};
   for (const auto& [signature, advice] : kSignatures) {
     if (bytes.starts_with(signature)) fail_input("{}: {}", path.string(), advice);
   }
@@ -60,8 +69,9 @@ void unify_line_ends(std::string& text) {
 
 }  // namespace
 
-TextStream::TextStream(const Path& path, const std::string& encoding) : name_(path.string()), stream_(path) {
-  if (!encoding.empty()) converter_.emplace(encoding);
+TextStream::TextStream(const Path& path, const std::string& encoding)
+    : name_(path.string()), stream_(path), is_named_encoding_(!encoding.empty()) {
+  if (is_named_encoding_) converter_.emplace(encoding);
 }
 
 std::string TextStream::read(size_t bytes) {
@@ -78,8 +88,12 @@ std::string TextStream::read(size_t bytes) {
   if (is_start) text.erase(0, text.size() - without_bom(text).size());
   if (std::exchange(after_return_, text.ends_with('\r')) && text.starts_with('\n')) text.erase(0, 1);
   unify_line_ends(text);
-  if (const auto at = find_invalid_utf8(text))
-    refuse_as_utf8(name_, line_after(std::string_view(text).substr(0, *at)), text[*at]);
+  const std::optional<size_t> at = find_invalid_utf8(text);
+  // No encoding would make text of it, though a code page would accept its bytes.
+  if (is_start && (at || is_named_encoding_) && looks_binary(text))
+    fail_input("{}: is not text, as it holds zero bytes. Save the data as text, JSONL, CSV or Parquet.",
+               name_);
+  if (at) refuse_as_utf8(name_, line_after(std::string_view(text).substr(0, *at)), text[*at]);
   line_ = line_after(text);
   return text;
 }
@@ -101,6 +115,11 @@ std::string TextStream::to_utf8(std::string_view bytes, Utf8Converter& converter
 
 int64_t TextStream::line_after(std::string_view text) const {
   return line_ + std::count(text.begin(), text.end(), '\n');
+}
+
+bool looks_binary(std::string_view start) {
+  constexpr size_t kExamined = 8000;  // as in Git
+  return start.substr(0, kExamined).find('\0') != start.npos;
 }
 
 std::string decode_text_file(const Path& path, const std::string& encoding) {

@@ -28,11 +28,15 @@ class TextStream {
 
   std::string name_;
   ByteStream stream_;
+  bool is_named_encoding_;
   std::optional<Utf8Converter> converter_;
   std::string broken_off_;  // the first bytes of the next character
   int64_t line_ = 1;
   bool has_started_ = false, has_ended_ = false, after_return_ = false;
 };
+
+// Whether decoded text has a zero byte near its start.
+bool looks_binary(std::string_view start);
 
 // All of a TextStream.
 std::string decode_text_file(const Path& path, const std::string& encoding = {});

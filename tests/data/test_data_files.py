@@ -199,8 +199,8 @@ def test_what_is_ambiguous_is_refused(model, tmp_path, name, content, parts):
 
 
 def test_a_folder_that_is_ambiguous_is_refused(model, tmp_path):
-    write(tmp_path / "train.parquet", "PAR1")
-    assert "found train.parquet" in refusal("finetune", model=model, data=tmp_path, dry_run=True)
+    write(tmp_path / "train.xlsx", "PK")
+    assert "found train.xlsx" in refusal("finetune", model=model, data=tmp_path, dry_run=True)
     write_rows(tmp_path / "train-00.jsonl", PAIRS)
     write_rows(tmp_path / "test.jsonl", PAIRS)
     assert "held-out data (test.jsonl)" in refusal("finetune", model=model, data=tmp_path, dry_run=True)

@@ -14,6 +14,8 @@ constexpr size_t kBlockBytesPerThread = 2 << 20;
 constexpr int64_t kTasksPerThread = 64;
 
 std::string find_text_key(const Json& row) {
+  // Parquet gives every row every column, so one that is null may be another row's.
+  if (find_any(row, {"content"}) && !find_any(row, {"text"})) return "content";
   for (const char* key : {"text", "content"}) {
     if (find_field(row, key)) return key;
   }
@@ -74,13 +76,13 @@ int64_t encode_documents(const Path& path, const ReadOptions& options, const Tex
 }
 
 std::vector<TokenId> read_token_stream(const Path& path, const ReadOptions& options, const TextFormat& format,
-                                       ThreadPool& threads) {
+                                       ThreadPool& threads, DatasetSplit split) {
   if (!format.tokenizer) fail_input("text needs a tokenizer, and the model has none. Add one, or give ids.");
   std::vector<TokenId> stream;
   const auto append = [&](std::span<const TokenId> ids, bool, int64_t) {
     stream.insert(stream.end(), ids.begin(), ids.end());
   };
-  for (const Path& file : data_files({path})) {
+  for (const Path& file : data_files({path}, split)) {
     if (const int64_t empty = encode_documents(file, options, format, threads, append))
       warn(
           fmt::format("{}: rows left out because they have no text: {}", file.string(), format_count(empty)));

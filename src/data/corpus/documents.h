@@ -5,6 +5,7 @@
 #include <string>
 
 #include "data/examples/dataset.h"
+#include "hub/datasets.h"
 
 namespace lathe {
 
@@ -22,8 +23,8 @@ inline int64_t encode_documents(const Path& path, const std::string& text_key, c
   return encode_documents(path, ReadOptions{{.text = text_key}}, format, threads, sink);
 }
 
-// The documents of a file or folder as one stream.
+// The documents of a file, folder or hub dataset as one stream.
 std::vector<TokenId> read_token_stream(const Path& path, const ReadOptions& options, const TextFormat& format,
-                                       ThreadPool& threads);
+                                       ThreadPool& threads, DatasetSplit split = DatasetSplit::train);
 
 }  // namespace lathe

@@ -33,6 +33,7 @@ std::optional<double> weight_of(std::string_view word) {
 }
 
 ListedSource source_at(const Path& path, std::optional<double> weight) {
+  if (is_hub_dataset(path)) return {{path}, false, weight};
   if (names_corpus(path)) return {{path}, true, weight};
   std::error_code error;
   if (!fs::exists(path, error) && !error)
@@ -46,7 +47,8 @@ ListedSource source_at(const Path& path, std::optional<double> weight) {
   if (prefixes.empty() && !data_in_folder(path).empty()) return {{path}, false, weight};
   if (prefixes.empty())
     fail_input(
-        "{}: is a folder with no corpus in it, and no JSON, JSONL, CSV, TSV or text file. Name a file.",
+        "{}: is a folder with no corpus in it, and no JSON, JSONL, CSV, TSV, Parquet, Arrow or text file. "
+        "Name a file.",
         path.string());
   return {{prefixes.begin(), prefixes.end()}, true, weight};
 }

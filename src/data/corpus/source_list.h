@@ -10,8 +10,8 @@
 // Megatron's ways of saying what to train on.
 namespace lathe {
 
-// One path of a list: a file or folder of text, a corpus, or the corpora of a folder in the order of their
-// names.
+// One path of a list: a file, folder or hub dataset of text, a corpus, or the corpora of a folder in the
+// order of their names.
 struct ListedSource {
   std::vector<Path> files;
   bool holds_corpora = false;

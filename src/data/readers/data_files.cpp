@@ -19,13 +19,13 @@ Path without_compression(Path path) {
   return path;
 }
 
-// What lies beside a published data set, and what Windows and Excel leave in folders.
+// What lies beside a published data set, and what Spark, Windows and Excel leave in folders.
 bool is_packaging(const Path& file) {
   const std::string name = lower_case(file.filename().string());
   return name.starts_with("~$") ||
          is_one_of(name.substr(0, name.find('.')), {"readme", "license", "licence"}) ||
          is_one_of(name, {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json",
-                          "desktop.ini", "thumbs.db"});
+                          "_success", "_metadata", "_common_metadata", "desktop.ini", "thumbs.db"});
 }
 
 // A folder that a link leads to again, as "latest" might, is listed once.
@@ -58,6 +58,8 @@ std::vector<Path> visible_files(const Path& folder) {
 std::vector<Path> data_among(const std::vector<Path>& files) {
   std::vector<Path> rows, texts;
   for (const Path& file : files) {
+    // What datasets' map() and shuffle() leave beside the rows that they started from.
+    if (file.extension() == ".arrow" && file.filename().string().starts_with("cache-")) continue;
     if (const auto format = format_by_name(file)) (format == DataFormat::text ? texts : rows).push_back(file);
   }
   return rows.empty() ? texts : rows;
@@ -105,7 +107,8 @@ std::vector<Path> read_folder(const Path& folder) {
   std::vector<Path> data = data_among(all);
   if (data.empty()) {
     fail_input(
-        "{}: is a folder with no JSON, JSONL, CSV, TSV or text file in it{}. Name a file in one of those "
+        "{}: is a folder with no JSON, JSONL, CSV, TSV, Parquet, Arrow or text file in it{}. Name a file in "
+        "one of those "
         "formats.",
         folder.string(), all.empty() ? "" : fmt::format(" (found {})", all[0].filename().string()));
   }
@@ -120,13 +123,26 @@ std::vector<Path> read_folder(const Path& folder) {
   return data;
 }
 
+std::vector<Path> local_files(const Path& path) {
+  std::error_code error;
+  const fs::file_status status = fs::status(path, error);
+  if (error) fail_input("{}: {}. Check the path.", path.string(), error.message());
+  return fs::is_directory(status) ? read_folder(path) : std::vector{path};
+}
+
 }  // namespace
 
+std::string data_extension(const Path& path) {
+  return lower_case(without_compression(path).extension().string());
+}
+
 std::optional<DataFormat> format_by_name(const Path& path) {
-  const std::string extension = lower_case(without_compression(path).extension().string());
+  const std::string extension = data_extension(path);
   if (is_one_of(extension, {".json", ".jsonl", ".ndjson"})) return DataFormat::json;
   if (is_one_of(extension, {".txt", ".text", ".md"})) return DataFormat::text;
   if (is_one_of(extension, {".csv", ".tsv"})) return DataFormat::table;
+  if (is_one_of(extension, {".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather"}))
+    return DataFormat::columns;
   return {};
 }
 
@@ -141,13 +157,10 @@ const char* unit_of_places(const Path& file) {
 
 std::vector<Path> data_in_folder(const Path& folder) { return data_among(visible_files(folder)); }
 
-std::vector<Path> data_files(const std::vector<Path>& paths) {
+std::vector<Path> data_files(const std::vector<Path>& paths, DatasetSplit split) {
   std::vector<Path> files;
   for (const Path& path : paths) {
-    std::error_code error;
-    const fs::file_status status = fs::status(path, error);
-    if (error) fail_input("{}: {}. Check the path.", path.string(), error.message());
-    const std::vector<Path> found = fs::is_directory(status) ? read_folder(path) : std::vector{path};
+    const std::vector<Path> found = is_hub_dataset(path) ? fetch_dataset(path, split) : local_files(path);
     files.insert(files.end(), found.begin(), found.end());
   }
   return files;

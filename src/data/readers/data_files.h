@@ -6,13 +6,16 @@
 #include <vector>
 
 #include "core/os/files.h"
+#include "hub/datasets.h"
 
 // What the names of users' files and folders say.
 namespace lathe {
 
 enum class DataFormat : uint8_t { json, table, text, columns };
 
-// By the extension before that of any compression. Empty if it says nothing.
+// In lower case, and before that of any compression.
+std::string data_extension(const Path& path);
+// By that extension. Empty if it says nothing.
 std::optional<DataFormat> format_by_name(const Path& path);
 
 // "FILE:LINE", or "FILE: row N" for Parquet and Arrow, which have no lines.
@@ -24,7 +27,7 @@ const char* unit_of_places(const Path& file);
 std::vector<Path> data_in_folder(const Path& folder);
 
 // Replaces each folder with its data files, and warns about files that are left out. A missing path is
-// refused now, before hours of work.
-std::vector<Path> data_files(const std::vector<Path>& paths);
+// refused now, before hours of work. A dataset of the hub is fetched, by `split` unless its path names one.
+std::vector<Path> data_files(const std::vector<Path>& paths, DatasetSplit split = DatasetSplit::train);
 
 }  // namespace lathe

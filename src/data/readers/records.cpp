@@ -6,74 +6,40 @@
 #include "core/ascii.h"
 #include "core/error.h"
 #include "core/json.h"
+#include "core/json_numbers.h"
 #include "core/progress.h"
+#include "data/readers/json_rows.h"
+#include "data/readers/markup.h"
 
 namespace lathe {
-namespace {
 
-constexpr size_t kBroken = std::string_view::npos, kUnfinished = kBroken - 1;
-
-// Whether the text opens an object with a key, perhaps inside an array.
-bool starts_like_rows(std::string_view text) {
-  text = trimmed(text);
-  if (text.starts_with('[')) text = trimmed(text.substr(1));
-  return text.starts_with('{') && trimmed(text.substr(1)).starts_with('"');
+RecordFile::Stream RecordFile::open(const Path& path, const std::string& encoding) {
+  if (const auto format = column_format_of(path))
+    return Stream(std::in_place_type<ColumnStream>, path, *format, kLongestRow);
+  return Stream(std::in_place_type<TextStream>, path, encoding);
 }
-
-// The length of the object or array that `text` starts with. If it is not closed, tells whether more text
-// could close it.
-size_t bracketed_length(std::string_view text) {
-  constexpr size_t kPastAnyLimit = 1 << 16;  // parse_json() then refuses the nesting
-  std::string open;                          // the brackets
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      if (c == '\n') return kBroken;
-      i += c == '\\';
-    } else if (c == '{' || c == '[') {
-      // A row that lacks its closing brace would swallow the rest of the file.
-      if (open.ends_with('{') && !trimmed(text.substr(0, i)).ends_with(':')) return kBroken;
-      open += c;
-      if (open.size() == kPastAnyLimit) return kBroken;
-    } else if (c == '}' || c == ']') {
-      open.pop_back();
-      if (open.empty()) return i + 1;
-    }
-  }
-  return kUnfinished;
-}
-
-// The part of a broken row that lets the parser put the fault on the right line. A row that has a line to
-// itself must not run on into the next.
-std::string_view broken_row(std::string_view rest) {
-  const std::string_view first_line = rest.substr(0, rest.find('\n'));
-  const bool is_bracketed = rest.starts_with('{') || rest.starts_with('[');
-  const bool row_follows = trimmed(rest.substr(first_line.size())).starts_with('{');
-  return !is_bracketed || row_follows ? first_line : trimmed(rest);
-}
-
-}  // namespace
 
 RecordFile::RecordFile(const Path& path, bool expect_rows, const ReadOptions& options, size_t block_bytes)
-    : name_(path.string()), stream_(path, options.encoding), block_bytes_(block_bytes) {
+    : name_(path.string()), stream_(open(path, options.encoding)), block_bytes_(block_bytes) {
+  holds_rows_ = std::holds_alternative<ColumnStream>(stream_) || starts_rows(path, expect_rows, options.keys);
+  if (!holds_rows_) return;
+  find_rows();
+  if (records_.empty()) fail_input("{}: holds no rows. Name a file that holds data.", name_);
+}
+
+// Whether a file of text holds rows. If not, warns where it does not look like prose.
+bool RecordFile::starts_rows(const Path& path, bool expect_rows, const RowKeys& keys) {
   constexpr size_t kEnoughToTell = 32;
   while (trimmed(text_).size() < kEnoughToTell && text_.size() < kLongestRow && !is_last_block())
     extend_text(std::min(2 * text_.size() + 1, kLongestRow));
   if (trimmed(text_).empty()) fail_input("{}: is empty. Name a file that holds data.", name_);
   const std::optional<DataFormat> named = format_by_name(path);
   const bool looks_like_json = starts_like_rows(text_);
-  holds_rows_ = (!looks_like_json && starts_table(named, expect_rows, options.keys)) || expect_rows ||
-                (named ? named != DataFormat::text : looks_like_json);
-  if (!holds_rows_) {
-    if (looks_like_json)
-      warn(fmt::format("{}: read as plain text. If it holds rows, name it .jsonl.", name_));
-    return;
-  }
-  find_rows();
-  if (records_.empty()) fail_input("{}: holds no rows. Name a file that holds data.", name_);
+  if (!looks_like_json && starts_table(named, expect_rows, keys)) return true;
+  if (expect_rows || (named ? named != DataFormat::text : looks_like_json)) return true;
+  if (looks_like_json) warn(fmt::format("{}: read as plain text. If it holds rows, name it .jsonl.", name_));
+  warn_unless_prose(path, text_);
+  return false;
 }
 
 // Whether the file is a table. If so, skips its header.
@@ -110,14 +76,23 @@ void RecordFile::advance(size_t bytes) {
   split_bytes_ += bytes;
 }
 
+bool RecordFile::is_last_block() const {
+  return !ahead_ && std::visit([](const auto& stream) { return stream.has_ended(); }, stream_);
+}
+
+int64_t RecordFile::bytes_read() const {
+  return std::visit([](const auto& stream) { return stream.bytes_read(); }, stream_);
+}
+
 void RecordFile::read_ahead() {
-  if (!ahead_ && !stream_.has_ended()) ahead_ = stream_.read(block_bytes_);
+  if (!ahead_ && !is_last_block())
+    ahead_ = std::visit([&](auto& stream) { return stream.read(block_bytes_); }, stream_);
 }
 
 void RecordFile::extend_text(size_t least) {
   while (text_.size() < least && !is_last_block()) {
-    text_ += ahead_ ? *ahead_ : stream_.read(block_bytes_);
-    ahead_.reset();
+    read_ahead();
+    text_ += std::exchange(ahead_, std::nullopt).value_or("");
   }
 }
 
@@ -150,6 +125,12 @@ void RecordFile::report_odd_rows() const {
   if (repeated_headers_ > 0)
     warn(fmt::format("{}: rows skipped because they repeat the header: {}", name_,
                      format_count(repeated_headers_)));
+  if (header_like_line_ > 0) {
+    warn(
+        fmt::format("{}:{}: this row looks like a header, and is read as data. If files were joined here, "
+                    "name them one by one.",
+                    name_, header_like_line_));
+  }
   if (short_rows_ > 0) {
     warn(fmt::format(
         "{}:{}: this row has fewer cells than the header, and is read all the same (such rows: {}). "
@@ -172,6 +153,7 @@ void RecordFile::split_table() {
     } else {
       std::string fault = header.fault_of(row, rest.substr(0, row.length));
       if (fault.empty() && row.cells.size() < header.width() && ++short_rows_ == 1) first_short_line_ = line_;
+      if (fault.empty() && header_like_line_ == 0 && holds_only_keys(row)) header_like_line_ = line_;
       records_.push_back({{}, line_, std::move(row.cells), std::move(fault)});
       if (!records_.back().fault.empty())
         return;  // visit() reports it, after any fault in the rows before it
@@ -191,8 +173,8 @@ void RecordFile::split_json() {
     } else if (c == ']' && open_array_line_ != 0) {
       open_array_line_ = 0;
     } else if (c != ' ' && c != '\t' && c != '\n' && c != ',') {
-      length = c == '{' || c == '[' ? bracketed_length(rest) : kBroken;
-      if (length == kUnfinished && !is_last_block()) break;
+      length = c == '{' || c == '[' ? bracketed_length(rest) : kBrokenRow;
+      if (length == kUnfinishedRow && !is_last_block()) break;
       if (length > rest.size()) {
         // visit() reports it, after any fault in the rows before it.
         records_.push_back({broken_row(rest), line_});
@@ -229,7 +211,7 @@ void RecordFile::visit(int64_t index, const std::function<void(const Json&)>& us
   try {
     use(row);
   } catch (const InputError& error) {
-    fail_input("{}:{}: {}", name_, line(index), error.what());
+    fail_input("{}: {}", place_in(name_, line(index)), error.what());
   }
 }
 

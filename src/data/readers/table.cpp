@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <tuple>
 
 #include "core/ascii.h"
@@ -20,10 +21,17 @@ constexpr int kMaxTitleLines = 20;
 
 bool is_blank(std::string_view cell) { return trimmed(cell).empty(); }
 
+// Empty for a cell that is too long to be a column's name, which spares copying most cells.
+std::string as_name(std::string_view cell) {
+  constexpr size_t kLongestName = 64;
+  return cell.size() <= kLongestName ? plain_name(cell) : "";
+}
+
 // `test` gets each path that the user named.
 template <class Test>
 bool any_named(const RowKeys& keys, const Test& test) {
-  for (const std::string* path : {&keys.prompt, &keys.completion, &keys.text}) {
+  for (const std::string* path : {&keys.prompt, &keys.completion, &keys.text, &keys.weight, &keys.system,
+                                  &keys.input, &keys.history, &keys.reasoning}) {
     if (!path->empty() && test(plain_name(*path))) return true;
   }
   return false;
@@ -119,15 +127,31 @@ void TableHeader::describe_columns(std::string_view start, const RowKeys& keys) 
         {plain.empty() ? "" : name + spaces,
          starts_named_path(plain, keys) ||
              is_one_of(plain, {"history", "ids", "inputids", "instances", "tools", "functions"}),
-         !is_one_of(plain, {"text", "content"})});
+         !is_one_of(plain, {"text", "content"}), plain,
+         is_known_key(plain) || is_named_whole(plain, keys) || starts_named_path(plain, keys)});
   }
 }
 
 bool TableHeader::is_repeated_by(const CellRow& row) const {
   return width() > 1 && std::equal(names_.begin(), names_.end(), row.cells.begin(), row.cells.end(),
                                    [](const std::string& name, const std::string& cell) {
-                                     return name == trimmed(without_bom(cell));
+                                     return name == trimmed(without_bom(cell)) ||
+                                            (!as_name(cell).empty() && as_name(cell) == as_name(name));
                                    });
+}
+
+// The header of a file that was joined on, with its columns in another order, or with more or fewer.
+bool TableHeader::is_replaced_by(const CellRow& row) const {
+  std::set<std::string> names;
+  for (const std::string& cell : row.cells) names.insert(as_name(cell));
+  names.erase("");
+  int shared = 0;
+  for (const Column& column : columns_) {
+    const bool is_there = names.erase(column.plain) > 0;
+    if (!is_there && (column.is_read || evidence_ == 0)) return false;
+    shared += is_there;
+  }
+  return shared > 1;
 }
 
 std::string TableHeader::fault_of(const CellRow& row, std::string_view text) const {
@@ -138,6 +162,10 @@ std::string TableHeader::fault_of(const CellRow& row, std::string_view text) con
     return fmt::format("this row has more than {} cells. Remove columns.", kMaxColumns);
   if (row.state == State::broken || (row.state == State::loosely_quoted && row.cells.size() != width()))
     return fmt::format("a quote in this row is out of place, or never closes. {}", kQuote);
+  if (is_replaced_by(row)) {
+    return "this row is a second header, whose columns differ from the first's. If files were joined here, "
+           "name them one by one. If it is data, save the file as JSONL.";
+  }
   if (row.cells.size() > width() &&
       !std::all_of(row.cells.begin() + std::ssize(names_), row.cells.end(), is_blank))
     return fmt::format("this row has {} cells, but the header has {}. {}", row.cells.size(), width(), kQuote);
@@ -169,6 +197,12 @@ Json TableHeader::object_of(const std::vector<std::string>& cells) const {
     members.emplace(column.key, value ? std::move(*value) : Json(cells[i]));
   }
   return row;
+}
+
+bool holds_only_keys(const CellRow& row) {
+  return row.cells.size() > 1 && std::all_of(row.cells.begin(), row.cells.end(), [](const std::string& cell) {
+           return is_known_key(as_name(cell));
+         });
 }
 
 }  // namespace lathe

@@ -35,9 +35,12 @@ class TableHeader {
   struct Column {
     std::string key;  // empty if it has no name
     bool is_structured = false, may_hold_messages = false;
+    std::string plain = {};
+    bool is_read = false;  // it has a known name, or the user named it
   };
 
   static TableHeader at(std::string_view start, size_t begin, char separator, const RowKeys& keys);
+  bool is_replaced_by(const CellRow& row) const;
   void describe_columns(std::string_view start, const RowKeys& keys);
 
   TableDialect dialect_;
@@ -47,5 +50,8 @@ class TableHeader {
   std::vector<std::string> names_;
   std::vector<Column> columns_;
 };
+
+// Whether a row has several cells and each is a known key, as in another file's header.
+bool holds_only_keys(const CellRow& row);
 
 }  // namespace lathe

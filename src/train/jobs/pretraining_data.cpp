@@ -60,8 +60,8 @@ std::optional<TokenRun> open_listed_chunks(const std::vector<ListedSource>& sour
       fmt::format("{} and {} more", chunks.front().string(), chunks.size() - 1), chunks));
 }
 
-Members open_members(const std::vector<std::string>& words, const ReadOptions& reading, const Model& model,
-                     ThreadPool& threads) {
+Members open_members(const std::vector<std::string>& words, const ReadOptions& reading, DatasetSplit split,
+                     const Model& model, ThreadPool& threads) {
   const std::vector<ListedSource> sources = list_sources(words);
   if (const std::optional<TokenRun> chunks = open_listed_chunks(sources)) return {{*chunks}};
   Members members;
@@ -69,10 +69,10 @@ Members open_members(const std::vector<std::string>& words, const ReadOptions& r
     const size_t first = members.size();
     double tokens = 0;
     for (const Path& file : source.files) {
-      members.push_back(
-          {source.holds_corpora
-               ? TokenRun(std::make_shared<const CorpusFile>(file))
-               : TokenRun(file.string(), read_token_stream(file, reading, model.required_text(), threads))});
+      members.push_back({source.holds_corpora
+                             ? TokenRun(std::make_shared<const CorpusFile>(file))
+                             : TokenRun(file.string(), read_token_stream(file, reading, model.required_text(),
+                                                                         threads, split))});
       if (source.holds_corpora) members.back().tokens.corpus()->warn_of_oddities();
       tokens += static_cast<double>(members.back().tokens.size());
     }
@@ -261,10 +261,12 @@ PretrainingData load_pretraining_data(const PretrainingSources& sources, const M
       fail_input("--eod-mask-loss has to know the end-of-document token. Give a --tokenizer that has one.");
   }
 
-  const auto open = [&](const std::vector<std::string>& words) {
-    return open_members(words, {{.text = sources.text_key}, sources.encoding}, model, threads);
+  const auto open = [&](const std::vector<std::string>& words, DatasetSplit split) {
+    return open_members(words, {{.text = sources.text_key}, sources.encoding}, split, model, threads);
   };
-  Members training = open(sources.data), validation = open(sources.validation), test = open(sources.test);
+  Members training = open(sources.data, DatasetSplit::train);
+  Members validation = open(sources.validation, DatasetSplit::validation);
+  Members test = open(sources.test, DatasetSplit::test);
   if (!sources.split.empty() && !(validation.empty() && test.empty())) {
     warn("--split is ignored, because validation or test data is named");
   } else {
