@@ -203,7 +203,7 @@ Json RecordFile::parse(const Record& record) const {
         "{}:{}: expected a JSON object, found {}. Write each row as {{\"key\": ...}}, or name a table .csv.",
         name_, record.line, to_line(record.json.substr(0, std::min(record.json.find('\n'), kShown))));
   }
-  return parse_json(record.json, name_, record.line);
+  return parse_json_keeping_digits(record.json, name_, record.line);
 }
 
 void RecordFile::visit(int64_t index, const std::function<void(const Json&)>& use) const {
