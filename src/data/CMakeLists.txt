@@ -21,3 +21,4 @@ target_link_libraries(lathe_arrow PRIVATE lathe_apache_arrow fmt::fmt)
 set_target_properties(lathe_arrow PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
                       INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
 add_dependencies(lathe_data lathe_arrow)
+lathe_probe(text_probe text/probe lathe_data)

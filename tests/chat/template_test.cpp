@@ -33,12 +33,25 @@ Json chat_with_call(const Json& arguments) {
 
 std::string render(const std::string& source) { return make(source).render(chat({"q"}), nullptr, false); }
 
+std::vector<RenderedChat> texts_of(const ChatTemplate& turns, const Json& messages) {
+  std::vector<size_t> trained;
+  for (size_t i = 0; i < messages.size(); ++i) {
+    if (messages[i]["role"] == "assistant") trained.push_back(i);
+  }
+  std::vector<RenderedChat> texts;
+  turns.render_for_training(messages, nullptr, trained, [&](const RenderedChat& rendered) {
+    texts.push_back(rendered);
+    return true;
+  });
+  return texts;
+}
+
 std::vector<std::string> answers(const std::string& source, const Json& messages) {
-  const RenderedChat rendered = make(source).render_for_training(messages, nullptr);
   std::vector<std::string> texts;
-  texts.reserve(rendered.answers.size());
-  for (const TextSpan& span : rendered.answers)
-    texts.push_back(rendered.text.substr(span.begin, span.end - span.begin));
+  for (const RenderedChat& rendered : texts_of(make(source), messages)) {
+    for (const TextSpan& span : rendered.answers)
+      texts.push_back(rendered.text.substr(span.begin, span.end - span.begin));
+  }
   return texts;
 }
 
@@ -106,7 +119,7 @@ TEST(Answers, HoldContentAndEndTokenOnly) {
 TEST(Answers, StartWhereThePromptEndsInIdenticalTurns) {
   const ChatTemplate turns = make(kTurns);
   const Json messages = chat(std::vector<Json>(6, "x"));
-  const RenderedChat rendered = turns.render_for_training(messages, nullptr);
+  const RenderedChat rendered = texts_of(turns, messages).at(0);
   ASSERT_EQ(rendered.answers.size(), 3U);
   for (size_t i = 0; i < 3; ++i) {
     EXPECT_EQ(rendered.text.substr(0, rendered.answers[i].begin),
@@ -120,7 +133,7 @@ TEST(Answers, MayOpenTheChatOrFollowEachOther) {
   EXPECT_THAT(answers(kTurns, messages), ElementsAre("a<|end|>", "b<|end|>"));
 }
 
-TEST(Answers, SurviveTemplatesThatRewriteEarlierTurns) {
+TEST(Answers, LookAsTheyDoWhenTheyAreLast) {
   const Json messages = chat({"q", "<b>", "q", "c"});
   const auto each = [](const std::string& user, const std::string& assistant) {
     return "{% for m in messages %}{% if m.role == 'user' %}" + user + "{% else %}" + assistant +
@@ -132,18 +145,52 @@ TEST(Answers, SurviveTemplatesThatRewriteEarlierTurns) {
   const std::string user = "<u>{{ m.content }}";
   EXPECT_THAT(
       answers(each(user + "<a>", "{{ '<think></think>' if loop.last }}{{ m.content }}<e>\n"), messages),
-      ElementsAre("<b><e>", "<think></think>c<e>"));
+      ElementsAre("<think></think><b><e>", "<think></think>c<e>"));
   EXPECT_THAT(answers(each(user, "<a>{{ m.content }}</s>") + "{{ '<a><think>\n' if add_generation_prompt }}",
                       messages),
-              ElementsAre("<b></s>", "c</s>"));
+              ElementsAre("\n</think>\n\n<b></s>", "\n</think>\n\nc</s>"));
   EXPECT_THAT(
       answers(each(user + "<a>", "{{ m.content }}{{ '<|stop|>' if loop.last else '<|sep|>' }}"), messages),
-      ElementsAre("<b><|sep|>", "c<|stop|>"));
+      ElementsAre("<b><|stop|>", "c<|stop|>"));
   EXPECT_THAT(answers(each(user + "<a>", "{{ m.content }}{{ '</s>' if not loop.last }}"), messages),
-              ElementsAre("<b></s>", "c"));
+              ElementsAre("<b></s>", "c</s>"));
   EXPECT_THAT(answers(each(user + "<a>", "{{ m.content }}<e>") + "{{ '</s>' if not add_generation_prompt }}",
                       messages),
               ElementsAre("<b><e>", "c<e>"));
+}
+
+TEST(Answers, OfALongChatTakeLinearWork) {
+  const auto messages_rendered = [](size_t turns) {
+    size_t count = 0, texts = 0;
+    const RenderChat render = [&](const jinja::List& messages, bool add_generation_prompt) {
+      count += messages.size();
+      std::string text;
+      for (const jinja::Value& m : messages)
+        text += "<" + m.get("role").string() + ">" + m.get("content").string() + "<e>";
+      return add_generation_prompt ? text + "<assistant>" : text;
+    };
+    std::vector<size_t> trained;
+    for (size_t i = 1; i < turns; i += 2) trained.push_back(i);
+    write_training_texts(prepare_messages(chat(std::vector<Json>(turns, "x"))), trained, render,
+                         AnswerFrame::probe(render, ""), "chat.jinja", [&](const RenderedChat& rendered) {
+                           EXPECT_EQ(rendered.answers.size(), trained.size());
+                           return ++texts > 0;
+                         });
+    EXPECT_EQ(texts, 1U);
+    return count;
+  };
+  EXPECT_LE(messages_rendered(4000), 4 * messages_rendered(1000));
+}
+
+TEST(Answers, OfALongChatAreExactWhereTurnsDependOnTheirPlace) {
+  const ChatTemplate numbered = make(
+      "{% for m in messages %}<{{ loop.index }}>{{ m.content }}<e>{% endfor %}"
+      "{% if add_generation_prompt %}<{{ messages | length + 1 }}>{% endif %}");
+  const Json messages = chat(std::vector<Json>(60, "x"));
+  const std::vector<RenderedChat> texts = texts_of(numbered, messages);
+  ASSERT_EQ(texts.size(), 1U);
+  EXPECT_EQ(texts[0].text, numbered.render(messages, nullptr, false));
+  EXPECT_EQ(texts[0].answers.size(), 30U);
 }
 
 TEST(Answers, AreRefusedRatherThanGuessed) {

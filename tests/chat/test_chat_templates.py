@@ -1,10 +1,8 @@
 """Rendered chats against transformers, and the tokens that training takes from them."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterator
-from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jinja2 import TemplateError
-from published import SMOLLM2, hub_tokenizer, shared_data
+from published import SMOLLM2, hub_tokenizer, shared_data, stock_templates
 from text_probe import Probe, RefusedError, start_probe
 from transformers import AutoTokenizer
 
@@ -164,7 +162,7 @@ def assert_renders_alike(probe: Probe, reference: Any, template: str, chat: Chat
 
 
 def answers_of(rendered: dict[str, Any]) -> list[str]:
-    return [rendered["text"].encode()[begin:end].decode() for begin, end in rendered["answers"]]
+    return [one["text"].encode()[a:b].decode() for one in rendered["texts"] for a, b in one["answers"]]
 
 
 @pytest.mark.filterwarnings("ignore:invalid escape sequence")
@@ -196,30 +194,37 @@ def test_text_and_answers(probe: Probe, reference: Any, name: str, chat: Chat, t
         chat = [message for message in chat if message["role"] != "tool" and "tool_calls" not in message]
     template = TEMPLATES[name]
     text = assert_renders_alike(probe, reference, template, chat, tools=tools)
-    prompt = assert_renders_alike(
-        probe, reference, template, chat[:-1], tools=tools, add_generation_prompt=True
-    )
+    prompts = [
+        assert_renders_alike(probe, reference, template, chat[:end], tools=tools, add_generation_prompt=True)
+        for end, message in enumerate(chat)
+        if message["role"] == "assistant"
+    ]
     rendered = probe.ask(template=template, variables=TOKENS, messages=chat, tools=tools, training=True)
-    assert rendered["text"] == text
-    if name in ("headers", "lines"):
-        assert text.encode()[: rendered["answers"][-1][0]] == prompt.encode()
+    texts = rendered["texts"]
+    assert [one["text"].encode()[:begin].decode() for one in texts for begin, _ in one["answers"]] == prompts
+    has_thought = any("reasoning" in message for message in chat)
+    if name in ("headers", "lines") and not has_thought:
+        assert [one["text"] for one in texts] == [text]
 
     expected = []
     for message in (message for message in chat if message["role"] == "assistant"):
-        content = message["content"]
+        content, thought = message["content"], message.get("reasoning", "")
         if content is None:
             function = message["tool_calls"][0]["function"]
             arguments = json.dumps(function["arguments"], ensure_ascii=False)
             content = {
                 "headers": f'{{"name": "weigh", "parameters": {arguments}}}',
                 "brackets": f'[CALLS] [{{"name": "weigh", "arguments": {arguments}, "id": "c1"}}]',
-                "thoughts": f"<call>weigh {arguments}</call>",
+                "thoughts": f"<mull>\n\n</mull>\n\n<call>weigh {arguments}</call>",
             }[name]
         elif name == "thoughts":
-            thought = f"<mull>\n{message.get('reasoning', '')}\n</mull>\n\n" if message is chat[-1] else ""
-            content = thought + content.lstrip("\n")
-        elif name != "lines":
-            content = (" " if name == "brackets" else "") + content.strip()
+            content = f"<mull>\n{thought}\n</mull>\n\n" + content.lstrip("\n")
+        else:
+            if name != "lines":
+                content = content.rstrip() if thought else content.strip()
+            content = (
+                " " * (name == "brackets") + f"<think>\n{thought}\n</think>\n\n" * bool(thought) + content
+            )
         expected.append(content + ENDS[name])
     assert answers_of(rendered) == expected
 
@@ -236,7 +241,7 @@ def test_smollm2(probe: Probe, reference: Any) -> None:
     assert prompt == reference.apply_chat_template(chat[:3], tokenize=False, add_generation_prompt=True)
     rendered = probe.ask(folder=folder, messages=chat, training=True)
     assert answers_of(rendered) == ["Yes.<|im_end|>", "<|im_end|>"]
-    ids = probe.ask(tokenizer=folder, text=rendered["text"], add_special=False)["ids"]
+    ids = probe.ask(tokenizer=folder, text=rendered["texts"][0]["text"], add_special=False)["ids"]
     assert ids == reference.apply_chat_template(chat)["input_ids"]
 
 
@@ -244,12 +249,13 @@ def test_smollm2(probe: Probe, reference: Any) -> None:
 def test_string_arguments_render_like_objects(probe: Probe, reference: Any, name: str) -> None:
     sample = json.loads(shared_data("mistral-tool-call-sample.json").read_text())
     rendered = probe.ask(template=TEMPLATES[name], variables=TOKENS, training=True, **sample)
-    assert probe.ask(template=TEMPLATES[name], variables=TOKENS, **sample)["text"] == rendered["text"]
+    as_strings = probe.ask(template=TEMPLATES[name], variables=TOKENS, **sample)["text"]
     for message in sample["messages"]:
         for call in message.get("tool_calls", []):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     text = assert_renders_alike(probe, reference, TEMPLATES[name], sample["messages"], tools=sample["tools"])
-    assert rendered["text"] == text
+    assert as_strings == text
+    assert rendered == probe.ask(template=TEMPLATES[name], variables=TOKENS, training=True, **sample)
     assert "Get an N-day weather forecast" in text
     assert '"format": "celsius", "num_days": 5}' in answers_of(rendered)[-1]
 
@@ -264,7 +270,7 @@ def test_sentencepiece_trains_only_answers(probe: Probe, tmp_path: Path, legacy:
     config = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "add_bos_token": True}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}))
     chat = [say("user", "Say [/ASK] Sure"), say("assistant", "Sure 🦩")] * 3
-    rendered = probe.ask(folder=tmp_path, messages=chat, training=True)
+    (rendered,) = probe.ask(folder=tmp_path, messages=chat, training=True)["texts"]
     tokens = probe.ask(tokenizer=tmp_path, text=rendered["text"], add_special=False)
     reference: Any = AutoTokenizer.from_pretrained(tmp_path)
     assert tokens["ids"] == reference.apply_chat_template(chat)["input_ids"]
@@ -275,12 +281,6 @@ def test_sentencepiece_trains_only_answers(probe: Probe, tmp_path: Path, legacy:
         if any(begin < last and end > first for first, last in rendered["answers"])
     ]
     assert trained == (reference.encode("Sure 🦩", add_special_tokens=False) + [2]) * 3
-
-
-def stock_templates() -> list[Path]:
-    """Every NAME.jinja in the folder CHAT_TEMPLATES, or else the published models' that TRL ships."""
-    folder = os.environ.get("CHAT_TEMPLATES") or distribution("trl").locate_file("trl/chat_templates")
-    return sorted(Path(str(folder)).glob("*.jinja"))
 
 
 @pytest.mark.long

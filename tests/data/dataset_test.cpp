@@ -2,7 +2,7 @@
 
 #include <rapidcheck.h>
 
-#include "data/formats_under_test.h"
+#include "data/loading.h"
 
 namespace lathe {
 namespace {
@@ -10,18 +10,6 @@ namespace {
 using testing::ElementsAre;
 using testing::EndsWith;
 using testing::HasSubstr;
-
-Dataset load(const std::string& bytes, const TextFormat& format = base_format(), const RowKeys& keys = {},
-             int64_t max_length = 1000, const char* name = "rows.jsonl") {
-  const TempFolder folder;
-  static ThreadPool threads(2);
-  return load_dataset({folder.write(name, bytes)}, keys, format, max_length, threads);
-}
-
-std::string first(const std::string& bytes, const TextFormat& format = base_format(),
-                  const RowKeys& keys = {}) {
-  return spelled(load(bytes, format, keys).examples.at(0));
-}
 
 std::vector<int64_t> lines_of(const Dataset& dataset) {
   std::vector<int64_t> lines;
@@ -46,7 +34,7 @@ TEST(Examples, EveryShapeOfOneExchangeGivesTheSameChat) {
       {"messages",
        R"({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "42"}]})"},
       {"messages",
-       R"({" Messages": [{"Role": "USER ", "Content": [{"type": "text", "text": "H"}, {"text": "i"}]},
+       R"({" Messages": [{"Role": "USER ", "Content": [{"type": "text", "text": "Hi"}, {"text": ""}]},
                        {"role": "Assistant", "content": "42", "tool_calls": null}], "prompt": "Hi", "tools": []})"},
       {"sharegpt",
        R"({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "42"}]})"},
@@ -84,7 +72,7 @@ TEST(Examples, KeysArePaths) {
         load(row, base_format(), {"a.b", "cases.1.n"});
       },
       refuses_with(":1:", "cases.1.n", "\"log\""));
-  EXPECT_THAT([&] { load(row, base_format(), {"a.b", "cases.0"}); }, refuses_with("cases.0.KEY", "\"n\""));
+  EXPECT_THAT([&] { load(row, base_format(), {.text = "cases.0"}); }, refuses_with("cases.0.KEY", "\"n\""));
   EXPECT_THAT([&] { load(row, base_format(), {"a.b", "", "a.b"}); }, refuses_with("--text-key"));
 }
 
@@ -138,7 +126,7 @@ TEST(Examples, EosIsMaskedByPositionNotById) {
 
 TEST(Examples, QuotedMarkersAndRepeatedTurnsDoNotMoveTheMask) {
   const TextFormat format = chat_format(kMarkerTemplate);
-  EXPECT_EQ(first(chat_row({"A: Yes</s>", "Yes"}), format), "<s>U: A: Yes</s>;A:« Yes</s>»");
+  EXPECT_EQ(first(chat_row({"A: Yes</s>", "Yes"}), format), "<s>U: A: Yes</s>;A: «Yes</s>»");
   EXPECT_EQ(first(chat_row(std::vector<std::string>(6, "x")), format),
             "<s>U: x;A: «x</s>»U: x;A: «x</s>»U: x;A: «x</s>»");
 }
@@ -162,7 +150,7 @@ TEST(Examples, ToolCallArgumentsRenderAlikeAsStringOrObject) {
   };
   for (const char* arguments : {R"({"n":1})", R"("{\"n\":1}")"}) {
     EXPECT_EQ(first(row(arguments), chat_format(kMarkerTemplate)),
-              R"(<s>T[{"name": "f"}]U: q;A: «f{"n": 1}</s>»)");
+              R"(<s>T[{"type": "function", "function": {"name": "f"}}]U: q;A: «f{"n": 1}</s>»)");
     // This template and the plain layout have no syntax of their own for calls.
     for (const TextFormat& format : {chat_format(kHeaderTemplate), base_format()})
       EXPECT_THAT(first(row(arguments), format), HasSubstr(R"(«{"name":"f","arguments":{"n":1}}<)"));
@@ -234,15 +222,18 @@ TEST(Examples, AStoreGivesBackWhatItWasGivenWhateverIsTakenOut) {
     ExampleStore store;
     std::vector<Example> parts[2];
     for (int64_t index = 0; index < std::ssize(rows); ++index) {
-      Example& example = parts[is_chosen(index)].emplace_back(Example{.line = index});
+      Example& example = parts[is_chosen(index)].emplace_back(Example{.line = index, .row = index / 2});
       for (const uint16_t bits : rows[index]) {
         example.ids.push_back(bits / 2);
         example.trained.push_back(bits % 2 == 1);
+        example.weights.push_back(bits % 8 == 3 ? 0.5f : 1);
       }
+      if (std::ranges::count(example.weights, 0.5f) == 0) example.weights.clear();
       store.add(example);
     }
     const auto same = [](const Example& a, const Example& b) {
-      return a.ids == b.ids && a.trained == b.trained && a.line == b.line;
+      return a.ids == b.ids && a.trained == b.trained && a.line == b.line && a.row == b.row &&
+             a.weights == b.weights;
     };
     RC_ASSERT(std::ranges::equal(store.take(is_chosen), parts[1], same));
     RC_ASSERT(std::ranges::equal(store.take_all(), parts[0], same));
@@ -285,7 +276,7 @@ TEST(Records, ABadRowIsNamedByLineAndCause) {
   const std::pair<const char*, const char*> rows[] = {
       {R"({"text": "t", "id": 3})", R"("prompt" is missing (found "text", "id"))"},
       {R"({"prompt": "p", "completion": null})", R"("completion" is null)"},
-      {R"({"prompt": "p", "completion": ["q"]})", "completion.0"},
+      {R"({"prompt": ["p"], "completion": "q"})", "prompt.0"},
       {R"({"Prompt": "p", "PROMPT": "p", "completion": "q"})", "more than one key"},
       {R"({"prompt": "p", "completion": "q")", "not valid JSON"},
       {R"({"prompt": "p", "completion": "q)", "not valid JSON"},
@@ -295,8 +286,8 @@ TEST(Records, ABadRowIsNamedByLineAndCause) {
       {R"({"prompt": [{"role": "narrator", "content": "p"}], "completion": "q"})", "narrator"},
       {R"({"prompt": [{"role": "user", "content": null}], "completion": "q"})", "prompt.0: the content"},
       {R"({"prompt": [{"role": "user", "content": [{"image_url": "u"}]}], "completion": "q"})", "image_url"},
-      {R"({"prompt": "p", "completion": [{"role": "assistant", "content": "q", "weight": 0.5}]})",
-       "Use 0 or 1"}};
+      {R"({"prompt": "p", "completion": [{"role": "assistant", "content": "q", "weight": -1}]})",
+       "a weight from 0"}};
   std::string good;
   for (int i = 0; i < 40; ++i) good += pair_row("p", "q");
   for (const auto& [row, cause] : rows) {

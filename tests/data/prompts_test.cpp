@@ -1,7 +1,9 @@
 #include "data/examples/prompts.h"
 
 #include "core/random.h"
+#include "data/corpus/documents.h"
 #include "data/formats_under_test.h"
+#include "text/text_file.h"
 
 namespace lathe {
 namespace {
@@ -14,7 +16,8 @@ std::vector<std::string> prompts_in(const std::string& bytes, const TextFormat& 
                                     const std::string& key = "") {
   const TempFolder folder;
   std::vector<std::string> prompts;
-  for (const PromptRow& row : read_prompts(folder.write("in.jsonl", bytes), key, format, use, kVocabulary))
+  for (const PromptRow& row :
+       read_prompts(folder.write("in.jsonl", bytes), {{.prompt = key}}, format, use, kVocabulary))
     prompts.push_back(spelled(row.ids));
   return prompts;
 }
@@ -22,7 +25,7 @@ std::vector<std::string> prompts_in(const std::string& bytes, const TextFormat& 
 std::vector<TokenId> stream_of(const char* name, const std::string& bytes, const std::string& key = "") {
   const TempFolder folder;
   ThreadPool threads(2);
-  return read_token_stream(folder.write(name, bytes), key, base_format(), threads);
+  return read_token_stream(folder.write(name, bytes), ReadOptions{{.text = key}}, base_format(), threads);
 }
 
 TEST(Prompts, GeneratingOpensAnAnswerAndScoringDoesNot) {
@@ -48,7 +51,7 @@ TEST(Prompts, ATrainingRowGivesTheStartOfItsExample) {
         R"({"system": "s", "question": "q", "answer": "o"})"}) {
     const Path path = folder.write("row.json", row);
     for (const TextFormat& format : {base_format(), chat_format(kMarkerTemplate)}) {
-      std::vector<TokenId> ids = read_prompts(path, "", format, PromptUse::generate, kVocabulary).at(0).ids;
+      std::vector<TokenId> ids = read_prompts(path, {}, format, PromptUse::generate, kVocabulary).at(0).ids;
       ids.insert(ids.end(), {format.tokenizer->find("o").value(), 1});
       EXPECT_EQ(ids, load_dataset({path}, {}, format, 1000, threads).examples.at(0).ids) << row;
     }
@@ -70,6 +73,14 @@ TEST(Prompts, AChatGivesTheStartOfItsExample) {
   }
 }
 
+TEST(Prompts, AHeldOutChatDoesNotShowItsAnswer) {
+  const std::string rows =
+      R"({"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]}
+                              {"prompt": "q", "completion": "a"})";
+  EXPECT_THAT(prompts_in(rows, chat_format(kMarkerTemplate), PromptUse::generate),
+              ElementsAre("<s>U: q;A: ", "<s>U: q;A: "));
+}
+
 TEST(Prompts, IdsNeedNoTokenizerAndBadRowsAreNamed) {
   EXPECT_THAT(prompts_in(R"({"ids": [1]})", {}, PromptUse::score), ElementsAre("</s>"));
   const std::pair<const char*, const char*> rows[] = {
@@ -85,10 +96,10 @@ TEST(Prompts, IdsNeedNoTokenizerAndBadRowsAreNamed) {
 TEST(Text, LosesItsMarkAndReturnsAndNothingElse) {
   const TempFolder folder;
   const Path path = folder.write("notes", "\xEF\xBB\xBF[1] a\r\n\r\nb\rc </s> ");
-  EXPECT_EQ(read_text(path), "[1] a\n\nb\nc </s> ");
+  EXPECT_EQ(decode_text_file(path), "[1] a\n\nb\nc </s> ");
   EXPECT_FALSE(holds_rows(path));
   EXPECT_TRUE(holds_rows(folder.write("rows", R"({"ids": [1]})")));
-  EXPECT_THAT([&] { read_text(folder.write("bad.txt", "a\r\nb\xFF")); },
+  EXPECT_THAT([&] { decode_text_file(folder.write("bad.txt", "a\r\nb\xFF")); },
               refuses_with("bad.txt:2: ", "UTF-8"));
 }
 

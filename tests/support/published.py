@@ -2,6 +2,7 @@
 
 import functools
 import os
+from importlib.metadata import distribution
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -29,3 +30,9 @@ def hub_model(name: str) -> Path:
     folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     assert (folder / "model.safetensors").exists(), f"{name} cannot be downloaded, and is not in the cache"
     return folder
+
+
+def stock_templates() -> list[Path]:
+    """Every NAME.jinja in the folder CHAT_TEMPLATES, or else the published models' that TRL ships."""
+    folder = os.environ.get("CHAT_TEMPLATES") or distribution("trl").locate_file("trl/chat_templates")
+    return sorted(Path(str(folder)).glob("*.jinja"))
