@@ -7,7 +7,7 @@
 #include "core/progress.h"
 #include "formats/repository_files.h"
 #include "hub/client.h"
-#include "hub/dataset_choice.h"
+#include "hub/dataset/choice.h"
 
 namespace lathe {
 namespace {

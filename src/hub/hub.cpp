@@ -9,8 +9,8 @@
 #include "core/progress.h"
 #include "formats/repository_files.h"
 #include "hub/client.h"
-#include "hub/model_files.h"
-#include "hub/model_name.h"
+#include "hub/model/files.h"
+#include "hub/model/name.h"
 
 namespace lathe {
 namespace {

@@ -1,7 +1,7 @@
 #include "hub/datasets.h"
 
 #include "core/json.h"
-#include "hub/dataset_choice.h"
+#include "hub/dataset/choice.h"
 #include "hub/mock_hub.h"
 
 namespace lathe {

@@ -1,4 +1,4 @@
-#include "hub/dataset_files.h"
+#include "hub/dataset/files.h"
 
 #include <fnmatch.h>
 

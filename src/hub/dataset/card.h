@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "hub/dataset_files.h"
+#include "hub/dataset/files.h"
 
 namespace lathe {
 

@@ -1,4 +1,4 @@
-#include "hub/model_name.h"
+#include "hub/model/name.h"
 
 #include "core/ascii.h"
 #include "core/error.h"

@@ -1,4 +1,4 @@
-#include "hub/model_files.h"
+#include "hub/model/files.h"
 
 #include "formats/safetensors.h"
 

@@ -1,4 +1,4 @@
-#include "hub/dataset_card.h"
+#include "hub/dataset/card.h"
 
 #include <yaml-cpp/yaml.h>
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "hub/dataset_card.h"
+#include "hub/dataset/card.h"
 #include "hub/datasets.h"
 
 namespace lathe {
