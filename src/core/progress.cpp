@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <mutex>
+#include <vector>
 
 #include "core/interruption.h"
 #include "core/os/terminal.h"
@@ -17,6 +18,7 @@ namespace {
 constexpr double kBarInterval = 0.1;
 constexpr double kLineInterval = 5;
 constexpr int kBarWidth = 16;
+constexpr std::string_view kGap = "  ";
 
 std::mutex screen;
 bool bar_is_showing = false, is_quiet = false;
@@ -33,6 +35,52 @@ void print(std::string_view text, bool as_bar) {
 size_t terminal_width() {
   winsize size{};
   return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+// The fields of `detail` lie between double spaces, the most useful first. Where the line would pass
+// `columns`, it keeps two of them, then the time, the speed, the label, the bar and the other fields, each
+// whole.
+std::string fitted_line(const std::string& label, const std::string& bar, const std::string& time,
+                        std::string_view detail, size_t columns) {
+  enum Use : uint8_t { kLeading, kTime, kSpeed, kLabel, kBar, kOther };
+  struct Part {
+    std::string text;
+    Use use;
+    bool is_shown = false;
+  };
+  std::vector<Part> parts = {{label, kLabel}, {bar, kBar}, {time, kTime}};
+  for (size_t at = 0, index = 0; at < detail.size(); ++index) {
+    const std::string_view field = detail.substr(at, detail.find(kGap, at) - at);
+    parts.push_back({std::string(field), index < 2                     ? kLeading
+                                         : field.ends_with("tokens/s") ? kSpeed
+                                                                       : kOther});
+    at += field.size() + kGap.size();
+  }
+  const auto joined = [&] {
+    std::string line;
+    for (const Part& part : parts) {
+      if (!part.is_shown || part.text.empty()) continue;
+      if (!line.empty()) line += part.use == kBar ? " " : kGap;
+      line += part.text;
+    }
+    std::replace_if(
+        line.begin(), line.end(), [](char c) { return c == '\n' || c == '\t'; }, ' ');
+    return escape_controls(line);
+  };
+  for (const Use use : {kLeading, kTime, kSpeed, kLabel, kBar, kOther}) {
+    for (Part& part : parts) {
+      if (part.use != use) continue;
+      const bool is_alone = joined().empty();
+      part.is_shown = true;
+      const std::string line = joined();
+      const std::string_view fitting = cut_to_columns(line, columns);
+      if (fitting.size() == line.size()) continue;
+      if (is_alone) return std::string(fitting);
+      part.is_shown = false;
+      break;
+    }
+  }
+  return joined();
 }
 
 }  // namespace
@@ -86,18 +134,18 @@ void Progress::update(int64_t done, std::string_view detail, bool as_line) {
 
   std::string time;
   if (finished) {
-    time = fmt::format("  took {}", format_duration(now));
+    time = fmt::format("took {}", format_duration(now));
   } else if (total_ > 0 && done > first_) {
     const double ahead = static_cast<double>(total_ - done) / static_cast<double>(done - first_);
-    time = fmt::format("  {} left", format_duration(now * ahead));
+    time = fmt::format("{} left", format_duration(now * ahead));
   }
-  if (!terminal) return print(fmt::format("{}: {}{}", label_, detail, time), false);
+  if (!terminal)
+    return print(fmt::format("{}: {}{}{}", label_, detail, time.empty() ? "" : kGap, time), false);
 
   const int64_t filled = total_ > 0 ? std::clamp<int64_t>(kBarWidth * done / total_, 0, kBarWidth) : 0;
-  const std::string line =
-      fmt::format("{} [{:<{}}]{}  {}", label_, std::string(filled, '='), kBarWidth, time, detail);
-  // A line that wraps could not be erased.
-  print(escape_controls(line).substr(0, terminal_width() - 1), true);
+  const std::string bar = fmt::format("[{:<{}}]", std::string(filled, '='), kBarWidth);
+  // A line that wraps could not be erased. The width is read each time, as the window may have been resized.
+  print(fitted_line(label_, bar, time, detail, terminal_width() - 1), true);
 }
 
 }  // namespace lathe

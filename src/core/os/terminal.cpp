@@ -21,4 +21,14 @@ std::string escape_controls(std::string_view text) {
   return shown;
 }
 
+std::string_view cut_to_columns(std::string_view text, size_t columns) {
+  size_t used = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const auto byte = static_cast<uint8_t>(text[at]);
+    used += byte < 0x80 ? 1 : byte < 0xc0 ? 0 : 2;
+    if (used > columns) return text.substr(0, at);
+  }
+  return text;
+}
+
 }  // namespace lathe
