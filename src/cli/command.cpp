@@ -8,11 +8,34 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/os/terminal.h"
 #include "runtime/device_fields.h"
 
 namespace lathe::cli {
+namespace {
+
+// Every command accepts the shared flags, so that a script can pass the same ones to each. Its help and
+// completion leave out those that do nothing there.
+void unlist_unused_flags(Flags& flags) {
+  const auto unlist = [&](std::initializer_list<std::string_view> commands,
+                          std::initializer_list<std::string_view> names) {
+    if (!is_one_of(flags.command(), commands)) return;
+    for (Field& field : flags) {
+      if (is_one_of(field.name, names)) field.group.clear();
+    }
+  };
+  unlist({"tokenize", "corpus info", "corpus show", "corpus merge"},
+         {"--device", "--dtype", "--threads", "--deterministic", "--seed", "--trace"});
+  unlist({"corpus build"}, {"--device", "--dtype", "--deterministic", "--seed", "--trace", "--tokenizer-type",
+                            "--log-interval"});
+  unlist({"info", "explain"}, {"--seed", "--trace"});
+  unlist({"explain"}, {"--lora-alpha"});
+  unlist({"score", "export"}, {"--seed"});
+}
+
+}  // namespace
 
 bool Invocation::parse(const std::function<void()>& translate) {
   add_device_fields(flags, options_);
@@ -22,6 +45,7 @@ bool Invocation::parse(const std::function<void()>& translate) {
   if (options_.ranks)
     flags.add("--rank-timeout", timeout, {0.1, 1e7},
               "Under mpirun or srun, seconds until a silent rank counts as lost");
+  unlist_unused_flags(flags);
   if (!flags.parse(std::move(arguments_))) return false;
   if (options_.ranks) options_.ranks->set_timeout(timeout);
   if (options_.ranks && options_.ranks->rank() > 0 && !trace_file_.empty())

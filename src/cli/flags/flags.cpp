@@ -160,7 +160,7 @@ struct Flags::State {
 };
 
 Flags::Flags(const std::string& command, const std::string& summary, const std::string& example)
-    : state_(std::make_unique<State>(summary, "lathe " + command)) {
+    : command_(command), state_(std::make_unique<State>(summary, "lathe " + command)) {
   state_->app.allow_extras()->footer("Example:\n  " + example);
   state_->app.get_formatter()->column_width(36);
   add("--config", state_->config, "YAML file of settings named like the flags; flags win");

@@ -17,6 +17,9 @@ class Flags : public Fields {
   Flags(const std::string& command, const std::string& summary, const std::string& example);
   ~Flags();
 
+  // Such as "corpus build".
+  const std::string& command() const { return command_; }
+
   // False if help was asked for, and printed. Throws InputError.
   bool parse(std::vector<std::string> arguments);
   // After parse(), forward() and fall_back(): tells each field how it was given, and calls resolve().
@@ -36,6 +39,7 @@ class Flags : public Fields {
 
  private:
   struct State;
+  std::string command_;
   std::unique_ptr<State> state_;
 };
 
