@@ -22,7 +22,8 @@ std::vector<TokenId> ChatHistory::prompt_for(size_t first_turn, const std::strin
   return encode_chat(messages, text_);
 }
 
-void ChatHistory::respond(const std::string& message, const std::function<void(std::string_view)>& on_text) {
+bool ChatHistory::respond(const std::string& message, const std::function<void(std::string_view)>& on_text,
+                          const std::function<bool()>& should_stop) {
   if (find_invalid_utf8(message) || find_invalid_utf8(system_))
     fail_input("the message is not valid UTF-8. Check the terminal's encoding.");
   const int64_t most_prompt_tokens = context_ - std::min(sampling_.max_new_tokens, context_ / 4);
@@ -32,7 +33,7 @@ void ChatHistory::respond(const std::string& message, const std::function<void(s
     prompt = prompt_for(++first, message);
 
   std::string answer;
-  generator_.submit(
+  const RequestId request = generator_.submit(
       {std::move(prompt), answers_++, 1, sampling_, true, [&](const Sample&, std::string_view chunk) {
          answer += chunk;
          on_text(chunk);
@@ -40,9 +41,13 @@ void ChatHistory::respond(const std::string& message, const std::function<void(s
   if (first > 0)
     note(fmt::format("(the context is full: forgetting the oldest {})",
                      first == 1 ? "turn" : fmt::format("{} turns", first)));
-  generator_.run();
+  bool is_stopped = false;
+  while (!is_stopped && generator_.step()) is_stopped = should_stop();
+  if (is_stopped) generator_.cancel(request);
+  if (is_stopped && answer.empty()) return false;
   turns_.erase(turns_.begin(), turns_.begin() + static_cast<ptrdiff_t>(first));
   turns_.push_back({message, answer});
+  return !is_stopped;
 }
 
 }  // namespace lathe

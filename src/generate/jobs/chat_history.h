@@ -20,8 +20,9 @@ class ChatHistory {
         context_(context) {}
 
   // Streams the answer. The oldest turns are forgotten when the context runs short. If this throws, nothing
-  // changed.
-  void respond(const std::string& message, const std::function<void(std::string_view)>& on_text);
+  // changed. False if `should_stop` cut the answer short; what was streamed of it stays in the history.
+  bool respond(const std::string& message, const std::function<void(std::string_view)>& on_text,
+               const std::function<bool()>& should_stop);
   void reset() { turns_.clear(); }
 
  private:
