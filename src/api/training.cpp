@@ -3,6 +3,7 @@
 #include "api/options.h"
 #include "api/shared_session.h"
 #include "checkpoints/load.h"
+#include "checkpoints/result_files.h"
 #include "core/interruption.h"
 #include "models/styling.h"
 #include "train/checkpoint/checkpoint.h"
@@ -115,8 +116,9 @@ void Trainer::save(const std::filesystem::path& folder, bool overwrite) const {
   check_output({.out = folder, .overwrite = overwrite}, state_->options.method != Method::full);
   SharedSession& shared = *state_->shared;
   const SharedSession::Lock lock(shared);
-  make_folder(folder);
-  save_result(state_->options, shared.model, shared.session.store(), folder);
+  publish_result(result_files(folder, shared.model.adapter != AdapterKind::none), [&](const Path& staging) {
+    save_result(state_->options, shared.model, shared.session.store(), staging);
+  });
 }
 
 }  // namespace lathe::api

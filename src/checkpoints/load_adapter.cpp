@@ -3,6 +3,7 @@
 #include "adapters/adapter.h"
 #include "checkpoints/lit_llama/adapter.h"
 #include "checkpoints/load.h"
+#include "checkpoints/training_checkpoint.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "formats/torch/torch_file.h"
@@ -19,6 +20,8 @@ AdapterFiles read_adapter(const std::string& name) {
   if (is_lit_llama_adapter(name)) return read_lit_llama_adapter(name);
   const Path folder = resolve_adapter(name), config = folder / kAdapterConfigFile,
              weights = folder / kAdapterWeightFile, older_weights = folder / "adapter_model.bin";
+  if (!fs::exists(config) && is_training_checkpoint(folder))
+    return read_sharded_adapter(folder, read_adapter);
   if (!fs::exists(config))
     fail_input("{}: holds no {}. Name an adapter's folder; a whole model goes with --model.", name,
                kAdapterConfigFile);

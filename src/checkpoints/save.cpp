@@ -24,7 +24,7 @@ void check_result_folder(const Path& folder, bool adapter, bool may_replace) {
   refuse_any(adapter ? std::vector<Path>{"adapter_model.safetensors", "adapter_config.json"}
                      : std::vector<Path>{"model.safetensors", "config.json", "generation_config.json"},
              ", or pass --overwrite");
-  if (!adapter) refuse_any(Tokenizer::file_names(), ", or pass --overwrite");
+  refuse_any(Tokenizer::file_names(), ", or pass --overwrite");
 }
 
 }  // namespace lathe

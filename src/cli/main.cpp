@@ -2,6 +2,7 @@
 
 #include "cli/command.h"
 #include "core/error.h"
+#include "core/os/mappings.h"
 #include "core/os/terminal.h"
 #include "core/progress.h"
 #include "lathe/version.h"
@@ -88,6 +89,7 @@ std::span<const Command> commands() { return kCommands; }
 
 int main(int argc, char** argv) {
   using namespace lathe::cli;
+  lathe::report_file_signals();
   std::shared_ptr<lathe::Ranks> ranks;
   try {
     return dispatch({argv + 1, argv + argc}, ranks);

@@ -9,6 +9,7 @@
 #include <span>
 #include <utility>
 
+#include "core/error.h"
 #include "core/os/cgroup.h"
 #include "core/os/launcher.h"
 #include "core/progress.h"
@@ -48,6 +49,12 @@ void await(const std::atomic<int32_t>& value, double spin_seconds, Done done) {
   }
 }
 
+void join_workers(std::vector<std::thread>& workers, std::atomic<int32_t>& unclaimed) {
+  unclaimed = kStop;
+  unclaimed.notify_all();
+  for (std::thread& worker : workers) worker.join();
+}
+
 int cpus_in_mask(pid_t process) {
   cpu_set_t set;
   return sched_getaffinity(process, sizeof set, &set) == 0
@@ -83,14 +90,18 @@ ThreadPool::ThreadPool(int threads) {
   // With more threads than CPUs, a spinning thread takes the CPU from a working one.
   spin_seconds_ = threads <= std::min(cpus_in_mask(0), cpu_quota()) ? kSpinSeconds : 0;
   workers_.reserve(threads - 1);
-  for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+  try {
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+  } catch (const std::system_error& error) {
+    join_workers(workers_, unclaimed_);
+    fail(
+        "only {} of {} threads could start: {}. Lower --threads, or raise the limits on processes and "
+        "memory.",
+        size(), threads, error.code().message());
+  }
 }
 
-ThreadPool::~ThreadPool() {
-  unclaimed_ = kStop;
-  unclaimed_.notify_all();
-  for (std::thread& worker : workers_) worker.join();
-}
+ThreadPool::~ThreadPool() { join_workers(workers_, unclaimed_); }
 
 void ThreadPool::fetch_while_waiting(const void* first, int64_t bytes) {
   wanted = {static_cast<const char*>(first), static_cast<size_t>(bytes)};

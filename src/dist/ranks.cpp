@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/os/launcher.h"
+#include "core/progress.h"
 
 namespace lathe {
 
@@ -86,6 +87,12 @@ Ranks::Ranks(std::unique_ptr<Transport> transport) : transport_(std::move(transp
 Ranks::~Ranks() = default;
 
 std::shared_ptr<Ranks> Ranks::join() {
+  if (launched_ranks() == 1 && torchrun_processes() > 1) {
+    warn(fmt::format(
+        "RANK and WORLD_SIZE are set, as by torchrun, but Lathe does not use them, so this process "
+        "works alone. To share the work, start it as: mpirun -np {} lathe ...",
+        torchrun_processes()));
+  }
   return std::make_shared<Ranks>(launched_ranks() > 1 ? open_mpi() : nullptr);
 }
 

@@ -8,8 +8,10 @@
 #include "checkpoints/gguf/gguf_export.h"
 #include "checkpoints/load.h"
 #include "checkpoints/program/program_file.h"
+#include "checkpoints/result_files.h"
 #include "core/error.h"
 #include "core/progress.h"
+#include "core/random.h"
 #include "quant/fp8.h"
 #include "text/utf8.h"
 
@@ -26,6 +28,15 @@ void check_result_file(const Path& file, bool overwrite) {
     fail_input("{}: exists already. Choose another --out, or pass --overwrite.", file.string());
 }
 
+FileGroup exported_files(const ExportOptions& options) {
+  if (options.format == ExportFormat::hf) return result_files(options.out, /*adapter=*/false);
+  // Other exports may be going to the same folder.
+  const Path name = options.out.filename();
+  FileGroup files{options.out.parent_path(), fmt::format("export-{:016x}", hash_text(name.string())), {name}};
+  if (options.format == ExportFormat::gguf) files.names.push_back(modelfile_beside(name));
+  return files;
+}
+
 void check_options(const ExportOptions& options) {
   if (options.dtype && is_fp8(*options.dtype))
     fail_input("weights cannot be exported in fp8. Use --dtype f32, bf16 or fp16.");
@@ -36,11 +47,11 @@ void check_options(const ExportOptions& options) {
         "--quantize needs --format gguf or --calibration. For plain rounding in Lathe, export without it, "
         "and pass it to the command that loads the model.");
   }
+  const bool may_replace = options.overwrite || is_half_published(exported_files(options));
   if (options.format == ExportFormat::hf)
-    return check_result_folder(options.out, /*adapter=*/false, options.overwrite);
-  check_result_file(options.out, options.overwrite);
-  if (options.format == ExportFormat::gguf)
-    check_result_file(modelfile_beside(options.out), options.overwrite);
+    return check_result_folder(options.out, /*adapter=*/false, may_replace);
+  check_result_file(options.out, may_replace);
+  if (options.format == ExportFormat::gguf) check_result_file(modelfile_beside(options.out), may_replace);
 }
 
 // The model without its adapter's layers, but with its prompt style.
@@ -62,9 +73,10 @@ void write_gguf(const Model& model, const ExportOptions& options, DType dtype, P
   file.add_file_type(options.source.quantize.value_or(dtype));
   add_tokenizer(file, model);
   const std::string modelfile = modelfile_for(model, options.out);
-  if (options.out.has_parent_path()) make_folder(options.out.parent_path());
-  file.write(options.out);
-  write_file(modelfile_beside(options.out), modelfile);
+  publish_result(exported_files(options), [&](const Path& folder) {
+    file.write(folder / options.out.filename());
+    write_file(modelfile_beside(folder / options.out.filename()), modelfile);
+  });
 }
 
 }  // namespace
@@ -103,13 +115,12 @@ void export_model(const ExportOptions& options, DeviceContext& device) {
   // Tensors of one type are written in the order of the parameters, which calibration needs.
   std::vector<TensorToWrite> tensors =
       tensors_to_write(parameters, false, calibrates ? dtype : options.dtype, read);
-  if (options.format == ExportFormat::program) {
-    if (options.out.has_parent_path()) make_folder(options.out.parent_path());
-    return write_program_file(base, std::move(tensors), options.out);
-  }
-  make_folder(options.out);
-  write_safetensors(options.out / "model.safetensors", tensors);
-  save_beside_weights(base, dtype, options.out);
+  publish_result(exported_files(options), [&](const Path& folder) {
+    if (options.format == ExportFormat::program)
+      return write_program_file(base, std::move(tensors), folder / options.out.filename());
+    write_safetensors(folder / "model.safetensors", tensors);
+    save_beside_weights(base, dtype, folder);
+  });
 }
 
 }  // namespace lathe

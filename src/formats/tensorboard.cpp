@@ -4,7 +4,6 @@
 
 #include <array>
 
-#include "core/error.h"
 #include "core/little_endian.h"
 
 namespace lathe {
@@ -33,8 +32,7 @@ std::string with_checksum(const std::string& bytes) {
 
 }  // namespace
 
-EventFile::EventFile(Path path, double time) : path_(std::move(path)), file_(path_, std::ios::binary) {
-  if (!file_) fail_input("{}: cannot write there. Choose another folder for TensorBoard.", path_.string());
+EventFile::EventFile(Path path, double time) : file_(std::move(path), /*keeps_contents=*/false) {
   add_event(0, time, kFileVersion, "brain.Event:2");
   std::string session;
   protozero::pbf_writer(session).add_enum(kSessionStatus, kSessionStart);
@@ -52,17 +50,13 @@ void EventFile::add(int64_t step, double time, const std::vector<std::pair<std::
   add_event(step, time, kSummary, summary);
 }
 
-void EventFile::flush() {
-  if (!file_.flush()) fail("{}: cannot write. Is the disk full?", path_.string());
-}
-
 void EventFile::add_event(int64_t step, double time, int field, const std::string& content) {
   std::string event;
   protozero::pbf_writer writer(event);
   writer.add_double(kWallTime, time);
   writer.add_int64(kStep, step);
   writer.add_bytes(field, content);
-  file_ << with_checksum(bytes_of<uint64_t>(event.size())) << with_checksum(event);
+  file_.add(with_checksum(bytes_of<uint64_t>(event.size())) + with_checksum(event));
 }
 
 }  // namespace lathe

@@ -1,12 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <fstream>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "core/os/files.h"
+#include "core/os/append_file.h"
 
 namespace lathe {
 
@@ -17,14 +16,13 @@ class EventFile {
   EventFile(Path path, double time);
 
   void add(int64_t step, double time, const std::vector<std::pair<std::string, float>>& scalars);
-  void flush();
+  void flush() { file_.flush(); }
 
  private:
   // `content` goes into the Event message's field with that number.
   void add_event(int64_t step, double time, int field, const std::string& content);
 
-  Path path_;
-  std::ofstream file_;
+  AppendFile file_;
 };
 
 }  // namespace lathe

@@ -169,17 +169,22 @@ void add_run_fields(Fields& f, RunOptions& run, const std::string& default_rate)
   add_train_fields(f, run.train, default_rate);
 
   f.group("Run");
+  f.add("--patience", run.patience, {}, "End after this many validations without a better one (default: off)")
+      .resume(Resume::ranks_agree);
   f.add("--log-every", run.log_every, {}, "Steps between lines of the log (default: by the clock)");
   f.add("--tensorboard-dir", run.tensorboard, "Folder for TensorBoard events (default: OUT)");
 
   CheckpointOptions& c = run.checkpoints;
   f.group("Checkpoints (the same command again resumes)");
-  f.add("--save-every", c.every, {}, "Steps between checkpoints (default: only when stopped)")
+  f.add("--save-every", c.every, {}, "Steps between checkpoints (default: by the clock)")
+      .resume(Resume::ranks_agree);
+  f.add("--save-minutes", c.minutes, {},
+        "Minutes between checkpoints; 0 is off (default: 10, more if saving is slow)")
       .resume(Resume::ranks_agree);
   f.add("--keep", c.keep, kPositive, "Checkpoints to keep");
   f.add("--stop-after", run.stop_after, {}, "Save and exit 75 at the next multiple of this many steps");
   f.add("--stop-minutes", run.stop_minutes, {}, "Or stop after this many minutes");
-  f.add("--resume-from", c.load, "Another run's folder, to resume from if --out holds no checkpoint");
+  f.add("--resume-from", c.load, "Another run's folder or a checkpoint, to resume from if --out holds none");
   f.add("--allow-changes", c.allow_changes, "Resume with another schedule or other optimizer settings");
 }
 

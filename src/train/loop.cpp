@@ -19,10 +19,17 @@ bool run_steps(Trainer& trainer, const BatchSource& source, int64_t first, int64
     if (source.on_policy) fetch(step);
     StepReport report{step, callbacks.learning_rate(step), next.counts};
     if (!trainer.launch(std::exchange(next, {}), report.learning_rate, callbacks.stop)) return false;
-    if (!source.on_policy) fetch(step + 1);
+    // If the next batch cannot be read, this step still ends, so that it can be saved.
+    std::exception_ptr failure;
+    try {
+      if (!source.on_policy) fetch(step + 1);
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
     report.result = trainer.finish();
     report.seconds = clock.seconds();
     if (callbacks.after_step) callbacks.after_step(report);
+    if (failure) std::rethrow_exception(failure);
   }
   return true;
 }

@@ -1,10 +1,12 @@
 #include "train/run.h"
 
-#include <ctime>
+#include <cmath>
 
+#include "checkpoints/result_files.h"
 #include "checkpoints/save.h"
 #include "core/error.h"
 #include "core/os/folders.h"
+#include "train/checkpoint/room.h"
 #include "train/training_run.h"
 
 namespace lathe {
@@ -30,7 +32,7 @@ void check_for_new_result(const Path& out, bool may_replace) {
   std::error_code ignored;
   const bool has_adapter = fs::exists(out / "adapter_model.safetensors", ignored);
   if (has_adapter || fs::exists(out / "model.safetensors", ignored))
-    check_result_folder(out, has_adapter, may_replace);
+    check_result_folder(out, has_adapter, may_replace || is_half_published(result_files(out, has_adapter)));
 }
 
 // A resumed run makes the choices that it made before, if they still fit, so that it rounds as before.
@@ -54,6 +56,28 @@ TrainPlan plan_for(const ResumePoint& resume, const Model& model, const DeviceCo
   return plan.fits() ? std::move(plan) : plan_with(options);
 }
 
+// Twenty times in a run, and at least once an epoch.
+int64_t usual_validation_interval(const Schedule& schedule) {
+  const double steps = static_cast<double>(schedule.steps());
+  return std::max<int64_t>(std::llround(steps / std::max(20.0, schedule.epochs())), 1);
+}
+
+void check_validation(const RunOptions& options, const TrainingData& data, bool adapter) {
+  if (data.validation.empty() && (options.train.validate_every > 0 || options.patience > 0)) {
+    fail_input("{} needs something to validate on. Add --val-data or --val-split.",
+               options.train.validate_every > 0 ? "--val-every" : "--patience");
+  }
+  if (!data.validation.empty() && !options.dry_run && !has_best_step(options.out))
+    check_result_folder(best_folder(options.out), adapter, options.overwrite);
+}
+
+// The run would replace or remove such a folder, and could then not resume.
+void check_start(const Path& start, const Path& out) {
+  if (!out.empty() && (is_within(start, best_folder(out)) || is_within(start, out / "checkpoints")))
+    fail_input("{}: belongs to the run in --out, which this one would replace. Choose another --out.",
+               start.string());
+}
+
 BatchSource dataset_source(const TrainingData& data, const Schedule& schedule) {
   return {[&](int64_t step) {
     const std::vector<SampleIndex> samples = schedule.examples_of(step);
@@ -67,20 +91,21 @@ BatchSource dataset_source(const TrainingData& data, const Schedule& schedule) {
 void check_output(const RunOptions& options, bool adapter) {
   if (options.dry_run) return;
   if (options.out.empty()) fail_input("name a folder for the result with --out.");
-  check_result_folder(options.out, adapter, options.overwrite || has_checkpoint(options.out));
+  check_result_folder(options.out, adapter,
+                      options.overwrite || has_checkpoint(options.out) ||
+                          is_half_published(result_files(options.out, adapter)));
 }
 
-int64_t start_time(const RunOptions&, Ranks& ranks) {
-  return static_cast<int64_t>(ranks.min(static_cast<double>(std::time(nullptr))));
-}
-
-RunResult train(DeviceContext& device, const Model& model, const TrainingData& data,
-                const RunOptions& options, const std::string& data_summary, const SaveResult& save,
-                const Settings& method) {
+RunResult train(DeviceContext& device, const Model& model, const TrainingData& data, const RunOptions& given,
+                const std::string& data_summary, const SaveResult& save, const Settings& method) {
   Ranks& ranks = *device.ranks;
-  const Schedule schedule(options.train, data.size);
-  if (data.validation.empty() && options.train.validate_every > 0)
-    fail_input("--val-every needs something to validate on. Add --val-data or --val-split.");
+  const Schedule schedule(given.train, data.size);
+  const bool adapter = model.adapter != AdapterKind::none;
+  check_validation(given, data, adapter);
+  for (const Path& start : {Path(model.name), given.first_adapter}) check_start(start, given.out);
+  RunOptions options = given;
+  if (options.patience > 0 && options.train.validate_every == 0)
+    options.train.validate_every = usual_validation_interval(schedule);
   Settings settings = settings_of(model, data, options);
   settings.insert(settings.end(), method.begin(), method.end());
   require_agreement(settings, data, device);
@@ -94,12 +119,11 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
   };
   std::error_code ignored;
   const bool found_folder = fs::exists(options.out, ignored);
-  ResumePoint resume;
   if (!options.dry_run) {
     if (found_folder) take_lock();
     check_for_new_result(options.out, options.overwrite || has_checkpoint(options.out));
-    resume = find_resume_point(options, settings, model.graph(), ranks);
   }
+  const ResumePoint resume = find_resume_point(options, settings, model.graph(), schedule.steps(), ranks);
   TrainPlan plan = plan_for(resume, model, device, data, options.train);
   const std::string summary = data_summary + describe(device, model, schedule, plan, options.train);
   require_fit(plan, device);
@@ -109,15 +133,25 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
   make_folder(options.out);
   take_lock();
   if (!found_folder) check_for_new_result(options.out, options.overwrite);
+  if (ranks.rank() == 0) {
+    remove_unfinished_files(options.out);
+    for (const Path& folder : {options.out, best_folder(options.out)}) {
+      if (const FileGroup files = result_files(folder, adapter); !is_half_published(files))
+        finish_publishing(files);
+    }
+    check_room(options, model.parameter_count(true), adapter, !data.validation.empty(), ranks.size());
+  }
   ranks.barrier();
-  if (ranks.rank() == 0) remove_unfinished_files(options.out);
-  if (!resume.is_own) remove_checkpoints(options.out);
+  if (!resume.is_own) clear_earlier_run(options.out, ranks);
+  if (resume.goes_back) set_later_steps_aside(options.out, resume.checkpoint->state.step, ranks);
   Session session = model.make_session(device, options.train.seed, plan.program.options.sharding.stage);
   const BatchSource source = dataset_source(data, schedule);
-  const bool replaces_base = ranks.any(is_same_folder(model.name, options.out));
-  TrainingRun run({session, source, data, schedule, options, settings, replaces_base}, std::move(plan));
+  const bool replaces_base = ranks.any(is_same_folder(model.name, options.out) ||
+                                       is_same_folder(options.first_adapter, options.out));
+  TrainingRun run({model, session, source, data, schedule, options, settings, save, replaces_base},
+                  std::move(plan));
   try {
-    return run.run(resume, save);
+    return run.run(resume);
   } catch (const std::exception& error) {
     // Messages on their way to or from other ranks use the session's memory, so they have to end first.
     ranks.announce_failure(error.what(), dynamic_cast<const InputError*>(&error) != nullptr);

@@ -23,6 +23,8 @@ struct CheckpointOptions {
   bool weights_only = false;  // take only the weights from `load`, and start at step 0
   bool fresh_optimizer = false;  // take its weights and its step, but not its moments
   bool allow_changes = false;    // resume although the schedule's or the optimizer's settings differ
+
+  bool are_asked_for() const { return every > 0 || minutes.value_or(0) > 0; }
 };
 
 struct RunOptions {

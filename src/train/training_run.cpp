@@ -10,8 +10,17 @@ namespace lathe {
 namespace {
 
 constexpr int64_t kMaxSkippedInARow = 5;
+constexpr double kWeightOfNewLoss = 0.25;
 
 bool is_due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
+
+Checkpoint blank_checkpoint(const PlanChoices& plan, const TrainingRun::Parts& parts) {
+  Checkpoint blank;
+  blank.plan = plan;
+  blank.settings = parts.settings;
+  blank.started = parts.options.started;
+  return blank;
+}
 
 }  // namespace
 
@@ -21,11 +30,34 @@ TrainingRun::TrainingRun(const Parts& parts, TrainPlan plan)
       store_(parts.session.store()),
       ranks_(*device_.ranks),
       flops_(flops_of(plan.program.graph)),
+      compiled_with_(plan.program.options),
       choices_{plan.program.options.capacity.tokens, plan.program.options.recompute,
                plan.program.options.sharding.stage, std::string(name_of(device_.compute_dtype))},
-      trainer_(parts.session, std::move(plan), parts.options.train) {}
+      trainer_(parts.session, std::move(plan), parts.options.train),
+      saver_(parts.model, store_, trainer_.optimizer(), ranks_, parts.options, parts.save,
+             blank_checkpoint(choices_, parts)),
+      best_(parts.options.out, parts.data, parts.model.adapter != AdapterKind::none, ranks_) {}
 
-RunResult TrainingRun::run(const ResumePoint& resume, const SaveResult& save) {
+RunResult TrainingRun::run(const ResumePoint& resume) {
+  restore(resume);
+  try {
+    const bool has_trained = advance();
+    result_.stopped_early = !has_trained || (state_.diverging == 0 && (!validate() || !test()));
+  } catch (const std::exception&) {
+    // Other ranks may not have failed, and cannot be asked to save.
+    if (ranks_.size() == 1 && !is_within_step_ && state_.step > result_.first_step && state_.diverging == 0 &&
+        saver_.save_checkpoint(state_, /*is_ending=*/true).empty())
+      note(fmt::format("saved a checkpoint after step {}", state_.step));
+    throw;
+  }
+  result_.steps = state_.step;
+  result_.loss = state_.loss;
+  result_.best = best_.best();
+  result_.stopped_early ? end_stopped() : end_finished();
+  return result_;
+}
+
+void TrainingRun::restore(const ResumePoint& resume) {
   state_.loss = NAN;
   if (resume.checkpoint) {
     load_shards(*resume.checkpoint, store_, resume.loads_optimizer ? &trainer_.optimizer() : nullptr, ranks_);
@@ -34,66 +66,59 @@ RunResult TrainingRun::run(const ResumePoint& resume, const SaveResult& save) {
                                    resume.checkpoint->plan.dtype == choices_.dtype);
     state_ = resume.checkpoint->state;
     note(fmt::format("resuming after step {} from {}", state_.step, resume.checkpoint->folder.string()));
-    if (resume.is_own) saved_step_ = state_.step;
+    if (resume.is_own) saver_.saved_step = state_.step;
   }
-  first_step_ = state_.step;
+  result_.first_step = state_.step;
+  if (!best_.first() || state_.step >= p_.schedule.steps() || is_out_of_patience()) state_.validated = false;
   if (ranks_.rank() == 0) {
     log_.emplace(p_.options.out, p_.options.tensorboard,
                  resume.is_own ? LogPosition{state_.step, state_.validated} : LogPosition{});
   }
-
-  // A run that keeps checkpoints ends with one, so that repeating the command does not train again.
-  const bool finished = advance();
-  if (!finished || ((saved_step_ || p_.options.checkpoints.every > 0) && state_.diverging == 0)) checkpoint();
-  // A stopped run saves its weights too, unless they are untrained or would replace the base that resuming
-  // needs.
-  if (finished || (state_.step > 0 && !p_.replaces_base))
-    store_.on_first_rank([&] { save(store_, p_.options.out); });
-  if (finished && state_.diverging > 0) {
-    fail(
-        "the last step was not finite. The weights from before it are saved, but may have diverged: check "
-        "metrics.jsonl.");
-  }
-  result_.validation_loss.reset();
-  result_.stopped_early = !finished ||
-                          !score(p_.data.validation, "val_loss", "validation", result_.validation_loss) ||
-                          !score(p_.data.test, "test_loss", "test", result_.test_loss);
-  if (result_.stopped_early) checkpoint();
-  if (log_) log_->draw_curve();
-  if (log_ && !result_.stopped_early && saved_step_ == state_.step)
-    mark_end_of_run(p_.options.out, state_.step);
-  result_.steps = state_.step;
-  result_.loss = state_.loss;
-  return result_;
 }
 
 bool TrainingRun::advance() {
   if (state_.step >= p_.schedule.steps()) return true;
   Progress progress("train", p_.schedule.steps(), state_.step);
   return run_steps(
-      trainer_, p_.source, state_.step + 1, p_.schedule.steps(),
-      {.learning_rate = [&](int64_t step) { return p_.schedule.learning_rate(step, state_.skipped); },
-       .before_step = [&](int64_t) { return before_step(); },
-       .stop = [&] { return stop_between_micro_batches(); },
-       .after_step = [&](const StepReport& report) { after_step(report, progress); }});
+             trainer_, p_.source, state_.step + 1, p_.schedule.steps(),
+             {.learning_rate = [&](int64_t step) { return p_.schedule.learning_rate(step, state_.skipped); },
+              .before_step = [&](int64_t) { return before_step(); },
+              .stop = [&] { return stop_between_micro_batches(); },
+              .after_step = [&](const StepReport& report) { after_step(report, progress); }}) ||
+         result_.out_of_patience;
 }
 
 bool TrainingRun::before_step() {
   const RunOptions& options = p_.options;
   if (is_validation_due()) {
-    if (!score(p_.data.validation, "val_loss", "validation", result_.validation_loss)) return false;
-    state_.validated = true;
+    if (!validate()) return false;
+    result_.out_of_patience = is_out_of_patience();
+    if (result_.out_of_patience) return false;
   }
-  const bool has_moved = state_.step > first_step_;
-  // A diverging run must not push the checkpoints from before it out.
-  if (has_moved && is_due(state_.step, options.checkpoints.every) && state_.diverging == 0) checkpoint();
+  const bool has_moved = state_.step > result_.first_step;
   const bool is_time = is_due(state_.step, options.stop_after) ||
                        (options.stop_minutes > 0 && clock_.seconds() > 60 * options.stop_minutes);
-  return !ranks_.any(wants_to_stop() || (has_moved && is_time));
+  // One vote settles both, as the ranks' clocks differ.
+  constexpr double kGoOn = 0, kSave = 1, kStop = 2;
+  const double vote = ranks_.max(wants_to_stop() || (has_moved && is_time) ? kStop
+                                 : saver_.is_due()                         ? kSave
+                                                                           : kGoOn);
+  if (vote == kStop) return false;
+  // A diverging run must not push the checkpoints from before it out.
+  if (has_moved && state_.diverging == 0 && (vote == kSave || is_due(state_.step, options.checkpoints.every)))
+    checkpoint_and_go_on();
+  is_within_step_ = true;
+  return true;
 }
 
 bool TrainingRun::is_validation_due() const {
-  return !state_.validated && (state_.step == 0 || is_due(state_.step, p_.options.train.validate_every));
+  return !p_.data.validation.empty() && !state_.validated &&
+         (!best_.first() || state_.step == 0 || is_due(state_.step, p_.options.train.validate_every));
+}
+
+bool TrainingRun::is_out_of_patience() const {
+  const int64_t every = p_.options.train.validate_every, patience = p_.options.patience;
+  return patience > 0 && best_.best() && state_.step / every - best_.best()->step / every >= patience;
 }
 
 bool TrainingRun::wants_to_stop() const { return p_.options.should_stop && p_.options.should_stop(); }
@@ -114,8 +139,16 @@ void TrainingRun::after_step(const StepReport& report, Progress& progress) {
                        flops_.per_squared_length * report.counts.squared_lengths;
   const double seconds = report.seconds, speed = static_cast<double>(tokens) / seconds;
   const double flops_on_each = flops / seconds / ranks_.size();
-  state_ = {step, p_.schedule.first_sample(step + 1), state_.skipped + !std::isfinite(done.gradient_norm),
-            state_.diverging, done.loss};
+  is_within_step_ = false;
+  state_.step = step;
+  state_.samples = p_.schedule.first_sample(step + 1);
+  state_.skipped += !std::isfinite(done.gradient_norm);
+  state_.loss = done.loss;
+  state_.validated = false;
+  if (std::isfinite(done.loss)) {
+    state_.first_loss = state_.first_loss.value_or(done.loss);
+    state_.recent_loss = std::lerp(state_.recent_loss.value_or(done.loss), done.loss, kWeightOfNewLoss);
+  }
 
   Json row{{"step", step},
            {"loss", done.loss},
@@ -153,28 +186,54 @@ void TrainingRun::check_divergence(const StepResult& done) {
   warn(fmt::format("step {} was skipped: its loss is {} and its gradient norm {}", state_.step, done.loss,
                    done.gradient_norm));
   if (state_.diverging < kMaxSkippedInARow) return;
-  if (log_) log_->draw_curve();
+  draw_curve();
   fail("training diverged at step {}, and no weights were saved. Lower --lr, or try --dtype f32.",
        state_.step - state_.diverging + 1);
 }
 
-bool TrainingRun::score(const std::vector<Example>& examples, const char* key, const char* title,
-                        std::optional<double>& loss) {
-  if (examples.empty()) return true;
-  loss = trainer_.evaluate(examples, [&] { return stop_between_micro_batches(); });
+bool TrainingRun::validate() {
+  if (p_.data.validation.empty() || (latest_ && latest_->step == state_.step)) return true;
+  const StopSignal stop = [&] { return stop_between_micro_batches(); };
+  const std::optional<double> loss = trainer_.evaluate(p_.data.validation, stop);
   if (!loss) return false;
-  if (log_) log_->write({{"step", state_.step}, {key, *loss}});
-  note(fmt::format("step {}: {} loss {:.4f}", state_.step, title, *loss));
+  Validation found{state_.step, *loss};
+  Json row{{"step", found.step}, {"val_loss", found.loss}};
+  std::string line = fmt::format("step {}: validation loss {:.4f}", found.step, found.loss);
+  if (const std::optional<ValidationMetric>& metric = p_.data.metric) {
+    found.metric = std::isfinite(*loss) ? metric->score(p_.session, compiled_with_, stop) : NAN;
+    if (!found.metric) return false;
+    row["val_" + metric->name] = *found.metric;
+    line += fmt::format(", {} {:.4f}", metric->name, *found.metric);
+  }
+  if (log_) log_->write(row);
+  note(line);
+  latest_ = found;
+  state_.validated = true;
+  if (best_.best() && !best_.is_better(found, *best_.best())) return true;
+  const std::string fault = saver_.save_best(best_, found);
+  if (!fault.empty()) warn(fault + " The run goes on.");
+  best_.record(found, /*is_written=*/fault.empty());
   return true;
 }
 
-void TrainingRun::checkpoint() {
-  if (saved_step_ == state_.step) return;
-  save_checkpoint(p_.options.out, {.state = state_, .plan = choices_, .settings = p_.settings}, store_,
-                  trainer_.optimizer(), ranks_, p_.options.checkpoints.keep);
-  saved_step_ = state_.step;
+bool TrainingRun::test() {
+  if (p_.data.test.empty()) return true;
+  result_.test_loss = trainer_.evaluate(p_.data.test, [&] { return stop_between_micro_batches(); });
+  if (!result_.test_loss) return false;
+  if (log_) log_->write({{"step", state_.step}, {"test_loss", *result_.test_loss}});
+  note(fmt::format("step {}: test loss {:.4f}", state_.step, *result_.test_loss));
+  return true;
+}
+
+void TrainingRun::checkpoint_and_go_on() {
+  if (const std::string fault = saver_.save_checkpoint(state_, /*is_ending=*/false); !fault.empty())
+    return warn(fault + " The run goes on, and will try again.");
   // Not when a signal's grace time is running.
-  if (log_ && !wants_to_stop()) log_->draw_curve();
+  if (!wants_to_stop()) draw_curve();
+}
+
+void TrainingRun::draw_curve() {
+  if (log_) log_->draw_curve(best_.best() ? std::optional(best_.best()->step) : std::nullopt);
 }
 
 }  // namespace lathe

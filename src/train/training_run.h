@@ -5,6 +5,7 @@
 #include "core/progress.h"
 #include "graph/flops.h"
 #include "train/checkpoint/resume.h"
+#include "train/checkpoint/run_saver.h"
 #include "train/log/run_log.h"
 #include "train/loop.h"
 
@@ -15,47 +16,60 @@ namespace lathe {
 class TrainingRun {
  public:
   struct Parts {
+    const Model& model;
     Session& session;
     const BatchSource& source;
     const TrainingData& data;
     const Schedule& schedule;
     const RunOptions& options;
     const Settings& settings;
-    bool replaces_base;  // --out is the folder of the model that the run starts from
+    const SaveResult& save;
+    bool replaces_base;  // --out is the folder of the model or adapter that the run starts from
   };
 
   TrainingRun(const Parts& parts, TrainPlan plan);
 
-  // `save` writes the result, on the first rank.
-  RunResult run(const ResumePoint& resume, const SaveResult& save);
+  RunResult run(const ResumePoint& resume);
 
  private:
+  void restore(const ResumePoint& resume);
+
   // Each of these returns false if the run was told to stop.
   bool advance();
   bool before_step();
-  bool score(const std::vector<Example>& examples, const char* key, const char* title,
-             std::optional<double>& loss);
+  bool validate();
+  bool test();
 
   void after_step(const StepReport& report, Progress& progress);
   bool is_validation_due() const;
+  bool is_out_of_patience() const;
   bool wants_to_stop() const;
   bool stop_between_micro_batches();
-  void checkpoint();
   void check_divergence(const StepResult& done);
+  void checkpoint_and_go_on();
+  void draw_curve();
+
+  // In end_of_run.cpp.
+  void end_stopped();
+  void end_finished();
+  void judge();
 
   Parts p_;
   const DeviceContext& device_;
   ParameterStore& store_;
   Ranks& ranks_;
   const Flops flops_;
+  const CompileOptions compiled_with_;
   const PlanChoices choices_;
   Trainer trainer_;
+  RunSaver saver_;
+  BestStep best_;
   std::optional<RunLog> log_;  // on the first rank
   const Stopwatch clock_;
   RunState state_;
   RunResult result_;
-  int64_t first_step_ = 0;
-  std::optional<int64_t> saved_step_;
+  std::optional<Validation> latest_;
+  bool is_within_step_ = false;  // so that the weights may be half updated
   std::optional<Ticket> vote_;
   bool voted_to_stop_ = false;
 };

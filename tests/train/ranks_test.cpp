@@ -159,12 +159,13 @@ class Resuming : public testing::Test {
           .at = [](const SampleIndex& index) { return fully_trained(random_ids(12, index.example)); },
           .longest = 11,
           .validation = validation};
-      const RunResult mine = train(device, model, data, own, "", [&](const ParameterStore& store) {
-        weights.clear();
-        for (int32_t i = 0; i < std::ssize(store.parameters()); ++i) {
-          for (const float weight : store.read(i)) weights.push_back(weight);
-        }
-      });
+      const RunResult mine =
+          train(device, model, data, own, "", [&](const ParameterStore& store, const Path&) {
+            weights.clear();
+            for (int32_t i = 0; i < std::ssize(store.parameters()); ++i) {
+              for (const float weight : store.read(i)) weights.push_back(weight);
+            }
+          });
       if (ranks->rank() == 0) result = mine;
     });
     return result;
@@ -216,7 +217,7 @@ TEST_F(Resuming, StoppingAtEveryStepChangesNoBit) {
     EXPECT_TRUE(weights == expected);
     EXPECT_EQ(log_in(options.out), log_in(folder / "unbroken"));
     EXPECT_FALSE(std::filesystem::exists(step_folder(13)));
-    remove_checkpoints(options.out);
+    for (const int64_t step : steps_in(options.out)) remove_step(options.out, step);
   }
 }
 
@@ -251,7 +252,7 @@ TEST_F(Resuming, AStopInsideAStepOrAValidationLosesNothing) {
     EXPECT_GT(stops, 6);
     EXPECT_TRUE(weights == expected);
     options.should_stop = {};
-    remove_checkpoints(options.out);
+    for (const int64_t step : steps_in(options.out)) remove_step(options.out, step);
   }
 }
 

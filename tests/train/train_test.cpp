@@ -107,9 +107,10 @@ class Runs : public testing::Test {
   Runs() {
     save_with_random_weights(tiny_model("llama"), device, 1, folder / "base");
     options.model = folder / "base";
-    options.data = {folder.write("rows.jsonl",
-                                 "{\"prompt\": \"hi\", \"completion\": \"yo\"}\n{\"prompt\": \"count\", "
-                                 "\"completion\": \"1 2 3 4\"}\n")};
+    options.sources.data = {
+        folder.write("rows.jsonl",
+                     "{\"prompt\": \"hi\", \"completion\": \"yo\"}\n{\"prompt\": \"count\", "
+                     "\"completion\": \"1 2 3 4\"}\n")};
     options.run = {{.batch = 2, .steps = 3, .learning_rate = 0.02}, folder / "out"};
   }
 
@@ -156,7 +157,7 @@ TEST_F(Runs, TheSameCommandGivesTheSameBitsAndDoesNotOverwriteUnasked) {
   const std::string first = read_file(folder / "out/adapter_model.safetensors");
   EXPECT_THAT([&] { finetune(device, options); }, refuses_with("--overwrite"));
   options.run.overwrite = true;
-  options.validation_data = options.data;
+  options.sources.validation = options.sources.data;
   options.run.train.validate_every = 1;
   finetune(device, options);
   EXPECT_TRUE(read_file(folder / "out/adapter_model.safetensors") == first);

@@ -1,5 +1,6 @@
 #include "checkpoints/hf/hf.h"
 
+#include "checkpoints/training_checkpoint.h"
 #include "core/error.h"
 #include "core/json.h"
 
@@ -9,8 +10,8 @@ namespace fs = std::filesystem;
 
 Model load_hf_model(const std::string& name, ModelFiles needed) {
   // The config is checked before gigabytes of weights are fetched for it.
-  const Path folder =
-      resolve_model(name, ModelFiles::config, needed == ModelFiles::config ? needed : ModelFiles::weights);
+  const Path folder = folder_of_configs(
+      resolve_model(name, ModelFiles::config, needed == ModelFiles::config ? needed : ModelFiles::weights));
   if (!fs::is_directory(folder))
     fail_input(
         "{}: is a file. Name the folder that holds config.json and the weights, a .pth or an exported "
@@ -48,7 +49,9 @@ Model load_hf_model(const std::string& name, ModelFiles needed) {
 void load_weights(Model& model) {
   if (!model.tensors.empty()) return;  // a model in a file came whole
   const Path folder = resolve_model(model.pinned_name, ModelFiles::weights);
-  model.tensors = rename_for(model.architecture, read_model_weights(folder).tensors);
+  model.tensors = is_training_checkpoint(folder)
+                      ? read_checkpoint_weights(folder, model.graph().parameters)
+                      : rename_for(model.architecture, read_model_weights(folder).tensors);
   match_tensors(model.graph().parameters, model.tensors, folder.string(),
                 "Check that config.json belongs to these weights.");
 }
@@ -58,7 +61,7 @@ TextFormat load_text_format(const std::string& name) {
   if (name == "bytes") {
     format.tokenizer = Tokenizer::bytes();
   } else {
-    const Path path = resolve_model(name, ModelFiles::tokenizer);
+    const Path path = folder_of_configs(resolve_model(name, ModelFiles::tokenizer));
     format.tokenizer = Tokenizer::load(path);
     if (fs::is_directory(path)) format.chat = ChatTemplate::load(path);
   }

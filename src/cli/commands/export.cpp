@@ -16,7 +16,7 @@ int export_weights(Invocation& call) {
   flags.choice(
       "--format", o.format,
       {{"hf", ExportFormat::hf}, {"gguf", ExportFormat::gguf}, {"program", ExportFormat::program}},
-      "A folder for transformers, a file for llama.cpp and Ollama, or a file for Lathe (default: hf)");
+      "A folder for transformers, a file for llama.cpp and Ollama, or a file for Lathe (default: by --out)");
   flags.add("--out", o.out, "Where to write. The weights keep their type, unless --dtype is given");
   flags.required();
   flags.add("--overwrite", o.overwrite, "Replace a result that is already there");
@@ -27,6 +27,7 @@ int export_weights(Invocation& call) {
   flags.add("--calibration-tokens", o.calibration.tokens, {1, 1 << 24}, "The most tokens to take from it");
   if (!call.parse()) return kDone;
   flags.only_if(!o.calibration.text.empty(), {"--calibration-tokens"}, "without --calibration");
+  if (!flags.given("--format") && o.out.extension() == ".gguf") o.format = ExportFormat::gguf;
   if (flags.given("--dtype")) o.dtype = call.device().compute_dtype;
   export_model(o, call.device());
   print(fmt::format("Saved to {}\n", o.out.string()));

@@ -12,6 +12,7 @@
 #include "core/error.h"
 #include "core/limits.h"
 #include "core/os/folders.h"
+#include "core/os/mappings.h"
 #include "core/progress.h"
 
 namespace lathe {
@@ -82,10 +83,13 @@ MappedFile::MappedFile(const Path& path) {
   void* data = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.descriptor, 0);
   if (data == MAP_FAILED) fail("{}: cannot map: {}", path.string(), std::strerror(errno));
   data_ = static_cast<char*>(data);
+  track_mapping(bytes(), path, file.status.st_ino);
 }
 
 MappedFile::~MappedFile() {
-  if (data_) ::munmap(data_, size_);
+  if (!data_) return;
+  forget_mapping(bytes());
+  ::munmap(data_, size_);
 }
 
 void MappedFile::release(std::string_view range) const {

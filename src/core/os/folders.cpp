@@ -30,6 +30,23 @@ void remove_unfinished_files(const Path& folder) {
   }
 }
 
+void remove_files(const Path& folder, const std::vector<Path>& names) {
+  std::error_code ignored;
+  for (const Path& name : names) {
+    if (std::filesystem::remove(folder / name, ignored) && name.has_parent_path())
+      std::filesystem::remove(folder / name.parent_path(), ignored);
+  }
+}
+
+bool is_within(const Path& path, const Path& folder) {
+  std::error_code absent;
+  for (Path part = std::filesystem::canonical(path, absent); part.has_relative_path();
+       part = part.parent_path()) {
+    if (is_same_folder(part, folder)) return true;
+  }
+  return false;
+}
+
 bool is_same_folder(const Path& a, const Path& b) {
   std::error_code ignored;
   return std::filesystem::equivalent(a, b, ignored);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "core/os/files.h"
 
 namespace lathe {
@@ -9,6 +11,12 @@ constexpr std::string_view kUnfinishedEnding = ".partial";
 
 // Removes what killed processes left of their AtomicFiles. Nobody may be writing to the folder.
 void remove_unfinished_files(const Path& folder);
+
+// Removes those that are there, and any subfolder that this empties.
+void remove_files(const Path& folder, const std::vector<Path>& names);
+
+// Whether `path` is `folder` or lies below it, once links are followed.
+bool is_within(const Path& path, const Path& folder);
 
 // False if either does not exist.
 bool is_same_folder(const Path& a, const Path& b);

@@ -24,6 +24,8 @@ int local_ranks() {
   return first_set({"OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE"}, 1);
 }
 
+int torchrun_processes() { return std::getenv("RANK") ? first_set({"WORLD_SIZE"}, 1) : 1; }
+
 int local_rank() { return first_set({"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}, 0); }
 
 }  // namespace lathe

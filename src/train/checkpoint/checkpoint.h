@@ -6,6 +6,8 @@
 
 #include "core/os/files.h"
 #include "dist/ranks.h"
+#include "formats/checkpoint_shards.h"
+#include "train/checkpoint/run_folder.h"
 #include "train/optimizer.h"
 #include "train/run.h"
 
@@ -22,6 +24,8 @@ struct RunState {
   int64_t diverging = 0;   // the last steps, in a row, that no lower loss scale would have saved
   double loss = 0;         // of the last step
   bool validated = false;  // at this step
+  // The training loss of the first step, and a moving average. Older checkpoints lack them.
+  std::optional<double> first_loss, recent_loss;
 };
 
 // What decides the rounding. The same choices give the same bits.
@@ -32,19 +36,12 @@ struct PlanChoices {
   std::string dtype;
 };
 
-struct SavedParameter {
-  std::string name;
-  int64_t rows = 0, cols = 0;
-  int64_t shard_size = 0;  // shard s holds this many elements from s * shard_size on, or as many as are left
-};
-
-struct Checkpoint {
+struct Checkpoint : ShardList {
   RunState state;
   OptimizerState optimizer;
   PlanChoices plan;
   Settings settings;
-  std::vector<SavedParameter> parameters;
-  std::vector<std::string> checksums;  // by shard
+  int64_t started = 0;  // Unix seconds; 0 in older checkpoints
 
   // Not in checkpoint.json.
   Path folder;
@@ -52,20 +49,18 @@ struct Checkpoint {
   std::vector<int> readers;  // a rank that sees each shard
 };
 
-// Whether this rank sees any checkpoint in a run's folder.
-bool has_checkpoint(const Path& out);
-void remove_checkpoints(const Path& out);
 void mark_end_of_run(const Path& out, int64_t step);
 
 // Every rank makes the calls below.
 
 // The newest checkpoint that is whole, with a warning for each newer one. Nothing if there are none. Throws
-// InputError if all are damaged.
+// InputError if all are damaged. `out` may also be one checkpoint.
 std::optional<Checkpoint> find_checkpoint(const Path& out, Ranks& ranks);
 
 // Fills in the rest of `checkpoint` from the store and the optimizer, writes it, and only then removes all
-// but the newest `keep`.
-void save_checkpoint(const Path& out, Checkpoint checkpoint, const ParameterStore& store,
-                     const Optimizer& optimizer, Ranks& ranks, int64_t keep);
+// but the newest `keep`. It and `add_files`, which follows the shards, return what went wrong, or nothing.
+std::string save_checkpoint(const Path& out, Checkpoint checkpoint, const ParameterStore& store,
+                            const Optimizer& optimizer, Ranks& ranks, int64_t keep,
+                            const std::function<std::string(const Path& folder)>& add_files = {});
 
 }  // namespace lathe

@@ -3,12 +3,18 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <ctime>
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/limits.h"
 #include "core/os/folders.h"
 #include "core/progress.h"
 #include "core/random.h"
+#include "formats/repository_files.h"
+#include "train/checkpoint/manifest.h"
 #include "train/checkpoint/shards.h"
 #include "train/fields.h"
 
@@ -52,7 +58,28 @@ void accept_changes(const Checkpoint& checkpoint, const Changes& changes, bool a
 
 std::string hash_of(std::string_view text) { return fmt::format("{:016x}", hash_text(text)); }
 
+// An older checkpoint does not say when its run began. The time that it was saved is the best guess.
+int64_t start_of_run(const Path& folder) {
+  const Path file = folder / kCheckpointManifest;
+  const std::optional<Checkpoint> checkpoint = parse_manifest(read_small_file(file), file);
+  if (checkpoint && checkpoint->started != 0) return checkpoint->started;
+  return std::chrono::system_clock::to_time_t(
+      std::chrono::file_clock::to_sys(std::filesystem::last_write_time(file)));
+}
+
 }  // namespace
+
+int64_t start_time(const RunOptions& options, Ranks& ranks) {
+  const CheckpointOptions& checkpoints = options.checkpoints;
+  std::optional<Path> folder = options.out.empty() ? std::nullopt : newest_checkpoint(options.out);
+  if (folder && options.overwrite && !checkpoints.allow_changes && is_present(*folder / kEndMark))
+    folder.reset();
+  if (!ranks.any(folder.has_value()) && !checkpoints.load.empty() && !checkpoints.weights_only)
+    folder = has_manifest(checkpoints.load) ? checkpoints.load : newest_checkpoint(checkpoints.load);
+  const double earliest = ranks.min(folder ? static_cast<double>(start_of_run(*folder)) : INFINITY);
+  return static_cast<int64_t>(std::isfinite(earliest) ? earliest
+                                                      : ranks.min(static_cast<double>(std::time(nullptr))));
+}
 
 Settings settings_of(const Model& model, const TrainingData& data, RunOptions options) {
   Settings settings{{"[the model's config]", hash_of(to_line(*model.config))},
@@ -90,10 +117,15 @@ void require_agreement(Settings settings, const TrainingData& data, const Device
 }
 
 ResumePoint find_resume_point(const RunOptions& options, const Settings& settings, const Graph& graph,
-                              Ranks& ranks) {
+                              int64_t steps, Ranks& ranks) {
   const CheckpointOptions& checkpoints = options.checkpoints;
-  ResumePoint resume{find_checkpoint(options.out, ranks), true, true};
-  if (resume.checkpoint && options.overwrite) {
+  ResumePoint resume{.is_own = true};
+  resume.goes_back =
+      ranks.any(!checkpoints.load.empty() && !options.out.empty() && has_manifest(checkpoints.load) &&
+                is_same_folder(checkpoints.load / "..", options.out / "checkpoints"));
+  if (!options.out.empty())
+    resume.checkpoint = find_checkpoint(resume.goes_back ? checkpoints.load : options.out, ranks);
+  if (resume.checkpoint && options.overwrite && !resume.goes_back) {
     // A job that is queued again with the same command must not lose its run.
     const bool is_same = changes_between(resume.checkpoint->settings, settings).all.empty();
     if (is_same ? resume.checkpoint->ends_run : !checkpoints.allow_changes) resume.checkpoint.reset();
@@ -104,15 +136,25 @@ ResumePoint find_resume_point(const RunOptions& options, const Settings& setting
               !checkpoints.fresh_optimizer && !checkpoints.weights_only};
     if (!resume.checkpoint)
       fail_input(
-          "{}: holds no checkpoint. Name the --out of a run that saved one, or pass a finished model as "
-          "--model.",
+          "{}: holds no checkpoint. Name the --out of a run that saved one, or its checkpoints/step-N. To go "
+          "on "
+          "from a finished result, pass it as --adapter or --model.",
           checkpoints.load.string());
   }
   Checkpoint& checkpoint = *resume.checkpoint;
   if (!resume.is_own && checkpoints.weights_only) {
     checkpoint.state = {};
   } else {
-    accept_changes(checkpoint, changes_between(checkpoint.settings, settings), checkpoints.allow_changes);
+    const Changes changes = changes_between(checkpoint.settings, settings);
+    if (checkpoints.allow_changes && !changes.all.empty() && !changes.reorder_samples &&
+        checkpoint.state.step >= steps) {
+      fail_input(
+          "{0}: is at step {1} already, and this run has {2}, so nothing would be trained. Raise --steps or "
+          "--epochs, or start a new run from its weights in another --out, with {3} {0}",
+          checkpoint.folder.string(), checkpoint.state.step, steps,
+          std::ssize(checkpoint.parameters) < std::ssize(graph.parameters) ? "--adapter" : "--model");
+    }
+    accept_changes(checkpoint, changes, checkpoints.allow_changes);
   }
   require_same_parameters(checkpoint, graph.parameters);
   return resume;

@@ -17,11 +17,13 @@ void require_agreement(Settings settings, const TrainingData& data, const Device
 struct ResumePoint {
   std::optional<Checkpoint> checkpoint;  // with the state to go on from
   bool loads_optimizer = true;
-  bool is_own = false;  // it lies in --out
+  bool is_own = false;     // it lies in --out
+  bool goes_back = false;  // --resume-from names it, and --out may hold later ones
 };
 
-// Throws InputError if --out holds another run, which may not be replaced.
+// Throws InputError if --out holds another run, which may not be replaced, or if changed settings leave
+// none of the run's `steps` to take.
 ResumePoint find_resume_point(const RunOptions& options, const Settings& settings, const Graph& graph,
-                              Ranks& ranks);
+                              int64_t steps, Ranks& ranks);
 
 }  // namespace lathe

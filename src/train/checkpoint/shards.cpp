@@ -1,7 +1,5 @@
 #include "train/checkpoint/shards.h"
 
-#include <xxhash.h>
-
 #include <algorithm>
 #include <array>
 #include <map>
@@ -12,19 +10,13 @@
 namespace lathe {
 namespace {
 
-constexpr std::array<std::string_view, 3> kFields{"weights", "mean", "variance"};
-
-std::string tensor_name(size_t field, const SavedParameter& parameter) {
-  return fmt::format("{}/{}", kFields[field], parameter.name);
-}
-
 ElementRange overlap(const ElementRange& a, const ElementRange& b) {
   const int64_t first = std::max(a.first, b.first);
   return {first, std::max<int64_t>(std::min(a.first + a.count, b.first + b.count) - first, 0)};
 }
 
 ElementRange range_in(int64_t shard, const SavedParameter& parameter) {
-  return overlap({shard * parameter.shard_size, parameter.shard_size}, {0, parameter.rows * parameter.cols});
+  return {shard * parameter.shard_size, parameter.count_in(shard)};
 }
 
 // The bytes of `part`, in memory that holds `held`.
@@ -32,16 +24,6 @@ template <class Byte>
 std::span<Byte> bytes_within(std::span<Byte> memory, const ElementRange& held, const ElementRange& part) {
   return part.count == 0 ? std::span<Byte>() : memory.subspan(4 * (part.first - held.first), 4 * part.count);
 }
-
-// Over a shard's tensors in turn: each one's hash is the seed of the next.
-class Checksum {
- public:
-  void add(const void* bytes, int64_t count) { hash_ = XXH3_64bits_withSeed(bytes, count, hash_); }
-  std::string text() const { return fmt::format("{:016x}", hash_); }
-
- private:
-  uint64_t hash_ = 0;
-};
 
 std::vector<int32_t> trained_indices(const std::vector<Parameter>& parameters) {
   std::vector<int32_t> indices;
@@ -97,10 +79,6 @@ class Distributor {
 
 }  // namespace
 
-Path shard_path(const Path& folder, int64_t shard, int64_t shards) {
-  return folder / fmt::format("shard-{:05}-of-{:05}.safetensors", shard, shards);
-}
-
 std::vector<SavedParameter> saved_parameters(const ParameterStore& store) {
   std::vector<SavedParameter> saved;
   for (const Parameter& parameter : store.parameters()) {
@@ -115,14 +93,14 @@ std::string write_shard(const Checkpoint& checkpoint, const ParameterStore& stor
                         const Ranks& ranks) {
   const std::array vectors{store.trained(), optimizer.mean(), optimizer.variance()};
   const std::vector<int32_t> indices = trained_indices(store.parameters());
-  Checksum checksum;
+  ShardChecksum checksum;
   std::vector<TensorToWrite> tensors;
   for (size_t i = 0; i < indices.size(); ++i) {
     const ElementRange part = range_in(ranks.rank(), checkpoint.parameters[i]);
     const int64_t offset =
         store.offset_of(indices[i]) + part.first - store.held_by(ranks.rank(), indices[i]).first;
-    for (size_t field = 0; field < kFields.size() && part.count > 0; ++field) {
-      tensors.push_back({tensor_name(field, checkpoint.parameters[i]),
+    for (size_t field = 0; field < kShardFields.size() && part.count > 0; ++field) {
+      tensors.push_back({checkpoint.parameters[i].tensor_name(field),
                          DType::f32,
                          {part.count},
                          [&, from = vectors[field].address(0, offset), bytes = 4 * part.count](void* to) {
@@ -133,29 +111,6 @@ std::string write_shard(const Checkpoint& checkpoint, const ParameterStore& stor
   }
   write_safetensors(shard_path(checkpoint.folder, ranks.rank(), ranks.size()), tensors);
   return checksum.text();
-}
-
-std::string fault_in_shard(const Checkpoint& checkpoint, int64_t shard) {
-  const Path path = shard_path(checkpoint.folder, shard, std::ssize(checkpoint.checksums));
-  TensorFiles file;
-  try {
-    file = read_safetensors(path);
-  } catch (const InputError&) {
-    return path.filename().string() + " is cut short or cannot be read";
-  }
-  Checksum checksum;
-  for (const SavedParameter& parameter : checkpoint.parameters) {
-    const int64_t bytes = 4 * range_in(shard, parameter).count;
-    for (size_t field = 0; field < kFields.size() && bytes > 0; ++field) {
-      const auto found = file.tensors.find(tensor_name(field, parameter));
-      if (found == file.tensors.end() || std::ssize(found->second.bytes) != bytes)
-        return fmt::format("{} lacks {}", path.filename().string(), tensor_name(field, parameter));
-      checksum.add(found->second.bytes.data(), bytes);
-      found->second.file->release(found->second.bytes);
-    }
-  }
-  return checksum.text() == checkpoint.checksums[shard] ? ""
-                                                        : path.filename().string() + " fails its checksum";
 }
 
 void require_same_parameters(const Checkpoint& checkpoint, const std::vector<Parameter>& parameters) {
@@ -191,7 +146,7 @@ void load_shards(const Checkpoint& checkpoint, ParameterStore& store, Optimizer*
     for (size_t field = 0; field < vectors.size(); ++field) {
       const SavedParameter& parameter = checkpoint.parameters[i];
       const std::vector<std::byte> values =
-          distributor.fetch(tensor_name(field, parameter), parameter, wanted);
+          distributor.fetch(parameter.tensor_name(field), parameter, wanted);
       if (values.empty()) continue;
       store.backend().upload(vectors[field].address(0, store.offset_of(indices[i])), values.data(),
                              std::ssize(values));

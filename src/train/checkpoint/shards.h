@@ -5,11 +5,8 @@
 
 #include "train/checkpoint/checkpoint.h"
 
-// A checkpoint's safetensors files. Each holds one shard of every trained parameter's master weights and
-// moments, whatever the ZeRO stage, so any number of ranks can read them.
+// Between the ranks' parameters and a checkpoint's shards.
 namespace lathe {
-
-Path shard_path(const Path& folder, int64_t shard, int64_t shards);
 
 std::vector<SavedParameter> saved_parameters(const ParameterStore& store);
 
@@ -18,7 +15,9 @@ std::string write_shard(const Checkpoint& checkpoint, const ParameterStore& stor
                         const Ranks& ranks);
 
 // What is wrong with a shard, or nothing.
-std::string fault_in_shard(const Checkpoint& checkpoint, int64_t shard);
+inline std::string fault_in_shard(const Checkpoint& checkpoint, int64_t shard) {
+  return fault_in_shard(checkpoint.folder, checkpoint, shard);
+}
 
 // Throws InputError unless the checkpoint holds exactly the trained ones of `parameters`.
 void require_same_parameters(const Checkpoint& checkpoint, const std::vector<Parameter>& parameters);

@@ -88,6 +88,7 @@ RunResult pretrain(DeviceContext& device, PretrainOptions options) {
   TrainOptions& settings = options.run.train;
   settings.learning_rate = settings.learning_rate.value_or(options.model.empty() ? 1e-3 : 1e-4);
   check_output(options.run, false);
+  options.run.started = start_time(options.run, *device.ranks);
   Model model = chosen_model(options);
   train_everything(model.graph());
   model.check_length(options.sources.sequence_length, "--seq");

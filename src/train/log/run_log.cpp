@@ -5,8 +5,10 @@
 #include <cinttypes>
 #include <fstream>
 
-#include "core/error.h"
+#include "core/fault.h"
 #include "core/json.h"
+#include "core/os/append_file.h"
+#include "core/progress.h"
 #include "core/random.h"
 #include "formats/tensorboard.h"
 #include "train/log/loss_curve.h"
@@ -27,10 +29,14 @@ bool is_kept(const Json& row, LogPosition keep) {
   return step < keep.step || (step == keep.step && (keep.validated || !is_validation));
 }
 
+void warn_if_it_fails(const std::function<void()>& write) {
+  if (const std::string fault = fault_of(write); !fault.empty()) warn(fault + " The run goes on.");
+}
+
 // How this run's event files end. A folder outside `out` may hold those of other runs too.
 std::string event_file_suffix(const Path& out, const Path& folder) {
-  const std::string home = (fs::canonical(out) / "").string();
-  if ((fs::canonical(folder) / "").string().starts_with(home)) return ".lathe";
+  const std::string home = (fs::weakly_canonical(out) / "").string();
+  if ((fs::weakly_canonical(folder) / "").string().starts_with(home)) return ".lathe";
   return fmt::format(".lathe-{:016x}", hash_text(home));
 }
 
@@ -42,12 +48,15 @@ struct EventFileName {
 // Empties the run's event files, and names one that sorts after them. A TensorBoard that is watching the
 // folder moves on to that one, but would be stuck if the file it has open were removed.
 EventFileName replace_event_files(const Path& out, const Path& folder, bool resumes) {
-  make_folder(out);
-  make_folder(folder);
+  warn_if_it_fails([&] {
+    make_folder(out);
+    make_folder(folder);
+  });
+  std::error_code ignored;
   const std::string suffix = event_file_suffix(out, folder);
   auto start = static_cast<int64_t>(now());
   int64_t launch = 0;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
     const std::string name = entry.path().filename().string();
     int64_t began = 0, number = 0;
     if (!name.ends_with(suffix) ||
@@ -55,7 +64,7 @@ EventFileName replace_event_files(const Path& out, const Path& folder, bool resu
       continue;
     if (resumes) start = began;
     launch = std::max(launch, number + 1);
-    fs::resize_file(entry.path(), 0);
+    fs::resize_file(entry.path(), 0, ignored);
   }
   return {folder / fmt::format("events.out.tfevents.{}.{:06}{}", start, launch, suffix), start};
 }
@@ -63,9 +72,10 @@ EventFileName replace_event_files(const Path& out, const Path& folder, bool resu
 }  // namespace
 
 struct RunLog::State {
-  State(const Path& out, const EventFileName& name)
+  State(const Path& out, const EventFileName& name, bool resumes)
       : metrics_path(out / "metrics.jsonl"),
         curve_path(out / "loss.svg"),
+        metrics(metrics_path, resumes),
         events(name.path, static_cast<double>(name.start)) {}
 
   void show(const Json& row, double time) {
@@ -86,7 +96,8 @@ struct RunLog::State {
   void keep_rows(LogPosition keep, double time) {
     constexpr size_t kBlockBytes = 1 << 20;
     AtomicFile kept(metrics_path);
-    std::ifstream earlier(metrics_path);
+    std::ifstream earlier;
+    if (fs::is_regular_file(metrics_path)) earlier.open(metrics_path);
     std::string block;
     for (std::string line; std::getline(earlier, line);) {
       const Json row = parse_json_or_null(line);
@@ -100,8 +111,13 @@ struct RunLog::State {
     kept.commit();
   }
 
+  void flush() {
+    metrics.flush();
+    events.flush();
+  }
+
   Path metrics_path, curve_path;
-  std::ofstream metrics;
+  AppendFile metrics;
   EventFile events;
   LossSeries training, validation;
 };
@@ -110,25 +126,24 @@ RunLog::RunLog(const Path& out, const Path& tensorboard_folder, LogPosition keep
   const bool resumes = keep.step > 0 || keep.validated;
   const EventFileName name =
       replace_event_files(out, tensorboard_folder.empty() ? out : tensorboard_folder, resumes);
-  state_ = std::make_unique<State>(out, name);
-  if (resumes) state_->keep_rows(keep, static_cast<double>(name.start));
-  state_->events.flush();
-  state_->metrics.open(state_->metrics_path, resumes ? std::ios::app : std::ios::trunc);
-  if (!state_->metrics)
-    fail_input("{}: cannot write there. Choose another --out.", state_->metrics_path.string());
+  state_ = std::make_unique<State>(out, name, resumes);
+  if (resumes) warn_if_it_fails([&] { state_->keep_rows(keep, static_cast<double>(name.start)); });
+  state_->flush();
 }
 
 RunLog::~RunLog() = default;
 
 void RunLog::write(const Json& row) {
-  if (!(state_->metrics << to_line(row) << std::endl))
-    fail("{}: cannot write. Is the disk full?", state_->metrics_path.string());
+  state_->metrics.add(to_line(row) + "\n");
   state_->show(row, now());
-  state_->events.flush();
+  state_->flush();
 }
 
-void RunLog::draw_curve() {
-  write_file(state_->curve_path, loss_curve_svg(state_->training, state_->validation));
+void RunLog::draw_curve(std::optional<int64_t> best_step) {
+  state_->flush();
+  warn_if_it_fails([&] {
+    write_file(state_->curve_path, loss_curve_svg(state_->training, state_->validation, best_step));
+  });
 }
 
 }  // namespace lathe

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "core/json_fwd.h"
 #include "core/os/files.h"
@@ -15,16 +16,16 @@ struct LogPosition {
 };
 
 // What a run records as it goes: OUT/metrics.jsonl, TensorBoard events and OUT/loss.svg. The last two are
-// rebuilt from the first when a run resumes. Only one rank makes one.
+// rebuilt from the first when a run resumes. Only one rank makes one. What cannot be written gives a warning.
 class RunLog {
  public:
   // Creates both folders. An empty `tensorboard_folder` means OUT.
   RunLog(const Path& out, const Path& tensorboard_folder, LogPosition keep);
   ~RunLog();
 
-  // `row` is an object with a "step". It is on disk when this returns; what is not finite is written as null.
+  // `row` is an object with a "step". What is not finite is written as null.
   void write(const Json& row);
-  void draw_curve();
+  void draw_curve(std::optional<int64_t> best_step = {});
 
  private:
   struct State;
