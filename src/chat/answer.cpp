@@ -15,9 +15,11 @@ using jinja::Value;
 
 bool holds(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
 
-std::string text_at(const Value& message, const char* key) {
+// The message keeps the text alive.
+const std::string& text_at(const Value& message, const char* key) {
+  static const std::string kEmpty;
   const Value value = message.get(key);
-  return value.is_string() ? value.string() : "";
+  return value.is_string() ? value.string() : kEmpty;
 }
 
 [[noreturn]] void refuse_unclear_turn() {
@@ -61,7 +63,7 @@ class AnswerWriter {
 
   Answer write(const Value& message) {
     prompt_ = before_.empty() ? first_prompt(message) : render_(before_, true);
-    const std::string content = text_at(message, "content"), field = text_at(message, "reasoning_content");
+    const std::string &content = text_at(message, "content"), &field = text_at(message, "reasoning_content");
     const auto inside = field.empty() ? split_reasoning(content, opens_reasoning(prompt_)) : std::nullopt;
     Turn turn;
     if (inside) {
@@ -108,17 +110,19 @@ class AnswerWriter {
   }
 
   Turn rendered(const Value& message) const {
-    const std::string chat = render_with(before_, message);
+    std::string chat = render_with(before_, message);
     const auto [in_prompt, begin] = line_up(chat, message);
     std::string_view text = std::string_view(chat).substr(begin);
     if (text.ends_with(frame_.trailer)) text.remove_suffix(frame_.trailer.size());
     text = trim_end(text, is_white_space);
-    return {std::string(text), chat.substr(begin + text.size()), prompt_.substr(in_prompt)};
+    std::string trailer = chat.substr(begin + text.size());
+    chat.resize(begin + text.size());
+    return {std::move(chat.erase(0, begin)), std::move(trailer), prompt_.substr(in_prompt)};
   }
 
   // With all of its content, although the template may cut that at </think>, or drop it beside a call.
   Turn whole(const Value& message) {
-    const std::string content = text_at(message, "content");
+    const std::string& content = text_at(message, "content");
     Turn turn = rendered(message);
     if (trimmed(content).empty()) return turn;
     const bool has_calls = !tool_calls_of(message).empty();
@@ -173,46 +177,43 @@ class AnswerWriter {
     return whole(with_thought(bare, thought));
   }
 
-  // `block` runs from the thought's first character up to the answer. `text` is the same, opened, with the
-  // answer.
-  Turn with_thought_as_text(const Value& bare, std::string_view block, const std::string& text) {
-    const bool is_open = opens_reasoning(prompt_);
-    if (!is_open) {
-      // With a probe in the thought's place, no template can take it for one and cut it.
-      const std::string answer = text_at(bare, "content");
-      Turn turn = whole(bare.with("content", kProbe + answer));
-      const size_t lead = text.size() - trim_start(text, is_white_space).size();
-      turn.text = replace_all(turn.text, kProbe,
-                              std::string_view(text).substr(lead, text.size() - answer.size() - lead), 1);
+  // For a template that would drop or cut the thought. `block` is as in ReasonedText.
+  Turn with_thought_as_text(const Value& bare, std::string_view block) {
+    if (opens_reasoning(prompt_)) {
+      Turn turn = whole(bare);
+      const std::string_view rest = trim_start(turn.text, is_white_space);
+      turn.text = rest.starts_with(kThinkClose)
+                      ? fmt::format("{}{}", block.substr(0, block.find(kThinkClose)), rest)
+                      : fmt::format("{}{}", block, turn.text);
       return turn;
     }
-    Turn turn = whole(bare);
-    const std::string_view rest = trim_start(turn.text, is_white_space);
-    turn.text = rest.starts_with(kThinkClose)
-                    ? std::string(block.substr(0, block.find(kThinkClose))) + std::string(rest)
-                    : std::string(block) + turn.text;
+    gaps_.closed_reasoning |= trim_end(prompt_, is_white_space).ends_with(kThinkClose);
+    const std::string opened = fmt::format("{}\n{}", kThinkOpen, block);
+    // Some templates put the content after the calls, or leave it out.
+    const bool has_calls = !tool_calls_of(bare).empty();
+    Turn turn = whole(has_calls ? bare : bare.with("content", kProbe + text_at(bare, "content")));
+    turn.text = has_calls ? opened + turn.text : replace_all(turn.text, kProbe, opened, 1);
     return turn;
   }
 
   Turn with_field_thought(const Value& message, const std::string& thought) {
     const Value bare = with_thought(message, {});
     if (auto turn = with_native_thought(bare, thought)) return std::move(*turn);
+    Turn turn = with_thought_as_text(bare, fmt::format("{}\n{}\n\n", trimmed(thought), kThinkClose));
     gaps_.reasoning = !gaps_.closed_reasoning && !opens_reasoning(prompt_);
-    const std::string opened = with_reasoning(thought, "");
-    return with_thought_as_text(bare, std::string_view(opened).substr(kThinkOpen.size() + 1),
-                                opened + text_at(bare, "content"));
+    return turn;
   }
 
   Turn with_inline_thought(const Value& message, const ReasonedText& parts) {
     const Value bare = message.with("content", parts.answer);
     if (parts.thought.empty() && probe_reasoning(bare)) return without_thought(bare);
     if (auto turn = with_native_thought(bare, parts.thought)) return std::move(*turn);
-    const std::string content = text_at(message, "content");
+    const std::string& content = text_at(message, "content");
     // A template that shows the content as it is shows it so in later prompts too, and the chat stays whole.
     if (Turn turn = rendered(message);
         turn.unshown.empty() && !opens_reasoning(prompt_) && holds(turn.text, trimmed(content)))
       return turn;
-    return with_thought_as_text(bare, parts.block, content);
+    return with_thought_as_text(bare, parts.block);
   }
 
   void check_calls(const Value& message, const Turn& turn) const {

@@ -55,7 +55,9 @@ Value prepare_message(const Json& json, size_t number) {
 // Templates disagree on how a message says that it has no content, and a few take arguments only as text.
 List restated(List messages, const Value& no_content, bool arguments_as_text) {
   for (Value& message : messages) {
-    if (!message.get("content").is_defined()) message = message.with("content", no_content);
+    const Value content = message.get("content");
+    const bool only_calls = content == "" && no_content.is_defined() && !tool_calls_of(message).empty();
+    if (!content.is_defined() || only_calls) message = message.with("content", no_content);
     if (arguments_as_text)
       message = with_arguments(message, [](const Value& arguments) { return jinja::to_json(arguments); });
   }

@@ -125,6 +125,12 @@ std::vector<std::string> TemplatedChat::losses(const AnswerGaps& gaps) const {
   if (gaps.text_beside_calls)
     losses.emplace_back(
         "the chat template has no place for text beside tool calls, so it is trained before them.");
+  if (trimmed(template_.end_of_turn()).empty()) {
+    losses.emplace_back(
+        "the chat template writes nothing to end an answer, so the model may not learn to stop. End each "
+        "with its "
+        "EOS token, or give another template with --prompt-style.");
+  }
   for (const auto& entry : chat_.template_kwargs.items()) {
     if (!template_.mentions(entry.key()))
       losses.push_back(

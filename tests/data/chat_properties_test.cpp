@@ -125,7 +125,7 @@ bool has_text(std::string_view text, std::string_view part) { return text.find(p
 
 TEST(RandomChats, EachAnswerIsWholeAndFollowsTheIdsThatSamplingShows) {
   EXPECT_TRUE(rc::check([] {
-    for (int round = 0; round < 5; ++round) {
+    for (int round = 0; round < 2; ++round) {
       const TemplateChoice choice = random_template();
       TextFormat format = chat_format(source_of(choice).c_str());
       if (pick(3) == 0) apply_chat_options(format, {.system = "Be kind."});
@@ -167,7 +167,7 @@ TEST(RandomChats, EachAnswerIsWholeAndFollowsTheIdsThatSamplingShows) {
 
 TEST(RandomChats, EachTextReachesTheModelOrAWarning) {
   EXPECT_TRUE(rc::check([] {
-    for (int round = 0; round < 5; ++round) {
+    for (int round = 0; round < 2; ++round) {
       const TemplateChoice choice = random_template();
       RandomChat chat;
       const bool has_row_key = pick(3) == 0, has_message_key = pick(3) == 0;

@@ -103,7 +103,7 @@ int score(Invocation& call) {
   add_encoding_field(call.flags, reading.encoding);
   call.flags.add("--seq", window, kSize, "Window for a text file (default: the model's context, up to 2048)");
   if (!call.parse()) return kDone;
-  const std::vector<Path> files = data_files(inputs);
+  const std::vector<Path> files = data_files(inputs, DatasetSplit::test);
   if (files.empty()) fail_input("name a file to score with --input.");
   const bool rows = holds_rows(files[0], reading.encoding);
   for (const Path& file : std::span(files).subspan(1)) {

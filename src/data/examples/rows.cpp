@@ -101,6 +101,7 @@ class RowReader {
     if (Json* answer = thought.empty() ? nullptr : last_of_role(chat, "assistant"))
       (*answer)["reasoning_content"] = (*answer)["reasoning"] = thought;
     if (system) add_system(chat, *system);
+    use_copies_of(chat);
     return chat;
   }
 
@@ -163,6 +164,14 @@ class RowReader {
         tools || dot == std::string::npos ? nullptr : find_field(row_, shape_.first.substr(0, dot));
     if (parent) tools = find_any(*parent, {"tools"});
     return tools && !is_blank(*tools) && *tools != "[]" ? tools : nullptr;
+  }
+
+  // Published sets often repeat a message under a key of its own, such as "prompt".
+  void use_copies_of(const Conversation& chat) {
+    for (const Json& value : row_) {
+      const auto is_copied = [&](const Json& message) { return message["content"] == value; };
+      if (value.is_string() && std::any_of(chat.messages.begin(), chat.messages.end(), is_copied)) use(value);
+    }
   }
 
   // A chat's own system message wins, unless the user named the field. Then it has both.

@@ -49,6 +49,11 @@ std::string advice_by_name(const std::string& key, const RowShape& shape) {
   if (is_one_of(plain, {"weight", "weights", "sampleweight", "lossweight", "lossscale"}))
     return pass("To weight each row's loss by it", "--weight-key");
   if (shape.kind == "text") return "";
+  // Added to the prompt, these would give the answer away.
+  if (is_one_of(plain, {"rejected", "nonpreferredoutput", "rejectedresponse"}))
+    return "Only one answer is trained.";
+  if (plain == "chosen" || plain == "text")
+    return pass("To train on it alone, without other key flags", "--text-key");
   if (is_one_of(plain, {"system", "systemprompt", "systemmessage"}))
     return pass("To make it the system message", "--system-key");
   if (is_one_of(plain, {"input", "context"})) return pass("To add it to the prompt", "--input-key");
@@ -78,7 +83,7 @@ std::string general_advice(const std::vector<std::string>& keys, const RowShape&
                        shell_word(shape.first), key,
                        shape.named.text.empty() ? "" : " in place of --text-key");
   }
-  return fmt::format("To add {} to the prompt, pass --input-key {}.", it, key);
+  return fmt::format("If the model should see {} in the prompt, pass --input-key {}.", it, key);
 }
 
 }  // namespace

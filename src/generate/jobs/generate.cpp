@@ -43,7 +43,7 @@ std::vector<std::vector<TokenId>> checked_prompts(const GenerateOptions& options
     prompts.push_back(encode_prompt(*options.prompt, text));
     lengths.add(std::ssize(prompts[0]), [] { return "the prompt"; });
   }
-  for (const Path& file : data_files(options.inputs)) {
+  for (const Path& file : data_files(options.inputs, DatasetSplit::test)) {
     for (PromptRow& row :
          read_prompts(file, options.reading, text, PromptUse::generate, model.architecture.vocabulary())) {
       lengths.add(std::ssize(row.ids), [&] { return place_in(file, row.line) + ": this prompt"; });

@@ -104,7 +104,8 @@ FinetuningData load_finetuning_data(const FinetuningSources& sources, const Mode
   };
   Dataset dataset = load(sources.data);
   const auto examples = std::make_shared<ExampleStore>(std::move(dataset.examples));
-  if (!sources.validation.empty()) data.validation = load(sources.validation).examples.take_all();
+  if (!sources.validation.empty())
+    data.validation = load(data_files(sources.validation, DatasetSplit::validation)).examples.take_all();
   if (sources.validation_share > 0)
     data.validation = hold_out(*examples, sources.validation_share, run.train.seed);
   lengths.warn_if_past_context();
