@@ -1,7 +1,9 @@
 #include "core/json_numbers.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <cstdlib>
 #include <limits>
 #include <utility>
 #include <vector>
@@ -24,7 +26,11 @@ std::optional<double> value_of_word(std::string_view word) {
   const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value);
   if (end != word.data() + word.size() || error == std::errc::invalid_argument) return {};
   if (error == std::errc()) return value;
-  const bool is_tiny = word.find('-', 1) != word.npos || word.substr(word[0] == '-').starts_with("0.");
+  const std::string_view mantissa = word.substr(0, word.find_first_of("eE"));
+  const auto digits_before = [&](size_t at) { return static_cast<double>(std::min(at, mantissa.size())); };
+  const std::string exponent(word.substr(std::min(mantissa.size() + 1, word.size())));
+  const bool is_tiny = digits_before(mantissa.find('.')) + std::strtod(exponent.c_str(), nullptr) <
+                       digits_before(mantissa.find_first_of("123456789"));
   return std::copysign(is_tiny ? 0 : std::numeric_limits<double>::infinity(), word[0] == '-' ? -1 : 1);
 }
 

@@ -92,6 +92,7 @@ void build(Invocation& call) {
   }
   std::optional<ThreadPool> own_threads;
   ThreadPool& threads = workers > 0 ? own_threads.emplace(static_cast<int>(workers)) : call.device().threads;
+  if (keys.size() > 1) job.text_keys = keys;
   stop_on_signals(job);
   for (const std::string& key : keys) {
     if (!output_prefix.empty()) job.out = fmt::format("{}_{}_document", output_prefix, key);

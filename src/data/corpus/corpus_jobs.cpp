@@ -103,9 +103,10 @@ CorpusResult build_corpus(const CorpusJob& job, const ReadOptions& options, cons
                           ThreadPool& threads) {
   const std::vector<Path> files = input_files(job.inputs);
   const std::vector<int64_t> sizes = input_sizes(files);
-  int64_t total = 0, earlier_files = 0, empty_rows = 0;
+  int64_t total = 0, earlier_files = 0;
   for (const int64_t size : sizes) total += size;
   CorpusWriter writer(job.out, id_type_for(format.tokenizer->size()), job.overwrite);
+  DocumentEncoder encoder(options, format, threads, job.text_keys);
   Progress progress("build", std::count(sizes.begin(), sizes.end(), 0) > 0 ? 0 : total);
   for (size_t i = 0; i < sizes.size(); ++i) {
     int64_t last_read = 0;
@@ -121,13 +122,12 @@ CorpusResult build_corpus(const CorpusJob& job, const ReadOptions& options, cons
       if (std::exchange(last_read, bytes_read) != bytes_read && done > 0)
         progress.update(done, describe(writer));
     };
-    empty_rows += encode_documents(files[i], options, format, threads, write);
+    encoder.encode(files[i], write);
     earlier_files += sizes[i];
   }
   writer.commit();
   progress.update(total, describe(writer));
-  if (empty_rows > 0)
-    warn(fmt::format("rows left out because they have no text: {}", format_count(empty_rows)));
+  encoder.warn_of_left_out("");
   return {writer.prefix(), writer.documents(), writer.tokens()};
 }
 

@@ -15,6 +15,7 @@ struct CorpusJob {
   bool overwrite = false;
   // Polled often. If it returns true, the job fails and leaves nothing behind.
   std::function<bool()> should_stop;
+  std::vector<std::string> text_keys = {};  // all that are built from these inputs, by this job or another
 };
 
 struct CorpusResult {
@@ -23,7 +24,7 @@ struct CorpusResult {
   int64_t tokens = 0;
 };
 
-// From files and folders of them, as encode_documents() reads them.
+// From files and folders of them, as DocumentEncoder reads them.
 CorpusResult build_corpus(const CorpusJob& job, const ReadOptions& options, const TextFormat& format,
                           ThreadPool& threads);
 

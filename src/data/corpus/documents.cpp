@@ -1,8 +1,11 @@
 #include "data/corpus/documents.h"
 
+#include <utility>
+
+#include "chat/marks.h"
 #include "core/error.h"
+#include "core/json.h"
 #include "core/progress.h"
-#include "data/readers/records.h"
 #include "formats/fields.h"
 #include "text/tokenizer/plain_text.h"
 
@@ -31,48 +34,79 @@ void encode_text(RecordFile& file, const TextFormat& format, ThreadPool& threads
   sink(ids, true, file.bytes_read());
 }
 
+}  // namespace
+
+DocumentEncoder::DocumentEncoder(ReadOptions options, const TextFormat& format, ThreadPool& threads,
+                                 std::vector<std::string> other_text_keys)
+    : options_(std::move(options)),
+      format_(format),
+      threads_(threads),
+      other_text_keys_(std::move(other_text_keys)) {}
+
+DocumentEncoder::Document DocumentEncoder::encode_row(const Json& row, const std::string& key) const {
+  Document document;
+  const Json& value = require_field(row, key);
+  std::vector<const Json*> used{&value};
+  for (const std::string& other : other_text_keys_) used.push_back(find_field(row, other));
+  for (const auto& [name, member] : row.get_ref<const Json::object_t&>()) {
+    const std::optional<bool> trains = &member == &value ? std::nullopt : trains_by_mark(name, member);
+    if (trains) used.push_back(&member);
+    if (trains == false) document.mark = name;
+  }
+  document.unused_keys = unused_keys_of(row, used);
+  const std::string text = document.mark.empty() ? text_of(value, key) : "";
+  if (!text.empty()) document.ids = encode_opening(*format_.tokenizer, text).ids;
+  if (!document.ids.empty() && format_.end_of_text) document.ids.push_back(*format_.end_of_text);
+  return document;
+}
+
 // Encodes the rows of the current block. Meanwhile, one thread reads and decompresses the next.
-std::vector<std::vector<TokenId>> encode_rows(RecordFile& file, const std::string& key,
-                                              const TextFormat& format, ThreadPool& threads) {
-  std::vector<std::vector<TokenId>> documents(file.size());
-  const int64_t tasks = std::min(file.size(), kTasksPerThread * threads.size());
-  threads.for_each(tasks + 1, [&](int64_t task, int /*thread*/) {
+std::vector<DocumentEncoder::Document> DocumentEncoder::encode_rows(RecordFile& file,
+                                                                    const std::string& key) const {
+  std::vector<Document> documents(file.size());
+  const int64_t tasks = std::min(file.size(), kTasksPerThread * threads_.size());
+  threads_.for_each(tasks + 1, [&](int64_t task, int /*thread*/) {
     if (task == 0) return file.read_ahead();
-    for (int64_t index = (task - 1) * file.size() / tasks; index < task * file.size() / tasks; ++index) {
-      file.visit(index, [&](const Json& row) {
-        const std::string text = text_of(require_field(row, key), key);
-        std::vector<TokenId>& ids = documents[index];
-        if (!text.empty()) ids = encode_opening(*format.tokenizer, text).ids;
-        if (!ids.empty() && format.end_of_text) ids.push_back(*format.end_of_text);
-      });
-    }
+    for (int64_t index = (task - 1) * file.size() / tasks; index < task * file.size() / tasks; ++index)
+      file.visit(index, [&](const Json& row) { documents[index] = encode_row(row, key); });
   });
   return documents;
 }
 
-}  // namespace
-
-int64_t encode_documents(const Path& path, const ReadOptions& options, const TextFormat& format,
-                         ThreadPool& threads, const DocumentSink& sink) {
-  RecordFile file(path, false, options, kBlockBytesPerThread * threads.size());
-  if (!file.holds_rows()) {
-    encode_text(file, format, threads, sink);
-    return 0;
-  }
-  std::string key = options.keys.text;
+void DocumentEncoder::encode(const Path& path, const DocumentSink& sink) {
+  RecordFile file(path, false, options_, kBlockBytesPerThread * threads_.size());
+  if (!file.holds_rows()) return encode_text(file, format_, threads_, sink);
+  std::string key = options_.keys.text;
   if (key.empty()) file.visit(0, [&](const Json& row) { key = find_text_key(row); });
-  int64_t rows = 0, empty_rows = 0;
+  bool has_text = false, has_marked_rows = false;
   for (;; file.next_block()) {
-    for (const std::vector<TokenId>& ids : encode_rows(file, key, format, threads)) {
-      ++rows;
-      empty_rows += ids.empty();
-      if (!ids.empty()) sink(ids, true, file.bytes_read());
+    for (const Document& document : encode_rows(file, key)) {
+      unused_keys_.add(document.unused_keys);
+      if (!document.mark.empty()) {
+        has_marked_rows = true;
+        ++marked_rows_[document.mark];
+      } else if (document.ids.empty()) {
+        ++empty_rows_;
+      } else {
+        has_text = true;
+        sink(document.ids, true, file.bytes_read());
+      }
     }
     if (file.is_last_block()) break;
   }
-  if (empty_rows == rows)
+  if (!has_text && has_marked_rows)
+    fail_input("{}: every row is empty or marked as not to be trained. Name another file.", path.string());
+  if (!has_text)
     fail_input("{}: \"{}\" is empty in every row. Name another key with --text-key.", path.string(), key);
-  return empty_rows;
+  unused_keys_.warn_of(path.string(), {"text", key}, /*is_pretraining=*/true);
+}
+
+void DocumentEncoder::warn_of_left_out(const std::string& prefix) const {
+  if (empty_rows_ > 0)
+    warn(fmt::format("{}rows left out because they have no text: {}", prefix, format_count(empty_rows_)));
+  for (const auto& [key, count] : marked_rows_)
+    warn(fmt::format("{}rows left out because {} marks them as not to be trained: {}", prefix, to_line(key),
+                     format_count(count)));
 }
 
 std::vector<TokenId> read_token_stream(const Path& path, const ReadOptions& options, const TextFormat& format,
@@ -82,11 +116,9 @@ std::vector<TokenId> read_token_stream(const Path& path, const ReadOptions& opti
   const auto append = [&](std::span<const TokenId> ids, bool, int64_t) {
     stream.insert(stream.end(), ids.begin(), ids.end());
   };
-  for (const Path& file : data_files({path}, split)) {
-    if (const int64_t empty = encode_documents(file, options, format, threads, append))
-      warn(
-          fmt::format("{}: rows left out because they have no text: {}", file.string(), format_count(empty)));
-  }
+  DocumentEncoder encoder(options, format, threads);
+  for (const Path& file : data_files({path}, split)) encoder.encode(file, append);
+  encoder.warn_of_left_out(path.string() + ": ");
   return stream;
 }
 

@@ -28,8 +28,6 @@ class RecordFile {
   // current block.
   RecordFile(const Path& path, bool expect_rows, const ReadOptions& options = {},
              size_t block_bytes = 1 << 20);
-  RecordFile(const Path& path, bool expect_rows, const RowKeys& keys, size_t block_bytes = 1 << 20)
-      : RecordFile(path, expect_rows, ReadOptions{keys}, block_bytes) {}
   RecordFile(const RecordFile&) = delete;
   RecordFile& operator=(const RecordFile&) = delete;
 
