@@ -21,6 +21,11 @@ from pathlib import Path
 # What "linear" and "near that of the ids" allow for noise, for each example's place and for the allocator.
 MOST_TIME_RATIO = 11
 MOST_MEMORY_RATIO = 1.5
+# For a process of its own, because a child's peak memory starts from its parent's size.
+TO_PARQUET = (
+    "import sys, pyarrow.json, pyarrow.parquet; "
+    "pyarrow.parquet.write_table(pyarrow.json.read_json(sys.argv[1]), sys.argv[1])"
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ def write_examples(path: Path, count: int) -> Path:
             file.writelines(
                 json.dumps({"prompt": prompt, "completion": answer}) + "\n" for prompt, answer in rows
             )
+    if path.suffix == ".parquet":
+        subprocess.run([sys.executable, "-c", TO_PARQUET, path], check=True)
     return path
 
 
@@ -83,7 +90,7 @@ def scale(options: argparse.Namespace, model: Path, extension: str) -> bool:
     runs = rounds[0]
     for count, taken, run in zip(counts, seconds, runs, strict=True):
         print(
-            f"{extension:<7}{count:>10,} rows {taken:6.2f} s {run.peak_mib:6.0f} MiB, "
+            f"{extension:<9}{count:>10,} rows {taken:6.2f} s {run.peak_mib:6.0f} MiB, "
             f"of which ids {4 * run.tokens / 2**20:.0f}"
         )
     time_ratio = seconds[2] / seconds[1]
@@ -100,6 +107,8 @@ def main() -> int:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the larger file")
     parser.add_argument("--rounds", type=int, default=3)
+    formats = [".jsonl", ".csv", ".parquet"]
+    parser.add_argument("--formats", nargs="+", choices=formats, default=formats)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model, text = Path(folder, "model"), Path(folder, "text.txt")
@@ -108,7 +117,7 @@ def main() -> int:
         run_lathe(
             options, "pretrain", "--data", text, "--tokenizer", options.tokenizer, "--out", model, *shape
         )
-        met = [scale(options, model, extension) for extension in (".jsonl", ".csv")]
+        met = [scale(options, model, extension) for extension in options.formats]
     print("Every target is met." if all(met) else "A target is missed.")
     return 0 if all(met) else 1
 

@@ -9,13 +9,12 @@ import resource
 import shutil
 import socket
 import subprocess
-import sys
 import time
 import tty
 from pathlib import Path
 
 import pytest
-from program import command_line, lathe, refusal, write_rows
+from program import command_line, lathe, peak_bytes, refusal, write_rows
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from sampling_models import save_random, save_tokenizer
@@ -23,10 +22,6 @@ from serving import Server
 
 # Sets the window's title, clears the screen in both spellings, and writes over the line.
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b2J\r\x7f"
-PEAK_OF_CHILD = (
-    "import os, sys; _, status, use = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0); "
-    "print('', use.ru_maxrss); sys.exit(status != 0)"
-)
 SHAPE = {"layers": 1, "hidden": 32, "heads": 2, "seq": 8, "batch": 2, "steps": 1}
 
 
@@ -216,16 +211,6 @@ def open_files(process):
     with contextlib.suppress(FileNotFoundError):
         return [link.readlink() for link in Path(f"/proc/{process}/fd").iterdir()]
     return []
-
-
-def peak_bytes(*words, **flags):
-    """By a small parent, because a child's peak starts from its parent's size."""
-    done = subprocess.run(
-        [sys.executable, "-Sc", PEAK_OF_CHILD, *command_line(*words, **flags)],
-        capture_output=True,
-        check=True,
-    )
-    return 1024 * int(done.stdout.split()[-1])
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])

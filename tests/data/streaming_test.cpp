@@ -10,7 +10,7 @@ namespace {
 std::string contents_of(const Path& path, size_t block_bytes) {
   std::string contents;
   try {
-    RecordFile file(path, false, ReadOptions{}, block_bytes);
+    RecordFile file(path, false, {}, block_bytes);
     for (;; file.next_block()) {
       if (!file.holds_rows()) contents += file.text();
       if (block_bytes % 2 == 0) file.read_ahead();
@@ -52,6 +52,23 @@ TEST(Blocks, TheirSizeMakesNoDifference) {
   }
 }
 
+TEST(Blocks, TheyMayEndAnywhereInAnEncodedCharacter) {
+  const std::array<const char*, 3> texts[] = {{"windows-1252", "caf\xe9 \x80\r\n", "café €\n"},
+                                              {"shift_jis", "\x93\xfa\x96\x7b.", "日本."},
+                                              {"iso-2022-jp", "\x1b$BF|K\\\x1b(B.", "日本."},
+                                              {"gb18030", "\x94\x39\xfc\x36.", "😀."},
+                                              {"windows-1258", "a\xec.e", "á.e"}};
+  const TempFolder folder;
+  for (const auto& [encoding, bytes, expected] : texts) {
+    const Path path = folder.write("data.txt", repeated(bytes, 60));
+    for (size_t block = 32; block < 48; ++block) {
+      std::string text;
+      for (TextStream stream(path, encoding); !stream.has_ended();) text += stream.read(block);
+      ASSERT_EQ(text, repeated(expected, 60)) << encoding << " in blocks of " << block;
+    }
+  }
+}
+
 TEST(Blocks, TheyMayEndAnywhereInATable) {
   // Long enough to go on past what is read at once to find the header.
   const std::string top = "text,n\n" + std::string(256 << 10, 'x') + ",0\n";
@@ -72,7 +89,7 @@ TEST(Blocks, ARowThatNeverClosesIsFoundWithoutReadingOn) {
   const TempFolder folder;
   const std::string rest = repeated("{\"text\": \"b\"}\n", 50'000);
   for (const char* broken : {"{\"text\": \"a\"\n", "{\"text\": \"a\n", "{\"text\": \"a\",\n"}) {
-    const RecordFile file(folder.write("rows.jsonl", broken + rest), false, ReadOptions{}, 64);
+    const RecordFile file(folder.write("rows.jsonl", broken + rest), false, {}, 64);
     EXPECT_LT(file.text().size(), 1000);
     EXPECT_THAT([&] { file.visit(0, [](const Json&) {}); }, refuses_with("rows.jsonl:1: not valid JSON"));
   }

@@ -8,6 +8,8 @@ import shutil
 import subprocess
 import sys
 
+import pyarrow.json
+import pyarrow.parquet
 import pytest
 from program import ROOT
 
@@ -20,7 +22,7 @@ assert package.is_relative_to(sys.prefix)
 assert (package / "py.typed").exists() and (package / "_native/__init__.pyi").exists()
 assert importlib.metadata.version("lathe") == lathe.__version__
 
-lathe.finetune("model", "questions.jsonl", "adapter", steps=40, lr=1e-2)
+lathe.finetune("model", "questions.parquet", "adapter", steps=40, lr=1e-2)
 text = "What does the otter do? The otter rows the ferry."
 before, after = (sum(m.score(text)[0][23:]) for m in (lathe.Model("model"), lathe.Model(adapter="adapter")))
 assert after > before, (before, after)
@@ -50,7 +52,10 @@ def test_the_package_installs_and_tunes_a_model(source, tmp_path):
 
     for name in ["island.txt", "questions.jsonl"]:
         shutil.copy(ROOT / "examples" / name, tmp_path)
+    rows = pyarrow.json.read_json(tmp_path / "questions.jsonl")
+    pyarrow.parquet.write_table(rows, tmp_path / "questions.parquet")
     shape = ["--layers", 2, "--hidden", 64, "--seq", 64]
     run(programs / "lathe", "pretrain", "--data", "island.txt", "--out", "model", "--steps", 20, *shape)
     run(programs / "python", "-c", TUNE)
+    run(programs / "lathe", "finetune", "--model", "model", "--data", "questions.parquet", "--dry-run")
     run(programs / "lathe", "generate", "--adapter", "adapter", "--prompt", "The", "--max-new-tokens", 4)

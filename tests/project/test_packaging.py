@@ -9,6 +9,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pyarrow.json
+import pyarrow.parquet
 import pytest
 from program import PROGRAM, ROOT, metrics_of
 from serving import Server
@@ -54,6 +56,9 @@ def work(prefix, tmp_path_factory):
     """Holds the examples, and a model that the installed program pretrained."""
     folder = tmp_path_factory.mktemp("work")
     shutil.copytree(ROOT / "examples", folder, dirs_exist_ok=True)
+    pyarrow.parquet.write_table(
+        pyarrow.json.read_json(folder / "questions.jsonl"), folder / "questions.parquet"
+    )
     flags = "--data island.txt --layers 2 --hidden 128 --heads 4 --seq 64 --steps 150 --lr 3e-3 --out model"
     run(prefix / "bin/lathe", "pretrain", *flags.split(), cwd=folder)
     return folder
@@ -72,6 +77,18 @@ def test_the_program_tunes_and_serves(prefix, work, monkeypatch):
         assert re.search(rf"{re.escape(str(prefix))}/lib.*/lathe/liblathe_http.so", mapped)
 
 
+def test_the_program_reads_parquet_with_the_libraries_that_were_installed(prefix, work):
+    line = [prefix / "bin/lathe", "score", "--model", "model", "--input"]
+    scores = [
+        subprocess.check_output([*line, f"questions.{kind}"], cwd=work) for kind in ("parquet", "jsonl")
+    ]
+    assert scores[0] == scores[1]
+    module = next(prefix.glob("lib*/lathe/liblathe_arrow.so"))
+    assert str(PROGRAM.parent) not in run("ldd", module) + run("objdump", "--private-headers", module)
+    if list(module.parent.glob("libarrow.so.*")):
+        assert (prefix / "share/doc/lathe/arrow/NOTICE.txt").exists()
+
+
 def test_a_program_built_with_find_package_trains_and_samples(prefix, work):
     run("cmake", "-S", work, "-B", work / "build", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", work / "build")
@@ -79,6 +96,8 @@ def test_a_program_built_with_find_package_trains_and_samples(prefix, work):
     assert linked <= {"lathe", "stdc++", "m", "gcc_s", "c"}
     tune = ["build/tune", "model", "questions.jsonl", "adapter", "What does the otter do?"]
     assert re.search(r"^ The \w+ \w+ the \w+\.$", run(*tune, cwd=work), re.MULTILINE)
+    run(*tune[:2], "questions.parquet", "from-parquet", "Why?", cwd=work)
+    assert (work / "from-parquet/adapter_model.safetensors").exists()
     # The library's exceptions are caught as their own types.
     assert "absent.jsonl" in run(*tune[:2], "absent.jsonl", "other", "Why?", cwd=work, status=1)
 

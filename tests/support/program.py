@@ -6,11 +6,16 @@ LATHE_BUILD names the build folder (default: build), and LATHE_DEVICE the device
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = Path(os.environ.get("LATHE_BUILD", ROOT / "build")).resolve() / "lathe"
 DEVICE = os.environ.get("LATHE_DEVICE", "cpu")
+PEAK_OF_CHILD = (
+    "import os, sys; _, status, use = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0); "
+    "print('', use.ru_maxrss); sys.exit(status != 0)"
+)
 
 
 def command_line(*words, **flags):
@@ -35,6 +40,16 @@ def refusal(*words, **flags):
     done = lathe(*words, status=2, **flags)
     assert done.stdout == ""
     return done.stderr
+
+
+def peak_bytes(*words, **flags):
+    """By a small parent, because a child's peak starts from its parent's size."""
+    done = subprocess.run(
+        [sys.executable, "-Sc", PEAK_OF_CHILD, *command_line(*words, **flags)],
+        capture_output=True,
+        check=True,
+    )
+    return 1024 * int(done.stdout.split()[-1])
 
 
 def rows_of(text):
