@@ -12,7 +12,7 @@ include(cmake/Cuda.cmake OPTIONAL)
 
 # Lowest first: a folder includes only from those before it.
 foreach(folder core quant formats hub text chat data dist ops backends graph runtime models adapters checkpoints
-               export generate train bench check api server cli)
+               export generate eval train bench check api server cli)
   add_subdirectory(src/${folder})
 endforeach()
 

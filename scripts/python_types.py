@@ -11,7 +11,13 @@ from lathe import _native
 
 FILE = Path(__file__).resolve().parents[1] / "python/lathe/_types.py"
 MARK = "# scripts/python_types.py writes the rest of this file from the tables of options.\n"
-BASES = {"Loading": "Hardware", "Training": "Hardware", "Finetuning": "Training", "Pretraining": "Hardware"}
+BASES = {
+    "Loading": "Hardware",
+    "Training": "Hardware",
+    "Finetuning": "Training",
+    "Pretraining": "Hardware",
+    "Evaluation": "Loading",
+}
 POSITIONAL = {"data", "out"}
 # By the words that stand for a value in the help.
 TYPES = {"N": "int", "X": "float", "[WEIGHT]": "float", "TEXT": "str", "PATH": "StrPath"}

@@ -3,6 +3,7 @@
 // All of the public interface. docs/cpp.md describes it.
 #include "lathe/cache.h"
 #include "lathe/error.h"
+#include "lathe/evaluation.h"
 #include "lathe/model.h"
 #include "lathe/options.h"
 #include "lathe/training.h"

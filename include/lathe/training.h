@@ -73,7 +73,7 @@ Pretrained pretrain(const Pretraining& run, const Hardware& hardware = {}, const
 struct Example {
   Tokens prompt;      // not trained; at least one token
   Tokens completion;  // trained; at least one token
-  double weight = 1;  // multiplies its gradient: an advantage, say. Equal weights share micro-batches
+  double weight = 1;  // multiplies its gradient: an advantage, say
 };
 
 struct Step {

@@ -2,6 +2,7 @@
 
 from lathe import _native
 from lathe._cache import Cache, Sequence
+from lathe._evaluation import Estimate, Evaluated, evaluate
 from lathe._model import Model, Sample
 from lathe._native import Error, InputError
 from lathe._training import Example, Finetuned, Pretrained, Step, Trainer, finetune, pretrain
@@ -12,6 +13,8 @@ __all__ = [
     "Array",
     "Cache",
     "Error",
+    "Estimate",
+    "Evaluated",
     "Example",
     "Finetuned",
     "InputError",
@@ -21,6 +24,7 @@ __all__ = [
     "Sequence",
     "Step",
     "Trainer",
+    "evaluate",
     "finetune",
     "pretrain",
 ]

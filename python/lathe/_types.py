@@ -74,10 +74,10 @@ class Sampling(TypedDict, total=False):
 
 
 class Training(Hardware, total=False):
-    # Format prompts as alpaca, or by a template file (default: the saved style or template)
-    prompt_style: StrPath | None
     # Truncate examples to this many tokens (default: 2048, or the model's positions if fewer)
     max_length: int | None
+    # Format prompts as alpaca, or by a template file (default: the saved style or template)
+    prompt_style: StrPath | None
     # What to train (default: lora)
     method: Literal["lora", "full", "adapter", "adapter-v2"] | None
     # Rank of each LoRA update
@@ -125,12 +125,38 @@ class Finetuning(Training, total=False):
     val_data: StrPath | Sequence[StrPath] | None
     # Or hold out this fraction of data
     val_split: float | None
-    # The key of a row's prompt, such as instances.0.input
+    # Also measure this, as lathe eval does; it then picks the best step
+    val_metric: Literal["loss", "exact", "number", "choice"] | None
+    # The most tokens in an answer (default: by the longest reference)
+    val_max_new_tokens: int | None
+    # End an answer before this text; may be repeated
+    val_stop: str | Sequence[str] | None
+    # The key of a row's list of choices, or a key for each (default: choices, options, endings or A,B...)
+    val_choices_key: str | Sequence[str] | None
+    # Or a classifier's labels (default: the distinct answers)
+    val_choices: str | Sequence[str] | None
+    # The key of a row's prompt, such as question or turns.0
     prompt_key: str | None
+    # The key of a text that follows the prompt, after a blank line
+    input_key: str | None
+    # The key of a row's system message
+    system_key: str | None
+    # The key of the turns before the prompt
+    history_key: str | None
     # The key of a row's completion
     completion_key: str | None
-    # Or the key of a text that is trained whole
+    # The key of the reasoning that leads to it
+    reasoning_key: str | None
+    # Or the key of a text or a chat that is trained whole
     text_key: str | None
+    # The key of a row's weight in the loss; 0 leaves the row out
+    weight_key: str | None
+    # Of text, JSON and CSV files, such as windows-1252 (default: UTF-8)
+    encoding: str | None
+    # A system message for every prompt that has none
+    system: str | None
+    # JSON for the chat template to read, such as '{"enable_thinking": false}'
+    chat_template_kwargs: str | None
     # Replace a result that is already there
     overwrite: bool | None
     # Show what would be trained and the memory plan, and stop
@@ -334,3 +360,44 @@ class Pretraining(Hardware, total=False):
     resume_from: StrPath | None
     # Resume with another schedule or other optimizer settings
     allow_changes: bool | None
+
+
+class Evaluation(Loading, total=False):
+    # Evaluate the adapter alone, and not its base too
+    no_base: bool | None
+    # Rows to run at a time, on each rank
+    batch: int | None
+    # The key of a row's prompt, such as question or turns.0
+    prompt_key: str | None
+    # The key of a text that follows the prompt, after a blank line
+    input_key: str | None
+    # The key of a row's system message
+    system_key: str | None
+    # The key of the turns before the prompt
+    history_key: str | None
+    # The key of a row's completion
+    completion_key: str | None
+    # The key of the reasoning that leads to it
+    reasoning_key: str | None
+    # Or the key of a text or a chat that is trained whole
+    text_key: str | None
+    # Of text, JSON and CSV files, such as windows-1252 (default: UTF-8)
+    encoding: str | None
+    # The key of a row's weight in training; 0 leaves the row out
+    weight_key: str | None
+    # Give prompts as plain text, without the chat template
+    raw: bool | None
+    # Truncate examples to this many tokens (default: 2048, or the model's positions if fewer)
+    max_length: int | None
+    # The loss, an exact answer, a final number, or the likeliest choice (default: loss)
+    metric: Literal["loss", "exact", "number", "choice"] | None
+    # The most tokens in an answer (default: by the longest reference)
+    max_new_tokens: int | None
+    # End an answer before this text; may be repeated
+    stop: str | Sequence[str] | None
+    # The key of a row's list of choices, or a key for each (default: choices, options, endings or A,B...)
+    choices_key: str | Sequence[str] | None
+    # Or a classifier's labels (default: the distinct answers)
+    choices: str | Sequence[str] | None
+    # List a row's choices in its prompt as A, B..., and score the letters
+    letters: bool | None

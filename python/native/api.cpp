@@ -96,6 +96,21 @@ nb::tuple pretrain_from(const nb::dict& options) {
   return as_tuple(without_gil([&] { return api::pretrain(run, hardware, signal_poll()); }));
 }
 
+nb::dict as_dict(const std::map<std::string, api::Estimate>& estimates) {
+  nb::dict tuples;
+  for (const auto& [name, e] : estimates) tuples[name.c_str()] = nb::make_tuple(e.value, e.low, e.high);
+  return tuples;
+}
+
+nb::tuple evaluate_from(const std::string& model, const nb::dict& options) {
+  api::Evaluation run;
+  api::Hardware hardware;
+  run.options = read_keywords(options, api::OptionsOf::evaluate, &hardware);
+  const api::Evaluated done =
+      without_gil([&] { return api::evaluate(model, run, {}, hardware, signal_poll()); });
+  return nb::make_tuple(done.rows, as_dict(done.metrics), as_dict(done.base), as_dict(done.difference));
+}
+
 // Whatever may wait for a model releases the GIL, as the thread that has the model needs it to poll.
 const Bindings kApi([](nb::module_& module) {
   nb::class_<api::Model>(module, "Model")
@@ -128,6 +143,7 @@ const Bindings kApi([](nb::module_& module) {
       .def("save", &api::Trainer::save, WithoutGil());
   module.def("finetune", finetune_from);
   module.def("pretrain", pretrain_from);
+  module.def("evaluate", evaluate_from);
 });
 
 }  // namespace

@@ -60,7 +60,8 @@ nb::dict describe_options() {
                                    {"Sampling", OptionsOf::sampling},
                                    {"Training", OptionsOf::trainer},
                                    {"Finetuning", OptionsOf::finetune},
-                                   {"Pretraining", OptionsOf::pretrain}}) {
+                                   {"Pretraining", OptionsOf::pretrain},
+                                   {"Evaluation", OptionsOf::evaluate}}) {
     api::OptionTable table(part);
     nb::list rows;
     for (const Field* field : table.offered()) {

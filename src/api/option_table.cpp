@@ -73,6 +73,7 @@ OptionTable::OptionTable(OptionsOf part) : part_(part) {
     case OptionsOf::trainer:
     case OptionsOf::finetune: add_finetune_fields(fields_, finetune); break;
     case OptionsOf::pretrain: add_pretrain_fields(fields_, pretrain, shape_); break;
+    case OptionsOf::evaluate: add_eval_fields(fields_, evaluation); break;
   }
   // The other calls take the model as an argument.
   if (part != OptionsOf::pretrain) fields_.remove("--model");

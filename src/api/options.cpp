@@ -12,6 +12,13 @@ void add_if_set(Options& options, const char* name, const std::optional<T>& valu
   if (value) options.emplace_back(name, *value);
 }
 
+Options typed_options(const Loading& l) {
+  return {{"adapter", l.adapter},
+          {"any-base", l.any_base},
+          {"quantize", l.quantize},
+          {"prompt-style", l.prompt_style}};
+}
+
 Options typed_options(const Training& t) {
   Options typed{{"method", t.method},
                 {"lora-rank", t.lora_rank},
@@ -51,11 +58,7 @@ DeviceOptions device_options(const Hardware& h) {
 ModelChoice model_choice(const std::string& name, const Loading& l) {
   OptionTable table(OptionsOf::loading);
   table.model.model = name;
-  table.set({{"adapter", l.adapter},
-             {"any-base", l.any_base},
-             {"quantize", l.quantize},
-             {"prompt-style", l.prompt_style}},
-            l.options);
+  table.set(typed_options(l), l.options);
   return table.model;
 }
 
@@ -111,6 +114,17 @@ PretrainOptions pretrain_options(const Pretraining& run) {
   table.set({{"data", run.data.string()}, {"out", run.out.string()}}, run.options);
   if (table.pretrain.sources.data.empty()) fail_input("name the text or the corpus to train on with data.");
   return table.pretrain;
+}
+
+EvalOptions eval_options(const std::string& model, const Loading& loading, const Evaluation& run) {
+  Options typed = typed_options(loading), named = loading.options;
+  typed.insert(typed.end(), {{"data", run.data.string()}, {"metric", run.metric}});
+  named.insert(named.end(), run.options.begin(), run.options.end());
+  OptionTable table(OptionsOf::evaluate);
+  table.evaluation.model.model = model;
+  table.set(typed, named);
+  if (table.evaluation.data.empty()) fail_input("name the file of held-out rows with data.");
+  return table.evaluation;
 }
 
 int64_t length_for(const lathe::Model& model, int64_t given, const std::string& name) {

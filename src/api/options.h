@@ -8,7 +8,9 @@
 #include "checkpoints/load.h"
 #include "core/error.h"
 #include "core/options/fields.h"
+#include "eval/job.h"
 #include "generate/sampling/sampling.h"
+#include "lathe/evaluation.h"
 #include "lathe/training.h"
 #include "runtime/device_context.h"
 #include "train/jobs/finetune.h"
@@ -34,7 +36,7 @@ struct Generation {
   int64_t samples = 1, batch = 64;
 };
 
-enum class OptionsOf : uint8_t { hardware, loading, sampling, trainer, finetune, pretrain };
+enum class OptionsOf : uint8_t { hardware, loading, sampling, trainer, finetune, pretrain, evaluate };
 
 // The options that one part of the API takes, and the engine's struct that they fill.
 class OptionTable {
@@ -55,6 +57,7 @@ class OptionTable {
   Generation generation;
   FinetuneOptions finetune;
   PretrainOptions pretrain;
+  EvalOptions evaluation;
 
  private:
   Field& require(const std::string& name);
@@ -70,6 +73,7 @@ Generation generation_options(const Sampling& sampling);
 FinetuneOptions trainer_options(const std::string& model, const Training& training);
 FinetuneOptions finetune_options(const std::string& model, const Training& training, const Finetuning& run);
 PretrainOptions pretrain_options(const Pretraining& run);
+EvalOptions eval_options(const std::string& model, const Loading& loading, const Evaluation& run);
 
 // `given`, checked against the model's positions, or the default if it is 0.
 int64_t length_for(const lathe::Model& model, int64_t given, const std::string& name);

@@ -66,6 +66,7 @@ int bench(Invocation& call);
 int chat(Invocation& call);
 int completion(Invocation& call);
 int corpus(Invocation& call);
+int eval(Invocation& call);
 int explain(Invocation& call);
 int export_weights(Invocation& call);
 int finetune(Invocation& call);

@@ -22,6 +22,8 @@ constexpr Command kCommands[] = {
      "lathe chat --model HuggingFaceTB/SmolLM2-135M-Instruct"},
     {"serve", serve, "Answer the OpenAI HTTP API",
      "lathe serve --model HuggingFaceTB/SmolLM2-135M-Instruct --port 8000"},
+    {"eval", eval, "Measure loss or accuracy on held-out rows, and compare an adapter with its base",
+     "lathe eval --adapter adapter --data held-out.jsonl --metric exact", true},
     {"score", score, "Print log-probabilities of rows, or the perplexity of a text",
      "lathe score --model openai-community/gpt2 --input book.txt"},
     {"tokenize", tokenize, "Print a text's token ids",

@@ -1,2 +1,2 @@
-lathe_module(train lathe_checkpoints PkgConfig::xxhash)
+lathe_module(train lathe_eval PkgConfig::xxhash)
 lathe_tests(train lathe_train lathe_generate)

@@ -45,7 +45,7 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
     std::vector<const Program*> programs{&plan.program};
     how.purpose = Purpose::score;
     if (validates) programs.push_back(&plan.validation.emplace(compile(graph, how, backend)));
-    const SideProgram side = beside ? beside(plan.program.options) : SideProgram();
+    const SideProgram side = beside ? beside(plan.program.options, backend) : SideProgram();
     if (beside) programs.push_back(&side.program);
     plan.memory = plan_memory(programs, backend);
     plan.memory.kv_cache = side.pages * page_bytes(side.program);

@@ -27,7 +27,7 @@ struct SideProgram {
   Program program;
   int64_t pages = 0;
 };
-using PlanBeside = std::function<SideProgram(const CompileOptions& training)>;
+using PlanBeside = std::function<SideProgram(const CompileOptions& training, const Backend& backend)>;
 
 // Chooses the fastest token budget, activation checkpointing and ZeRO stage that fit the device, or else the
 // leanest. `longest` is the most rows that an example takes. It plans for the device's ranks, or for `ranks`

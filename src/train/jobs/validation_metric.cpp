@@ -1,0 +1,58 @@
+#include "train/jobs/validation_metric.h"
+
+#include <algorithm>
+#include <set>
+
+#include "core/error.h"
+#include "eval/report.h"
+#include "ops/nn/attention.h"
+
+namespace lathe {
+namespace {
+
+// The cache holds a few micro-batches of tokens, so it shrinks with them when memory is short.
+SideProgram plan_metric(const Task& task, const Model& model, const CompileOptions& training,
+                        const Backend& backend) {
+  const int64_t tokens = training.capacity.tokens;
+  TaskPlan plan =
+      plan_task(task, model.graph(), training, backend, std::clamp<int64_t>(tokens / 8, 1, kRowsAtOnce));
+  return {std::move(plan.program), std::clamp(4 * tokens / kPageTokens, plan.least_pages, plan.most_pages)};
+}
+
+}  // namespace
+
+void add_validation_metric_fields(Fields& f, MetricOptions& options) {
+  add_metric_fields(f, options, "--val-",
+                    "Also measure this, as lathe eval does; it then picks the best step");
+}
+
+std::optional<ValidationMetric> validation_metric(const MetricOptions& options, const HeldOutRows& rows,
+                                                  const Model& model, const TextFormat& format,
+                                                  ThreadPool& threads) {
+  if (options.kind == Metric::loss) return {};
+  if (rows.files.empty())
+    fail_input("--val-metric needs something to validate on. Add --val-data or --val-split.");
+
+  require_rereadable(rows.files, "--val-metric");
+  std::set<int64_t> held_out;
+  std::function<bool(int64_t)> is_chosen;
+  if (rows.split) {
+    for (const Example& example : *rows.split) held_out.insert(example.row);
+    is_chosen = [&](int64_t row) { return held_out.contains(row); };
+  }
+  const auto task = std::make_shared<const Task>(
+      read_task(rows.files, rows.reading, options, model, format, threads, is_chosen));
+  const auto score = [task, &model](Session& session, const CompileOptions& training,
+                                    const StopSignal& stop) -> std::optional<double> {
+    SideProgram plan = plan_metric(*task, model, training, session.backend());
+    const auto results = run_task(session, model, *task, std::move(plan.program), plan.pages, {stop});
+    if (!results) return {};
+    return report_of(task->metric, *results).scores.front().own.value;
+  };
+  const auto plan = [task, &model](const CompileOptions& training, const Backend& backend) {
+    return plan_metric(*task, model, training, backend);
+  };
+  return ValidationMetric{.name = std::string(name_of(options.kind)), .score = score, .plan = plan};
+}
+
+}  // namespace lathe
