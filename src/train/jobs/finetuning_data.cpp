@@ -70,6 +70,7 @@ void add_finetuning_source_fields(Fields& f, FinetuningSources& o) {
   f.required();
   f.add("--val-data", o.validation, "Examples to report a validation loss on");
   f.add("--val-split", o.validation_share, kBelowOne, "Or hold out this fraction of --data");
+  add_validation_metric_fields(f, o.metric);
   add_row_key_fields(f, o.reading.keys);
   f.add("--weight-key", o.reading.keys.weight, "The key of a row's weight in the loss; 0 leaves the row out");
   add_encoding_field(f, o.reading.encoding);
@@ -102,12 +103,17 @@ FinetuningData load_finetuning_data(const FinetuningSources& sources, const Mode
     }
     return dataset;
   };
-  Dataset dataset = load(sources.data);
+  const std::vector<Path> files = data_files(sources.data),
+                          validation_files = data_files(sources.validation, DatasetSplit::validation);
+  Dataset dataset = load(files);
   const auto examples = std::make_shared<ExampleStore>(std::move(dataset.examples));
-  if (!sources.validation.empty())
-    data.validation = load(data_files(sources.validation, DatasetSplit::validation)).examples.take_all();
+  if (!sources.validation.empty()) data.validation = load(validation_files).examples.take_all();
   if (sources.validation_share > 0)
     data.validation = hold_out(*examples, sources.validation_share, run.train.seed);
+  const HeldOutRows held_out = sources.validation_share > 0
+                                   ? HeldOutRows{files, sources.reading, &data.validation}
+                                   : HeldOutRows{validation_files, sources.reading};
+  data.metric = validation_metric(sources.metric, held_out, model, text, threads);
   lengths.warn_if_past_context();
   data.size = std::ssize(*examples);
   data.identity = identity_of(*examples);

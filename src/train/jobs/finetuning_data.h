@@ -8,6 +8,7 @@
 #include "core/options/fields.h"
 #include "data/examples/dataset.h"
 #include "models/lengths.h"
+#include "train/jobs/validation_metric.h"
 #include "train/run.h"
 
 namespace lathe {
@@ -15,6 +16,7 @@ namespace lathe {
 struct FinetuningSources {
   std::vector<Path> data, validation;  // files and folders
   double validation_share = 0;         // of `data`, held out
+  MetricOptions metric;                // measured beside the validation loss
   ReadOptions reading;
   ChatOptions chat;
   int64_t max_length = 0;  // default: 2,048, or the model's positions if they are fewer
@@ -29,7 +31,7 @@ struct FinetuningData {
   TextFormat text;      // that the examples were laid out in
 };
 
-// Needs only the model's config and tokenizer.
+// Needs only the model's config and tokenizer. A validation metric refers to `model`, which must stay.
 FinetuningData load_finetuning_data(const FinetuningSources& sources, const Model& model,
                                     const RunOptions& run, ThreadPool& threads);
 
