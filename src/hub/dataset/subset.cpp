@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "core/error.h"
 
@@ -31,11 +32,11 @@ void keep_one_format(DatasetChoice& choice) {
   };
   const std::vector<std::string_view> formats = {"parquet", "arrow", "json", "csv", "tsv", "txt"};
   const std::string_view kept = std::ranges::max(formats, {}, count);
-  const auto others = std::ranges::stable_partition(
-      choice.files, [&](const std::string& file) { return data_format(file) == kept; });
+  FileNames others;
+  for (std::string& file : std::exchange(choice.files, {}))
+    (data_format(file) == kept ? choice.files : others).push_back(std::move(file));
   if (!others.empty())
     choice.warnings.push_back(fmt::format("only its {} files are read, and not {}", kept, some_of(others)));
-  choice.files.erase(others.begin(), others.end());
 }
 
 // Folders such as en/ and fr/ are configs in all but name.
