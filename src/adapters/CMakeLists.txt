@@ -1,3 +1,3 @@
 lathe_module(adapters lathe_models)
 # Merging is plain loops, for the compiler to vectorise.
-set_property(SOURCE merge.cpp PROPERTY COMPILE_OPTIONS -O3)
+set_property(SOURCE weight_views.cpp PROPERTY COMPILE_OPTIONS -O3)

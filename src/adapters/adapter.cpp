@@ -3,14 +3,18 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <set>
 
-#include "adapters/adapter_kinds.h"
+#include "adapters/lora.h"
+#include "adapters/prompt_adapters.h"
+#include "adapters/trained_tables.h"
 #include "chat/prompt_style.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
+#include "core/random.h"
 #include "graph/passes/adapt.h"
 #include "graph/passes/llama_adapter.h"
 #include "models/saved_tensors.h"
@@ -69,6 +73,31 @@ Json prompt_settings(const Graph& graph) {
           {"first_layer", plan.first_layer}};
 }
 
+// Gives a hash of the values. Refuses NaN, which would spoil every result, and in a server those of other
+// adapters too.
+uint64_t check_values(const StoredTensor& tensor, const std::string& name) {
+  if (!tensor.dtype || *tensor.dtype == DType::i32) {
+    fail_input("{}: {} is stored as {}. Lathe reads F32, BF16 and F16: use weights that are not quantized.",
+               tensor.path.string(), name, tensor.dtype_name);
+  }
+  constexpr int64_t kChunk = 1 << 16;
+  std::vector<float> values;
+  uint64_t hash = hash_text(name);
+  for (int64_t first = 0; first < tensor.size(); first += kChunk) {
+    values.resize(std::min(kChunk, tensor.size() - first));
+    tensor.read(first, std::ssize(values), values.data(), DType::f32);
+    for (const float value : values)
+      hash = hash * 0x100000001b3 + std::bit_cast<uint32_t>(value);  // FNV's prime
+    if (std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); })) continue;
+    fail_input(
+        "{}: {} holds NaN or infinity, so the run that saved it had diverged. Use an earlier checkpoint, or "
+        "train again with a lower learning rate.",
+        tensor.path.string(), name);
+  }
+  tensor.release();
+  return hash;
+}
+
 }  // namespace
 
 void add_adapter(Model& model, const LoraOptions& options) {
@@ -95,51 +124,88 @@ void add_prompts(Model& model, bool version_2) {
   model.adapter = version_2 ? AdapterKind::llama_adapter_v2 : AdapterKind::llama_adapter;
 }
 
-bool is_mergeable(const Model& model) {
-  return model.adapter == AdapterKind::none || model.adapter == AdapterKind::lora;
+bool adapts_same_modules(const Graph& graph, const std::vector<std::string>& targets) {
+  const std::vector<std::string> names = targets_of(graph, {.targets = targets}),
+                                 modules = adaptable_modules(graph);
+  std::set<std::string> pieces;
+  for (const Parameter& parameter : graph.parameters) {
+    for (const Piece& piece : parameter.pieces) pieces.insert(piece.name);
+  }
+  return std::all_of(modules.begin(), modules.end(), [&](const std::string& module) {
+    return is_named_by(module, names) == pieces.contains(kPeftPrefix + module + ".lora_A.weight");
+  });
 }
 
 void save_adapter(const Model& model, const LoraOptions& options, const ParameterStore& store,
-                  const Path& folder) {
+                  const Path& folder, const AdapterExtras& extras) {
   const Graph& graph = model.graph();
-  save_prompt_style(model.text, folder);
-  std::map<std::string, std::string> metadata{{kBaseKey, fingerprint(model.tensors)}};
+  extras.has_tokenizer ? model.text.tokenizer->save(folder) : save_prompt_style(model.text, folder);
+  std::map<std::string, std::string> metadata{
+      {kBaseKey, extras.base_fingerprint.empty() ? fingerprint(model.tensors) : extras.base_fingerprint}};
   if (const std::string type = quantization_of(graph); !type.empty()) metadata[kQuantizationKey] = type;
-  save_trained(store, folder / kAdapterWeightFile, metadata);
+  std::vector<TensorToWrite> tensors = tensors_to_write(store.parameters(), true, DType::f32,
+                                                        [&](int32_t index) { return store.read(index); });
+  add_table_tensors(extras, tensors);
+  write_safetensors(folder / kAdapterWeightFile, tensors, metadata);
+
   const bool lora = model.adapter == AdapterKind::lora;
   const size_t at = std::filesystem::exists(model.name) ? std::string::npos : model.name.find('@');
-  Json config{{"peft_type", lora                                             ? "LORA"
-                            : model.adapter == AdapterKind::llama_adapter_v2 ? kLlamaAdapterV2Type
-                                                                             : kLlamaAdapterType},
-              {"task_type", "CAUSAL_LM"},
-              {"base_model_name_or_path", model.name.substr(0, at)},
-              {"revision", at == std::string::npos ? Json() : Json(model.name.substr(at + 1))}};
-  config.update(lora ? lora_settings(graph, options) : prompt_settings(graph));
+  Json config = extras.config ? *extras.config : Json::object();
+  config.update({{"peft_type", lora                                             ? "LORA"
+                               : model.adapter == AdapterKind::llama_adapter_v2 ? kLlamaAdapterV2Type
+                                                                                : kLlamaAdapterType},
+                 {"task_type", "CAUSAL_LM"},
+                 {"base_model_name_or_path", model.name.substr(0, at)},
+                 {"revision", at == std::string::npos ? Json() : Json(model.name.substr(at + 1))}});
+  if (!extras.config) config.update(lora ? lora_settings(graph, options) : prompt_settings(graph));
+  if (lora) {
+    config["lora_dropout"] = options.dropout;
+    add_table_settings(extras, config);
+  }
   write_json(folder / kAdapterConfigFile, config);
 }
 
-void attach_adapter(Model& model, AdapterFiles& adapter, bool any_base) {
-  const size_t first = model.graph().parameters.size();
-  model.adapter = add_described_parameters(model.graph(), adapter);
-  const TensorFiles& file = adapter.weights;
-  match_tensors(std::span(model.graph().parameters).subspan(first), file.tensors,
-                (file.tensors.empty() ? adapter.origin : file.tensors.begin()->second.path).string(),
-                fmt::format("Check that the adapter was made for {}.", model.name));
+AdapterExtras attach_adapter(Model& model, AdapterFiles adapter, AdapterUse use, bool any_base) {
+  Json settings = *adapter.json;
+  settings.erase("base_model_name_or_path");  // the base may move
+  uint64_t hash = hash_text(to_line(settings));
+  for (const auto& [name, tensor] : adapter.weights.tensors)
+    hash = random_bits(hash, check_values(tensor, name));
+  AdapterExtras extras = extras_for(model);
+  extras.config = adapter.json;
+  extras.identity = fmt::format("{:016x}", hash);
+  if (adapter.config().text("peft_type") == "LORA") {
+    attach_lora(model, adapter, use, extras);
+  } else {
+    const size_t first = model.graph().parameters.size();
+    model.adapter = add_described_prompts(model.graph(), adapter, use == AdapterUse::train);
+    if (use == AdapterUse::merge) {
+      fail_input(
+          "{}: is a LLaMA-Adapter, whose prompts are attended to and cannot be merged into weights. Pass it "
+          "as "
+          "--adapter to generate, chat, score or serve, or tune with --method lora for a result that "
+          "exports.",
+          adapter.origin.string());
+    }
+    match_adapter_tensors(model, first, adapter);
+    for (const auto& [name, tensor] : adapter.weights.tensors) model.tensors[name] = tensor;
+  }
 
-  if (const auto base = file.metadata.find(kBaseKey);
-      !any_base && base != file.metadata.end() && base->second != fingerprint(model.tensors)) {
+  const std::map<std::string, std::string>& metadata = adapter.weights.metadata;
+  if (const auto base = metadata.find(kBaseKey);
+      !any_base && base != metadata.end() && base->second != extras.base_fingerprint) {
     fail_input(
         "{}: this adapter was trained on {}, and the weights of {} are not those. Use that model, or pass "
         "--any-base to go ahead.",
         adapter.origin.string(), adapter.config().text("base_model_name_or_path", "another model"),
         model.name);
   }
-  if (const auto type = file.metadata.find(kQuantizationKey);
-      type != file.metadata.end() && type->second != quantization_of(model.graph())) {
+  if (const auto type = metadata.find(kQuantizationKey);
+      type != metadata.end() && type->second != quantization_of(model.graph())) {
     note(fmt::format("{} was trained with --quantize {}, so its results differ a little without that.",
                      adapter.origin.string(), type->second));
   }
-  for (const auto& [name, tensor] : file.tensors) model.tensors[name] = tensor;
+  return extras;
 }
 
 }  // namespace lathe

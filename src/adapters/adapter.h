@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "adapters/adapter_extras.h"
 #include "adapters/adapter_files.h"
 #include "models/model.h"
 
@@ -20,15 +21,15 @@ struct LoraOptions {
 void add_adapter(Model& model, const LoraOptions& options);
 void add_prompts(Model& model, bool version_2);
 
-// Whether the model's adapter, if it has one, can be folded into its weights. LLaMA-Adapter cannot.
-bool is_mergeable(const Model& model);
+// Whether `targets` name just the modules that have LoRA.
+bool adapts_same_modules(const Graph& graph, const std::vector<std::string>& targets);
 
 // `model` is the one that gained the adapter, and `store` was made from it. `options` count for LoRA only.
 void save_adapter(const Model& model, const LoraOptions& options, const ParameterStore& store,
-                  const Path& folder);
+                  const Path& folder, const AdapterExtras& extras = {});
 
-// Adds a saved adapter to the model, frozen. Unless `any_base`, refuses one that was trained on other
-// weights.
-void attach_adapter(Model& model, AdapterFiles& adapter, bool any_base);
+// Adds a saved adapter's weights to the model. Unless `any_base`, refuses one that was trained on other
+// weights. To train it further, pass the result to train_tables().
+AdapterExtras attach_adapter(Model& model, AdapterFiles adapter, AdapterUse use, bool any_base);
 
 }  // namespace lathe

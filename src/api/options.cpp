@@ -37,13 +37,12 @@ Options typed_options(const Training& t) {
 
 FinetuneOptions tuning_options(OptionsOf part, const std::string& model, const Options& typed,
                                const Options& named) {
-  if (model.empty()) fail_input("name a model: a folder or a hub name.");
   OptionTable table(part);
   table.set(typed, named);
   FinetuneOptions& o = table.finetune;
+  if (model.empty() && o.start.adapter.empty()) fail_input("name a model: a folder or a hub name.");
   o.model = model;
   check_method(o.method, o.quantize);
-  o.run.train.learning_rate = o.run.train.learning_rate.value_or(default_learning_rate(o.method));
   return o;
 }
 

@@ -5,8 +5,8 @@
 #include "checkpoints/load.h"
 #include "checkpoints/result_files.h"
 #include "core/interruption.h"
-#include "models/styling.h"
 #include "train/checkpoint/checkpoint.h"
+#include "train/jobs/tuned_model.h"
 #include "train/loop.h"
 
 namespace lathe::api {
@@ -47,8 +47,16 @@ Finetuned run_job(RunResult (*job)(DeviceContext&, JobOptions), JobOptions optio
   };
   const RunResult result = job(device, std::move(options));
   if (interruption) std::rethrow_exception(interruption);
-  return {result.steps,     result.loss,          result.validation_loss,
-          result.test_loss, result.stopped_early, result.report};
+  Finetuned done{result.steps,         result.loss,   result.validation_loss,  result.test_loss,
+                 result.stopped_early, result.report, result.validation_metric};
+  if (result.best) {
+    done.best_step = result.best->step;
+    done.best_val_loss = result.best->loss;
+    done.best_val_metric = result.best->metric;
+  }
+  done.out_of_patience = result.out_of_patience;
+  done.got_worse = result.got_worse;
+  return done;
 }
 
 }  // namespace
@@ -64,6 +72,7 @@ Pretrained pretrain(const Pretraining& run, const Hardware& hardware, const Poll
 
 struct Trainer::State {
   FinetuneOptions options;
+  AdapterExtras extras;
   std::shared_ptr<SharedSession> shared;
   std::optional<lathe::Trainer> trainer;
   int64_t steps = 0;
@@ -78,10 +87,10 @@ Trainer::Trainer(const std::string& model, const Training& training, const Hardw
   std::optional<TrainPlan> plan;
   state_->shared =
       std::make_shared<SharedSession>(hardware, o.run.train.seed, [&](const DeviceContext& device) {
-        lathe::Model loaded = load_model(model);
+        lathe::Model loaded = open_for_tuning(o, state_->extras);
+        load_weights(loaded);
         o.sources.max_length = length_for(loaded, o.sources.max_length, "max_length");
-        apply_prompt_style(loaded, o.prompt_style);
-        apply_method(loaded, o.method, o.lora, o.quantize);
+        make_trainable(loaded, o, state_->extras);
         plan = plan_training(loaded.graph(), device, o.run.train, o.sources.max_length - 1, false);
         require_fit(*plan, device);
         return loaded;
@@ -117,7 +126,7 @@ void Trainer::save(const std::filesystem::path& folder, bool overwrite) const {
   SharedSession& shared = *state_->shared;
   const SharedSession::Lock lock(shared);
   publish_result(result_files(folder, shared.model.adapter != AdapterKind::none), [&](const Path& staging) {
-    save_result(state_->options, shared.model, shared.session.store(), staging);
+    save_result(state_->options, shared.model, state_->extras, shared.session.store(), staging);
   });
 }
 

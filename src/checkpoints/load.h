@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "adapters/adapter_extras.h"
+#include "chat/options.h"
 #include "checkpoints/hf/hf.h"
 
 // Opens a model or an adapter, whatever its format.
@@ -19,16 +21,18 @@ struct ModelChoice {
   bool any_base = false;          // accept an adapter that was trained on other weights
   std::optional<DType> quantize;  // int8 or int4
   std::string prompt_style;       // default: the adapter's, or else the model's own
+  ChatOptions chat = {};
 };
 
-// The model, with its adapter frozen in place.
-Model load_with_adapter(const ModelChoice& choice);
+// The model with its adapter, and with the tokenizer and the template that the adapter was trained with.
+Model load_with_adapter(const ModelChoice& choice, AdapterUse use = AdapterUse::run,
+                        AdapterExtras* extras = nullptr);
 
 // A model and several adapters over one list of parameters, so that one store holds the base weights once.
 struct AdaptedModel {
   Model base;
-  std::vector<Graph> adapted;     // by adapter
-  std::vector<TextFormat> texts;  // the same: each may have a prompt style
+  // By adapter, each with its own graph, text and stop tokens. Only `base` has the tensors, for all of them.
+  std::vector<Model> adapted;
 };
 
 // Ignores `choice.adapter`. If the model is not named, it is the first adapter's base.

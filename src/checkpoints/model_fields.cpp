@@ -8,6 +8,7 @@ void add_model_fields(Fields& f, ModelChoice& choice) {
   add_quantize_field(f, choice.quantize, "Quantize the model's weight matrices");
   f.add("--any-base", choice.any_base, "Accept an adapter that was trained on other weights");
   add_prompt_style_field(f, choice.prompt_style);
+  add_chat_fields(f, choice.chat);
   f.add("--adapter", choice.adapter, "An adapter's folder or hub name, or a .pth file of lit-llama")
       .path_like();
 }

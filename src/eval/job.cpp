@@ -23,15 +23,21 @@ struct Subject {
   TaskPlan plan = {};
 };
 
+// A prompt style, or a trainer that saved the tokenizer again, makes another object of the same tokens.
+bool have_same_tokens(const Tokenizer& a, const Tokenizer& b) {
+  bool same = a.size() == b.size();
+  for (TokenId id = 0; same && id < a.size(); ++id)
+    same = a.token_bytes(id, false) == b.token_bytes(id, false);
+  return same;
+}
+
 // The model, and then its base if they are compared. The last holds the weights of both.
 std::vector<Subject> load_subjects(const EvalOptions& options) {
   if (options.model.adapter.empty() || !options.compares)
     return {{"model", load_with_adapter(options.model)}};
   AdaptedModel loaded = load_with_adapters(options.model, {options.model.adapter});
-  Model adapted = loaded.base;
-  adapted.text = loaded.texts.front();
-  adapted.graph() = std::move(loaded.adapted.front());
-  if (adapted.text.tokenizer == loaded.base.text.tokenizer) {
+  Model& adapted = loaded.adapted.front();
+  if (have_same_tokens(*adapted.required_text().tokenizer, *loaded.base.required_text().tokenizer)) {
     // The base gets the adapter's prompts, as it does at step 0 of training.
     loaded.base.text = adapted.text;
     loaded.base.stop_tokens = adapted.stop_tokens;

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "adapters/adapter.h"
-#include "adapters/merge.h"
 #include "backends/devices.h"
 #include "checkpoints/gguf/gguf_export.h"
 #include "checkpoints/load.h"
@@ -54,17 +53,6 @@ void check_options(const ExportOptions& options) {
   if (options.format == ExportFormat::gguf) check_result_file(modelfile_beside(options.out), may_replace);
 }
 
-// The model without its adapter's layers, but with its prompt style.
-Model base_of(const Model& adapted) {
-  Model base = load_model(adapted.pinned_name);
-  base.text = adapted.text;
-  base.stop_tokens = adapted.stop_tokens;
-  // An adapter's parameters follow those of its base.
-  std::vector<Parameter>& parameters = base.graph().parameters;
-  std::copy_n(adapted.graph().parameters.begin(), parameters.size(), parameters.begin());
-  return base;
-}
-
 void write_gguf(const Model& model, const ExportOptions& options, DType dtype, ParameterReader read,
                 Backend& host) {
   GgufFile file;
@@ -87,15 +75,8 @@ Path modelfile_beside(const Path& gguf) {
 
 void export_model(const ExportOptions& options, DeviceContext& device) {
   check_options(options);
-  const Model adapted = load_with_adapter(options.source);
-  if (!is_mergeable(adapted)) {
-    fail_input(
-        "{}: is a LLaMA-Adapter, whose prompts are attended to and cannot be merged into weights. Pass it as "
-        "--adapter to generate, chat, score or serve, or tune with --method lora for a result that exports.",
-        options.source.adapter);
-  }
+  const Model base = load_with_adapter(options.source, AdapterUse::merge);
   const bool merges = !options.source.adapter.empty(), calibrates = !options.calibration.text.empty();
-  const Model base = merges ? base_of(adapted) : adapted;
   const std::vector<Parameter>& parameters = base.graph().parameters;
   const DType dtype = options.dtype.value_or(parameters[base.architecture.embedding].stored);
   if (merges && dtype != DType::f32 && !options.dtype && !options.source.quantize)
@@ -103,7 +84,7 @@ void export_model(const ExportOptions& options, DeviceContext& device) {
                      name_of(dtype)));
 
   const std::unique_ptr<Backend> host = open_backend("cpu", device.threads);
-  ParameterReader source = merged_weights(adapted, device.threads);
+  ParameterReader source = read_weights(base, device.threads);
   if (calibrates) source = calibrated(std::move(source), base, dtype, options.calibration, device, *host);
   Progress progress("export", std::ssize(parameters));
   const ParameterReader read = [&](int32_t index) {

@@ -14,7 +14,7 @@ int64_t resolve_context(int64_t context, const Model& model) {
 }
 
 DecodePlan plan_decoding(const Model& model, const DeviceContext& device, const DecodeOptions& options,
-                         std::span<const Graph> adapted) {
+                         std::span<const Model> adapted) {
   const Backend& backend = *device.backend;
   const int64_t pages_each = ceil_div(options.length, kPageTokens);
   const int64_t useful_tokens = std::min(backend.full_speed_tokens(), options.sequences * options.length);
@@ -25,7 +25,7 @@ DecodePlan plan_decoding(const Model& model, const DeviceContext& device, const 
       .capacity = {tokens, options.sequences, options.sequences, options.sequences * pages_each},
       .limits = {options.length}};
   DecodePlan plan{compile(model.graph(), how, backend)};
-  for (const Graph& graph : adapted) plan.adapted.push_back(compile(graph, how, backend));
+  for (const Model& other : adapted) plan.adapted.push_back(compile(other.graph(), how, backend));
   std::vector<const Program*> programs{&plan.program};
   for (const Program& program : plan.adapted) programs.push_back(&program);
   plan.memory = plan_memory(programs, backend);
@@ -64,6 +64,15 @@ Decoder::Decoder(Session& session, DecodePlan plan)
   executors_.push_back(session.bind(std::move(plan.program), cache_.layers()));
   for (Program& program : plan.adapted)
     executors_.push_back(session.bind(std::move(program), cache_.layers()));
+}
+
+int64_t Decoder::largest_vocabulary() const {
+  int64_t largest = 0;
+  for (const auto& executor : executors_) {
+    const Graph& graph = executor->program().graph;
+    largest = std::max(largest, graph[graph.output].cols);
+  }
+  return largest;
 }
 
 KvCache& Decoder::cache() {

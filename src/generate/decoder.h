@@ -32,7 +32,7 @@ int64_t resolve_context(int64_t context, const Model& model);
 
 // Allocates nothing. `adapted` are graphs over the model's own list of parameters.
 DecodePlan plan_decoding(const Model& model, const DeviceContext& device, const DecodeOptions& options,
-                         std::span<const Graph> adapted = {});
+                         std::span<const Model> adapted = {});
 
 // Throws InputError with the bytes needed and the flags that would help.
 void require_fit(const DecodePlan& plan, const DeviceContext& device);
@@ -58,6 +58,8 @@ class Decoder {
   int64_t longest_sequence() const { return executors_.front()->program().options.limits.sequence_length; }
   // The model itself counts as adapter 0.
   int32_t adapters() const { return static_cast<int32_t>(executors_.size()); }
+  // An adapter may have more tokens than its base.
+  int64_t largest_vocabulary() const;
 
   // If the weights have changed, this empties the prefix cache and marks every sequence stale.
   KvCache& cache();

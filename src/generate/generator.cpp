@@ -14,7 +14,7 @@ Generator::Generator(Session& session, const Model& model, DecodePlan plan)
     : model_(model),
       decoder_(session, std::move(plan)),
       sampler_(session.device(), decoder_.capacity().sequences, decoder_.longest_sequence(),
-               model.architecture.vocabulary()) {
+               decoder_.largest_vocabulary()) {
   warn_of_unsupported_defaults(model);
 }
 
@@ -25,13 +25,14 @@ RequestId Generator::submit(Request request) {
     fail_input("the prompt has {} tokens, and the context holds {}. Shorten it.", request.prompt.size(),
                decoder_.longest_sequence());
   }
-  model_.check_ids(request.prompt, "the prompt");
+  if (!request.model) request.model = &model_;
+  request.model->check_ids(request.prompt, "the prompt");
   if (request.adapter < 0 || request.adapter >= decoder_.adapters())
     fail("submit: there is no adapter {}", request.adapter);
   const auto shared = std::make_shared<const Request>(std::move(request));
   waiting_.push_back({++submitted_,
                       shared,
-                      resolve_defaults(shared->sampling, model_, shared->samples),
+                      resolve_defaults(shared->sampling, *shared->model, shared->samples),
                       shared->samples,
                       {},
                       shared->prompt,
@@ -189,12 +190,12 @@ void Generator::accept(Job& job, const SampledToken& sampled) {
   sample.log_probs.push_back(sampled.log_probs[static_cast<size_t>(request.sampling.log_probs)]);
 
   std::string chunk;
-  const std::vector<TokenId>& stops = model_.stop_tokens;
+  const std::vector<TokenId>& stops = request.model->stop_tokens;
   if (!request.sampling.ignore_eos && std::find(stops.begin(), stops.end(), sampled.token) != stops.end()) {
     sample.stop_token = sampled.token;
-  } else if (model_.text.tokenizer) {
-    chunk = job.text.push(
-        model_.text.tokenizer->token_bytes(sampled.token, request.starts_text && sample.ids.size() == 1));
+  } else if (request.model->text.tokenizer) {
+    chunk = job.text.push(request.model->text.tokenizer->token_bytes(
+        sampled.token, request.starts_text && sample.ids.size() == 1));
     sample.stop_string = job.text.stopped_by();
   }
   if (sample.stop_token || sample.stop_string) {

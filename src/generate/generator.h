@@ -35,6 +35,8 @@ struct Request {
   // Called after each token, with the text that it completed.
   std::function<void(const Sample& sample, std::string_view chunk)> on_token;
   int32_t adapter = 0;  // of the plan; 0 is the model itself
+  const Model* model =
+      nullptr;  // whose vocabulary and stop tokens that adapter has; default: the generator's
 };
 
 using RequestId = int64_t;

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "models/model.h"
+
 namespace lathe {
 namespace {
 
@@ -19,6 +21,16 @@ void write_piece(const std::vector<float>& values, int64_t stride, const Piece& 
 }
 
 }  // namespace
+
+ParameterReader read_weights(const Model& model, ThreadPool& threads) {
+  return [&graph = model.graph(), source = make_source(model.tensors, 0, threads)](int32_t index) {
+    Parameter parameter = graph.parameters[index];
+    parameter.stored = DType::f32;
+    std::vector<float> values(parameter.size());
+    source(parameter, values.data());
+    return values;
+  };
+}
 
 std::vector<float>& LastParameter::values(int32_t parameter) {
   if (std::exchange(parameter_, parameter) != parameter) {

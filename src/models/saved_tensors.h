@@ -10,8 +10,13 @@
 // From parameters to the tensors that a checkpoint holds.
 namespace lathe {
 
+struct Model;
+
 // Gives all of a parameter in f32.
 using ParameterReader = std::function<std::vector<float>(int32_t parameter)>;
+
+// Reads the model's own tensors. `model` and `threads` must outlive the result.
+ParameterReader read_weights(const Model& model, ThreadPool& threads);
 
 // Holds the parameter that was read last, while its pieces are written.
 class LastParameter {

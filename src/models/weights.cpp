@@ -139,10 +139,17 @@ ParameterSource make_source(NamedTensors tensors, uint64_t seed, ThreadPool& thr
       const Tensor part = whole.row_range(piece.row, piece.rows).col_range(piece.col, piece.cols);
       std::string buffer;
       const std::string_view transposed = tensor.rows(0, piece.transposed ? tensor.row_count() : 0, buffer);
-      threads.for_ranges(piece.rows, 128, [&](int64_t begin, int64_t end, int) {
-        piece.transposed ? read_transposed(transposed, *tensor.dtype, part, begin, end)
-                         : read_rows(tensor, part, begin, end);
-      });
+      // A computed vector, such as DoRA's gains, may take a row of a matrix for each element.
+      if (tensor.recipe && parameter.role == Parameter::Role::vector) {
+        threads.for_ranges(piece.cols, 128, [&](int64_t begin, int64_t end, int) {
+          tensor.read(begin, end - begin, part.address(0, begin), part.dtype);
+        });
+      } else {
+        threads.for_ranges(piece.rows, 128, [&](int64_t begin, int64_t end, int) {
+          piece.transposed ? read_transposed(transposed, *tensor.dtype, part, begin, end)
+                           : read_rows(tensor, part, begin, end);
+        });
+      }
       tensor.release();
     }
   };

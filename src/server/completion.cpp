@@ -128,14 +128,16 @@ Completion read_completion(const std::string& body, bool chat, const Catalog& ca
   if (catalog.served.size() > 1) p.require("model");
   Completion completion{chat, p.text("model").value_or(catalog.served.front().name)};
   const int32_t adapter = catalog.adapter_named(completion.model);
-  const TextFormat& text = catalog.served[adapter].text;
-  Request request{.sampling = {.seed = seed}, .starts_text = chat && text.chat, .adapter = adapter};
+  const Model& model = *catalog.served[adapter].model;
+  const TextFormat& text = model.text;
+  Request request{
+      .sampling = {.seed = seed}, .starts_text = chat && text.chat, .adapter = adapter, .model = &model};
   read_sampling(p, chat, request.samples, request.sampling);
   completion.log_probs = read_log_probs(p, chat, request.sampling);
   completion.token_ids = p.flag("return_token_ids");
   read_streaming(p, completion);
   const auto prompts = chat ? std::vector(1, read_chat(p, parse_json_keeping_digits(body, "the body"), text))
-                            : read_texts(p, catalog.model, completion);
+                            : read_texts(p, model, completion);
   p.allow_only("logit_bias", Json::object());
   // These change no token.
   for (const char* name : {"user", "metadata", "store", "service_tier", "safety_identifier",

@@ -9,8 +9,8 @@ namespace lathe::server {
 
 struct ServedModel {
   std::string name;
-  std::string source;  // a folder or a hub name, which requests may use too
-  TextFormat text;
+  std::string source;            // a folder or a hub name, which requests may use too
+  const Model* model = nullptr;  // an adapter may have its own tokenizer, template and stop tokens
 };
 
 // What requests choose from and are checked against.

@@ -115,8 +115,9 @@ HttpAnswer Routes::route(const HttpCall& call) {
 
 HttpAnswer Routes::complete(const HttpCall& call, bool chat) {
   const uint64_t number = completions_++;
-  Reply reply(read_completion(call.body, chat, catalog_, random_bits(seed_, number)),
-              *catalog_.model.text.tokenizer, random_bits(seed_, number, started_));
+  Completion completion = read_completion(call.body, chat, catalog_, random_bits(seed_, number));
+  const Tokenizer& tokenizer = *completion.requests.front().model->text.tokenizer;
+  Reply reply(std::move(completion), tokenizer, random_bits(seed_, number, started_));
   const auto exchange = std::make_shared<Exchange>(generator_, std::move(reply), call.is_gone);
   // A stream too waits here for its first token, so that a failure up to then has its own status.
   const std::vector<Event> events = exchange->handle.take(exchange->is_gone);

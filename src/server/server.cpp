@@ -88,10 +88,10 @@ void serve(DeviceContext& device, const ServerOptions& options,
   std::transform(served.begin(), served.end(), sources.begin(), std::mem_fn(&ServedModel::source));
   const AdaptedModel loaded = load_with_adapters(options.model, sources);
   const Model& model = loaded.base;
-  for (size_t i = 0; i < served.size(); ++i) served[i].text = loaded.texts[i];
+  for (size_t i = 0; i < served.size(); ++i) served[i].model = &loaded.adapted[i];
   served.insert(served.begin(),
-                {options.model.model.empty() ? model.name : options.model.model, model.name, model.text});
-  if (!model.required_text().chat && !served.back().text.chat)
+                {options.model.model.empty() ? model.name : options.model.model, model.name, &model});
+  if (!model.required_text().chat && !served.back().model->text.chat)
     warn("this model has no chat template, so it may not be tuned for conversation");
   const int64_t context = resolve_context(options.context, model);
   DecodePlan plan = plan_serving(loaded, device, options, context);

@@ -149,15 +149,6 @@ def test_tensors_that_a_pattern_targets_must_be_there(adapter):
     assert "missing: base_model.model.model.layers.1.mlp.up_proj" in refusal_of(adapter)
 
 
-@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
-@pytest.mark.parametrize("module", ["lm_head", "embed_tokens"])
-def test_lora_on_a_table_of_tokens_is_refused_by_name(tiny, tmp_path, module):
-    save_peft_adapter(tiny("llama"), tmp_path, target_modules=["q_proj", module])
-    message = refusal_of(tmp_path)
-    assert '"target_modules"' in message
-    assert f"{module}.lora_" in message
-
-
 def test_a_wrong_rank_is_refused(adapter):
     edit_json(adapter / "adapter_config.json", r=4)
     assert "has shape" in refusal_of(adapter)
@@ -180,16 +171,13 @@ def test_a_base_with_other_weights_needs_a_flag(tiny, tuned, tmp_path):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("use_dora", True),
         ("bias", "all"),
         ("rank_pattern", {"q_proj(": 2}),
         ("alpha_pattern", [2]),
         ("layers_to_transform", ["first"]),
         ("kasa_config", {"beta": 1}),
-        ("modules_to_save", ["lm_head"]),
         ("lora_bias", True),
         ("layer_replication", [[0, 2], [1, 2]]),
-        ("trainable_token_indices", [0]),
         ("target_parameters", ["mlp.up_proj.weight"]),
         ("alora_invocation_tokens", [5, 6]),
         ("init_lora_weights", "pissa"),

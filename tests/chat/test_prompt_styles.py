@@ -141,12 +141,10 @@ def test_the_style_goes_wherever_the_result_goes(model, data, tmp_path):
         tokenizer = AutoTokenizer.from_pretrained(folder)
         assert tokenizer.apply_chat_template(ASKED, add_generation_prompt=True)["input_ids"] == styled[1]
 
-    # Training again without a style removes it, and a template that another tool left is not one.
+    # Training again without a style removes it.
     shutil.copytree(adapter, plain)
     shutil.rmtree(plain / "checkpoints", ignore_errors=True)
     lathe("finetune", out=plain, overwrite=True, **flags)
-    assert prompts(adapter=plain, input=data) == own
-    (plain / "chat_template.jinja").write_text("{{ messages }}")
     assert prompts(adapter=plain, input=data) == own
 
     with Server("--adapter", f"a={adapter}", "--adapter", f"b={plain}", model=model) as server:

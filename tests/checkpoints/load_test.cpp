@@ -102,8 +102,8 @@ TEST_F(Files, MissingAndUnusedAdapterTensorsAreErrors) {
           [](const std::string& name) { return name.ends_with("1.mlp.up_proj.lora_B.weight") ? "" : name; });
   EXPECT_THAT([&] { load(); },
               refuses_with("missing: base_model.model.model.layers.1.mlp.up_proj.lora_B.weight"));
-  change(adapter / "adapter_config.json", R"({"use_dora": true})");
-  EXPECT_THAT([&] { load(); }, refuses_with("use_dora"));
+  change(adapter / "adapter_config.json", R"({"lora_bias": true})");
+  EXPECT_THAT([&] { load(); }, refuses_with("lora_bias"));
 }
 
 TEST_F(Files, AnAdapterKnowsItsBase) {

@@ -63,6 +63,17 @@ void add_lora(Graph& graph, const LoraPlan& plan) {
   }
 }
 
+void set_lora_dropout(Graph& graph, float rate) {
+  for (Node& node : graph.nodes) {
+    if (!node.is<LinearOp>() || !node.get<LinearOp>().lora_a) continue;
+    LinearOp op = node.op.as<LinearOp>();
+    auto t = node.get<LinearOp>();
+    op.lora.dropout = graph.new_dropout(rate);
+    t.row_keys = op.lora.dropout ? graph.input(Input::row_keys) : Value{};
+    node = node.with(op, t);
+  }
+}
+
 void train_everything(Graph& graph) {
   for (Parameter& parameter : graph.parameters) parameter.trained = true;
 }

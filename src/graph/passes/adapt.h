@@ -29,6 +29,9 @@ std::vector<std::string> adaptable_modules(const Graph& graph);
 // Adds low-rank parameters, named as PEFT names them.
 void add_lora(Graph& graph, const LoraPlan& plan);
 
+// For LoRA that is there already.
+void set_lora_dropout(Graph& graph, float rate);
+
 void train_everything(Graph& graph);
 
 }  // namespace lathe

@@ -210,6 +210,12 @@ class Differentiator {
     contribute(t.x, dx);
   }
 
+  // In a forward pass this op is dx = dy * weight, with a frozen dy. See token_rows.h.
+  void rule(const LinearBackwardOp& op, const Values<LinearBackwardOp>& t) {
+    if (varies(t.dy)) fail("differentiate: {} at {} has no backward for dy", op.kName, node_->name);
+    emit(op, {.x = d(t.dx), .dy = t.dy, .d_weight = g_.gradient_of(t.weight)});
+  }
+
   Graph& g_;
   std::vector<bool> varies_;
   std::vector<bool> waiting_;  // the nodes on a path to a trained parameter, until they are visited

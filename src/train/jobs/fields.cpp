@@ -2,6 +2,7 @@
 
 #include "checkpoints/model_fields.h"
 #include "core/error.h"
+#include "data/readers/read_options.h"
 #include "train/fields.h"
 
 namespace lathe {
@@ -12,21 +13,26 @@ constexpr const char* kShapeParts = "Its parts (defaults: llama's / gpt's)";
 
 // Resuming compares hashes of the model and of the tokenized data, which cover most of these options.
 void add_own_fields(Fields& f, FinetuneOptions& o) {
-  f.add("--model", o.model, "A folder, a hub name or a program").path_like();
-  f.required();
+  f.add("--model", o.model, "A folder, a hub name or a program (default: the adapter's base)").path_like();
   add_finetuning_source_fields(f, o.sources);
   add_prompt_style_field(f, o.prompt_style).for_trainer();
   add_method_fields(f, o.method, o.lora);
   add_quantize_field(f, o.quantize, "Quantize the frozen weight matrices (QLoRA)")
       .resume(Resume::must_match)
       .for_trainer();
+  add_start_fields(f, o.start);
+  f.add_check([&f, &o] {
+    for (const Field& field : f) {
+      if (field.origin != Origin::unset) o.given.insert(field.name);
+    }
+  });
 }
 
 void add_source_fields(Fields& f, PretrainingSources& s) {
   const std::string weighted = "[WEIGHT] PATH";
   f.group("Data");
   f.add_list("--data", &s.data, weighted,
-             "Text files, JSONL with a document in each row, or corpora (required)")
+             "Text files, rows (JSONL, CSV, Parquet) with a document in each, or corpora (required)")
       .path_like();
   f.add_list("--val-data", &s.validation, weighted, "Data to report a validation loss on").path_like();
   f.add_list("--test-data", &s.test, weighted, "Data that is scored once, at the end").path_like();
@@ -35,6 +41,7 @@ void add_source_fields(Fields& f, PretrainingSources& s) {
   f.add("--val-sequences", s.validation_sequences, kPositive,
         "The most sequences to score in validation and test (default: all of a text, 256 of a corpus)");
   f.add("--text-key", s.text_key, "The key of a row's text");
+  add_encoding_field(f, s.encoding);
   f.add("--seq", s.sequence_length, kSize, "Sequence length, in tokens");
 }
 
@@ -95,6 +102,7 @@ void add_own_fields(Fields& f, PretrainOptions& o, Shape& shape) {
       .path_like();
   f.group("Model (Megatron's flags work too: see docs/megatron.md)");
   f.add("--model", o.model, "Continue from this folder or hub name").path_like();
+  add_start_fields(f, o.start);
   f.add("--shape", o.preset,
         "Or start from a preset, such as llama-135m, or a config.json; or give --arch and its sizes")
       .path_like();
@@ -103,9 +111,12 @@ void add_own_fields(Fields& f, PretrainOptions& o, Shape& shape) {
     for (const Field& field : f) {
       if (field.origin == Origin::unset || (field.group != kShapeSizes && field.group != kShapeParts))
         continue;
-      if (!o.model.empty() || !o.preset.empty()) {
+      if (!o.model.empty() || !o.preset.empty() || !o.start.adapter.empty()) {
         fail_input("describe the model in one way: {} says what it is, so leave out {}.",
-                   o.model.empty() ? "--shape" : "--model", field.given_as);
+                   !o.model.empty()   ? "--model"
+                   : o.preset.empty() ? "--adapter"
+                                      : "--shape",
+                   field.given_as);
       }
       o.shape = shape;
     }
@@ -124,17 +135,17 @@ void add_pretrain_fields(Fields& f, PretrainOptions& o, Shape& shape) {
   add_run_fields(f, o.run, "1e-3, or 1e-4 with --model");
 }
 
-Settings job_settings(FinetuneOptions options) {
+Settings job_settings(FinetuneOptions options, const AdapterExtras& extras) {
   Fields fields;
   add_own_fields(fields, options);
-  return fields.settings();
+  return with_start_settings(fields.settings(), options.start, extras);
 }
 
-Settings job_settings(PretrainOptions options) {
+Settings job_settings(PretrainOptions options, const AdapterExtras& extras) {
   Fields fields;
   Shape shape = options.shape.value_or(Shape{});
   add_own_fields(fields, options, shape);
-  return fields.settings();
+  return with_start_settings(fields.settings(), options.start, extras);
 }
 
 }  // namespace lathe

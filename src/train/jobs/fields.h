@@ -12,7 +12,7 @@ void add_finetune_fields(Fields& fields, FinetuneOptions& options);
 void add_pretrain_fields(Fields& fields, PretrainOptions& options, Shape& shape);
 
 // What a job adds to the settings of options.run.
-Settings job_settings(FinetuneOptions options);
-Settings job_settings(PretrainOptions options);
+Settings job_settings(FinetuneOptions options, const AdapterExtras& extras = {});
+Settings job_settings(PretrainOptions options, const AdapterExtras& extras = {});
 
 }  // namespace lathe

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <set>
 #include <string>
 
 #include "train/jobs/finetuning_data.h"
+#include "train/jobs/start.h"
 #include "train/method.h"
 #include "train/run.h"
 
@@ -16,11 +18,9 @@ struct FinetuneOptions {
   LoraOptions lora;
   std::optional<DType> quantize;  // int8 or int4, for the frozen matrices
   RunOptions run;
+  StartOptions start;
+  std::set<std::string> given;  // the flags that the user set, which an adapter may not overrule
 };
-
-// An adapter or a whole model, by the method.
-void save_result(const FinetuneOptions& options, const Model& model, const ParameterStore& store,
-                 const Path& folder);
 
 RunResult finetune(DeviceContext& device, FinetuneOptions options);
 

@@ -1,5 +1,6 @@
 #include "train/jobs/pretrain.h"
 
+#include "adapters/new_tokens.h"
 #include "checkpoints/load.h"
 #include "core/error.h"
 #include "core/json.h"
@@ -70,13 +71,18 @@ Model fresh_model(const PretrainOptions& options) {
   return model;
 }
 
-Model chosen_model(const PretrainOptions& options) {
-  if (!options.model.empty() + !options.preset.empty() + options.shape.has_value() > 1) {
+bool has_weights(const PretrainOptions& options) {
+  return !options.model.empty() || !options.start.adapter.empty();
+}
+
+Model chosen_model(const PretrainOptions& options, AdapterExtras& extras) {
+  if (has_weights(options) + !options.preset.empty() + options.shape.has_value() > 1) {
     fail_input(
         "describe the model in one way: --model, --shape, or --arch with --layers, --hidden and --heads.");
   }
-  if (options.model.empty()) return fresh_model(options);
-  Model model = load_model(options.model);
+  if (!has_weights(options)) return fresh_model(options);
+  Model model = load_with_adapter({options.model, options.start.adapter, options.start.any_base},
+                                  AdapterUse::merge, &extras);
   if (TextFormat text = named_text(options); text.tokenizer)
     model.set_text(std::move(text.tokenizer), std::move(text.chat));
   return model;
@@ -86,10 +92,12 @@ Model chosen_model(const PretrainOptions& options) {
 
 RunResult pretrain(DeviceContext& device, PretrainOptions options) {
   TrainOptions& settings = options.run.train;
-  settings.learning_rate = settings.learning_rate.value_or(options.model.empty() ? 1e-3 : 1e-4);
+  settings.learning_rate = settings.learning_rate.value_or(has_weights(options) ? 1e-4 : 1e-3);
   check_output(options.run, false);
   options.run.started = start_time(options.run, *device.ranks);
-  Model model = chosen_model(options);
+  AdapterExtras extras;
+  Model model = chosen_model(options, extras);
+  add_tokens(model, options.start.tokens);
   train_everything(model.graph());
   model.check_length(options.sources.sequence_length, "--seq");
   if (model.config->value("model_type", "") == kCustomType)
@@ -106,7 +114,7 @@ RunResult pretrain(DeviceContext& device, PretrainOptions options) {
   return train(
       device, model, loaded.data, options.run, loaded.summary,
       [&](const ParameterStore& store, const Path& folder) { save_model(model, store, folder); },
-      job_settings(options));
+      job_settings(options, extras));
 }
 
 }  // namespace lathe

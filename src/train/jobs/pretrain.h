@@ -5,6 +5,7 @@
 
 #include "models/presets.h"
 #include "train/jobs/pretraining_data.h"
+#include "train/jobs/start.h"
 
 namespace lathe {
 
@@ -23,6 +24,7 @@ struct PretrainOptions {
   bool skip_held_out = false;        // validation and test data are kept from training, but not scored
   bool may_lack_validation = false;  // then validate_every is no reason to demand any
   RunOptions run{.train = {.batch = 16, .weight_decay = 0.1, .beta2 = 0.95}};
+  StartOptions start;  // an adapter stands for its base as `model`
 };
 
 RunResult pretrain(DeviceContext& device, PretrainOptions options);
