@@ -18,7 +18,8 @@ struct Target {
   std::vector<Parts> (*seeds)();
 };
 
-extern const Target kSafetensors, kPickle, kIndexes, kPrograms, kCheckpoints, kTokenizers, kTemplates, kRows;
+extern const Target kSafetensors, kPickle, kIndexes, kPrograms, kCheckpoints, kTokenizers, kTemplates, kRows,
+    kDatasetCards;
 
 // Writes into a folder that is emptied before each input.
 Path scratch_file(const Path& name, std::string_view bytes);
