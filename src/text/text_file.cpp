@@ -69,9 +69,8 @@ void unify_line_ends(std::string& text) {
 
 }  // namespace
 
-TextStream::TextStream(const Path& path, const std::string& encoding)
-    : name_(path.string()), stream_(path), is_named_encoding_(!encoding.empty()) {
-  if (is_named_encoding_) converter_.emplace(encoding);
+TextStream::TextStream(const Path& path, const std::string& encoding) : name_(path.string()), stream_(path) {
+  if (!encoding.empty()) converter_.emplace(encoding);
 }
 
 std::string TextStream::read(size_t bytes) {
@@ -88,12 +87,15 @@ std::string TextStream::read(size_t bytes) {
   if (is_start) text.erase(0, text.size() - without_bom(text).size());
   if (std::exchange(after_return_, text.ends_with('\r')) && text.starts_with('\n')) text.erase(0, 1);
   unify_line_ends(text);
-  const std::optional<size_t> at = find_invalid_utf8(text);
-  // No encoding would make text of it, though a code page would accept its bytes.
-  if (is_start && (at || is_named_encoding_) && looks_binary(text))
-    fail_input("{}: is not text, as it holds zero bytes. Save the data as text, JSONL, CSV or Parquet.",
-               name_);
-  if (at) refuse_as_utf8(name_, line_after(std::string_view(text).substr(0, *at)), text[*at]);
+  if (const auto at = find_invalid_utf8(text)) {
+    if (is_start && looks_binary(text)) {
+      fail_input(
+          "{}: looks like a binary file. Save the data as text, JSONL, CSV or Parquet. If it is text, name "
+          "its encoding with --encoding.",
+          name_);
+    }
+    refuse_as_utf8(name_, line_after(std::string_view(text).substr(0, *at)), text[*at]);
+  }
   line_ = line_after(text);
   return text;
 }

@@ -28,7 +28,6 @@ class TextStream {
 
   std::string name_;
   ByteStream stream_;
-  bool is_named_encoding_;
   std::optional<Utf8Converter> converter_;
   std::string broken_off_;  // the first bytes of the next character
   int64_t line_ = 1;

@@ -136,10 +136,16 @@ def test_what_is_not_prose_is_pointed_out(tmp_path, name, content, warning):
         (b"%PDF-1.4\n1 0 obj\n", "is a PDF"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1", "Word or Excel"),
         (b"SQLite format 3\0", "SQLite"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is not text"),
     ],
 )
 @pytest.mark.parametrize("encoding", [None, "latin1"])
 def test_binary_files_are_refused_whatever_the_encoding(tmp_path, content, cause, encoding):
     log = build(tmp_path, "data", content, 2, encoding=encoding)[1]
     assert cause in log and "--encoding" not in log
+
+
+def test_other_binary_files_never_pass_in_silence(tmp_path):
+    image = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+    assert "data: looks like a binary file" in build(tmp_path, "data", image, 2)[1]
+    assert "holds zero bytes" in build(tmp_path, "data", image, encoding="latin1")[1]
+    assert build(tmp_path, "padded.csv", b"text\ncaf\xe9\0\0\n", encoding="latin1")[0] == "café\0\0|"

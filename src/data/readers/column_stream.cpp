@@ -81,11 +81,13 @@ ColumnStream::ColumnStream(const Path& path, ColumnFormat format, size_t longest
 }
 
 std::string ColumnStream::read(size_t bytes) {
-  std::string lines;
+  std::string lines, row;
   try {
-    while (lines.size() < bytes && !has_ended_) {
-      has_ended_ = !reader_->append_row(lines);
-      rows_ += !has_ended_;
+    while (lines.size() < bytes) {
+      has_ended_ = !reader_->next_row(row);
+      if (has_ended_) break;
+      lines += row += '\n';
+      ++rows_;
     }
   } catch (const RowTooLong&) {
     fail_input("{}: row {}: this row is longer than {}. Split it.", request_.path, rows_ + 1,

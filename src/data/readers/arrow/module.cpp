@@ -157,9 +157,9 @@ class ArrowRows : public ColumnReader {
     batches_ = open_batches(file, request.format);
   }
 
-  bool append_row(std::string& lines) override {
+  bool next_row(std::string& row) override {
+    row.clear();
     while (written_ == batch_rows_) {
-      write_ = nullptr;  // frees the last batch first
       const Batch batch = batches_->next();
       if (!batch) return false;
       check(batch->ValidateFull());  // Arrow's readers trust the offsets in a file
@@ -167,9 +167,8 @@ class ArrowRows : public ColumnReader {
       batch_rows_ = batch->num_rows();
       written_ = 0;
     }
-    row_.clear();
-    write_(written_++, row_);
-    lines += row_ += '\n';
+    write_(written_++, row);
+    if (written_ == batch_rows_) write_ = nullptr;  // frees the batch before the next is read
     return true;
   }
 
@@ -183,7 +182,6 @@ class ArrowRows : public ColumnReader {
   std::set<std::string> binary_columns_;
   std::unique_ptr<BatchSource> batches_;
   ItemWriter write_;
-  std::string row_;
   int64_t size_ = 0, batch_rows_ = 0, written_ = 0;
 };
 

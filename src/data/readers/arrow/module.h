@@ -26,8 +26,8 @@ class ColumnReader {
  public:
   virtual ~ColumnReader() = default;
 
-  // Appends the next row as one line of JSON. False after the last.
-  virtual bool append_row(std::string& lines) = 0;
+  // Gives the next row as JSON with no line break. False after the last.
+  virtual bool next_row(std::string& row) = 0;
   // Of the file; an estimate, for progress.
   virtual int64_t bytes_read() const = 0;
   // The dotted paths that have so far held bytes that are not UTF-8. Those values became null.
