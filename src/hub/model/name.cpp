@@ -27,9 +27,9 @@ HubName parse_hub_name(const std::string& name, const HubSettings& settings) {
   const size_t at = name.find('@');
   const std::string path = name.substr(0, at);
   const size_t slash = path.find('/'), second_slash = path.find('/', slash + 1);
-  const HubName hub{{RepositoryType::model, path.substr(0, second_slash)},
-                    second_slash == path.npos ? "" : path.substr(second_slash + 1) + "/",
-                    at == name.npos ? "main" : name.substr(at + 1)};
+  HubName hub{{RepositoryType::model, path.substr(0, second_slash)},
+              second_slash == path.npos ? "" : path.substr(second_slash + 1) + "/",
+              at == name.npos ? "main" : name.substr(at + 1)};
   if (!is_repository_name(hub.repository.name) || !stays_inside(path) || !stays_inside(hub.revision)) {
     const bool is_address = name.find("://") != name.npos;
     fail_input("{}: no such folder or file. {}", name,
