@@ -85,6 +85,8 @@ def talker(text, tmp_path_factory):
         {"messages": [{"role": ["user", "assistant"][i % 2], "content": turn} for i, turn in enumerate(chat)]}
         for chat in chats
     ]
+    turns = {"system": "Shout.", "user": "Hi", "assistant": "HELLO"}
+    rows.append({"messages": [{"role": role, "content": content} for role, content in turns.items()]})
     data = write_rows(folder / "rows.jsonl", rows)
     lathe("finetune", model=folder / "base", data=data, out=folder / "out", method="full", steps=300, lr=3e-3)
     return folder / "out"
@@ -141,6 +143,11 @@ def test_ctrl_c_stops_only_the_answer(talker):
             terminal.at_prompt("/reset\r")
         terminal.at_prompt("/exit\r")
         assert terminal.process.wait(30) == 0
+
+
+def test_the_system_message_outlasts_a_reset(talker):
+    done = lathe("chat", model=talker, temperature=0, system="Shout.", stdin="Hi\n/reset\nHi\n")
+    assert done.stdout == "HELLO\nHELLO\n"
 
 
 def test_piped_chat_shows_no_prompt_and_ends_on_sigint(talker):

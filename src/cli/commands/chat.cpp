@@ -73,12 +73,9 @@ void converse(ChatHistory& history, std::optional<std::string> opening) {
 int chat(Invocation& call) {
   ModelChoice choice;
   Sampling sampling{.max_new_tokens = 1024};
-  std::string system;
   std::optional<std::string> opening;
   int64_t context = 0;
   add_model_fields(call.flags, choice);
-  call.flags.remove("--system");
-  call.flags.add("--system", system, "A system message");
   call.flags.add("--prompt", opening, "The first message; the rest are read from standard input, one a line");
   add_context_flag(call.flags, context, "Tokens to remember");
   add_sampling_fields(call.flags, sampling);
@@ -93,7 +90,7 @@ int chat(Invocation& call) {
   require_fit(plan, device);
   Session session = model.make_session(device);
   Generator generator(session, model, std::move(plan));
-  ChatHistory history(generator, model.text, system, sampling, context);
+  ChatHistory history(generator, model.text, sampling, context);
   converse(history, std::move(opening));
   return kDone;
 }

@@ -13,7 +13,6 @@ std::vector<TokenId> ChatHistory::prompt_for(size_t first_turn, const std::strin
   const auto add = [&](const char* role, const std::string& content) {
     messages.push_back({{"role", role}, {"content", content}});
   };
-  if (!system_.empty()) add("system", system_);
   for (size_t i = first_turn; i < turns_.size(); ++i) {
     add("user", turns_[i].user);
     add("assistant", turns_[i].assistant);
@@ -24,7 +23,7 @@ std::vector<TokenId> ChatHistory::prompt_for(size_t first_turn, const std::strin
 
 bool ChatHistory::respond(const std::string& message, const std::function<void(std::string_view)>& on_text,
                           const std::function<bool()>& should_stop) {
-  if (find_invalid_utf8(message) || find_invalid_utf8(system_))
+  if (find_invalid_utf8(message))
     fail_input("the message is not valid UTF-8. Check the terminal's encoding.");
   const int64_t most_prompt_tokens = context_ - std::min(sampling_.max_new_tokens, context_ / 4);
   size_t first = 0;

@@ -11,13 +11,8 @@ namespace lathe {
 // A chat's history. Each turn renders all of it again, and prefix caching spares the work on earlier turns.
 class ChatHistory {
  public:
-  ChatHistory(Generator& generator, const TextFormat& text, std::string system, Sampling sampling,
-              int64_t context)
-      : generator_(generator),
-        text_(text),
-        system_(std::move(system)),
-        sampling_(std::move(sampling)),
-        context_(context) {}
+  ChatHistory(Generator& generator, const TextFormat& text, Sampling sampling, int64_t context)
+      : generator_(generator), text_(text), sampling_(std::move(sampling)), context_(context) {}
 
   // Streams the answer. The oldest turns are forgotten when the context runs short. If this throws, nothing
   // changed. False if `should_stop` cut the answer short; what was streamed of it stays in the history.
@@ -34,7 +29,6 @@ class ChatHistory {
 
   Generator& generator_;
   const TextFormat& text_;
-  std::string system_;
   Sampling sampling_;
   int64_t context_;
   std::vector<Turn> turns_;
