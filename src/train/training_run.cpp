@@ -98,10 +98,13 @@ bool TrainingRun::before_step() {
   const bool has_moved = state_.step > result_.first_step;
   const bool is_time = is_due(state_.step, options.stop_after) ||
                        (options.stop_minutes > 0 && clock_.seconds() > 60 * options.stop_minutes);
+  const auto done = static_cast<double>(state_.step - result_.first_step);
+  const bool is_save_due =
+      has_moved && saver_.is_due(done / static_cast<double>(p_.schedule.steps() - result_.first_step));
   // One vote settles both, as the ranks' clocks differ.
   constexpr double kGoOn = 0, kSave = 1, kStop = 2;
   const double vote = ranks_.max(wants_to_stop() || (has_moved && is_time) ? kStop
-                                 : saver_.is_due()                         ? kSave
+                                 : is_save_due                             ? kSave
                                                                            : kGoOn);
   if (vote == kStop) return false;
   // A diverging run must not push the checkpoints from before it out.

@@ -6,6 +6,8 @@
 #include "checkpoints/result_files.h"
 #include "core/error.h"
 #include "core/fault.h"
+#include "core/os/folders.h"
+#include "core/random.h"
 
 namespace lathe {
 namespace {
@@ -25,6 +27,39 @@ RunSaver::RunSaver(const Model& model, ParameterStore& store, const Optimizer& o
       save_(save),
       blank_(std::move(blank)),
       timer_(options.checkpoints.minutes) {}
+
+bool RunSaver::is_due(double share_done) {
+  const double now = clock_.seconds(), end = now / share_done;
+  if (timer_.lacks_cost() && timer_.is_due(now, end)) {
+    timer_.expect_cost(estimate_cost());
+    note_longer_interval(SaveTimer::kUsualSeconds);
+  }
+  return timer_.is_due(now, end);
+}
+
+// Times a sample of this rank's shard, if that is large enough to be slow.
+double RunSaver::estimate_cost() const {
+  constexpr int64_t kSampleBytes = 32 << 20;
+  const int64_t bytes = 12 * model_.parameter_count(/*trained_only=*/true) / ranks_.size();
+  if (bytes < 4 * kSampleBytes) return 0;
+  std::vector<uint64_t> sample(kSampleBytes / 8);  // random, as some file systems compress
+  for (size_t i = 0; i < sample.size(); ++i) sample[i] = random_bits(0, i);
+  const Path file = options_.out / fmt::format("sample.0-{}{}", ranks_.rank(), kUnfinishedEnding);
+  const Stopwatch clock;
+  const std::string fault = fault_of([&] {
+    write_file(file, {reinterpret_cast<const char*>(sample.data()), kSampleBytes});
+  });
+  const double seconds = fault.empty() ? clock.seconds() : 0;
+  std::error_code ignored;
+  std::filesystem::remove(file, ignored);
+  return seconds * static_cast<double>(bytes) / kSampleBytes;
+}
+
+void RunSaver::note_longer_interval(double before) const {
+  if (timer_.interval() <= 1.5 * before || options_.checkpoints.every > 0) return;
+  note(fmt::format("checkpoints are slow to write here, so they are {} apart. --save-minutes sets that",
+                   format_duration(timer_.interval())));
+}
 
 std::string RunSaver::save_checkpoint(const RunState& state, bool is_ending) {
   if (saved_step == state.step) return "";
@@ -72,10 +107,7 @@ std::string RunSaver::write_checkpoint(const RunState& state) {
   }
   timer_.saved(start, clock_.seconds());
   saved_step = state.step;
-  if (timer_.interval() > 1.5 * interval && options_.checkpoints.every == 0) {
-    note(fmt::format("a checkpoint took {}, so they are saved every {} unless --save-minutes is given",
-                     format_duration(clock_.seconds() - start), format_duration(timer_.interval())));
-  }
+  note_longer_interval(interval);
   return "";
 }
 

@@ -21,8 +21,8 @@ class RunSaver {
   // The step of the newest checkpoint in --out.
   std::optional<int64_t> saved_step;
 
-  // By this rank's clock, or because the last attempt failed.
-  bool is_due() const { return timer_.is_due(clock_.seconds()); }
+  // By this rank's clock, or because the last attempt failed. `share_done` is of the steps of this process.
+  bool is_due(double share_done);
 
   // One attempt, unless the run `is_ending`.
   std::string save_checkpoint(const RunState& state, bool is_ending);
@@ -36,6 +36,8 @@ class RunSaver {
   std::string write_weights(const std::function<void(const Writer&)>& place);
   std::string write_checkpoint(const RunState& state);
   std::string keep_trying(const char* what, double seconds, const std::function<std::string()>& attempt);
+  double estimate_cost() const;
+  void note_longer_interval(double before) const;
   double seconds_worth_waiting() const;
 
   const Model& model_;
