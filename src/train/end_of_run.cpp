@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "core/error.h"
 #include "core/fault.h"
 #include "train/training_run.h"
@@ -16,7 +14,11 @@ void TrainingRun::end_stopped() {
   // Its weights are a result too, unless they are untrained or would replace the base that resuming needs.
   if (state_.step > 0 && !p_.replaces_base) {
     const std::string lost = saver_.save_result(p_.options.out);
-    lost.empty() ? void(result_.saved_to = p_.options.out) : warn(lost);
+    if (lost.empty()) {
+      result_.saved_to = p_.options.out;
+    } else {
+      warn(lost);
+    }
   }
   draw_curve();
   if (!fault.empty()) fail("{}\nEarlier checkpoints are whole. {}", fault, kMendAndRepeat);
@@ -53,31 +55,6 @@ void TrainingRun::end_finished() {
   if (!fault.empty()) warn(fault);
   // Without the mark, --overwrite only writes the result again.
   if (log_ && saver_.saved_step == state_.step) fault_of([&] { mark_end_of_run(options.out, state_.step); });
-}
-
-void TrainingRun::judge() {
-  const std::optional<ValidationMetric>& metric = p_.data.metric;
-  std::string change;
-  if (latest_ && latest_->step == state_.step) {
-    result_.validation_loss = latest_->loss;
-    result_.validation_metric = latest_->metric;
-    if (metric) result_.metric_name = metric->name;
-    const Validation first = best_.first().value_or(*latest_);
-    if (best_.is_better(first, *latest_)) {
-      change = fmt::format("validation loss went from {:.4f} to {:.4f}", first.loss, latest_->loss);
-      if (metric && first.metric && latest_->metric)
-        change +=
-            fmt::format(", and {} from {:.4f} to {:.4f}", metric->name, *first.metric, *latest_->metric);
-    }
-  } else if (state_.first_loss && state_.recent_loss) {
-    // Batches differ, so only a rise well beyond their spread counts.
-    const double first = *state_.first_loss;
-    if (*state_.recent_loss > first + std::max(1.0, first / 2))
-      change = fmt::format("training loss went from {:.4f} to about {:.4f}", first, *state_.recent_loss);
-  }
-  result_.got_worse = !change.empty();
-  if (result_.got_worse)
-    warn(fmt::format("the run ended worse than it began: {}. Try a lower --lr, or fewer steps.", change));
 }
 
 }  // namespace lathe

@@ -194,40 +194,6 @@ void TrainingRun::check_divergence(const StepResult& done) {
        state_.step - state_.diverging + 1);
 }
 
-bool TrainingRun::validate() {
-  if (p_.data.validation.empty() || (latest_ && latest_->step == state_.step)) return true;
-  const StopSignal stop = [&] { return stop_between_micro_batches(); };
-  const std::optional<double> loss = trainer_.evaluate(p_.data.validation, stop);
-  if (!loss) return false;
-  Validation found{state_.step, *loss};
-  Json row{{"step", found.step}, {"val_loss", found.loss}};
-  std::string line = fmt::format("step {}: validation loss {:.4f}", found.step, found.loss);
-  if (const std::optional<ValidationMetric>& metric = p_.data.metric) {
-    found.metric = std::isfinite(*loss) ? metric->score(p_.session, compiled_with_, stop) : NAN;
-    if (!found.metric) return false;
-    row["val_" + metric->name] = *found.metric;
-    line += fmt::format(", {} {:.4f}", metric->name, *found.metric);
-  }
-  if (log_) log_->write(row);
-  note(line);
-  latest_ = found;
-  state_.validated = true;
-  if (best_.best() && !best_.is_better(found, *best_.best())) return true;
-  const std::string fault = saver_.save_best(best_, found);
-  if (!fault.empty()) warn(fault + " The run goes on.");
-  best_.record(found, /*is_written=*/fault.empty());
-  return true;
-}
-
-bool TrainingRun::test() {
-  if (p_.data.test.empty()) return true;
-  result_.test_loss = trainer_.evaluate(p_.data.test, [&] { return stop_between_micro_batches(); });
-  if (!result_.test_loss) return false;
-  if (log_) log_->write({{"step", state_.step}, {"test_loss", *result_.test_loss}});
-  note(fmt::format("step {}: test loss {:.4f}", state_.step, *result_.test_loss));
-  return true;
-}
-
 void TrainingRun::checkpoint_and_go_on() {
   if (const std::string fault = saver_.save_checkpoint(state_, /*is_ending=*/false); !fault.empty())
     return warn(fault + " The run goes on, and will try again.");

@@ -34,11 +34,13 @@ class TrainingRun {
  private:
   void restore(const ResumePoint& resume);
 
-  // Each of these returns false if the run was told to stop.
+  // Each bool here is false if the run was told to stop.
   bool advance();
   bool before_step();
+  // In run_validation.cpp, as is judge(), which finds whether the run got worse.
   bool validate();
   bool test();
+  void judge();
 
   void after_step(const StepReport& report, Progress& progress);
   bool is_validation_due() const;
@@ -52,7 +54,6 @@ class TrainingRun {
   // In end_of_run.cpp.
   void end_stopped();
   void end_finished();
-  void judge();
 
   Parts p_;
   const DeviceContext& device_;
