@@ -7,9 +7,11 @@
 namespace lathe {
 
 SharedLibrary::SharedLibrary(const std::vector<std::string>& files, Binding binding) {
+  const int mode =
+      (binding == Binding::now ? RTLD_NOW : RTLD_LAZY) | (binding == Binding::deep ? RTLD_DEEPBIND : 0);
   for (const std::string& file : files) {
     file_ = file;
-    handle_ = ::dlopen(file.c_str(), RTLD_LOCAL | (binding == Binding::now ? RTLD_NOW : RTLD_LAZY));
+    handle_ = ::dlopen(file.c_str(), RTLD_LOCAL | mode);
     if (handle_ != nullptr) return;
     if (failure_.empty()) failure_ = ::dlerror();
   }

@@ -9,7 +9,9 @@ namespace lathe {
 // is never unloaded.
 class SharedLibrary {
  public:
-  enum class Binding { lazy, now };  // when the library's own imports are resolved
+  // When the library's own imports are resolved. `deep` is lazy, and prefers its own dependencies' symbols to
+  // the program's. The sanitizers forbid that.
+  enum class Binding { lazy, now, deep };
 
   // Loads the first of `files` that it can. A bare name is searched for as the system's loader would.
   explicit SharedLibrary(const std::vector<std::string>& files, Binding binding = Binding::lazy);
