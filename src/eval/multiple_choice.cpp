@@ -146,6 +146,10 @@ ChoiceRow read_choice_row(const Json& row, const ChoiceShape& shape, bool letter
     fail_input("the answer {} is none of the {} choices. Give a choice's index, letter or text.",
                to_line(answer), list.texts.size());
   }
+  // A chat may end in the very answer that is asked for.
+  auto* chat = std::get_if<Conversation>(&result.prompt);
+  if (chat && chat->messages.size() > 1 && chat->messages.back()["role"] == "assistant")
+    chat->truncate(chat->messages.size() - 1);
   if (letters) list_in_prompt(result);
   return result;
 }

@@ -3,6 +3,7 @@
 #include <csv.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/ascii.h"
 #include "core/error.h"
@@ -14,7 +15,8 @@ namespace lathe {
 namespace {
 
 Json result_columns(Metric metric, const TaskRow& row, const RowResult& result) {
-  if (metric == Metric::loss) return {{"loss", result.loss / result.tokens}, {"tokens", result.tokens}};
+  if (metric == Metric::loss)
+    return {{"loss", result.loss / result.tokens}, {"tokens", std::llround(result.tokens)}};
   Json columns{{"prediction", result.prediction}, {"correct", result.is_correct}};
   if (generates(metric)) {
     columns["finish_reason"] = result.is_cut ? "length" : "stop";
@@ -23,7 +25,7 @@ Json result_columns(Metric metric, const TaskRow& row, const RowResult& result) 
   columns["correct_norm"] = result.is_correct_by_character;
   Json& scored = columns["logprobs"] = Json::array();
   for (size_t i = 0; i < result.log_probs.size(); ++i)
-    scored.push_back(Json::array({(*row.choices)[i].text, result.log_probs[i]}));
+    scored.push_back(Json::array({(*row.choices)[i].text, std::round(result.log_probs[i] * 1e6) / 1e6}));
   return columns;
 }
 

@@ -6,85 +6,17 @@
 #include <map>
 
 #include "chat/reasoning.h"
-#include "core/ascii.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
-#include "data/examples/layout.h"
 #include "data/examples/packing.h"
-#include "data/examples/prompts.h"
 #include "data/readers/data_files.h"
 #include "data/readers/records.h"
-#include "eval/matchers.h"
-#include "eval/multiple_choice.h"
-#include "formats/fields.h"
+#include "eval/row_encoding.h"
 #include "models/lengths.h"
-#include "text/tokenizer/plain_text.h"
 
 namespace lathe {
 namespace {
-
-struct ParsedRow {
-  TaskRow row;
-  AnswerReadings readings;
-  int64_t answer_tokens = 0;
-};
-
-// A label as training lays it out, so with the end of the turn. Otherwise "card" would always beat
-// "card_lost".
-std::vector<TokenId> label_ids(const std::string& label, const TextFormat& format) {
-  const Pair pair{.prompt = "Hello\n", .completion = label};
-  const std::vector<TokenId> prompt = lay_out_prompt(pair, format);
-  const Example example = lay_out_row(pair, format).examples.at(0);
-  return {example.ids.begin() + std::ssize(prompt), example.ids.begin() + rows_needed(example) + 1};
-}
-
-// Choices continue the prompt as in lm-evaluation-harness: with no end token, and in plain text after a
-// space.
-ParsedRow parse_choice_row(const Json& json, const ChoiceShape& shape, bool letters,
-                           const TextFormat& format) {
-  ChoiceRow read = read_choice_row(json, shape, letters);
-  std::string gap;
-  if (auto* pair = std::get_if<Pair>(&read.prompt); pair && !format.chat && !pair->alpaca) {
-    std::string& last = pair->input.empty() ? pair->prompt : pair->input;
-    last.erase(last.find_last_not_of(' ') + 1);
-    if (!last.ends_with('\n')) gap = " ";
-  }
-  std::vector<Choice> choices;
-  for (const std::string& text : read.choices) {
-    choices.push_back({text, encode_continuation(*format.tokenizer, gap + text).ids});
-    if (choices.back().ids.empty()) fail_input("the choice \"{}\" has no tokens. Change it.", text);
-  }
-  return {{.prompt = lay_out_prompt(read.prompt, format),
-           .choices = std::make_shared<const std::vector<Choice>>(std::move(choices))},
-          read.answer};
-}
-
-// Empty for a row that training would leave out, such as one whose answer is marked as bad.
-std::optional<ParsedRow> parse_question(const Json& json, const RowShape& shape, const MetricOptions& options,
-                                        const TextFormat& format) {
-  if (shape.kind == "text") {
-    fail_input(
-        "the metric {} needs a prompt and an answer (found {}). Name them with --prompt-key and "
-        "--completion-key.",
-        name_of(options.kind), list_keys(json));
-  }
-  check_same_shape(json, shape);
-  TrainingRow read = read_training_row(json, shape);
-  if (!read.mark.empty()) return {};
-  const Question question = question_of(std::move(read.content), format);
-  const std::string answer(trimmed(question.answer));
-  if (answer.empty()) fail_input("the answer is blank. Fill it in or remove the row.");
-  if (options.kind == Metric::number && !final_number(answer))
-    fail_input(
-        "the answer has no final number. End it with one, as in \"#### 42\", or use the metric exact.");
-  const std::vector<std::string>& labels = options.labels;
-  if (!labels.empty() && std::find(labels.begin(), labels.end(), answer) == labels.end())
-    fail_input("the answer \"{}\" is not one of the choices, {}. Add it to them.", answer,
-               fmt::join(labels, ", "));
-  return ParsedRow{.row = {.prompt = question.prompt, .answer = answer},
-                   .answer_tokens = std::ssize(encode_continuation(*format.tokenizer, answer).ids)};
-}
 
 class TaskReader {
  public:
@@ -119,7 +51,8 @@ class TaskReader {
         if (!block[i]) continue;
         const std::string place = place_in(path, file.line(i));
         if (choice_shape) form.add(block[i]->readings, place);
-        if (!choice_shape && options_.kind == Metric::choice) labels_.emplace(block[i]->row.answer, 0);
+        if (!choice_shape && options_.kind == Metric::choice)
+          labels_.emplace(block[i]->row.answer, block[i]->spelling);
         if (is_chosen && !is_chosen(rows_)) continue;
         readings.push_back(block[i]->readings);
         longest_answer_ = std::max(longest_answer_, block[i]->answer_tokens);
@@ -164,7 +97,7 @@ class TaskReader {
 
  private:
   void offer_labels() {
-    for (const std::string& label : options_.labels) labels_.emplace(label, 0);
+    for (const std::string& label : options_.labels) labels_.emplace(label, label);
     if (labels_.size() < 2)
       fail_input("every answer is \"{}\", which leaves no choice. List the labels with --choices.",
                  labels_.begin()->first);
@@ -175,14 +108,11 @@ class TaskReader {
           rows_, labels_.size());
     }
     const auto choices = std::make_shared<std::vector<Choice>>();
-    for (auto& [label, index] : labels_) {
-      index = choices->size();
-      choices->push_back({label, label_ids(label, format_)});
-    }
+    for (const auto& [label, spelling] : labels_) choices->push_back({label, label_ids(spelling, format_)});
     for (TaskRow& row : task_.rows) {
       if (row.choices) continue;
       row.choices = choices;
-      row.right_choice = labels_.at(row.answer);
+      row.right_choice = std::distance(labels_.begin(), labels_.find(row.answer));
     }
     task_.summary = fmt::format("a choice among {} labels", labels_.size());
   }
@@ -204,8 +134,8 @@ class TaskReader {
   const Model& model_;
   const TextFormat& format_;
   Task task_;
-  std::vector<std::string> places_;       // by row of the task
-  std::map<std::string, size_t> labels_;  // with their indexes
+  std::vector<std::string> places_;            // by row of the task
+  std::map<std::string, std::string> labels_;  // each with its first spelling
   int64_t rows_ = 0, longest_answer_ = 0;
 };
 

@@ -230,6 +230,24 @@ TEST(Api, OptionsByNameReplaceTypedFields) {
   EXPECT_THAT(with({"threads", 2}), refuses_with("Give it with the device"));
 }
 
+TEST(Api, EvaluationGivesTheValidationLossOfAnAdapterAndCanBeCancelled) {
+  const TempFolder folder;
+  const Path data = folder / "rows.jsonl";
+  write_file(data, R"({"prompt": "a", "completion": "bc"}
+{"prompt": "de", "completion": "f"})");
+  const Finetuned tuned =
+      finetune(folder_of(false), {.data = data, .out = folder / "out", .val_data = data, .steps = 3},
+               {.lr = 1e-2}, kCpu);
+  const Loading adapter{.adapter = folder / "out"};
+  const Evaluated measured = evaluate("", {data}, adapter, kCpu);
+  EXPECT_EQ(measured.rows, 2);
+  EXPECT_EQ(tuned.best_step, 3);
+  EXPECT_NEAR(measured.metrics.at("loss").value, tuned.val_loss.value(), kAcrossBatchings);
+  EXPECT_LT(measured.difference.at("loss").value, 0);
+  EXPECT_THROW(evaluate("", {data, "exact"}, adapter, kCpu, [] { throw std::range_error("stop"); }),
+               std::range_error);
+}
+
 TEST(Api, TheExampleRaisesItsReward) {
   const TempFolder folder;
   DeviceContext device(on_cpu());

@@ -109,6 +109,35 @@ def test_a_classifier_chooses_among_whole_labels_and_is_compared_with_its_base(c
     assert summary["difference"]["choice"] == pytest.approx(own - base)
 
 
+def test_labels_are_scored_as_they_are_trained_and_bad_rows_are_left_out(tiny, tmp_path):
+    rows = [
+        {"prompt": "It is", "completion": text, "label": text != " no"} for text in (" hot", " no", " cold")
+    ]
+    _, results = evaluate(tmp_path, rows, model=tiny("llama"), metric="choice")
+    assert [row["completion"] for row in results] == [" hot", " cold"]
+    check_log_probs(results[0]["logprobs"], load(tiny("llama")), "It is", [" cold<|end|>", " hot<|end|>"])
+
+
+def test_a_chat_with_choices_does_not_show_its_answer(chat_model, tmp_path):
+    messages = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "two"}]
+    row = {"messages": messages, "choices": ["one", "two"], "answer": 1}
+    _, [result] = evaluate(tmp_path, [row], model=chat_model, metric="choice")
+    check_log_probs(result["logprobs"], load(chat_model), "[user]Which?<|end|>\n[assistant]", ["one", "two"])
+
+
+def test_a_base_without_the_new_tokens_of_its_adapter_reads_the_rows_in_its_own(tiny, tmp_path):
+    rows = [row | {"completion": f"<{row['completion']}>"} for row in PAIRS]
+    data, out = write_rows(tmp_path / "train.jsonl", rows), tmp_path / "out"
+    lathe("finetune", model=tiny("llama"), data=data, out=out, steps=1, add_tokens="<ab>")
+    both, alone = (
+        evaluate(tmp_path, rows, metric="choice", **one)[1]
+        for one in ({"adapter": out}, {"model": tiny("llama")})
+    )
+    assert [row["base_logprobs"] for row in both] == [row["logprobs"] for row in alone]
+    done = lathe("eval", adapter=out, data=data, json=True)
+    assert "cannot be compared" in done.stderr and "base" not in json.loads(done.stdout)
+
+
 def test_one_run_of_a_prompt_scores_all_its_letters(tmp_path, chat_model):
     row = {"question": "Which? ", "choices": ["one", "two", "three"], "answer": "C"}
     trace = tmp_path / "trace.json"
