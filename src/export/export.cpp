@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "adapters/adapter.h"
 #include "backends/devices.h"
 #include "checkpoints/gguf/gguf_export.h"
 #include "checkpoints/load.h"

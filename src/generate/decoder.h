@@ -30,7 +30,7 @@ struct DecodePlan {
 // clamped to between 1,024 and 8,192.
 int64_t resolve_context(int64_t context, const Model& model);
 
-// Allocates nothing. `adapted` are graphs over the model's own list of parameters.
+// Allocates nothing. `adapted` have graphs over the model's own list of parameters.
 DecodePlan plan_decoding(const Model& model, const DeviceContext& device, const DecodeOptions& options,
                          std::span<const Model> adapted = {});
 

@@ -87,6 +87,14 @@ def test_a_server_keeps_each_adapters_own(tiny, adapter, tmp_path):
         assert used == [1, len("<spare3>")]
 
 
+def test_eval_compares_it_with_a_base_that_has_other_tokens(adapter, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"messages": CHAT}])
+    (result,) = rows_of(
+        lathe("eval", adapter=adapter, data=data, metric="exact", max_new_tokens=9, json=True).stdout
+    )
+    assert (result["exact"], result["base"]["exact"]) == (1, 0)
+
+
 def test_they_are_exported(tiny, adapter, tmp_path):
     merged = tmp_path / "merged"
     lathe("export", adapter=adapter, out=merged)

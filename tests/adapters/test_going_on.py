@@ -9,7 +9,7 @@ from gradients import REVEAL_GRADIENT, UNEVEN, check_gradients, finetune, loss_o
 from lora import ROWS
 from new_tokens import save_changed_adapter
 from peft import PeftModel
-from program import lathe, metrics_of, refusal, write_rows
+from program import lathe, metrics_of, refusal, rows_of, write_rows
 from safetensors.torch import load_file, save_file
 from scoring import assert_close, lathe_log_probs, reference_log_probs
 from tiny_models import VOCABULARY, edit_json, load
@@ -103,6 +103,25 @@ def test_flags_may_repeat_the_adapters_settings_but_not_contradict_them(job):
             "finetune", **job | {flag: value}
         )
     lathe("finetune", lora_rank=4, lora_alpha=6, lora_targets="v_proj,q_proj", method="lora", **job)
+
+
+def test_it_may_replace_the_adapter_that_it_started_from(job):
+    lathe("finetune", **job)
+    assert "--overwrite" in refusal("finetune", **job | {"out": job["adapter"]})
+    lathe("finetune", overwrite=True, **job | {"out": job["adapter"]})
+    torch.testing.assert_close(load_file(job["adapter"] / WEIGHTS), load_file(job["out"] / WEIGHTS))
+
+
+def test_a_checkpoint_brings_its_new_tokens(job, tmp_path):
+    flags = job | {"add_tokens": "<a>", "schedule": "constant", "warmup": 0}
+    lathe("finetune", stop_after=2, status=75, **flags)
+    lathe("finetune", **flags | {"steps": 2, "out": tmp_path / "short"})
+    rows = write_rows(tmp_path / "b.jsonl", [{"prompt": "x<a>y"}])
+    (checkpoint,) = job["out"].glob("checkpoints/step-*")
+    ours, theirs = (
+        lathe("score", adapter=one, input=rows).stdout for one in (checkpoint, tmp_path / "short")
+    )
+    assert ours == theirs and len(rows_of(ours)[0]["ids"]) == 3
 
 
 def test_dropout_is_the_adapters_unless_a_flag_gives_another(start, tmp_path):

@@ -18,8 +18,8 @@ class Programs : public testing::TestWithParam<Subject> {
 
   template <class Check>
   void for_each_style(Purpose purpose, Check check) {
-    for (const DecoderStyle style :
-         {DecoderStyle::rotary, DecoderStyle::learned, DecoderStyle::adapted, DecoderStyle::prompted}) {
+    for (const DecoderStyle style : {DecoderStyle::rotary, DecoderStyle::learned, DecoderStyle::adapted,
+                                     DecoderStyle::prompted, DecoderStyle::token_rows}) {
       SCOPED_TRACE(testing::Message() << "style " << static_cast<int>(style));
       SmallDecoder actual(*backend_, GetParam().compute_dtype, style, purpose);
       SmallDecoder expected(*reference_, GetParam().compute_dtype, style, purpose);

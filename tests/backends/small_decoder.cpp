@@ -7,6 +7,7 @@
 #include "graph/passes/adapt.h"
 #include "graph/passes/llama_adapter.h"
 #include "graph/passes/quantize.h"
+#include "graph/passes/token_rows.h"
 
 namespace lathe {
 namespace {
@@ -56,6 +57,8 @@ Graph build(DecoderStyle style, int64_t width, std::optional<DType> quantized) {
     add_lora(graph, {.rank = 35, .scale_of = scale_of});
   } else if (style == DecoderStyle::prompted) {
     add_llama_adapter(graph, {.length = 3, .first_layer = 1, .rescales = true});
+  } else if (style == DecoderStyle::token_rows) {
+    train_token_rows(graph, tokens, 3, {"rows", "table", "own_part", "new_part"});
   } else if (!quantized) {
     train_everything(graph);
   }

@@ -10,11 +10,12 @@ namespace lathe {
 
 // Between them they hold every run of ops that a backend might fuse.
 enum class DecoderStyle : uint8_t {
-  rotary,    // RMSNorm, RoPE, GQA, a gated MLP
-  learned,   // LayerNorm, biases, position embeddings
-  adapted,   // as rotary, with QK-norm, a sliding window and LoRA with dropout
-  prompted,  // as rotary, with LLaMA-Adapter v2
-  low_rank,  // as rotary, with LoRA of a rank above a warp's size on all but the keys
+  rotary,      // RMSNorm, RoPE, GQA, a gated MLP
+  learned,     // LayerNorm, biases, position embeddings
+  adapted,     // as rotary, with QK-norm, a sliding window and LoRA with dropout
+  prompted,    // as rotary, with LLaMA-Adapter v2
+  low_rank,    // as rotary, with LoRA of a rank above a warp's size on all but the keys
+  token_rows,  // as rotary, and only some rows of the tied embedding are trained
 };
 
 // A model of two blocks with seeded weights, compiled and bound to a backend.

@@ -1,6 +1,7 @@
 #include "train/jobs/finetune.h"
 
 #include "checkpoints/load.h"
+#include "core/error.h"
 #include "core/random.h"
 #include "train/jobs/fields.h"
 #include "train/jobs/tuned_model.h"
@@ -21,6 +22,8 @@ uint64_t hash_of_trained_names(const Graph& graph) {
 }  // namespace
 
 RunResult finetune(DeviceContext& device, FinetuneOptions options) {
+  if (options.model.empty() && options.start.adapter.empty())
+    fail_input("--model is required, unless --adapter names its base.");
   const bool adapts = options.method != Method::full;
   check_method(options.method, options.quantize);
   check_output(options.run, adapts);

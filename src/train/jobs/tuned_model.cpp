@@ -47,12 +47,10 @@ void adopt_settings(FinetuneOptions& o, Model& model, const AdapterExtras& extra
 }  // namespace
 
 Model open_for_tuning(FinetuneOptions& o, AdapterExtras& extras) {
-  check_method(o.method, o.quantize);
   const StartOptions& start = o.start;
   const bool full = o.method == Method::full, trains_tables = !start.tokens.empty() || start.train_embeddings;
   Model model;
   if (start.adapter.empty()) {
-    if (o.model.empty()) fail_input("--model is required, unless --adapter names its base.");
     model = load_model(o.model, trains_tables ? ModelFiles::weights : ModelFiles::tokenizer);
     apply_prompt_style(model, o.prompt_style);
     if (trains_tables) extras = extras_for(model);

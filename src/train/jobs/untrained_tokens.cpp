@@ -101,12 +101,17 @@ void warn_of_untrained_tokens(const Model& model, const ExampleStore& examples, 
   table.release();
   if (tokens.empty()) return;
   const bool one = tokens.size() == 1;
+  // --add-tokens splits its list at commas.
+  const bool can_list = std::none_of(tokens.begin(), tokens.end(),
+                                     [](const std::string& token) { return token.find(',') != token.npos; });
+  const std::string flag =
+      can_list ? "--add-tokens " + shell_word(fmt::to_string(fmt::join(tokens, ","))) : "--train-embeddings";
   warn(fmt::format(
-      "the model never learnt the token{} {}, and {} leaves {} frozen, so the tuned model will not use {} "
-      "reliably. Pass {}--add-tokens {} to train {}, or use --train-embeddings or --method full.",
+      "the model never learnt the token{0} {1}, and {2} leaves {3} frozen, so the tuned model will not use "
+      "{4} "
+      "reliably. Pass {5}{6} to train {4}. --train-embeddings and --method full train every row.",
       one ? "" : "s", fmt::join(tokens, ", "), is_lora ? "LoRA" : "the adapter",
-      one ? "its row" : "their rows", one ? "it" : "them", is_lora ? "" : "--method lora ",
-      shell_word(fmt::to_string(fmt::join(tokens, ","))), one ? "it" : "them"));
+      one ? "its row" : "their rows", one ? "it" : "them", is_lora ? "" : "--method lora ", flag));
 }
 
 }  // namespace lathe
