@@ -32,7 +32,7 @@ void unlist_unused_flags(Flags& flags) {
                             "--log-interval"});
   unlist({"info", "explain"}, {"--seed", "--trace"});
   unlist({"explain"}, {"--lora-alpha"});
-  unlist({"score", "export"}, {"--seed"});
+  unlist({"score", "eval", "export"}, {"--seed"});
 }
 
 }  // namespace

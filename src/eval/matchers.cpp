@@ -19,7 +19,7 @@ bool is_letter_or_digit(unsigned char c) { return std::isalnum(c) != 0; }
 
 // Removes the digits that `text` starts with, and returns them.
 std::string take_digits(std::string_view& text) {
-  const std::string digits(text.substr(0, text.find_first_not_of(kDigits)));
+  std::string digits(text.substr(0, text.find_first_not_of(kDigits)));
   text.remove_prefix(digits.size());
   return digits;
 }

@@ -77,7 +77,7 @@ class TaskReader {
     LengthCheck lengths(model_);
     for (size_t i = 0; i < task_.rows.size(); ++i) {
       const TaskRow& row = task_.rows[i];
-      const std::string where = places_[i] + ": this row";
+      std::string where = places_[i] + ": this row";
       int64_t length = std::ssize(row.prompt);
       model_.check_ids(row.prompt, where);
       for (size_t choice = 0; row.choices && choice < row.choices->size(); ++choice) {
@@ -141,13 +141,13 @@ class TaskReader {
 
 }  // namespace
 
-Task loss_task(Dataset dataset, const Model& model) {
+Task loss_task(const Dataset& dataset, const Model& model) {
   Task task;
   int64_t tokens = 0;
   LengthCheck lengths(model);
   for (size_t index = 0; index < dataset.examples.size(); ++index) {
     Example example = dataset.examples[index];
-    const std::string where = dataset.place_of(index) + ": this row";
+    std::string where = dataset.place_of(index) + ": this row";
     model.check_ids(example.ids, where);
     lengths.add(rows_needed(example), [&] { return where; });
     task.longest = std::max(task.longest, rows_needed(example));

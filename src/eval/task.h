@@ -37,7 +37,7 @@ struct Task {
 };
 
 // Examples as fine-tuning reads them, so that the loss is its validation loss.
-Task loss_task(Dataset dataset, const Model& model);
+Task loss_task(const Dataset& dataset, const Model& model);
 
 // For the other metrics. If `is_chosen` is given, it picks rows by number, but a classifier's labels still
 // come from all of them.

@@ -298,6 +298,27 @@ def test_the_validation_metric_of_a_split_is_of_the_held_out_rows_alone(scripted
     assert [exact for _, exact in sorted(seen)] == [1, 0]
 
 
+def test_long_choices_take_turns_in_the_small_cache_of_a_training_run(tiny, tmp_path):
+    _, results = evaluate(tmp_path, QUESTIONS * 3, model=tiny("llama"), metric="choice")
+    # Every row's answer is what the model picks, so a single other pick would show.
+    rows = [
+        one | {"answer": one["choices"].index(row["prediction"])}
+        for one, row in zip(QUESTIONS * 3, results, strict=True)
+    ]
+    data = write_rows(tmp_path / "train.jsonl", rows)
+    lathe(
+        "finetune",
+        model=tiny("llama"),
+        data=data,
+        val_data=data,
+        val_metric="choice",
+        steps=1,
+        batch=1,
+        out=tmp_path / "out",
+    )
+    assert metrics_of(tmp_path / "out", "val_choice")[0]["val_choice"] == 1
+
+
 def test_the_plan_counts_the_cache_of_the_validation_metric(tiny, tmp_path):
     data = write_rows(tmp_path / "train.jsonl", PAIRS)
     flags = {"model": tiny("llama"), "data": data, "dry_run": True}
