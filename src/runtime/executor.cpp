@@ -163,6 +163,8 @@ void Executor::size_instructions() {
 
 bool Executor::is_decoding_step(const Batch& batch) const {
   const size_t rows = batch.ids.size();
+  // Under ZeRO-3 a step gathers weights from other ranks, which a recording cannot hold.
+  if (program_.options.sharding.ranks > 1 && program_.options.sharding.stage == 3) return false;
   return program_.options.purpose == Purpose::decode && rows > 0 && batch.offsets.size() == rows + 1 &&
          batch.scored_rows.size() == rows;
 }
