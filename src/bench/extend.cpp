@@ -58,8 +58,12 @@ double median_milliseconds(DeviceContext& device, const BenchOptions& options, i
   std::vector<KvCache::Sequence> sequences(options.batch, KvCache::Sequence(decoder.cache()));
   std::vector<Extension> extensions;
   for (KvCache::Sequence& sequence : sequences) {
-    sequence.reserve(options.cached_tokens);
-    sequence.append(std::span(ids).first(options.cached_tokens));
+    // A run's worth at a time, which is all that a sliding layer has room for.
+    while (const int64_t count =
+               std::min(decoder.capacity().tokens, options.cached_tokens - sequence.length())) {
+      sequence.reserve(count);
+      sequence.append(std::span(ids).subspan(sequence.length(), count));
+    }
     extensions.push_back({&sequence, std::span(ids).last(options.new_tokens)});
   }
   const auto extend = [&] {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/error.h"
 #include "generate/decode_batch.h"
@@ -36,6 +37,7 @@ bool ChoiceScorer::start_choice() {
       prompts_.pop_front();
       continue;
     }
+    if (std::ssize(running_) + std::ssize(prompts_) >= decoder_.cache().most_sequences()) return false;
     const std::vector<TokenId>& ids = choices[next].ids;
     Job fork = prompt;
     if (!fork.sequence.reserve(std::ssize(ids) - 1)) return false;
@@ -50,6 +52,8 @@ bool ChoiceScorer::start_choice() {
 bool ChoiceScorer::start_prompt() {
   if (waiting_.empty() || !prompts_.empty()) return false;
   KvCache& cache = decoder_.cache();
+  // Half of the windows and states are left for choices.
+  if (std::ssize(running_) >= cache.most_sequences() / 2) return false;
   Job job{waiting_.front(), std::nullopt, waiting_.front()->row->prompt, KvCache::Sequence(cache)};
   // The last token always runs, for its logits.
   job.sequence.reuse_pages(std::span(job.tokens).first(job.tokens.size() - 1));
@@ -66,20 +70,19 @@ void ChoiceScorer::step() {
   DecodeBatch batch(decoder_.capacity());
   for (size_t i = 0; !batch.is_full() && (i < running_.size() || start_choice() || start_prompt()); ++i) {
     Job& job = running_[i];
-    batch.add(job.sequence, job.tokens, std::ssize(job.item->row->prompt) - (job.choice ? 0 : 1));
+    if (!batch.add(job.sequence, job.tokens, std::ssize(job.item->row->prompt) - (job.choice ? 0 : 1))) break;
   }
   if (batch.extensions().empty())
     fail("ChoiceScorer: nothing is left to score, or the cache has too few pages");
   add_log_probs(decoder_.extend(batch.extensions()), batch.extensions());
-  // Only the last job of a batch can be unfinished.
-  while (!running_.empty() && running_.front().sequence.length() == std::ssize(running_.front().tokens)) {
-    Job& job = running_.front();
-    if (Item& item = *job.item; --item.unfinished == 0) {
+  for (Job& job : std::exchange(running_, {})) {
+    if (job.sequence.length() < std::ssize(job.tokens)) {
+      running_.push_back(std::move(job));
+    } else if (Item& item = *job.item; --item.unfinished == 0) {
       item.on_scored(std::move(item.log_probs));
     } else if (!job.choice) {
       prompts_.push_back(std::move(job));
     }
-    running_.pop_front();
   }
 }
 

@@ -21,7 +21,7 @@ class ChoiceScorer {
  public:
   using OnScored = std::function<void(std::vector<double> log_probs)>;
 
-  // The plan needs pages for the longest prompt, and beside them those of the longest choice.
+  // The plan needs pages for the longest prompt, and beside them those of the longest choice: two sequences.
   ChoiceScorer(Session& session, const Model& model, DecodePlan plan);
 
   // `row` must stay until `on_scored` has been called.
@@ -54,7 +54,7 @@ class ChoiceScorer {
   Sampler sampler_;
   int64_t choice_pages_ = 0;  // the most that one needs
   std::deque<std::shared_ptr<Item>> waiting_;
-  std::deque<Job> running_;  // each has all the pages that it needs
+  std::deque<Job> running_;  // each has all the pages that it needs, but those of its window
   std::deque<Job> prompts_;  // computed, with choices left to start
 };
 

@@ -178,7 +178,7 @@ TaskPlan plan_task(const Task& task, const Graph& graph, CompileOptions like, co
   const int64_t sequences = task.metric == Metric::choice ? kLogitsPerRow * batch : rows;
   like.purpose = Purpose::decode;
   like.capacity = {std::max(like.capacity.tokens, sequences), sequences, sequences, sequences * pages_each};
-  TaskPlan plan{compile(graph, like, backend), pages_each, rows * pages_each};
+  TaskPlan plan{compile(graph, like, backend), {pages_each, 1}, {rows * pages_each, rows}};
   if (task.metric != Metric::choice) return plan;
   int64_t choice_pages = 0, all_choices = 0;
   for (const TaskRow& row : task.rows) {
@@ -186,18 +186,19 @@ TaskPlan plan_task(const Task& task, const Graph& graph, CompileOptions like, co
       choice_pages = std::max(choice_pages, pages_of_choice(std::ssize(choice.ids)));
     all_choices += std::ssize(*row.choices);
   }
-  plan.least_pages += choice_pages;
+  plan.least = {pages_each + choice_pages, 2};
   // The prompts of one run, and the choices of another. Those have two tokens or more.
-  plan.most_pages =
-      plan.least_pages + 2 * like.capacity.tokens / kPageTokens + std::min(sequences / 2, all_choices);
+  plan.most = {
+      plan.least.pages + 2 * like.capacity.tokens / kPageTokens + std::min(sequences / 2, all_choices),
+      std::max<int64_t>(rows, 2)};
   return plan;
 }
 
 std::optional<std::vector<RowResult>> run_task(Session& session, const Model& model, const Task& task,
-                                               Program program, int64_t pages,
+                                               Program program, const CacheCapacity& cache,
                                                const TaskCallbacks& callbacks) {
   TaskRun run(session, model, task, callbacks);
-  DecodePlan plan{std::move(program), pages};
+  DecodePlan plan{std::move(program), cache};
   const bool finished = task.metric == Metric::loss     ? run.sum_losses(std::move(plan.program))
                         : task.metric == Metric::choice ? run.choose(std::move(plan))
                                                         : run.generate(std::move(plan));

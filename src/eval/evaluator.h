@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "eval/task.h"
+#include "runtime/cache/cache_plan.h"
 #include "runtime/session.h"
 
 // Runs a task on a session's weights. The ranks share out the rows, and every rank makes the same calls.
@@ -15,7 +16,7 @@ constexpr int64_t kRowsAtOnce = 64;
 
 struct TaskPlan {
   Program program;
-  int64_t least_pages = 0, most_pages = 0;  // of the KV cache: that it can run with, and that it can use
+  CacheCapacity least, most;  // of the KV cache: that it can run with, and that it can use
 };
 
 // For `batch` rows at a time on each rank. `like` gives the compute dtype, the token budget, and the layout
@@ -39,7 +40,7 @@ struct TaskCallbacks {
 
 // A result for each row, on every rank. Nothing if it was told to stop.
 std::optional<std::vector<RowResult>> run_task(Session& session, const Model& model, const Task& task,
-                                               Program program, int64_t pages,
+                                               Program program, const CacheCapacity& cache,
                                                const TaskCallbacks& callbacks);
 
 }  // namespace lathe

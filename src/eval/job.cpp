@@ -58,27 +58,29 @@ Task task_for(const EvalOptions& options, const std::vector<Path>& files, const 
 }
 
 // The subjects run in turn, so one cache at a time has to fit.
-int64_t fitting_pages(const std::vector<Subject>& subjects, const DeviceContext& device) {
+CacheCapacity fitting_cache(const std::vector<Subject>& subjects, const DeviceContext& device) {
   const Backend& backend = *device.backend;
   std::vector<const Program*> programs;
-  int64_t least = 0, most = 0;
+  CacheCapacity least, most;
+  const auto larger = [](const CacheCapacity& a, const CacheCapacity& b) {
+    return CacheCapacity{std::max(a.pages, b.pages), std::max(a.sequences, b.sequences)};
+  };
   for (const Subject& subject : subjects) {
     programs.push_back(&subject.plan.program);
-    least = std::max(least, subject.plan.least_pages);
-    most = std::max(most, subject.plan.most_pages);
+    least = larger(least, subject.plan.least);
+    most = larger(most, subject.plan.most);
   }
   MemoryPlan memory = plan_memory(programs, backend);
   const int64_t usable =
       usable_memory(backend) / (backend.is_host() && device.ranks->size() > 1 ? local_ranks() : 1);
-  const int64_t page = page_bytes(*programs.front());
-  const int64_t pages = std::clamp((usable - memory.total()) / std::max<int64_t>(page, 1), least, most);
-  memory.kv_cache = pages * page;
+  const CacheCapacity cache = fit_cache(*programs.front(), least, most, usable - memory.total());
+  memory.kv_cache = CachePlan(*programs.front(), cache).bytes();
   require_fit(memory, backend, "Try a lower --batch or --max-new-tokens, shorter rows, or --quantize.",
               usable);
-  return pages;
+  return cache;
 }
 
-std::vector<RowResult> measure(Session& session, Subject& subject, int64_t pages) {
+std::vector<RowResult> measure(Session& session, Subject& subject, const CacheCapacity& cache) {
   const Task& task = *subject.task;
   const int64_t rows = std::ssize(task.rows);
   Progress progress("eval", rows);
@@ -86,7 +88,7 @@ std::vector<RowResult> measure(Session& session, Subject& subject, int64_t pages
     progress.update(done, fmt::format("{}: {}/{} rows", subject.name, done, rows));
   };
   std::vector<RowResult> results =
-      run_task(session, subject.model, task, std::move(subject.plan.program), pages, {.progress = show})
+      run_task(session, subject.model, task, std::move(subject.plan.program), cache, {.progress = show})
           .value();
   const auto cut =
       std::count_if(results.begin(), results.end(), [](const RowResult& row) { return row.is_cut; });
@@ -142,12 +144,12 @@ Report evaluate(DeviceContext& device, const EvalOptions& options) {
     subject.plan = plan_task(*subject.task, subject.model.graph(), like, *device.backend, options.batch);
   }
   note(fmt::format("data: {} rows; {}", format_count(std::ssize(first.task->rows)), first.task->summary));
-  const int64_t pages = fitting_pages(subjects, device);
+  const CacheCapacity cache = fitting_cache(subjects, device);
 
   Session session = subjects.back().model.make_session(device);
-  const std::vector<RowResult> own = measure(session, subjects.front(), pages);
+  const std::vector<RowResult> own = measure(session, subjects.front(), cache);
   const std::vector<RowResult> base =
-      subjects.size() > 1 ? measure(session, subjects.back(), pages) : std::vector<RowResult>();
+      subjects.size() > 1 ? measure(session, subjects.back(), cache) : std::vector<RowResult>();
   if (writes) write_results_file(options.out, files, options.reading, *first.task, own, base);
   return report_of(options.metric.kind, own, base);
 }

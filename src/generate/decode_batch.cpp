@@ -15,7 +15,8 @@ bool DecodeBatch::add(KvCache::Sequence& sequence, std::span<const TokenId> toke
                       const Evict& evict) {
   if (is_full()) return false;
   const int64_t begin = sequence.length(), first_row = std::max(begin, first_scored);
-  const int64_t end = std::min({std::ssize(tokens), begin + left_.tokens, first_row + left_.scored});
+  const int64_t end = sequence.next_stop(
+      std::min({std::ssize(tokens), begin + left_.tokens, first_row + left_.scored}), std::ssize(tokens));
   const int64_t count = end - begin, scored = std::max<int64_t>(end - first_row, 0);
   if (!reserve_or_evict(sequence, count, evict)) return false;
   extensions_.push_back({&sequence, tokens.subspan(begin, count), scored});

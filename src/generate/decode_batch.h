@@ -24,8 +24,9 @@ class DecodeBatch {
   explicit DecodeBatch(const RowCounts& capacity) : left_(capacity) {}
 
   // Extends `sequence` towards `tokens`, of which it holds a prefix, as far as the budget allows: a long
-  // prompt is prefilled in chunks. Tokens from index `first_scored` on get logits. Returns false, and adds
-  // nothing, if the budget is spent or there are too few pages.
+  // prompt is prefilled in chunks. A chunk also ends where a state is worth a snapshot. Tokens from index
+  // `first_scored` on get logits. Returns false, and adds nothing, if the budget is spent or there are too
+  // few pages.
   bool add(KvCache::Sequence& sequence, std::span<const TokenId> tokens, int64_t first_scored,
            const Evict& evict = {});
 

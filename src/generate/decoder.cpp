@@ -1,10 +1,24 @@
 #include "generate/decoder.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "core/error.h"
 
 namespace lathe {
+namespace {
+
+CacheCapacity wanted_cache(const DecodeOptions& options) {
+  const int64_t sequences = options.held > 0 ? options.held : options.sequences;
+  return {options.pages > 0 ? options.pages : sequences * ceil_div(options.length, kPageTokens), sequences};
+}
+
+}  // namespace
+
+void DecodePlan::size_cache(const CacheCapacity& most, int64_t bytes) {
+  cache = fit_cache(program, {ceil_div(program.options.limits.sequence_length, kPageTokens), 1}, most, bytes);
+  memory.kv_cache = CachePlan(program, cache).bytes();
+}
 
 int64_t resolve_context(int64_t context, const Model& model) {
   model.check_length(context, "--context");
@@ -29,11 +43,8 @@ DecodePlan plan_decoding(const Model& model, const DeviceContext& device, const 
   std::vector<const Program*> programs{&plan.program};
   for (const Program& program : plan.adapted) programs.push_back(&program);
   plan.memory = plan_memory(programs, backend);
-
-  const int64_t fitting = (usable_memory(backend) - plan.memory.total()) / page_bytes(plan.program);
-  plan.pages = std::max(
-      pages_each, options.pages > 0 ? options.pages : std::min(options.sequences * pages_each, fitting));
-  plan.memory.kv_cache = plan.pages * page_bytes(plan.program);
+  plan.size_cache(wanted_cache(options), options.pages > 0 ? std::numeric_limits<int64_t>::max()
+                                                           : usable_memory(backend) - plan.memory.total());
   return plan;
 }
 
@@ -46,13 +57,9 @@ DecodePlan plan_decoding_in(Session& session, const Model& model, const DecodeOp
                             std::string_view remedy) {
   DecodePlan plan = plan_decoding(model, session.device(), options);
   session.trim_arena(plan.program.arena_bytes);
-  const int64_t pages_each = ceil_div(options.length, kPageTokens), page = page_bytes(plan.program);
-  const int64_t growth = session.arena_growth(plan.program),
-                spare = usable_memory(session.backend()) - growth;
+  plan.memory = {.activations = session.arena_growth(plan.program)};
   // Half of the spare memory, because the session may get more programs and caches.
-  plan.pages = std::clamp(spare / 2 / std::max<int64_t>(page, 1), pages_each,
-                          options.pages > 0 ? options.pages : options.sequences * pages_each);
-  plan.memory = {.activations = growth, .kv_cache = plan.pages * page};
+  plan.size_cache(wanted_cache(options), (usable_memory(session.backend()) - plan.memory.activations) / 2);
   require_fit(plan.memory, session.backend(), remedy);
   return plan;
 }
@@ -60,7 +67,7 @@ DecodePlan plan_decoding_in(Session& session, const Model& model, const DecodeOp
 Decoder::Decoder(Session& session, DecodePlan plan)
     : store_(session.store()),
       weights_version_(store_.version()),
-      cache_(session.backend(), plan.program, plan.pages) {
+      cache_(session.backend(), plan.program, plan.cache) {
   executors_.push_back(session.bind(std::move(plan.program), cache_.layers()));
   for (Program& program : plan.adapted)
     executors_.push_back(session.bind(std::move(program), cache_.layers()));
@@ -90,21 +97,24 @@ Tensor Decoder::extend(std::span<const Extension> extensions) {
     const KvCache::Sequence& sequence = *extension.sequence;
     if (sequence.adapter() != adapter)
       fail("extend: got sequences under adapters {} and {}", adapter, sequence.adapter());
-    const int64_t end = sequence.length() + std::ssize(extension.tokens), pages = ceil_div(end, kPageTokens);
-    if (extension.tokens.empty() || pages > std::ssize(sequence.pages()) || end > longest_sequence()) {
-      fail("extend: cannot add {} tokens to a sequence of {} with {} pages; the limit is {} tokens",
-           extension.tokens.size(), sequence.length(), sequence.pages().size(), longest_sequence());
+    const int64_t count = std::ssize(extension.tokens);
+    if (count == 0 || !sequence.has_room(count) || sequence.length() + count > longest_sequence()) {
+      fail("extend: cannot add {} tokens to a sequence of {} with {} pages; the limit is {} tokens", count,
+           sequence.length(), sequence.pages().size(), longest_sequence());
     }
-    batch.ids.insert(batch.ids.end(), extension.tokens.begin(), extension.tokens.end());
-    for (int64_t position = sequence.length(); position < end; ++position)
-      batch.positions.push_back(static_cast<int32_t>(position));
-    batch.offsets.push_back(static_cast<int32_t>(batch.ids.size()));
-    batch.pages.insert(batch.pages.end(), sequence.pages().begin(), sequence.pages().begin() + pages);
-    batch.page_offsets.push_back(static_cast<int32_t>(batch.pages.size()));
+    sequence.add_to(batch, extension.tokens);
     for (auto back = static_cast<int32_t>(extension.wants_logits); back > 0; --back)
       batch.scored_rows.push_back(batch.offsets.back() - back);
   }
-  executor.run(batch);
+  try {
+    executor.run(batch);
+  } catch (...) {
+    // States are updated in place, so some layers may be ahead of their sequence.
+    for (const Extension& extension : extensions) {
+      if (cache_.states().size() > 0) extension.sequence->truncate(0);
+    }
+    throw;
+  }
   for (const Extension& extension : extensions) extension.sequence->append(extension.tokens);
   return executor.output();
 }

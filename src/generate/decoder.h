@@ -17,13 +17,17 @@ struct DecodeOptions {
   int64_t length = 2048;  // of the longest sequence
   int64_t tokens = 0;     // in one run; default: enough for full speed
   int64_t pages = 0;      // default: enough for every sequence, if memory allows
+  int64_t held = 0;       // sequences that the cache holds at a time; default: `sequences`
 };
 
 struct DecodePlan {
   Program program;
-  int64_t pages = 0;
+  CacheCapacity cache;
   MemoryPlan memory;
   std::vector<Program> adapted;  // for adapters 1, 2...
+
+  // Gives the cache as much of `most` as fits in `bytes`, but at least room for one sequence of any length.
+  void size_cache(const CacheCapacity& most, int64_t bytes);
 };
 
 // The length to plan for when prompts are not known in advance. A `context` of 0 stands for the model's own,

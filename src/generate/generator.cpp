@@ -56,8 +56,13 @@ GeneratorLoad Generator::load() {
   GeneratorLoad load = totals_;
   for (const Job& job : running_) load.running += job.cancelled ? 0 : job.copies;
   for (const Job& job : waiting_) load.waiting += job.copies;
-  load.pages = decoder_.cache().total_pages();
-  load.held_pages = load.pages - decoder_.cache().free_pages();
+  const KvCache& cache = decoder_.cache();
+  load.pages = cache.total_pages();
+  load.held_pages = load.pages - cache.free_pages();
+  load.window_pages = cache.window_pages().size();
+  load.held_window_pages = cache.window_pages().held();
+  load.states = cache.states().size();
+  load.held_states = cache.states().held();
   return load;
 }
 
@@ -110,7 +115,7 @@ void Generator::admit() {
     next.sequence.reuse_pages(std::span(next.tokens).first(next.tokens.size() - 1));
     if (is_being_written(next) || !next.sequence.reserve(next.unwritten())) return next.sequence.truncate(0);
     totals_.reused_tokens += next.sequence.length();
-    const int64_t copies = std::min({next.copies, slots, cache.free_pages() + 1});
+    const int64_t copies = std::min({next.copies, slots, cache.free_forks() + 1});
     slots -= copies;
     budget -= next.unwritten();
     running_.push_back(next);

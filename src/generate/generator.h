@@ -44,6 +44,8 @@ using RequestId = int64_t;
 struct GeneratorLoad {
   int64_t running = 0, waiting = 0;  // samples
   int64_t pages = 0, held_pages = 0;
+  int64_t window_pages = 0, held_window_pages = 0;
+  int64_t states = 0, held_states = 0;
   // Since the start:
   int64_t computed_tokens = 0;
   int64_t reused_tokens = 0;  // found in the prefix cache

@@ -14,9 +14,7 @@ constexpr int64_t kLogitRows = 128;
 DecodePlan plan_pool(Session& session, const Model& model, int64_t sequences, int64_t length) {
   // A plan has a row of logits for each of its sequences.
   return plan_decoding_in(session, model,
-                          {.sequences = std::max(sequences, kLogitRows),
-                           .length = length,
-                           .pages = sequences * ceil_div(length, kPageTokens)},
+                          {.sequences = std::max(sequences, kLogitRows), .length = length, .held = sequences},
                           "Give the cache a lower length.");
 }
 

@@ -5,6 +5,7 @@ namespace lathe {
 Program compile(Graph model, const CompileOptions& options, const Backend& backend) {
   Program program{std::move(model), options};
   specialise(program.graph, options.purpose);
+  if (options.purpose == Purpose::decode) add_caches(program);
   fuse(program.graph);
   if (options.purpose == Purpose::train) {
     differentiate(program.graph);

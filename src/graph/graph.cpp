@@ -14,6 +14,8 @@ Rows rows_of(Input input) {
     case Input::scored_rows:
     case Input::targets:
     case Input::loss_scale: return Rows::scored;
+    case Input::window_offsets:
+    case Input::state_slots: return Rows::sequences;
     case Input::pages: return Rows::page_entries;
     default: return Rows::tokens;
   }
@@ -25,6 +27,7 @@ int64_t ValueInfo::row_count(const RowCounts& counts) const {
   switch (rows) {
     case Rows::tokens: return counts.tokens;
     case Rows::sequence_bounds: return counts.sequences + 1;
+    case Rows::sequences: return counts.sequences;
     case Rows::scored: return counts.scored;
     case Rows::page_entries: return counts.page_entries;
     case Rows::fixed: break;

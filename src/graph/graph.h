@@ -26,6 +26,7 @@ enum class Rows : uint8_t {
   sequence_bounds,  // sequences + 1
   scored,           // the tokens that need logits
   page_entries,
+  sequences,
 };
 
 struct RowCounts {
@@ -45,9 +46,11 @@ enum class Input : uint8_t {
   targets,
   loss_scale,
   page_offsets,
-  pages
+  pages,
+  window_offsets,
+  state_slots
 };
-constexpr size_t kInputCount = 9;
+constexpr size_t kInputCount = 11;
 
 enum class Storage : uint8_t {
   temporary,  // in the arena, for as long as it is needed
@@ -56,6 +59,13 @@ enum class Storage : uint8_t {
   gradient,  // of a parameter; it accumulates over runs
   cache,
   loss_sum,  // accumulates over runs
+};
+
+// What a layer of the cache keeps of a sequence.
+enum class CacheKind : uint8_t {
+  full,    // pages of all its positions
+  window,  // pages of its last Graph::cache_window positions
+  state,   // one row
 };
 
 struct ValueInfo {
@@ -67,6 +77,7 @@ struct ValueInfo {
   bool always_f32 = false;  // else the precision pass chooses a temporary's type
   Form form;
   int64_t bytes = 0;  // of a temporary whose shape and type do not tell its size
+  CacheKind cache_kind = CacheKind::full;
 
   int64_t row_count(const RowCounts& counts) const;
 };
@@ -120,7 +131,8 @@ struct Graph {
   std::vector<Parameter> parameters;
   std::vector<ValueInfo> values;
   std::vector<Node> nodes;
-  Value output;  // a model's logits; in a program that trains or scores, the losses
+  Value output;              // a model's logits; in a program that trains or scores, the losses
+  int64_t cache_window = 0;  // the longest window of the cache's layers of that kind
 
   const ValueInfo& operator[](Value value) const { return values[value.id]; }
   ValueInfo& operator[](Value value) { return values[value.id]; }

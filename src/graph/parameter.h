@@ -14,6 +14,8 @@ struct Piece {
   int64_t row = 0, rows = 0;
   int64_t col = 0, cols = 0;
   bool transposed = false;  // the checkpoint holds it as [cols, rows]
+  std::vector<int64_t>
+      shape;  // in the checkpoint, if that has other dimensions for the same order of elements
 };
 
 struct Initial {

@@ -61,6 +61,7 @@ void initialize(const Parameter& parameter, uint64_t seed, ThreadPool& threads, 
 }  // namespace
 
 std::vector<int64_t> stored_shape(const Parameter& parameter, const Piece& piece) {
+  if (!piece.shape.empty()) return piece.shape;
   if (parameter.role == Parameter::Role::vector) return {piece.cols};
   return piece.transposed ? std::vector{piece.cols, piece.rows} : std::vector{piece.rows, piece.cols};
 }

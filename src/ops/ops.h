@@ -6,6 +6,7 @@
 #include "ops/nn/activation.h"
 #include "ops/nn/add.h"
 #include "ops/nn/attention.h"
+#include "ops/nn/convolution.h"
 #include "ops/nn/cross_entropy.h"
 #include "ops/nn/dropout.h"
 #include "ops/nn/embedding.h"
@@ -36,11 +37,12 @@ struct OpList {
 using AllOps =
     OpList<EmbeddingOp, EmbeddingBackwardOp, ScatterRowsOp, AddOp, DropoutOp, NormOp, NormBackwardOp,
            HeadNormOp, HeadNormBackwardOp, RopeTableOp, RopeOp, AttentionOp, AttentionBackwardOp,
-           CachedAttentionOp, ActivationOp, ActivationBackwardOp, LinearOp, LinearBackwardOp,
-           LinearCrossEntropyOp, Fp8CastOp, CastingOp<NormOp>, CastingOp<NormBackwardOp>, CastingOp<RopeOp>,
-           CastingOp<ActivationOp>, CastingOp<ActivationBackwardOp>, Fp8LinearOp, Fp8LinearBackwardOp,
-           SampleOp, SumOp, AdamWOp, DeriveOp, ShardOp, LstmOp, LstmBackwardOp, PrefixAttentionOp,
-           PrefixAttentionBackwardOp, RescaleOp, RescaleBackwardOp, AccumulateOp>;
+           CachedAttentionOp, CausalConvOp, CausalConvBackwardOp, ActivationOp, ActivationBackwardOp,
+           LinearOp, LinearBackwardOp, LinearCrossEntropyOp, Fp8CastOp, CastingOp<NormOp>,
+           CastingOp<NormBackwardOp>, CastingOp<RopeOp>, CastingOp<ActivationOp>,
+           CastingOp<ActivationBackwardOp>, Fp8LinearOp, Fp8LinearBackwardOp, SampleOp, SumOp, AdamWOp,
+           DeriveOp, ShardOp, LstmOp, LstmBackwardOp, PrefixAttentionOp, PrefixAttentionBackwardOp, RescaleOp,
+           RescaleBackwardOp, AccumulateOp>;
 
 template <class Kind, class Result, class Function>
 Result call_as(const Function& function, const Op& op) {

@@ -22,6 +22,8 @@ std::span<const std::byte> field_of(const Batch& batch, Input input, std::vector
     case Input::targets: return bytes_of(batch.targets);
     case Input::page_offsets: return bytes_of(batch.page_offsets);
     case Input::pages: return bytes_of(batch.pages);
+    case Input::window_offsets: return bytes_of(batch.window_offsets);
+    case Input::state_slots: return bytes_of(batch.state_slots);
     case Input::loss_scale: break;
   }
   loss_scales.assign(batch.scored_rows.size(), batch.loss_scale);
@@ -183,6 +185,8 @@ void Executor::replay(const Batch& batch) {
     step.scored_rows.push_back(row);
     step.offsets.push_back(batch.offsets.back());
     step.page_offsets.push_back(batch.page_offsets.back());
+    step.window_offsets.push_back(0);
+    step.state_slots.push_back(0);
   }
   upload(step);
   std::function<void()>& recording = recordings_[rows];

@@ -58,14 +58,6 @@ void require_fit(const MemoryPlan& plan, const Backend& backend, std::string_vie
              backend.name(), format_bytes(*usable), plan.table(), remedy);
 }
 
-int64_t page_bytes(const Program& program) {
-  int64_t bytes = 0;
-  for (const ValueInfo& value : program.graph.values) {
-    if (value.storage == Storage::cache) bytes += value.cols * size_of(value.form.dtype);
-  }
-  return bytes;
-}
-
 MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backend& backend) {
   MemoryPlan plan;
   const std::vector<Parameter>& parameters = programs.front()->graph.parameters;

@@ -39,7 +39,4 @@ void require_fit(const MemoryPlan& plan, const Backend& backend, std::string_vie
 // The bytes that each rank sends in a step that runs a training program `micro_batches` times.
 int64_t traffic_per_step(const Program& program, int64_t micro_batches);
 
-// One page in every layer of the cache.
-int64_t page_bytes(const Program& program);
-
 }  // namespace lathe

@@ -46,6 +46,10 @@ std::string Metrics::text() const {
   number("lathe_preemptions_total", load.preemptions, "Samples set aside for lack of pages.");
   number("lathe_kv_pages", load.pages, "Pages in the KV cache.");
   number("lathe_kv_pages_used", load.held_pages, "Pages that running samples hold.");
+  number("lathe_window_pages", load.window_pages, "Pages in the cache of sliding layers.");
+  number("lathe_window_pages_used", load.held_window_pages, "Those that running samples hold.");
+  number("lathe_state_slots", load.states, "Slots in the cache of recurrent layers.");
+  number("lathe_state_slots_used", load.held_states, "Those that running samples hold.");
   histogram("lathe_first_token_seconds", first_token, "From accepting a request to its first token.");
   histogram("lathe_request_seconds", duration, "From accepting a request to its last token.");
   return text;

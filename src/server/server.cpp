@@ -61,13 +61,12 @@ DecodePlan plan_serving(const AdaptedModel& model, const DeviceContext& device, 
   if (options.cache_tokens > 0 && options.cache_tokens < context)
     fail_input("--cache-tokens {} is less than the context, {}. Raise it, or lower --context.",
                options.cache_tokens, context);
-  DecodeOptions decoding{options.batch, context, 0, ceil_div(options.cache_tokens, kPageTokens)};
+  const DecodeOptions decoding{options.batch, context, 0, ceil_div(options.cache_tokens, kPageTokens)};
   DecodePlan plan = plan_decoding(model.base, device, decoding, model.adapted);
   if (options.cache_tokens == 0 && device.backend->is_host()) {
     const int64_t share = (usable_memory(*device.backend) - plan.memory.total() + plan.memory.kv_cache) / 4;
-    decoding.pages = std::max<int64_t>(
-        std::min({plan.pages, kHostCacheTokens / kPageTokens, share / page_bytes(plan.program)}), 1);
-    plan = plan_decoding(model.base, device, decoding, model.adapted);
+    plan.size_cache({std::min(plan.cache.pages, kHostCacheTokens / kPageTokens), plan.cache.sequences},
+                    share);
   }
   require_fit(plan.memory, *device.backend,
               "Try a lower --context, --cache-tokens or --batch, or --quantize.");
@@ -96,7 +95,7 @@ void serve(DeviceContext& device, const ServerOptions& options,
   const int64_t context = resolve_context(options.context, model);
   DecodePlan plan = plan_serving(loaded, device, options, context);
   note(fmt::format("{} on {}: context {}, KV cache of {} tokens\n{}", model.name, device.description(),
-                   format_count(context), format_count(plan.pages * kPageTokens), plan.memory.table()));
+                   format_count(context), format_count(plan.cache.pages * kPageTokens), plan.memory.table()));
   Session session = model.make_session(device);
   Generator generator(session, model, std::move(plan));
   generator.claim_memory();  // or it would seem to leak for as long as prefixes fill the cache

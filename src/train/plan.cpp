@@ -48,7 +48,7 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
     const SideProgram side = beside ? beside(plan.program.options, backend) : SideProgram();
     if (beside) programs.push_back(&side.program);
     plan.memory = plan_memory(programs, backend);
-    plan.memory.kv_cache = side.pages * page_bytes(side.program);
+    plan.memory.kv_cache = CachePlan(side.program, side.cache).bytes();
     return plan;
   };
   // A recurrence multiplies one row of each sequence at a time, so it needs many of them to run at full

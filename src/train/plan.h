@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "runtime/cache/cache_plan.h"
 #include "runtime/device_context.h"
 #include "runtime/memory_plan.h"
 #include "train/options.h"
@@ -22,10 +23,10 @@ struct TrainPlan {
   std::string summary() const;
 };
 
-// A program that will run between steps, and the pages of its KV cache.
+// A program that will run between steps, and the size of its KV cache.
 struct SideProgram {
   Program program;
-  int64_t pages = 0;
+  CacheCapacity cache;
 };
 using PlanBeside = std::function<SideProgram(const CompileOptions& training, const Backend& backend)>;
 

@@ -84,7 +84,7 @@ SmallDecoder::SmallDecoder(Backend& backend, DType compute_dtype, DecoderStyle s
       compile(build(style, width, quantized),
               {purpose, compute_dtype, {kTokens, kSequences, kTokens, kPages}, {kLongest}}, backend);
   store_.emplace(backend, program.graph.parameters, fill);
-  cache_.emplace(backend, program, kPages);
+  cache_.emplace(backend, program, CacheCapacity{kPages, kSequences});
   sequences_.assign(kSequences, KvCache::Sequence(*cache_));
   executor_.emplace(std::move(program), *store_, arena_, nullptr, cache_->layers());
 }

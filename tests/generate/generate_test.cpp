@@ -258,7 +258,7 @@ TEST(Generator, ACallbackMayRunAnotherProgramOfTheSession) {
 
 TEST(Decoder, FiftyAdaptersShareOneArena) {
   Loaded setup("llama");
-  const std::vector<Graph> adapted(50, setup.model.graph());
+  const std::vector<Model> adapted(50, setup.model);
   DecodePlan plan = plan_decoding(setup.model, setup.device, {2, 64}, adapted);
   const int64_t one = plan.program.arena_bytes;
   EXPECT_EQ(plan.memory.activations, one);

@@ -28,7 +28,7 @@ class Runner {
   Runner(Session& session, const Program& program)
       : session_(session),
         purpose_(program.options.purpose),
-        cache_(session.backend(), program, 1),
+        cache_(session.backend(), program, {1}),
         sequence_(cache_),
         executor_(session.bind(program, cache_.layers())) {}
 

@@ -114,6 +114,9 @@ struct VectorKernels {
   void (*add)(const float* a, const float* b, int64_t count, float* y);
   void (*scale)(const float* x, float factor, int64_t count, float* y);
   float (*dot)(const float* a, const float* b, int64_t count);
+  // y = start + the sum over i of a[i] * b[i], element by element. `start` may be null.
+  void (*sum_products)(const float* const* a, const float* const* b, int64_t terms, const float* start,
+                       int64_t count, float* y);
   void (*dropout)(const float* x, const DropoutMask&, int64_t first_column, int64_t count, float* y);
   void (*rotate)(const float* x, const float* table, float sine_sign, int64_t width, int64_t heads, float* y);
   // `up` and `d_up` are null without a gate.

@@ -115,7 +115,8 @@ void run(const CachedAttentionOp& cached, const Args<CachedAttentionOp>& t) {
       const int64_t page = index_at(t.pages, index_at(t.page_offsets, s) + p / kPageTokens);
       const Tensor slot = t.cache.row_range(page, 1).col_range(p % kPageTokens * slot_width, slot_width);
       if (p >= past) {
-        Matrix(t.qkv.row_range(begin + p - past, 1).col_range(keys, slot_width)).store(slot);
+        if (!cached.reads_only())
+          Matrix(t.qkv.row_range(begin + p - past, 1).col_range(keys, slot_width)).store(slot);
         for (int64_t j = 0; j < keys; ++j) qkv(p, j) = fresh(begin + p - past, j);
       }
       const Matrix stored(slot);

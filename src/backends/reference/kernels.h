@@ -22,6 +22,8 @@ void run(const RopeOp& op, const Args<RopeOp>& t);
 void run(const AttentionOp& op, const Args<AttentionOp>& t);
 void run(const AttentionBackwardOp& op, const Args<AttentionBackwardOp>& t);
 void run(const CachedAttentionOp& op, const Args<CachedAttentionOp>& t);
+void run(const CausalConvOp& op, const Args<CausalConvOp>& t);
+void run(const CausalConvBackwardOp& op, const Args<CausalConvBackwardOp>& t);
 void run(const LstmOp& op, const Args<LstmOp>& t);
 void run(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t);
 void run(const ActivationOp& op, const Args<ActivationOp>& t);

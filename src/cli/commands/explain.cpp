@@ -27,6 +27,7 @@ struct ExplainOptions {
 struct Compiled {
   Program program;
   MemoryPlan memory;
+  CacheCapacity cache;
 };
 
 // What each of several ranks needs.
@@ -81,6 +82,24 @@ Json json_of(const MemoryPlan& plan) {
   return memory;
 }
 
+// The kinds of layer that the cache has.
+std::vector<std::pair<std::string_view, CachePart>> cache_parts(const Compiled& compiled) {
+  const CachePlan plan(compiled.program, compiled.cache);
+  std::vector<std::pair<std::string_view, CachePart>> parts{
+      {"full", plan.full}, {"window", plan.window}, {"state", plan.state}};
+  std::erase_if(parts, [](const auto& part) { return part.second.layers == 0; });
+  return parts;
+}
+
+std::string cache_table(const Compiled& compiled) {
+  std::string text;
+  for (const auto& [kind, part] : cache_parts(compiled)) {
+    text += fmt::format("  {:<16}{:>12}  {} layers of {} {}\n", kind, format_bytes(part.bytes), part.layers,
+                        format_count(part.blocks), kind == "state" ? "slots" : "pages");
+  }
+  return text.empty() ? text : "\nThe cache, by kind of layer:\n" + text;
+}
+
 // The plan that the command for this purpose would make.
 Compiled compile_for(const ExplainOptions& o, Model& model, const DeviceContext& device) {
   model.check_length(o.length, "--seq");
@@ -96,7 +115,7 @@ Compiled compile_for(const ExplainOptions& o, Model& model, const DeviceContext&
   }
   if (o.purpose == Purpose::decode) {
     DecodePlan plan = plan_decoding(model, device, {o.train.batch, length, o.train.max_tokens});
-    return {std::move(plan.program), plan.memory};
+    return {std::move(plan.program), plan.memory, plan.cache};
   }
   Program program = compile_for_scoring(model, device, length);
   const MemoryPlan memory = plan_memory({&program}, *device.backend);
@@ -129,19 +148,21 @@ void print_text(const ExplainOptions& o, const DeviceContext& device, const Mode
     if (!skip)
       text += fmt::format("{:>5}  {:<26}{:<48}{}\n", i, name_of(node.op), node.name, results_of(graph, node));
   }
-  print(
-      fmt::format("{}\n{}: {} parameters, {} trained\n{} instructions for {}, for up to {} tokens at a time; "
-                  "compiled in {:.1f} ms\n\nMemory ({} available):\n{}{}",
-                  text, model.name, format_count(model.parameter_count()),
-                  format_count(model.parameter_count(true)), format_count(std::ssize(graph.nodes)),
-                  device.description(), format_count(compiled.program.options.capacity.tokens), milliseconds,
-                  format_bytes(usable_memory(*device.backend)), compiled.memory.table(),
-                  table_of(costs_on_ranks(o, model, compiled.program, device))));
+  print(fmt::format(
+      "{}\n{}: {} parameters, {} trained\n{} instructions for {}, for up to {} tokens at a time; "
+      "compiled in {:.1f} ms\n\nMemory ({} available):\n{}{}",
+      text, model.name, format_count(model.parameter_count()), format_count(model.parameter_count(true)),
+      format_count(std::ssize(graph.nodes)), device.description(),
+      format_count(compiled.program.options.capacity.tokens), milliseconds,
+      format_bytes(usable_memory(*device.backend)), compiled.memory.table() + cache_table(compiled),
+      table_of(costs_on_ranks(o, model, compiled.program, device))));
 }
 
 void print_json(const ExplainOptions& o, const DeviceContext& device, const Model& model,
                 const Compiled& compiled, double milliseconds) {
-  Json instructions = Json::array(), ranks = Json::array();
+  Json instructions = Json::array(), ranks = Json::array(), cache = Json::object();
+  for (const auto& [kind, part] : cache_parts(compiled))
+    cache[std::string(kind)] = {{"layers", part.layers}, {"blocks", part.blocks}, {"bytes", part.bytes}};
   for (const Node& node : compiled.program.graph.nodes)
     instructions.push_back({{"op", name_of(node.op)}, {"scope", node.name}});
   for (const RankCosts& cost : costs_on_ranks(o, model, compiled.program, device))
@@ -157,6 +178,7 @@ void print_json(const ExplainOptions& o, const DeviceContext& device, const Mode
                  {"dtype", name_of(device.compute_dtype)},
                  {"max_tokens", compiled.program.options.capacity.tokens},
                  {"memory", json_of(compiled.memory)},
+                 {"cache", cache},
                  {"fits", compiled.memory.total() <= usable_memory(*device.backend)},
                  {"ranks", ranks},
                  {"program", instructions}}) +

@@ -70,8 +70,8 @@ std::optional<DecodePlan> plan_for(const ScatteredPrompts& prompts, const Model&
         {std::min(count * options.samples, share),
          std::min(longest + options.sampling.max_new_tokens - 1, model.architecture.position_limit())});
     require_fit(*plan, device);
-    summary = fmt::format("{} of {} prompts, KV cache of {} pages ({})", count, prompts.total, plan->pages,
-                          format_bytes(plan->memory.kv_cache));
+    summary = fmt::format("{} of {} prompts, KV cache of {} pages ({})", count, prompts.total,
+                          plan->cache.pages, format_bytes(plan->memory.kv_cache));
   }
   const std::vector<std::string> summaries = ranks.all_gather(summary);
   for (int rank = 0; rank < ranks.size() && (ranks.size() > 1 || prompts.total > 1); ++rank)

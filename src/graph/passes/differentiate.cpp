@@ -162,6 +162,13 @@ class Differentiator {
     emit(AccumulateOp{}, {d(t.copy), g_.gradient_of(t.weight)});
   }
 
+  void rule(const CausalConvOp& op, const Values<CausalConvOp>& t) {
+    flow_to(t.x, CausalConvBackwardOp{op}, [&](Value dx) {
+      return Values<CausalConvBackwardOp>{
+          t.x, t.offsets, t.weight, t.bias, d(t.y), dx, g_.gradient_of(t.weight), g_.gradient_of(t.bias)};
+    });
+  }
+
   void rule(const LstmOp& op, Values<LstmOp> t) {
     const int64_t gates = g_[t.weight_hh].fixed_rows;
     t.gates = g_.temporary_f32(gates);

@@ -5,8 +5,11 @@
 // The steps of compile(), in order, one file each.
 namespace lathe {
 
-// Gives the model its ending and its attention for `purpose`, and removes dropout outside training.
+// Gives the model its ending for `purpose`, and removes dropout outside training.
 void specialise(Graph& graph, Purpose purpose);
+
+// For decoding: gives each op that looks back a layer of the cache, of the kind that it needs.
+void add_caches(Program& program);
 
 // Folds each residual add into the norm that follows it.
 void fuse(Graph& graph);

@@ -17,6 +17,8 @@ struct AttentionOp {
   float scale = 1;
   int64_t window = 0;  // a query sees this many keys, its own included; 0 for all
   Dropout dropout;
+  // If not -1, the keys and values in qkv are a copy of this block's, and the two share a layer of the cache.
+  int32_t kv_block = -1;
 
   constexpr int64_t first_key(int64_t position) const {
     return window > 0 && position >= window ? position - window + 1 : 0;
@@ -51,12 +53,18 @@ struct AttentionBackwardOp {
 
 constexpr int64_t kPageTokens = 64;
 
+// The most pages that so many consecutive positions lie in.
+constexpr int64_t pages_spanned(int64_t positions) { return ceil_div(positions - 1, kPageTokens) + 1; }
+
 // Paged attention: writes the new keys and values into the cache, then attends over it. A sequence's
 // positions are consecutive, and position p of sequence s is in page pages[page_offsets[s] + p /
 // kPageTokens]. cache: [pages, 2 * key_value_width * kPageTokens]. The order inside a page is the backend's
-// own.
+// own. Pages that lie wholly before the window of a sequence's first new position are not looked up.
 struct CachedAttentionOp {
   AttentionOp attention;
+
+  // The block that it shares the cache with has written the new keys and values already.
+  constexpr bool reads_only() const { return attention.kv_block >= 0; }
 
   static constexpr std::string_view kName = "cached_attention";
   template <class T>

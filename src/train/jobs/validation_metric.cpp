@@ -16,7 +16,8 @@ SideProgram plan_metric(const Task& task, const Model& model, const CompileOptio
   const int64_t tokens = training.capacity.tokens;
   TaskPlan plan =
       plan_task(task, model.graph(), training, backend, std::clamp<int64_t>(tokens / 8, 1, kRowsAtOnce));
-  return {std::move(plan.program), std::clamp(4 * tokens / kPageTokens, plan.least_pages, plan.most_pages)};
+  const int64_t pages = std::clamp(4 * tokens / kPageTokens, plan.least.pages, plan.most.pages);
+  return {std::move(plan.program), {pages, std::clamp(pages / 2, plan.least.sequences, plan.most.sequences)}};
 }
 
 }  // namespace
@@ -45,7 +46,7 @@ std::optional<ValidationMetric> validation_metric(const MetricOptions& options, 
   const auto score = [task, &model](Session& session, const CompileOptions& training,
                                     const StopSignal& stop) -> std::optional<double> {
     SideProgram plan = plan_metric(*task, model, training, session.backend());
-    const auto results = run_task(session, model, *task, std::move(plan.program), plan.pages, {stop});
+    const auto results = run_task(session, model, *task, std::move(plan.program), plan.cache, {stop});
     if (!results) return {};
     return report_of(task->metric, *results).scores.front().own.value;
   };

@@ -137,7 +137,7 @@ void run(const CachedAttentionOp& op, const Args<CachedAttentionOp>& t, Context&
   // Writes what the span adds to the tile that starts at `key`.
   const auto write = [&](int thread, const Span& span, int64_t key) {
     const int64_t first = std::max(key, span.position), end = std::min(key + kTileKeys, span.end_key());
-    if (first >= end) return;
+    if (first >= end || op.reads_only()) return;
     const int64_t row = span.row + first - span.position;
     const KeyTile tile = cached_tile(heads, t, span, key);
     t.cache.dtype == DType::f32
@@ -156,9 +156,9 @@ void run(const CachedAttentionOp& op, const Args<CachedAttentionOp>& t, Context&
     return KeyTile{tile.keys, tile.values.row_range(0, std::min(kTileKeys, spans[task].end_key() - key))};
   };
   // A span reads what earlier spans of its sequence write. Where there are none, one loop does both.
-  const bool independent = std::all_of(spans.begin(), spans.end(), [&](const Span& span) {
-    return span.row == index_at(t.offsets, span.sequence);
-  });
+  const bool independent = op.reads_only() || std::all_of(spans.begin(), spans.end(), [&](const Span& span) {
+                             return span.row == index_at(t.offsets, span.sequence);
+                           });
   c.for_ranges(independent ? 0 : std::ssize(spans), 1, [&](int64_t task, int64_t, int thread) {
     const Span& span = spans[task];
     for (int64_t key = span.position / kTileKeys * kTileKeys; key < span.end_key(); key += kTileKeys)

@@ -22,6 +22,8 @@ void run(const RopeOp& op, const Args<RopeOp>& t, Context& c);
 void run(const AttentionOp& op, const Args<AttentionOp>& t, Context& c);
 void run(const AttentionBackwardOp& op, const Args<AttentionBackwardOp>& t, Context& c);
 void run(const CachedAttentionOp& op, const Args<CachedAttentionOp>& t, Context& c);
+void run(const CausalConvOp& op, const Args<CausalConvOp>& t, Context& c);
+void run(const CausalConvBackwardOp& op, const Args<CausalConvBackwardOp>& t, Context& c);
 void run(const LstmOp& op, const Args<LstmOp>& t, Context& c);
 void run(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t, Context& c);
 void run(const ActivationOp& op, const Args<ActivationOp>& t, Context& c);
@@ -57,6 +59,8 @@ int64_t workspace(const Kind&, const Args<Kind>&, const VectorKernels&) {
 int64_t workspace(const NormBackwardOp& op, const Args<NormBackwardOp>& t, const VectorKernels& simd);
 int64_t workspace(const HeadNormBackwardOp& op, const Args<HeadNormBackwardOp>& t, const VectorKernels& simd);
 int64_t workspace(const AttentionBackwardOp& op, const Args<AttentionBackwardOp>& t,
+                  const VectorKernels& simd);
+int64_t workspace(const CausalConvBackwardOp& op, const Args<CausalConvBackwardOp>& t,
                   const VectorKernels& simd);
 int64_t workspace(const LstmOp& op, const Args<LstmOp>& t, const VectorKernels& simd);
 int64_t workspace(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t, const VectorKernels& simd);

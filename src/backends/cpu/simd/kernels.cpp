@@ -1,3 +1,4 @@
+#include "backends/cpu/simd/convolution.h"
 #include "backends/cpu/simd/elementwise.h"
 #include "backends/cpu/simd/layout.h"
 #include "backends/cpu/simd/matmul.h"
@@ -29,6 +30,7 @@ extern constinit const VectorKernels kKernels = {
     .add = add,
     .scale = scale,
     .dot = dot,
+    .sum_products = sum_products,
     .dropout = dropout,
     .rotate = rotate,
     .activate = activate,

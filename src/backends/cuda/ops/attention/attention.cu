@@ -241,7 +241,7 @@ void paged_attention(const AttentionOp& op, const Args<CachedAttentionOp>& t, Co
 
 void run(const CachedAttentionOp& cached, const Args<CachedAttentionOp>& t, Context& c) {
   const Heads& heads = cached.attention.heads;
-  const Packs packs(t.qkv.rows * 2 * heads.key_value, heads.width);
+  const Packs packs(cached.reads_only() ? 0 : t.qkv.rows * 2 * heads.key_value, heads.width);
   with_type(t.qkv.dtype, [&]<class T>(T) {
     launch(c, write_cache_kernel<T>, packs.grid().with_pdl(), packs, 2 * heads.key_value,
            t.qkv.col_range(heads.key_column(0), 2 * heads.key_value_width()), {heads, t});
