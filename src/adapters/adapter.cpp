@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <set>
+#include <utility>
 
 #include "adapters/lora.h"
 #include "adapters/prompt_adapters.h"
@@ -18,6 +19,7 @@
 #include "graph/passes/adapt.h"
 #include "graph/passes/llama_adapter.h"
 #include "models/saved_tensors.h"
+#include "models/wrappers.h"
 
 namespace lathe {
 namespace {
@@ -98,6 +100,23 @@ uint64_t check_values(const StoredTensor& tensor, const std::string& name) {
   return hash;
 }
 
+// An adapter of a multimodal model names the text model as the class that it was trained in does.
+void rename_for_graph(AdapterFiles& adapter, const Architecture& architecture) {
+  const std::string prefix = kPeftPrefix;
+  int64_t unused = 0;
+  for (auto& [key, tensor] : std::exchange(adapter.weights.tensors, {})) {
+    const std::optional<std::string> name =
+        key.starts_with(prefix) ? name_in_graph(architecture, key.substr(prefix.size())) : "";
+    if (name) adapter.weights.tensors[name->empty() ? key : prefix + *name] = std::move(tensor);
+    unused += !name;
+  }
+  if (unused == 0) return;
+  warn(fmt::format(
+      "{}: {} tensors adapt parts that text does not pass through, such as a vision tower. They are "
+      "left out of all results.",
+      adapter.origin.string(), unused));
+}
+
 }  // namespace
 
 void add_adapter(Model& model, const LoraOptions& options) {
@@ -158,6 +177,9 @@ void save_adapter(const Model& model, const LoraOptions& options, const Paramete
                  {"base_model_name_or_path", model.name.substr(0, at)},
                  {"revision", at == std::string::npos ? Json() : Json(model.name.substr(at + 1))}});
   if (!extras.config) config.update(lora ? lora_settings(graph, options) : prompt_settings(graph));
+  // The modules of a vision tower end in the same names.
+  if (lora && !extras.config && model.architecture.optional_prefix == "model.language_model.")
+    config["exclude_modules"] = R"((?!model\.language_model\.).*)";
   if (lora) {
     config["lora_dropout"] = options.dropout;
     add_table_settings(extras, config);
@@ -175,6 +197,7 @@ AdapterExtras attach_adapter(Model& model, AdapterFiles adapter, AdapterUse use,
   extras.config = adapter.json;
   extras.identity = fmt::format("{:016x}", hash);
   if (adapter.config().text("peft_type") == "LORA") {
+    rename_for_graph(adapter, model.architecture);
     attach_lora(model, adapter, use, extras);
   } else {
     const size_t first = model.graph().parameters.size();

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "graph/passes/adapt.h"
 #include "graph/passes/llama_adapter.h"
+#include "ops/nn/attention.h"
 #include "ops/nn/linear.h"
 
 namespace lathe {

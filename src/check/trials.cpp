@@ -9,6 +9,7 @@
 #include "data/examples/packing.h"
 #include "generate/generator.h"
 #include "models/presets.h"
+#include "ops/nn/attention.h"
 #include "quant/fp8.h"
 #include "train/loop.h"
 

@@ -11,6 +11,7 @@
 #include "export/gptq.h"
 #include "graph/passes/passes.h"
 #include "ops/nn/linear.h"
+#include "ops/nn/rope.h"
 #include "runtime/session.h"
 #include "text/text_file.h"
 #include "text/tokenizer/plain_text.h"

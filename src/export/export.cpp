@@ -98,7 +98,7 @@ void export_model(const ExportOptions& options, DeviceContext& device) {
   publish_result(exported_files(options), [&](const Path& folder) {
     if (options.format == ExportFormat::program)
       return write_program_file(base, std::move(tensors), folder / options.out.filename());
-    write_safetensors(folder / "model.safetensors", tensors);
+    save_weights(base, std::move(tensors), folder);
     save_beside_weights(base, dtype, folder);
   });
 }

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/error.h"
+#include "ops/nn/attention.h"
 
 namespace lathe {
 namespace {

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "generate/decode_batch.h"
+#include "ops/nn/attention.h"
 
 namespace lathe {
 

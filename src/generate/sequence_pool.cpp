@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "generate/decode_batch.h"
+#include "ops/nn/attention.h"
 
 namespace lathe {
 namespace {

@@ -5,9 +5,12 @@
 #include "core/error.h"
 #include "ops/nn/add.h"
 #include "ops/nn/embedding.h"
+#include "ops/nn/gather_columns.h"
 #include "ops/nn/head_norm.h"
 #include "ops/nn/linear.h"
 #include "ops/nn/lstm.h"
+#include "ops/nn/scale.h"
+#include "ops/nn/sigmoid_gate.h"
 
 namespace lathe {
 namespace {
@@ -17,9 +20,12 @@ void expect_width(const Scope& s, Value value, int64_t width) {
     fail("{}: expected {} columns, got {}", s.name, width, s.graph[value].cols);
 }
 
-Value vector(const Scope& s, int64_t width, float initial) {
-  return s.graph.use(s.graph.add(Parameter{
-      Parameter::Role::vector, 1, width, {{s.name, 0, 1, 0, width}}, {Initial::Kind::constant, initial}}));
+float weight_offset(NormWeight weight) { return weight == NormWeight::plain ? 0 : 1; }
+
+// A new norm multiplies by 1.
+Value norm_weight(const Scope& s, int64_t width, NormWeight weight) {
+  return weight == NormWeight::none ? Value{}
+                                    : vector_parameter(s / "weight", width, 1 - weight_offset(weight));
 }
 
 // `slices` have their full names.
@@ -43,6 +49,11 @@ Value sliced_linear(const Scope& s, Value x, const std::vector<Slice>& slices, c
 }
 
 }  // namespace
+
+Value vector_parameter(const Scope& s, int64_t width, float initial) {
+  return s.graph.use(s.graph.add(Parameter{
+      Parameter::Role::vector, 1, width, {{s.name, 0, 1, 0, width}}, {Initial::Kind::constant, initial}}));
+}
 
 int32_t table(const Scope& s, int64_t rows, int64_t width, float init_std) {
   return s.graph.add(Parameter{Parameter::Role::head,
@@ -76,21 +87,25 @@ Value linear_group(const Scope& s, Value x, const std::vector<Slice>& slices, co
 }
 
 Value norm(const Scope& s, Value x, const NormStyle& style) {
-  const int64_t width = s.graph[x].cols;
+  const NormOp op{style.kind, style.epsilon, weight_offset(style.weight), style.group};
+  const int64_t width = op.width_in(s.graph[x].cols);
+  expect_width(s, x, round_up(s.graph[x].cols, width));
   const Value y = s.graph.like(x);
-  emit(s, NormOp{style.kind, style.epsilon},
+  emit(s, op,
        {.x = x,
-        .weight = vector(s / "weight", width, 1),
-        .bias = style.kind == NormKind::layer ? vector(s / "bias", width, 0) : Value{},
+        .weight = norm_weight(s, width, style.weight),
+        .bias = style.kind == NormKind::layer ? vector_parameter(s / "bias", width, 0) : Value{},
         .y = y});
   return y;
 }
 
-Value head_norm(const Scope& query, const Scope& key, Value qkv, const Heads& heads, float epsilon) {
+Value head_norm(const Scope& query, const Scope& key, Value qkv, const Heads& heads,
+                const HeadNormStyle& style) {
   expect_width(query, qkv, heads.total_width());
   const Value y = query.graph.like(qkv);
-  emit(query, HeadNormOp{heads, epsilon},
-       {qkv, vector(query / "weight", heads.width, 1), vector(key / "weight", heads.width, 1), y});
+  emit(query, HeadNormOp{heads, style.epsilon, weight_offset(style.weight), style.norms_values},
+       {qkv, norm_weight(query, style.across_heads ? heads.query_width() : heads.width, style.weight),
+        norm_weight(key, style.across_heads ? heads.key_value_width() : heads.width, style.weight), y});
   return y;
 }
 
@@ -102,7 +117,7 @@ Value rope_table(const Scope& s, const RopeTableOp& op) {
 
 Value rope(const Scope& s, Value qkv, Value table, const Heads& heads) {
   expect_width(s, qkv, heads.total_width());
-  expect_width(s, table, heads.width);
+  if (s.graph[table].cols > heads.width) expect_width(s, table, heads.width);
   const Value y = s.graph.like(qkv);
   emit(s, RopeOp{heads}, {qkv, table, y});
   return y;
@@ -152,6 +167,38 @@ Value add(const Scope& s, Value a, Value b) {
   const Value y = s.graph.like(a);
   emit(s, AddOp{}, {a, b, y});
   return y;
+}
+
+Value scale(const Scope& s, Value x, float factor) {
+  if (factor == 1) return x;
+  const Value y = s.graph.like(x);
+  emit(s, ScaleOp{factor}, {.x = x, .y = y});
+  return y;
+}
+
+Value sigmoid_gate(const Scope& s, Value x, Value gate) {
+  expect_width(s, x, round_up(s.graph[x].cols, s.graph[gate].cols));
+  const Value y = s.graph.like(x);
+  emit(s, SigmoidGateOp{}, {x, gate, y});
+  return y;
+}
+
+Value gather_columns(const Scope& s, const std::vector<Columns>& parts) {
+  GatherColumnsOp op;
+  GatherColumnsOp::Operands<Value> t{.a = parts.at(0).value};
+  int64_t width = 0;
+  for (const Columns& part : parts) {
+    if (part.value != t.a && !t.b) t.b = part.value;
+    const int64_t step = part.count > 1 ? part.step : part.width;
+    if ((part.value != t.a && part.value != t.b) || parts.size() > op.kMaxMoves || step < part.width ||
+        part.first + (part.count - 1) * step + part.width > s.graph[part.value].cols)
+      fail("{}: expected up to {} ranges of columns, inside one or two values", s.name, op.kMaxMoves);
+    op.moves.push_back({part.value == t.b, part.first, width, part.width, part.count, step});
+    width += part.count * part.width;
+  }
+  t.y = s.graph.temporary(width);
+  emit(s, op, t);
+  return t.y;
 }
 
 Value dropout(const Scope& s, Value x, float rate) {

@@ -44,10 +44,32 @@ struct Slice {
   int64_t width;
 };
 
+// What a norm multiplies by: its weight w, 1 + w, or nothing.
+enum class NormWeight : uint8_t { plain, plus_one, none };
+
 struct NormStyle {
   NormKind kind = NormKind::rms;
   float epsilon = 1e-6f;
+  NormWeight weight = NormWeight::plain;
+  int64_t group = 0;  // as in NormOp
 };
+
+struct HeadNormStyle {
+  float epsilon = 1e-6f;
+  NormWeight weight = NormWeight::plain;  // plain or plus_one
+  bool across_heads = false;              // one norm of all the queries, and one of all the keys
+  bool norms_values = false;              // each value head too, without a weight
+};
+
+// `count` runs of `width` columns of a value, each `step` after the last.
+struct Columns {
+  Value value;
+  int64_t first = 0, width = 0;
+  int64_t count = 1, step = 0;
+};
+
+// A parameter [1, width], whose tensor is named by the scope.
+Value vector_parameter(const Scope& s, int64_t width, float initial);
 
 // A parameter [rows, width] that embedding() and logits() may share.
 int32_t table(const Scope& s, int64_t rows, int64_t width, float init_std);
@@ -59,9 +81,11 @@ Value linear_group(const Scope& s, Value x, const std::vector<Slice>& slices, co
 
 // A layer norm has a bias; an RMS norm has none.
 Value norm(const Scope& s, Value x, const NormStyle& style);
-Value head_norm(const Scope& query, const Scope& key, Value qkv, const Heads& heads, float epsilon);
+Value head_norm(const Scope& query, const Scope& key, Value qkv, const Heads& heads,
+                const HeadNormStyle& style);
 
 Value rope_table(const Scope& s, const RopeTableOp& op);
+// Rotates as many columns of each head as the table has.
 Value rope(const Scope& s, Value qkv, Value table, const Heads& heads);
 Value attention(const Scope& s, Value qkv, AttentionOp op, float dropout);
 
@@ -77,6 +101,11 @@ Value lstm(const Scope& s, Value x, const LstmStyle& style);
 
 Value activation(const Scope& s, Value x, const ActivationOp& op);
 Value add(const Scope& s, Value a, Value b);
+Value scale(const Scope& s, Value x, float factor);
+// x * sigmoid(gate). The gate's width divides that of x.
+Value sigmoid_gate(const Scope& s, Value x, Value gate);
+// Lays columns of one or two values side by side.
+Value gather_columns(const Scope& s, const std::vector<Columns>& parts);
 Value dropout(const Scope& s, Value x, float rate);
 
 // Ends a model: x * table^T, for the scored rows only.

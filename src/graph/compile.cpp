@@ -5,7 +5,10 @@ namespace lathe {
 Program compile(Graph model, const CompileOptions& options, const Backend& backend) {
   Program program{std::move(model), options};
   specialise(program.graph, options.purpose);
-  if (options.purpose == Purpose::decode) add_caches(program);
+  if (options.purpose == Purpose::decode) {
+    add_caches(program);
+    fix_rope_frequencies(program.graph, options.limits.sequence_length);
+  }
   fuse(program.graph);
   if (options.purpose == Purpose::train) {
     differentiate(program.graph);

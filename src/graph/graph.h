@@ -133,6 +133,7 @@ struct Graph {
   std::vector<Node> nodes;
   Value output;              // a model's logits; in a program that trains or scores, the losses
   int64_t cache_window = 0;  // the longest window of the cache's layers of that kind
+  float logit_cap = 0;       // if set, specialising turns the model's logits z into cap * tanh(z / cap)
 
   const ValueInfo& operator[](Value value) const { return values[value.id]; }
   ValueInfo& operator[](Value value) { return values[value.id]; }

@@ -11,6 +11,25 @@ constexpr int64_t kLargest = int64_t{1} << 28;
 
 }  // namespace
 
+Config Config::of(Json json, std::string file) {
+  const auto owner = std::make_shared<const Json>(std::move(json));
+  Config config(*owner, std::move(file));
+  config.owner_ = owner;
+  return config;
+}
+
+Config Config::with_defaults(std::string_view defaults) const {
+  Json merged = Json::parse(defaults);
+  merged.update(json_);
+  return of(std::move(merged), file_);
+}
+
+std::vector<std::string> Config::keys() const {
+  std::vector<std::string> result;
+  for (const auto& entry : json_.items()) result.push_back(entry.key());
+  return result;
+}
+
 const Json* Config::find(const std::string& key) const {
   const auto found = json_.find(key);
   return found == json_.end() || found->is_null() ? nullptr : &*found;
@@ -60,6 +79,22 @@ double Config::number(const std::string& key, std::optional<double> fallback) co
   if (!value && fallback) return *fallback;
   if (!value || !value->is_number() || *value < 0) refuse(key, "expected a number that is not negative.");
   return value->get<double>();
+}
+
+double Config::positive(const std::string& key, std::optional<double> fallback) const {
+  const double value = number(key, fallback);
+  if (value == 0) refuse(key, "expected a number above 0.");
+  return value;
+}
+
+std::vector<double> Config::numbers(const std::string& key) const {
+  std::vector<double> result;
+  if (!has(key)) return result;
+  for (const Json& item : *find(key)) {
+    if (!item.is_number() || item < 0) refuse(key, "expected a list of numbers that are not negative.");
+    result.push_back(item.get<double>());
+  }
+  return result;
 }
 
 float Config::probability(const std::string& key, double fallback) const {
@@ -113,7 +148,9 @@ Config Config::section(const std::string& key) const {
   static const Json kEmpty = Json::object();
   const Json* value = find(key);
   if (value && !value->is_object()) refuse(key, "expected an object.");
-  return {value ? *value : kEmpty, file_ + ": " + key};
+  Config inner(value ? *value : kEmpty, file_ + ": " + key);
+  inner.owner_ = owner_;
+  return inner;
 }
 
 }  // namespace lathe

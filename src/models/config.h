@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,7 +16,15 @@ class Config {
  public:
   // `json` must outlive this.
   Config(const Json& json, std::string file) : json_(json), file_(std::move(file)) {}
+  // Keeps its own copy.
+  static Config of(Json json, std::string file);
 
+  const Json& json() const { return json_; }
+  const std::string& file() const { return file_; }
+  // Adds the keys of the JSON object `defaults` that are absent. A null stays, as in transformers.
+  Config with_defaults(std::string_view defaults) const;
+
+  std::vector<std::string> keys() const;
   bool has(const std::string& key) const;
   bool is_null(const std::string& key) const;
 
@@ -24,7 +33,9 @@ class Config {
   int64_t index(const std::string& key, int64_t fallback) const;  // at least 0
   int64_t layer_count(const std::string& key, std::optional<int64_t> fallback = {}) const;
   double number(const std::string& key, std::optional<double> fallback = {}) const;  // at least 0
-  float probability(const std::string& key, double fallback) const;                  // in [0, 1)
+  double positive(const std::string& key, std::optional<double> fallback = {}) const;
+  std::vector<double> numbers(const std::string& key) const;         // each at least 0
+  float probability(const std::string& key, double fallback) const;  // in [0, 1)
   bool flag(const std::string& key, bool fallback) const;
   std::string text(const std::string& key, const std::string& fallback = {}) const;
   std::vector<std::string> texts(const std::string& key) const;
@@ -45,6 +56,7 @@ class Config {
 
   const Json& json_;
   std::string file_;
+  std::shared_ptr<const Json> owner_;  // of `json_`, or of an object that holds it
 };
 
 }  // namespace lathe

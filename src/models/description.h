@@ -4,10 +4,14 @@
 #include <vector>
 
 #include "graph/builder.h"
+#include "ops/nn/scale.h"
 
 // A decoder-only transformer as plain data. A family reads its config into this, the layers build a graph
 // from it, and exporters read it, so that nobody has to guess from the graph what the model is.
 namespace lathe {
+
+// Which of the model's RoPE tables a layer uses.
+enum class RopeChoice : uint8_t { global, local, none };
 
 struct AttentionSpec {
   Heads heads;
@@ -16,6 +20,12 @@ struct AttentionSpec {
   float dropout = 0;
   std::optional<float> head_norm_epsilon;  // if each query and key head goes through an RMS norm
   LinearStyle qkv, output;
+  NormWeight head_norm_weight = NormWeight::plain;
+  bool norms_across_heads = false, norms_values = false;  // see HeadNormStyle
+  RopeChoice rope = RopeChoice::global;
+  std::optional<QueryScaleOp> query_scale = {};
+  bool keys_are_values = false;  // there is no v_proj: the values start from the keys' projection
+  int32_t kv_layer = -1;  // if set, it has no keys and values of its own, and reads those of that layer
 };
 
 struct MlpSpec {
@@ -29,6 +39,8 @@ struct LayerSpec {
   AttentionSpec attention;
   MlpSpec mlp;
   float residual_dropout = 0;
+  float residual_scale = 1;        // of what each sublayer adds
+  bool parallel_residual = false;  // the MLP reads the block's input, as the attention does
 };
 
 struct DecoderSpec {
@@ -38,8 +50,12 @@ struct DecoderSpec {
   float embedding_dropout = 0;
   std::vector<LayerSpec> layers;
   NormStyle final_norm;
-  bool tied = false;       // the head is the token embedding
-  float init_std = 0.02f;  // of the embeddings and the head
+  bool tied = false;                           // the head is the token embedding
+  float init_std = 0.02f;                      // of the embeddings and the head
+  std::optional<RopeTableOp> local_rope = {};  // where sliding layers have a table of their own
+  float embedding_scale = 1, logit_scale = 1;
+  float logit_cap = 0;                                    // if set, logits z become cap * tanh(z / cap)
+  int64_t per_layer_width = 0, per_layer_vocabulary = 0;  // of Gemma 4's embeddings for each layer
 };
 
 }  // namespace lathe

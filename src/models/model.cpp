@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "models/registry.h"
+#include "models/wrappers.h"
 
 namespace lathe {
 namespace {
@@ -32,7 +33,7 @@ Model Model::from_config(const Json& config, const std::string& origin, DType st
               .config = std::make_shared<const Json>(config),
               .generation_config = std::make_shared<const Json>(Json::object()),
               .architecture = read_architecture(settings),
-              .stop_tokens = settings.ids("eos_token_id")};
+              .stop_tokens = text_config(settings).ids("eos_token_id")};
   for (Parameter& parameter : model.graph().parameters) parameter.stored = stored;
   return model;
 }

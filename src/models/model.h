@@ -26,6 +26,7 @@ struct Model {
   std::vector<TokenId> stop_tokens;
   Path tokenizer_folder;  // where a missing tokenizer was looked for, if that is not `name`
   AdapterKind adapter = AdapterKind::none;
+  CheckpointLayout checkpoint = {};
 
   // With random weights, stored as `stored` while they are frozen.
   static Model from_config(const Json& config, const std::string& origin, DType stored = DType::f32);

@@ -6,6 +6,7 @@
 #include "models/families/custom.h"
 #include "models/families/llama.h"
 #include "models/families/lstm.h"
+#include "models/wrappers.h"
 
 namespace lathe {
 namespace {
@@ -164,7 +165,9 @@ Json config_of(const std::string& name) {
   std::error_code ignored;
   if (!std::filesystem::exists(name, ignored))
     fail_input("--shape {}: no such preset or file. Use {}or a config.json.", name, names);
-  return read_json_object(std::filesystem::is_directory(name) ? Path(name) / "config.json" : Path(name));
+  const Json config =
+      read_json_object(std::filesystem::is_directory(name) ? Path(name) / "config.json" : Path(name));
+  return text_config(Config(config, name)).json();  // a new model has no vision tower
 }
 
 }  // namespace lathe

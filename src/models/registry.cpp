@@ -4,6 +4,9 @@
 
 #include <vector>
 
+#include "core/json.h"
+#include "models/wrappers.h"
+
 namespace lathe {
 
 #define LATHE_FAMILY(name) extern const Family name;
@@ -28,16 +31,21 @@ std::string family_names(bool gguf_only) {
   return fmt::format("{} and {}", fmt::join(names.begin(), names.end() - 1, ", "), names.back());
 }
 
-}  // namespace
+void refuse_quantized(const Config& config) {
+  if (!config.is_set("quantization_config")) return;
+  config.refuse("quantization_config",
+                "Lathe cannot read weights quantized by other tools. Use the original model.");
+}
 
-Architecture read_architecture(const Config& config) {
-  if (config.is_set("quantization_config")) {
-    config.refuse("quantization_config",
-                  "Lathe cannot read weights quantized by other tools. Use the original model.");
-  }
-  config.refuse_if_set({"use_bidirectional_attention", "add_cross_attention", "pruned_heads"});
+Architecture read_text_model(const Config& config) {
+  refuse_quantized(config);
+  // With "vision", only the tokens of an image see ahead.
+  if (config.json().value("use_bidirectional_attention", Json()) != "vision")
+    config.refuse_if_set({"use_bidirectional_attention"});
+  config.refuse_if_set({"add_cross_attention", "pruned_heads"});
   if (!config.flag("is_causal", true)) config.refuse("is_causal", "Lathe runs causal models only.");
   const std::string type = config.text("model_type");
+  if (!type.starts_with("gemma4")) config.refuse_if_set({"per_layer_config"});
   for (const Family* family : kFamilies) {
     if (family->model_type != type) continue;
     Architecture architecture = family->build(config);
@@ -45,6 +53,17 @@ Architecture read_architecture(const Config& config) {
     return architecture;
   }
   config.refuse("model_type", fmt::format("Lathe supports {}.", family_names(false)));
+}
+
+}  // namespace
+
+Architecture read_architecture(const Config& config) {
+  Architecture architecture = read_text_model(text_config(config));
+  if (is_wrapper(config)) {
+    refuse_quantized(config);
+    wrap(architecture, config);
+  }
+  return architecture;
 }
 
 void refuse_for_gguf(const Config& config, const std::string& key, std::string_view behaviour) {

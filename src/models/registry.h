@@ -5,6 +5,7 @@
 
 #include "models/architecture.h"
 #include "models/config.h"
+#include "models/description.h"
 
 namespace lathe {
 

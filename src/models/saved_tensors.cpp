@@ -57,12 +57,4 @@ std::vector<TensorToWrite> tensors_to_write(std::span<const Parameter> parameter
   return tensors;
 }
 
-void save_trained(const ParameterStore& store, const Path& file,
-                  const std::map<std::string, std::string>& metadata) {
-  write_safetensors(file,
-                    tensors_to_write(store.parameters(), true, DType::f32,
-                                     [&](int32_t index) { return store.read(index); }),
-                    metadata);
-}
-
 }  // namespace lathe

@@ -36,8 +36,4 @@ class LastParameter {
 std::vector<TensorToWrite> tensors_to_write(std::span<const Parameter> parameters, bool trained_only,
                                             std::optional<DType> dtype, ParameterReader read);
 
-// Writes the trained parameters, in f32.
-void save_trained(const ParameterStore& store, const Path& file,
-                  const std::map<std::string, std::string>& metadata = {});
-
 }  // namespace lathe

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "models/wrappers.h"
 
 namespace lathe {
 namespace {
@@ -66,16 +67,25 @@ std::vector<int64_t> stored_shape(const Parameter& parameter, const Piece& piece
   return piece.transposed ? std::vector{piece.cols, piece.rows} : std::vector{piece.rows, piece.cols};
 }
 
-NamedTensors rename_for(const Architecture& architecture, NamedTensors tensors) {
+NamedTensors rename_for(const Architecture& architecture, NamedTensors tensors, CheckpointLayout& layout) {
   const std::string head = "lm_head.weight", &prefix = architecture.optional_prefix;
-  const bool has_prefix = std::any_of(tensors.begin(), tensors.end(),
-                                      [&](const auto& entry) { return entry.first.starts_with(prefix); });
+  const bool has_prefix = std::any_of(tensors.begin(), tensors.end(), [&](const auto& entry) {
+    return name_in_graph(architecture, entry.first).value_or("").starts_with(prefix);
+  });
   NamedTensors renamed;
-  for (auto& [name, tensor] : tensors) {
+  for (auto& [stored_name, tensor] : tensors) {
+    const std::optional<std::string> name = name_in_graph(architecture, stored_name);
+    if (!name) {
+      layout.other_tensors[stored_name] = std::move(tensor);
+      continue;
+    }
     bool ignored = false;
     for (const std::string& ending : architecture.ignored_endings)
-      ignored = ignored || name.ends_with(ending);
-    if (!ignored) renamed[has_prefix || name == head ? name : prefix + name] = std::move(tensor);
+      ignored = ignored || name->ends_with(ending);
+    if (ignored) continue;
+    if (*name != stored_name) layout.stored_names[*name] = stored_name;
+    if (!renamed.emplace(has_prefix || name == head ? *name : prefix + *name, tensor).second)
+      fail_input("{}: holds {} under two names. Remove one.", tensor.path.string(), *name);
   }
   if (architecture.head == architecture.embedding && renamed.contains(head)) {
     const StoredTensor copy = std::move(renamed.extract(head).mapped());

@@ -17,8 +17,14 @@ using NamedTensors = std::map<std::string, StoredTensor>;
 
 std::vector<int64_t> stored_shape(const Parameter& parameter, const Piece& piece);
 
-// A model's tensors under the graph's names, without those that carry nothing.
-NamedTensors rename_for(const Architecture& architecture, NamedTensors tensors);
+// What it takes to write a model back into the checkpoint that it came from.
+struct CheckpointLayout {
+  std::map<std::string, std::string> stored_names;  // by the graph's, where they differ
+  NamedTensors other_tensors;                       // that are not the text model's, such as a vision tower
+};
+
+// A model's tensors under the graph's names, without those that carry nothing. Fills `layout`.
+NamedTensors rename_for(const Architecture& architecture, NamedTensors tensors, CheckpointLayout& layout);
 
 // Checks that the tensors and the parameters match one to one, in name and shape, and notes each parameter's
 // stored type. `origin` and `remedy` go into the error.

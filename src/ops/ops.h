@@ -10,6 +10,7 @@
 #include "ops/nn/cross_entropy.h"
 #include "ops/nn/dropout.h"
 #include "ops/nn/embedding.h"
+#include "ops/nn/gather_columns.h"
 #include "ops/nn/head_norm.h"
 #include "ops/nn/linear.h"
 #include "ops/nn/lstm.h"
@@ -17,6 +18,8 @@
 #include "ops/nn/prefix_attention.h"
 #include "ops/nn/rescale.h"
 #include "ops/nn/rope.h"
+#include "ops/nn/scale.h"
+#include "ops/nn/sigmoid_gate.h"
 #include "ops/op.h"
 #include "ops/parameters/adamw.h"
 #include "ops/parameters/derive.h"
@@ -35,7 +38,8 @@ struct OpList {
 
 // Each backend must have a kernel for each of these, or it does not build.
 using AllOps =
-    OpList<EmbeddingOp, EmbeddingBackwardOp, ScatterRowsOp, AddOp, DropoutOp, NormOp, NormBackwardOp,
+    OpList<ScaleOp, QueryScaleOp, SoftCapOp, SigmoidGateOp, SigmoidGateBackwardOp, GatherColumnsOp,  //
+           EmbeddingOp, EmbeddingBackwardOp, ScatterRowsOp, AddOp, DropoutOp, NormOp, NormBackwardOp,
            HeadNormOp, HeadNormBackwardOp, RopeTableOp, RopeOp, AttentionOp, AttentionBackwardOp,
            CachedAttentionOp, CausalConvOp, CausalConvBackwardOp, ActivationOp, ActivationBackwardOp,
            LinearOp, LinearBackwardOp, LinearCrossEntropyOp, Fp8CastOp, CastingOp<NormOp>,

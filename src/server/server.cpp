@@ -6,6 +6,7 @@
 
 #include "checkpoints/load.h"
 #include "core/progress.h"
+#include "ops/nn/attention.h"
 #include "server/routes.h"
 
 namespace lathe::server {

@@ -172,7 +172,7 @@ def test_faults_are_named(tiny, tmp_path):
         change(header, graph)
         return refusal("score", model=join(tmp_path / "changed.lathe", header, graph, data), input=rows)
 
-    assert "Upgrade Lathe" in message(lambda _, graph: graph.update(version=2))
+    assert "Upgrade Lathe" in message(lambda _, graph: graph.update(version=3))
     assert "instruction 3" in message(lambda _, graph: graph["instructions"][3].update(x=3))
     assert "columns" in message(lambda _, graph: graph["instructions"][4]["heads"].update(query=8))
     assert "lm_head.weight" in message(lambda header, _: header["lm_head.weight"]["shape"].reverse())

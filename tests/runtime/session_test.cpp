@@ -8,6 +8,7 @@
 
 #include "adapters/adapter.h"
 #include "lathe/error.h"
+#include "ops/nn/attention.h"
 #include "runtime/cache/kv_cache.h"
 #include "runtime/memory_plan.h"
 #include "support/models.h"

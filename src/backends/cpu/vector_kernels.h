@@ -66,7 +66,8 @@ struct NormRow {
   bool centre;
   float epsilon;
   int64_t width;
-  const float* weight;
+  const float* weight;  // may be null
+  float weight_offset = 0;
 };
 
 struct RescaleRow {
@@ -118,7 +119,9 @@ struct VectorKernels {
   void (*sum_products)(const float* const* a, const float* const* b, int64_t terms, const float* start,
                        int64_t count, float* y);
   void (*dropout)(const float* x, const DropoutMask&, int64_t first_column, int64_t count, float* y);
-  void (*rotate)(const float* x, const float* table, float sine_sign, int64_t width, int64_t heads, float* y);
+  // Writes the first 2 * half columns of each head.
+  void (*rotate)(const float* x, const float* table, float sine_sign, int64_t half, int64_t width,
+                 int64_t heads, float* y);
   // `up` and `d_up` are null without a gate.
   void (*activate)(Activation, const float* x, const float* up, int64_t count, float* y);
   void (*activate_backward)(Activation, const float* x, const float* up, const float* dy, int64_t count,
@@ -127,6 +130,13 @@ struct VectorKernels {
   // dx may lie over x or dy.
   void (*rescale_backward)(const RescaleRow&, const float* x, const float* dy, float* dx, float* d_scale,
                            float* d_bias);
+
+  void (*soft_cap)(const float* x, float cap, int64_t count, float* y);
+  // cross_entropy() of the capped logits.
+  float (*capped_cross_entropy)(float* logits, float cap, int64_t count, int64_t target, const float* scale);
+  void (*sigmoid_gate)(const float* x, const float* gate, int64_t count, float* y);
+  void (*sigmoid_gate_backward)(const float* x, const float* gate, const float* dy, int64_t count, float* dx,
+                                float* d_gate);
 
   // bias, d_sum, d_weight and d_bias may be null.
   void (*norm)(const NormRow&, const float* x, const float* bias, float* y);

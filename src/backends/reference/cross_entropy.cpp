@@ -8,7 +8,9 @@ namespace lathe::reference {
 void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t) {
   const Matrix x = Matrix(t.x).rounded(op.compute_dtype), weight = Matrix(t.weight).rounded(op.compute_dtype);
   const Matrix raw_logits = x * weight.transposed();
-  const Matrix logits = t.logit_scale ? rescaled(raw_logits, t.logit_scale, t.logit_bias) : raw_logits;
+  Matrix logits = t.logit_scale ? rescaled(raw_logits, t.logit_scale, t.logit_bias) : raw_logits;
+  const double cap = op.logit_cap;
+  if (cap > 0) logits.each([&](int64_t i, int64_t j) { logits(i, j) = cap * std::tanh(logits(i, j) / cap); });
   Matrix losses(x.rows, 1), d_logits(logits.rows, logits.cols);
   for (int64_t i = 0; i < x.rows; ++i) {
     const double scale = t.dx ? *t.scale.row(i) : 0;
@@ -19,6 +21,7 @@ void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t) {
     losses(i, 0) = largest + std::log(sum) - logits(i, target);
     for (int64_t j = 0; j < logits.cols; ++j) {
       d_logits(i, j) = scale * (std::exp(logits(i, j) - largest) / sum - (j == target ? 1 : 0));
+      if (cap > 0) d_logits(i, j) *= 1 - std::pow(logits(i, j) / cap, 2);
     }
   }
   losses.store(t.losses);

@@ -9,7 +9,11 @@ void run(const RopeTableOp& op, const Args<RopeTableOp>& t) {
   Matrix table(t.table.rows, t.table.cols);
   const int64_t half = table.cols / 2;
   table.each([&](int64_t i, int64_t j) {
-    const double angle = static_cast<double>(index_at(t.positions, i)) * op.frequencies[j % half];
+    const int64_t position = index_at(t.positions, i), telling = op.telling_row(i, position, op.short_length);
+    const bool is_long = !op.long_frequencies.empty() && telling >= 0 && telling < table.rows &&
+                         index_at(t.positions, telling) == op.short_length;
+    const double angle =
+        static_cast<double>(position) * (is_long ? op.long_frequencies : op.frequencies)[j % half];
     table(i, j) = op.scale * (j < half ? std::cos(angle) : std::sin(angle));
   });
   table.store(t.table);
@@ -18,7 +22,7 @@ void run(const RopeTableOp& op, const Args<RopeTableOp>& t) {
 void run(const RopeOp& op, const Args<RopeOp>& t) {
   const Matrix x(t.qkv), table(t.table);
   Matrix y = x;
-  const int64_t half = op.heads.width / 2;
+  const int64_t half = table.cols / 2;
   x.each([&](int64_t i, int64_t j) {
     const int64_t pair = j % op.heads.width;
     if (j >= op.heads.value_column(0) || pair >= half) return;

@@ -57,7 +57,8 @@ class NetworkWriter {
     const Architecture architecture = described(model, config_);
     family_ = architecture.family->gguf;
     if (family_.architecture.empty()) refuse_family_for_gguf(config_);
-    spec_ = architecture.description.value();
+    if (architecture.is_wrapped) refuse_family_for_gguf(config_);
+    spec_ = *architecture.description;
     heads_ = spec_.layers.front().attention.heads;
   }
 

@@ -18,6 +18,10 @@ TextFormat load_text_format(const std::string& name);
 // Writes the store's master weights, the configs and the tokenizer.
 void save_model(const Model& model, const ParameterStore& store, const Path& folder);
 
+// Writes model.safetensors under the names of the checkpoint that the model came from, with that checkpoint's
+// other tensors, such as a vision tower.
+void save_weights(const Model& model, std::vector<TensorToWrite> tensors, const Path& folder);
+
 Json saved_config(const Model& model, DType weights);
 Json saved_generation_config(const Model& model);
 // The tokenizer's files and the two configs.

@@ -3,6 +3,7 @@
 #include "checkpoints/training_checkpoint.h"
 #include "core/error.h"
 #include "core/json.h"
+#include "models/wrappers.h"
 
 namespace lathe {
 
@@ -24,7 +25,8 @@ Model load_hf_model(const std::string& name, ModelFiles needed) {
   }
   const Json config = read_json_object(folder / "config.json");
   const Config settings(config, (folder / "config.json").string());
-  const std::string stored = settings.text("dtype", settings.text("torch_dtype"));
+  const std::string stored =
+      settings.text("dtype", settings.text("torch_dtype", text_config(settings).text("dtype")));
   Model model = Model::from_config(config, (folder / "config.json").string(),
                                    stored == "bfloat16"  ? DType::bf16
                                    : stored == "float16" ? DType::f16
@@ -51,7 +53,7 @@ void load_weights(Model& model) {
   const Path folder = resolve_model(model.pinned_name, ModelFiles::weights);
   model.tensors = is_training_checkpoint(folder)
                       ? read_checkpoint_weights(folder, model.graph().parameters)
-                      : rename_for(model.architecture, read_model_weights(folder).tensors);
+                      : rename_for(model.architecture, read_model_weights(folder).tensors, model.checkpoint);
   match_tensors(model.graph().parameters, model.tensors, folder.string(),
                 "Check that config.json belongs to these weights.");
 }

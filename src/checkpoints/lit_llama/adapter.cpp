@@ -11,6 +11,7 @@
 #include "formats/tensor_views.h"
 #include "formats/torch/torch_file.h"
 #include "models/styling.h"
+#include "ops/nn/attention.h"
 
 namespace lathe {
 namespace {

@@ -133,7 +133,7 @@ class GraphReader {
     if (c.text("op") == "rope") return rope(s, x, operand(c, "angles", heads.width), heads);
     if (c.text("op") == "head_norm")
       return head_norm(s, {a_.graph, c.text("key_module"), s.block}, x, heads,
-                       static_cast<float>(c.number("epsilon")));
+                       {static_cast<float>(c.number("epsilon"))});
     has_history_ = true;
     return attention(
         s, x,

@@ -1,5 +1,6 @@
 #include "checkpoints/program/program_file.h"
 
+#include <algorithm>
 #include <cstring>
 #include <fstream>
 
@@ -8,12 +9,22 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "core/limits.h"
+#include "models/registry.h"
 
 namespace lathe {
 namespace {
 
 constexpr const char* kProgramKey = "lathe_program";
-constexpr int64_t kProgramVersion = 1;
+constexpr int64_t kProgramVersion = 2;
+
+// Version 1 lists the instructions, and version 2 has only the config. The families that version 1 can hold
+// keep to it, so that an older Lathe still reads them.
+bool lists_instructions(const Architecture& a) {
+  constexpr std::string_view kTypes[] = {"llama", "mistral",           "qwen2",     "qwen3",
+                                         "gpt2",  "lathe_transformer", "lathe_lstm"};
+  return !a.family ||
+         (!a.is_wrapped && std::count(std::begin(kTypes), std::end(kTypes), a.family->model_type) > 0);
+}
 
 std::string tensor_of_file(const Path& name) { return "files/" + name.string(); }
 
@@ -66,13 +77,14 @@ bool is_program_file(const Path& path) {
 }
 
 void write_program_file(const Model& model, std::vector<TensorToWrite> weights, const Path& path) {
-  const Json program{
-      {"version", kProgramVersion},
+  const bool lists = lists_instructions(model.architecture);
+  Json program{
+      {"version", lists ? 1 : kProgramVersion},
       {"context_length", model.architecture.context_length},
       {"config", saved_config(model, weights.front().dtype)},
       {"generation_config", saved_generation_config(model)},
-      {"files", model.text.tokenizer ? add_tokenizer_files(*model.text.tokenizer, weights) : Json::object()},
-      {"instructions", serialize_graph(model.architecture)}};
+      {"files", model.text.tokenizer ? add_tokenizer_files(*model.text.tokenizer, weights) : Json::object()}};
+  if (lists) program["instructions"] = serialize_graph(model.architecture);
   write_safetensors(path, weights, {{kProgramKey, to_line(program)}});
 }
 
@@ -92,8 +104,10 @@ Model read_program_file(const Path& path) {
               .pinned_name = name,
               .config = object_at("config"),
               .generation_config = object_at("generation_config"),
-              .architecture = read_serialized_graph(program.value("instructions", Json()),
-                                                    c.count("context_length"), path.string()),
+              .architecture = c.count("version") > 1
+                                  ? read_architecture(c.section("config"))
+                                  : read_serialized_graph(program.value("instructions", Json()),
+                                                          c.count("context_length"), path.string()),
               .tensors = std::move(file.tensors),
               .stop_tokens = c.section("generation_config").ids("eos_token_id")};
   take_tokenizer(model, c.section("files"));

@@ -104,6 +104,33 @@ class Differentiator {
     flow_to(t.x, op, [&](Value dx) { return Values<DropoutOp>{d(t.y), t.row_keys, dx}; });
   }
 
+  void rule(const ScaleOp& op, const Values<ScaleOp>& t) {
+    flow_to(t.x, op, [&](Value dx) { return Values<ScaleOp>{d(t.y), t.scalar, dx}; });
+  }
+
+  void rule(const QueryScaleOp& op, const Values<QueryScaleOp>& t) {
+    flow_to(t.qkv, op, [&](Value dx) { return Values<QueryScaleOp>{d(t.y), t.positions, dx}; });
+  }
+
+  void rule(const SigmoidGateOp&, const Values<SigmoidGateOp>& t) {
+    const Value d_gate = g_.like(t.gate);
+    flow_to(t.x, SigmoidGateBackwardOp{}, [&](Value dx) {
+      return Values<SigmoidGateBackwardOp>{t.x, t.gate, d(t.y), dx, d_gate};
+    });
+    contribute(t.gate, d_gate);
+  }
+
+  // Adds to the gradient so far, so that many slices of one value cost no more than their own columns.
+  void rule(const GatherColumnsOp& op, const Values<GatherColumnsOp>& t) {
+    for (const Value x : {t.a, t.b}) {
+      if (!varies(x)) continue;
+      const Value dx = g_.like(x);
+      emit(op.reversed(x == t.b), {.a = d(t.y), .base = d(x), .y = dx});
+      gradients_[x.id] = dx;
+    }
+    contribute(t.base, d(t.y));
+  }
+
   void rule(const NormOp& op, const Values<NormOp>& t) {
     const Value gradient = flow_to(t.x, NormBackwardOp{op}, [&](Value dx) {
       return Values<NormBackwardOp>{

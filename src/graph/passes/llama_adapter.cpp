@@ -24,6 +24,7 @@ class AdapterPass {
       } else if (node.is<AttentionOp>() && layer++ >= plan_.first_layer) {
         add_attention(node);
       } else {
+        if (node.is<GatherColumnsOp>()) last_ = {};  // its columns are no longer those that attention reads
         if (plan_.rescales && (node.is<NormOp>() || node.is<HeadNormOp>())) adapt_norm(node);
         g_.nodes.push_back(std::move(node));
       }

@@ -11,6 +11,10 @@ void specialise(Graph& graph, Purpose purpose);
 // For decoding: gives each op that looks back a layer of the cache, of the kind that it needs.
 void add_caches(Program& program);
 
+// Cached keys cannot change when a sequence outgrows LongRoPE's short length. So decoding has one set of
+// frequencies: that of the longest sequence that it may reach.
+void fix_rope_frequencies(Graph& graph, int64_t longest);
+
 // Folds each residual add into the norm that follows it.
 void fuse(Graph& graph);
 

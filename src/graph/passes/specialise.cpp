@@ -4,6 +4,7 @@
 #include "ops/nn/cross_entropy.h"
 #include "ops/nn/linear.h"
 #include "ops/nn/rescale.h"
+#include "ops/nn/scale.h"
 #include "ops/parameters/sum.h"
 
 namespace lathe {
@@ -37,22 +38,31 @@ void end_in_losses(Graph& graph) {
   const Node head = graph.nodes[index];
   const auto t = head.get<LinearOp>();
   graph.output = graph.temporary_f32(1, Rows::scored);
-  graph.nodes[index] = head.with(LinearCrossEntropyOp{}, {.x = t.x,
-                                                          .weight = t.weight,
-                                                          .targets = graph.input(Input::targets),
-                                                          .losses = graph.output,
-                                                          .logit_scale = rescale.scale,
-                                                          .logit_bias = rescale.bias});
+  graph.nodes[index] =
+      head.with(LinearCrossEntropyOp{.logit_cap = graph.logit_cap}, {.x = t.x,
+                                                                     .weight = t.weight,
+                                                                     .targets = graph.input(Input::targets),
+                                                                     .losses = graph.output,
+                                                                     .logit_scale = rescale.scale,
+                                                                     .logit_bias = rescale.bias});
   const Value total =
       graph.add(ValueInfo{.storage = Storage::loss_sum, .rows = Rows::fixed, .cols = 1, .fixed_rows = 1});
   graph.nodes.push_back(head.with(SumOp{}, {graph.output, total}));
+}
+
+void cap_logits(Graph& graph) {
+  if (graph.logit_cap == 0) return;
+  const Value logits = graph.output;
+  graph.output = graph.like(logits);
+  graph.nodes.push_back(
+      graph.nodes[graph.producer_of(logits)].with(SoftCapOp{graph.logit_cap}, {logits, graph.output}));
 }
 
 }  // namespace
 
 void specialise(Graph& graph, Purpose purpose) {
   if (purpose != Purpose::train) remove_dropout(graph);
-  if (purpose != Purpose::decode) end_in_losses(graph);
+  purpose == Purpose::decode ? cap_logits(graph) : end_in_losses(graph);
 }
 
 }  // namespace lathe

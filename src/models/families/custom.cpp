@@ -10,7 +10,7 @@ namespace {
 
 // The first `rotary_dim` / 2 pairs of a head rotate as if they were the whole head. The others get frequency
 // 0.
-RopeTableOp read_partial_rope(const Config& config, const Heads& heads, int64_t context_length) {
+RopeTableOp read_custom_rope(const Config& config, const Heads& heads, int64_t context_length) {
   check_rotary_heads(config, heads);
   const int64_t rotary_width = config.count("rotary_dim", heads.width);
   if (rotary_width % 2 != 0 || rotary_width > heads.width)
@@ -32,7 +32,7 @@ Architecture build_custom(const Config& config) {
                      static_cast<float>(config.number("norm_eps"))};
   spec.learned_positions = positions == "learned";
   if (positions == "rope")
-    spec.rope = read_partial_rope(config, spec.layers.front().attention.heads, spec.context_length);
+    spec.rope = read_custom_rope(config, spec.layers.front().attention.heads, spec.context_length);
   const ActivationOp activation{config.activation("hidden_act", ""), config.flag("gated", false)};
   const bool bias = config.flag("bias", false);
   for (LayerSpec& layer : spec.layers) {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include "models/layers/attention.h"
+#include "models/layers/decoder.h"
+#include "models/layers/mlp.h"
 #include "models/registry.h"
 
 // What the families that descend from LLaMA take from it.
@@ -17,14 +20,27 @@ struct HeadDefaults {
 // Reads the keys that most families spell as LLaMA does: sizes, heads, dropouts and initial weights. Norms,
 // activations and positions are left to the caller.
 DecoderSpec read_llama_sizes(const Config& config, const HeadDefaults& defaults);
-// Also reads LLaMA's RMS norms, gated activation and RoPE. There are no biases and no sliding windows.
+// RMS norms, and a gated activation.
+void read_llama_norms(const Config& config, DecoderSpec& spec);
+// Reads the sizes, the norms and RoPE. There are no biases and no sliding windows.
 DecoderSpec read_llama_spec(const Config& config, const HeadDefaults& defaults);
+// "layer_types", with one of `known` for each layer. Empty without that key.
+std::vector<std::string> read_layer_types(const Config& config, int64_t layers,
+                                          const std::vector<std::string>& known);
+// Whether each layer slides. Without "layer_types", all do but every `period`-th.
+std::vector<bool> read_sliding_layers(const Config& config, int64_t layers, int64_t period);
+// "attention_bias", and "mlp_bias" in a family that has it.
+void read_llama_biases(const Config& config, bool in_mlp, DecoderSpec& spec);
 // Gives "sliding_window" to the layers that "layer_types" marks, or without that key to those from `first`
 // on.
 void read_sliding_windows(const Config& config, int64_t first, DecoderSpec& spec);
 
-// With LLaMA's block and tensor names.
-Architecture build_llama_like(DecoderSpec spec);
+Value llama_block(const Scope& s, Value x, Value angles, const LayerSpec& layer);
+// The same, with other names for the tensors of the attention and the MLP.
+Block llama_block_with(AttentionNames attention_names, MlpNames mlp_names, std::string mlp_module = "mlp");
+
+// With LLaMA's tensor names outside the blocks.
+Architecture build_llama_like(DecoderSpec spec, const Block& block = llama_block);
 
 inline constexpr GgufName kLlamaGgufNames[] = {{"embed_tokens", "token_embd"},
                                                {"model.norm", "output_norm"},

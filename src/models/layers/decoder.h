@@ -1,8 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "models/architecture.h"
+#include "models/description.h"
 
 // What decoder-only transformers share around their blocks.
 namespace lathe {
@@ -13,8 +15,9 @@ struct DecoderNames {
   std::string blocks = "layers", final_norm = "norm";
 };
 
-// A family's block. `angles` is the RoPE table, if the model has one.
-using Block = Value (*)(const Scope& s, Value x, Value angles, const LayerSpec& layer);
+// A family's block, which is called for each layer in turn. s.block is the layer's index, and `angles` its
+// RoPE table, if it has one.
+using Block = std::function<Value(const Scope& s, Value x, Value angles, const LayerSpec& layer)>;
 
 // x + dropout(update)
 Value residual(const Scope& s, Value x, Value update, float dropout_rate);
@@ -24,6 +27,6 @@ Value residual(const Scope& s, Value x, Value update, float dropout_rate);
 float residual_init_std(float init_std, int64_t layers);
 
 // The embeddings, a block for each layer, the final norm and the head.
-Architecture build_decoder(DecoderSpec spec, Block block, const DecoderNames& names = {});
+Architecture build_decoder(DecoderSpec spec, const Block& block, const DecoderNames& names = {});
 
 }  // namespace lathe

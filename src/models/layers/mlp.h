@@ -8,7 +8,8 @@ namespace lathe {
 
 struct MlpNames {
   std::string up = "up_proj", down = "down_proj";
-  std::string gate = "gate_proj";  // only with a gated activation
+  std::string gate =
+      "gate_proj";  // only with a gated activation; empty if `up` holds the gate and then the rest
 };
 
 Value mlp(const Scope& s, Value x, const MlpSpec& spec, const MlpNames& names = {});

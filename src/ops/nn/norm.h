@@ -9,10 +9,15 @@ namespace lathe {
 
 enum class NormKind : uint8_t { rms, layer };
 
-// sum = x + residual; y = normalise(sum) * weight + bias. Residual with sum, and bias, are optional.
+// sum = x + residual; y = normalise(sum) * (weight_offset + weight) + bias. Residual with sum, weight and
+// bias are optional.
 struct NormOp {
   NormKind kind = NormKind::rms;
   float epsilon = 0;
+  float weight_offset = 0;
+  int64_t group = 0;  // if set, each run of this many columns is normalised apart, with the same weight
+
+  constexpr int64_t width_in(int64_t cols) const { return group > 0 ? group : cols; }
 
   static constexpr std::string_view kName = "norm";
   static constexpr bool kIsCheap = true;

@@ -12,6 +12,15 @@ namespace lathe {
 struct RopeTableOp {
   std::vector<double> frequencies;
   float scale = 1;
+  // LongRoPE: a sequence of more than `short_length` tokens has these frequencies at all its positions. The
+  // op must then be given whole sequences.
+  std::vector<double> long_frequencies = {};
+  int64_t short_length = 0;
+
+  // The row that has position `short_length` if, and only if, the sequence of this row is long.
+  static constexpr int64_t telling_row(int64_t row, int64_t position, int64_t short_length) {
+    return row - position + short_length;
+  }
 
   static constexpr std::string_view kName = "rope_table";
   template <class T>
@@ -21,7 +30,8 @@ struct RopeTableOp {
   };
 };
 
-// Rotates the pairs (j, j + width / 2) of each query and key head. With `inverse` it is its own backward.
+// Rotates the pairs (j, j + table.cols / 2) of each query and key head. A head's columns from table.cols on
+// pass through. With `inverse` it is its own backward.
 struct RopeOp {
   Heads heads;
   bool inverse = false;

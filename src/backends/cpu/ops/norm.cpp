@@ -22,13 +22,19 @@ void pass_values(const Heads& heads, const Tensor& from, const Tensor& to, int64
     std::copy_n(from.row(row) + column, heads.key_value_width(), to.row(row) + column);
 }
 
+NormRow norm_row(const NormOp& op, int64_t cols, const Tensor& weight) {
+  return {op.kind == NormKind::layer, op.epsilon, op.width_in(cols), row_or_null(weight, 0),
+          op.weight_offset};
+}
+
 }  // namespace
 
 void run(const NormOp& op, const Args<NormOp>& t, Context& c) {
-  const NormRow norm{op.kind == NormKind::layer, op.epsilon, t.x.cols, t.weight.row(0)};
+  const NormRow norm = norm_row(op, t.x.cols, t.weight);
   c.for_rows(t.x, [&](int64_t row) {
-    if (t.residual) c.simd.add(t.x.row(row), t.residual.row(row), norm.width, t.sum.row(row));
-    c.simd.norm(norm, (t.residual ? t.sum : t.x).row(row), row_or_null(t.bias, 0), t.y.row(row));
+    if (t.residual) c.simd.add(t.x.row(row), t.residual.row(row), t.x.cols, t.sum.row(row));
+    for (int64_t at = 0; at < t.x.cols; at += norm.width)
+      c.simd.norm(norm, (t.residual ? t.sum : t.x).row(row) + at, row_or_null(t.bias, 0), t.y.row(row) + at);
   });
 }
 
@@ -37,22 +43,25 @@ int64_t workspace(const NormBackwardOp&, const Args<NormBackwardOp>& t, const Ve
 }
 
 void run(const NormBackwardOp& op, const Args<NormBackwardOp>& t, Context& c) {
-  const NormRow norm{op.forward.kind == NormKind::layer, op.forward.epsilon, t.x.cols, t.weight.row(0)};
+  const NormRow norm = norm_row(op.forward, t.x.cols, t.weight);
   for_rows_with_sums(c, t.x.rows, t.d_weight, t.d_bias, [&](int64_t row, float* d_weight, float* d_bias) {
-    c.simd.norm_backward(norm, t.x.row(row), t.dy.row(row), row_or_null(t.d_sum, row), t.dx.row(row),
-                         d_weight, d_bias);
+    for (int64_t at = 0; at < t.x.cols; at += norm.width) {
+      c.simd.norm_backward(norm, t.x.row(row) + at, t.dy.row(row) + at,
+                           t.d_sum ? t.d_sum.row(row) + at : nullptr, t.dx.row(row) + at, d_weight, d_bias);
+    }
   });
 }
 
 void run(const HeadNormOp& op, const Args<HeadNormOp>& t, Context& c) {
-  const Heads& heads = op.heads;
   c.for_rows(t.y, [&](int64_t row) {
-    for (int64_t at = 0; at < heads.value_column(0); at += heads.width) {
-      const Tensor& weight = at < heads.query_width() ? t.query_weight : t.key_weight;
-      c.simd.norm({false, op.epsilon, heads.width, weight.row(0)}, t.qkv.row(row) + at, nullptr,
-                  t.y.row(row) + at);
-    }
-    pass_values(heads, t.qkv, t.y, row);
+    const auto part = [&](const HeadNormOp::Part& p, const Tensor& weight) {
+      const NormRow norm = norm_row(p.norm, p.cols, weight);
+      for (int64_t at = p.first; at < p.first + p.cols; at += norm.width)
+        c.simd.norm(norm, t.qkv.row(row) + at, nullptr, t.y.row(row) + at);
+    };
+    part(op.queries(t.query_weight), t.query_weight);
+    part(op.keys(t.key_weight), t.key_weight);
+    op.norms_values ? part(op.values(), {}) : pass_values(op.heads, t.qkv, t.y, row);
   });
 }
 
@@ -60,19 +69,21 @@ int64_t workspace(const HeadNormBackwardOp&, const Args<HeadNormBackwardOp>& t, 
   return partial_bytes(t.qkv.rows, t.d_query_weight, t.d_key_weight);
 }
 
-void run(const HeadNormBackwardOp& op, const Args<HeadNormBackwardOp>& t, Context& c) {
-  const Heads& heads = op.forward.heads;
-  for_rows_with_sums(c, t.qkv.rows, t.d_query_weight, t.d_key_weight,
-                     [&](int64_t row, float* d_query, float* d_key) {
-                       for (int64_t at = 0; at < heads.value_column(0); at += heads.width) {
-                         const bool query = at < heads.query_width();
-                         const NormRow norm{false, op.forward.epsilon, heads.width,
-                                            (query ? t.query_weight : t.key_weight).row(0)};
-                         c.simd.norm_backward(norm, t.qkv.row(row) + at, t.dy.row(row) + at, nullptr,
-                                              t.d_qkv.row(row) + at, query ? d_query : d_key, nullptr);
-                       }
-                       pass_values(heads, t.dy, t.d_qkv, row);
-                     });
+void run(const HeadNormBackwardOp& backward, const Args<HeadNormBackwardOp>& t, Context& c) {
+  const HeadNormOp& op = backward.forward;
+  const auto one_row = [&](int64_t row, float* d_query, float* d_key) {
+    const auto part = [&](const HeadNormOp::Part& p, const Tensor& weight, float* d_weight) {
+      const NormRow norm = norm_row(p.norm, p.cols, weight);
+      for (int64_t at = p.first; at < p.first + p.cols; at += norm.width) {
+        c.simd.norm_backward(norm, t.qkv.row(row) + at, t.dy.row(row) + at, nullptr, t.d_qkv.row(row) + at,
+                             d_weight, nullptr);
+      }
+    };
+    part(op.queries(t.query_weight), t.query_weight, d_query);
+    part(op.keys(t.key_weight), t.key_weight, d_key);
+    op.norms_values ? part(op.values(), {}, nullptr) : pass_values(op.heads, t.dy, t.d_qkv, row);
+  };
+  for_rows_with_sums(c, t.qkv.rows, t.d_query_weight, t.d_key_weight, one_row);
 }
 
 }  // namespace lathe::cpu

@@ -29,8 +29,8 @@ void dropout(const float* x, const DropoutMask& row_mask, int64_t first_column, 
   });
 }
 
-void rotate(const float* x, const float* table, float sine_sign, int64_t width, int64_t heads, float* y) {
-  const int64_t half = width / 2;
+void rotate(const float* x, const float* table, float sine_sign, int64_t half, int64_t width, int64_t heads,
+            float* y) {
   for (int64_t head = 0; head < heads; ++head, x += width, y += width) {
     each_vector(half, [=](auto at) {
       const Vec cosine = at(table), sine = at(table + half) * sine_sign, first = at(x), second = at(x + half);

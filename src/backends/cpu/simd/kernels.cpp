@@ -4,6 +4,7 @@
 #include "backends/cpu/simd/matmul.h"
 #include "backends/cpu/simd/norm.h"
 #include "backends/cpu/simd/pack.h"
+#include "backends/cpu/simd/saturating.h"
 #include "backends/cpu/simd/softmax.h"
 
 #define LATHE_QUOTE(word) #word
@@ -37,6 +38,10 @@ extern constinit const VectorKernels kKernels = {
     .activate_backward = activate_backward,
     .rescale = rescale,
     .rescale_backward = rescale_backward,
+    .soft_cap = soft_cap,
+    .capped_cross_entropy = capped_cross_entropy,
+    .sigmoid_gate = sigmoid_gate,
+    .sigmoid_gate_backward = sigmoid_gate_backward,
     .norm = norm,
     .norm_backward = norm_backward,
     .softmax_tile = softmax_tile,

@@ -22,21 +22,27 @@ LATHE_INLINE Moments moments_of(const NormRow& row, const float* x) {
   return {mean, 1 / __builtin_sqrtf(sum_of(squares) / static_cast<float>(row.width) + row.epsilon)};
 }
 
+LATHE_INLINE auto weights_of(const NormRow& row) {
+  return [weight = row.weight, offset = row.weight_offset](auto at) {
+    return (weight ? at(weight) : Vec{}) + offset;
+  };
+}
+
 void norm(const NormRow& row, const float* x, const float* bias, float* y) {
   const Moments m = moments_of(row, x);
-  const float* weight = row.weight;
+  const auto weight = weights_of(row);
   each_vector(row.width, [=](auto at) {
-    at.put(y, fma((at(x) - m.mean) * m.rstd, at(weight), bias ? at(bias) : Vec{}));
+    at.put(y, fma((at(x) - m.mean) * m.rstd, weight(at), bias ? at(bias) : Vec{}));
   });
 }
 
 void norm_backward(const NormRow& row, const float* x, const float* dy, const float* d_sum, float* dx,
                    float* d_weight, float* d_bias) {
   const Moments m = moments_of(row, x);
-  const float* weight = row.weight;
+  const auto weight = weights_of(row);
   Vec total{}, along{};
   each_vector(row.width, [&](auto at) {
-    const Vec normalised = (at(x) - m.mean) * m.rstd, gradient = at(dy), scaled = gradient * at(weight);
+    const Vec normalised = (at(x) - m.mean) * m.rstd, gradient = at(dy), scaled = gradient * weight(at);
     total += scaled;
     along = fma(scaled, normalised, along);
     if (d_weight) at.put(d_weight, fma(gradient, normalised, at(d_weight)));
@@ -45,7 +51,7 @@ void norm_backward(const NormRow& row, const float* x, const float* dy, const fl
   const float offset = row.centre ? sum_of(total) / static_cast<float>(row.width) : 0;
   const float slope = sum_of(along) / static_cast<float>(row.width) * m.rstd;
   each_vector(row.width, [=](auto at) {
-    const Vec own = fma(at(x) - m.mean, splat(-slope), fma(at(dy), at(weight), splat(-offset)));
+    const Vec own = fma(at(x) - m.mean, splat(-slope), fma(at(dy), weight(at), splat(-offset)));
     at.put(dx, fma(own, splat(m.rstd), d_sum ? at(d_sum) : Vec{}));
   });
 }

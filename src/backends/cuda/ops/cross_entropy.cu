@@ -9,11 +9,11 @@ namespace lathe::cuda {
 namespace {
 
 // A block for each row, with an online softmax. The first `kept` logits are cached in shared memory for the
-// second pass.
+// second pass. With a `cap`, the logits are capped already, and the gradient is that of the uncapped ones.
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
-    cross_entropy_kernel(View<float> all_logits, int cols, int kept, View<int32_t> targets, View<float> scale,
-                         View<float> losses, View<T> d_logits) {
+    cross_entropy_kernel(View<float> all_logits, int cols, int kept, float cap, View<int32_t> targets,
+                         View<float> scale, View<float> losses, View<T> d_logits) {
   auto* kept_logits = reinterpret_cast<float*>(shared_memory());
   const float* logits = all_logits.at(blockIdx.x);
   const int target = targets[blockIdx.x];
@@ -32,13 +32,15 @@ __global__ void __launch_bounds__(kMaxThreads)
   const float row_max = block_reduce<Max>(own_max), sum = block_reduce(own_sum * __expf(own_max - row_max));
   if (thread_index() == 0) losses[blockIdx.x] = logf(sum) + (row_max - logits[target]);
   if (!d_logits) return;
-  const float loss_scale = scale[blockIdx.x], inverse_sum = 1 / sum;
+  const float loss_scale = scale[blockIdx.x], inverse_sum = 1 / sum, inverse_cap = 1 / cap;
   each_own_pack(cols, [&](int col, int count) {
     Floats values = col < kept ? load(kept_logits + col, kPack) : load(logits + col, count);
 #pragma unroll
-    for (int i = 0; i < kPack; ++i)
-      values[i] =
-          loss_scale * (__expf(values[i] - row_max) * inverse_sum - (col + i == target ? 1.0f : 0.0f));
+    for (int i = 0; i < kPack; ++i) {
+      const float share = cap > 0 ? values[i] * inverse_cap : 0, slope = 1 - share * share;
+      values[i] = loss_scale * slope *
+                  (__expf(values[i] - row_max) * inverse_sum - (col + i == target ? 1.0f : 0.0f));
+    }
     store(d_logits.at(blockIdx.x, col), count, values);
   });
 }
@@ -74,7 +76,7 @@ int64_t workspace(const LinearCrossEntropyOp&, const Args<LinearCrossEntropyOp>&
   return allocator.used();
 }
 
-void run(const LinearCrossEntropyOp&, const Args<LinearCrossEntropyOp>& t, Context& c) {
+void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, Context& c) {
   BumpAllocator allocator(c.launch.workspace);
   const LogitChunk chunk(t, c, allocator);
   const int64_t vocabulary = t.weight.rows;
@@ -87,10 +89,12 @@ void run(const LinearCrossEntropyOp&, const Args<LinearCrossEntropyOp>& t, Conte
     const Tensor raw_logits = chunk.raw_logits.row_range(0, rows);
     matmul({MatmulKind::forward, x, t.weight, raw_logits, Write::replace, chunk.dequantize_workspace}, c);
     if (t.logit_scale) run(RescaleOp{}, {raw_logits, t.logit_scale, t.logit_bias, logits}, c);
+    if (op.logit_cap > 0) run(SoftCapOp{op.logit_cap}, {logits, logits}, c);
     const Grid grid{.x = rows, .threads = threads_for_row(vocabulary), .shared_bytes = 4 * kept};
     with_type(x.dtype, [&]<class T>(T) {
-      launch(c, cross_entropy_kernel<T>, grid, logits, vocabulary, kept, t.targets.row_range(first, rows),
-             t.dx ? t.scale.row_range(first, rows) : Tensor{}, t.losses.row_range(first, rows), d_logits);
+      launch(c, cross_entropy_kernel<T>, grid, logits, vocabulary, kept, op.logit_cap,
+             t.targets.row_range(first, rows), t.dx ? t.scale.row_range(first, rows) : Tensor{},
+             t.losses.row_range(first, rows), d_logits);
     });
     if (t.d_logit_scale) {
       rescale_backward(

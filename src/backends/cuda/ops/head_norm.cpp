@@ -1,52 +1,51 @@
 // QK-norm: an RMSNorm of each query and key head.
+#include <algorithm>
+
 #include "backends/cuda/ops/kernels.h"
 
 namespace lathe::cuda {
 namespace {
 
-Tensor query_columns(const Heads& heads, const Tensor& qkv) { return qkv.col_range(0, heads.query_width()); }
-Tensor key_columns(const Heads& heads, const Tensor& qkv) {
-  return qkv.col_range(heads.key_column(0), heads.key_value_width());
-}
-Tensor value_columns(const Heads& heads, const Tensor& qkv) {
-  return qkv.col_range(heads.value_column(0), heads.key_value_width());
+Tensor columns_of(const HeadNormOp::Part& part, const Tensor& qkv) {
+  return qkv.col_range(part.first, part.cols);
 }
 
 }  // namespace
 
 void run(const HeadNormOp& op, const Args<HeadNormOp>& t, Context& c) {
-  const auto part = [&](auto columns, const Tensor& weight) {
-    run(NormOp{NormKind::rms, op.epsilon},
-        {.x = columns(op.heads, t.qkv), .weight = weight, .y = columns(op.heads, t.y)}, c);
+  const auto part = [&](const HeadNormOp::Part& p, const Tensor& weight) {
+    run(p.norm, {.x = columns_of(p, t.qkv), .weight = weight, .y = columns_of(p, t.y)}, c);
   };
-  part(query_columns, t.query_weight);
-  part(key_columns, t.key_weight);
-  copy_matrix(value_columns(op.heads, t.qkv), value_columns(op.heads, t.y), c);
+  part(op.queries(t.query_weight), t.query_weight);
+  part(op.keys(t.key_weight), t.key_weight);
+  if (op.norms_values) return part(op.values(), {});
+  copy_matrix(columns_of(op.values(), t.qkv), columns_of(op.values(), t.y), c);
 }
 
-// The queries have at least as many heads as the keys, which use the same workspace after them.
+// The keys use the workspace after the queries.
 int64_t workspace(const HeadNormBackwardOp& op, const Args<HeadNormBackwardOp>& t, const Context& c) {
-  return workspace(NormBackwardOp{},
-                   {.x = query_columns(op.forward.heads, t.qkv),
-                    .weight = t.query_weight,
-                    .d_weight = t.d_query_weight ? t.d_query_weight : t.d_key_weight},
-                   c);
+  const auto part = [&](const HeadNormOp::Part& p, const Tensor& d_weight) {
+    return workspace(NormBackwardOp{p.norm}, {.x = columns_of(p, t.qkv), .d_weight = d_weight}, c);
+  };
+  return std::max(part(op.forward.queries(t.query_weight), t.d_query_weight),
+                  part(op.forward.keys(t.key_weight), t.d_key_weight));
 }
 
-void run(const HeadNormBackwardOp& op, const Args<HeadNormBackwardOp>& t, Context& c) {
-  const Heads& heads = op.forward.heads;
-  const auto part = [&](auto columns, const Tensor& weight, const Tensor& d_weight) {
-    run(NormBackwardOp{{NormKind::rms, op.forward.epsilon}},
-        {.x = columns(heads, t.qkv),
+void run(const HeadNormBackwardOp& backward, const Args<HeadNormBackwardOp>& t, Context& c) {
+  const HeadNormOp& op = backward.forward;
+  const auto part = [&](const HeadNormOp::Part& p, const Tensor& weight, const Tensor& d_weight) {
+    run(NormBackwardOp{p.norm},
+        {.x = columns_of(p, t.qkv),
          .weight = weight,
-         .dy = columns(heads, t.dy),
-         .dx = columns(heads, t.d_qkv),
+         .dy = columns_of(p, t.dy),
+         .dx = columns_of(p, t.d_qkv),
          .d_weight = d_weight},
         c);
   };
-  part(query_columns, t.query_weight, t.d_query_weight);
-  part(key_columns, t.key_weight, t.d_key_weight);
-  copy_matrix(value_columns(heads, t.dy), value_columns(heads, t.d_qkv), c);
+  part(op.queries(t.query_weight), t.query_weight, t.d_query_weight);
+  part(op.keys(t.key_weight), t.key_weight, t.d_key_weight);
+  if (op.norms_values) return part(op.values(), {}, {});
+  copy_matrix(columns_of(op.values(), t.dy), columns_of(op.values(), t.d_qkv), c);
 }
 
 }  // namespace lathe::cuda

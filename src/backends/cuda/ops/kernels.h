@@ -12,6 +12,12 @@ void run(const EmbeddingBackwardOp& op, const Args<EmbeddingBackwardOp>& t, Cont
 void run(const ScatterRowsOp& op, const Args<ScatterRowsOp>& t, Context& c);
 void run(const AddOp& op, const Args<AddOp>& t, Context& c);
 void run(const DropoutOp& op, const Args<DropoutOp>& t, Context& c);
+void run(const ScaleOp& op, const Args<ScaleOp>& t, Context& c);
+void run(const QueryScaleOp& op, const Args<QueryScaleOp>& t, Context& c);
+void run(const SoftCapOp& op, const Args<SoftCapOp>& t, Context& c);
+void run(const SigmoidGateOp& op, const Args<SigmoidGateOp>& t, Context& c);
+void run(const SigmoidGateBackwardOp& op, const Args<SigmoidGateBackwardOp>& t, Context& c);
+void run(const GatherColumnsOp& op, const Args<GatherColumnsOp>& t, Context& c);
 void run(const NormOp& op, const Args<NormOp>& t, Context& c);
 void run(const NormBackwardOp& op, const Args<NormBackwardOp>& t, Context& c);
 void run(const HeadNormOp& op, const Args<HeadNormOp>& t, Context& c);

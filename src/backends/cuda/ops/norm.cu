@@ -61,13 +61,14 @@ __global__ void __launch_bounds__(kMaxThreads)
 struct Normalised {
   static constexpr int kMaxParts = 1;
 
+  NormOp op;
   View<Bf16> x;
   View<float> weight, bias;
   const RowMoments* moments;
 
   __device__ void get(int64_t row, int col, Floats (&y)[1]) const {
     y[0] = moments[row].normalised(load_aligned(x.at(row, col)).widened(),
-                                   load_aligned(weight.at(0, col)).widened(),
+                                   norm_weights(op, weight.data, col, kPack),
                                    bias ? load_aligned(bias.at(0, col)).widened() : Floats{});
   }
 };
@@ -103,7 +104,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     float sums[3] = {};  // of centred^2, of dy * weight, and of dy * weight * centred
     each_own_pack<kWide>(cols, [&](int col, int count) {
       const Floats values = read(x, held_x, col), upstream = read(dy, held_dy, col);
-      const Floats weights = load(weight.data + col, count);
+      const Floats weights = norm_weights(op, weight.data, col, count);
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
         const float centred = i < count ? values[i] - mean : 0;
@@ -118,7 +119,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     const float along = sums[2] * factor / static_cast<float>(cols);
 
     each_own_pack<kWide>(cols, [&](int col, int count) {
-      const Floats upstream = read(dy, held_dy, col), weights = load(weight.data + col, count);
+      const Floats upstream = read(dy, held_dy, col), weights = norm_weights(op, weight.data, col, count);
       Floats terms = read(x, held_x, col), dx = d_sum ? read(d_sum, held_d_sum, col) : Floats{};
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
@@ -138,26 +139,27 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 // Only such rows need a loop over packs, which costs registers.
-bool is_wide(const Tensor& weight) { return weight.cols > kMaxThreads * kPack; }
+bool is_wide(const Segments& segments) { return segments.cols > kMaxThreads * kPack; }
 
 struct NormPartials {
   int64_t blocks;
   Tensor weight, bias;
 
   // At 64 registers a thread, an SM holds 1,024 threads.
-  NormPartials(const Args<NormBackwardOp>& t, const Device& device, BumpAllocator& allocator)
-      : blocks(std::min<int64_t>(t.x.size() / t.weight.cols,
-                                 device.sm_count * (kMaxThreads / threads_for_row(t.weight.cols)))) {
-    if (t.d_weight) weight = allocator.take(blocks, t.weight.cols);
-    if (t.d_bias) bias = allocator.take(blocks, t.weight.cols);
+  NormPartials(const Segments& segments, const Args<NormBackwardOp>& t, const Device& device,
+               BumpAllocator& allocator)
+      : blocks(std::min<int64_t>(segments.count,
+                                 device.sm_count * (kMaxThreads / threads_for_row(segments.cols)))) {
+    if (t.d_weight) weight = allocator.take(blocks, segments.cols);
+    if (t.d_bias) bias = allocator.take(blocks, segments.cols);
   }
 };
 
 void launch_norm(const NormOp& op, const Args<NormOp>& t, uint32_t* amax, RowMoments* moments, Context& c) {
-  const Segments segments(t.x, t.weight.cols);
+  const Segments segments(t.x, op.width_in(t.x.cols));
   const Grid grid{.x = segments.count, .threads = threads_for_row(segments.cols), .pdl = true};
   with_type(t.x.dtype, [&]<class T>(T) {
-    launch(c, is_wide(t.weight) ? norm_kernel<T, true> : norm_kernel<T, false>, grid, op, segments, t.x,
+    launch(c, is_wide(segments) ? norm_kernel<T, true> : norm_kernel<T, false>, grid, op, segments, t.x,
            t.residual, t.weight, t.bias, t.sum, t.y, amax, moments);
   });
 }
@@ -167,11 +169,12 @@ void launch_norm_backward(const NormBackwardOp& op, const Args<NormBackwardOp>& 
                           Context& c) {
   if (t.x.rows == 0) return;
   BumpAllocator allocator(c.launch.workspace);
-  const NormPartials partials(t, c.device, allocator);
-  const Grid grid{.x = partials.blocks, .threads = threads_for_row(t.weight.cols)};
-  launch(c, is_wide(t.weight) ? norm_backward_kernel<T, true, kAmax> : norm_backward_kernel<T, false, kAmax>,
-         grid, op.forward, Segments(t.x, t.weight.cols), t.x, t.weight, t.dy, t.d_sum, t.dx, partials.weight,
-         partials.bias, amax);
+  const Segments segments(t.x, op.forward.width_in(t.x.cols));
+  const NormPartials partials(segments, t, c.device, allocator);
+  const Grid grid{.x = partials.blocks, .threads = threads_for_row(segments.cols)};
+  launch(c, is_wide(segments) ? norm_backward_kernel<T, true, kAmax> : norm_backward_kernel<T, false, kAmax>,
+         grid, op.forward, segments, t.x, t.weight, t.dy, t.d_sum, t.dx, partials.weight, partials.bias,
+         amax);
   if (t.d_weight) sum_partials(partials.weight, t.d_weight, Write::add, c);
   if (t.d_bias) sum_partials(partials.bias, t.d_bias, Write::add, c);
 }
@@ -186,16 +189,22 @@ int64_t workspace(const CastingOp<NormOp>&, const Args<CastingOp<NormOp>>& t, co
 
 void run(const CastingOp<NormOp>& op, const Args<CastingOp<NormOp>>& t, Context& c) {
   Args<NormOp> p = t.producer;
+  // The source has one pair of moments for each row.
+  if (op.producer.group > 0) {
+    run(op.producer, p, c);
+    return run(Fp8CastOp{}, {p.y, t.y}, c);
+  }
   const Caster caster(p.y, t.y, c);
   auto* moments = static_cast<RowMoments*>(c.launch.workspace);
   if (!op.keeps_result) p.y = {};
   launch_norm(op.producer, p, caster.amax(), moments, c);
-  p.y ? caster.cast_stored(p.y) : caster.cast(Normalised{p.sum ? p.sum : p.x, p.weight, p.bias, moments});
+  p.y ? caster.cast_stored(p.y)
+      : caster.cast(Normalised{op.producer, p.sum ? p.sum : p.x, p.weight, p.bias, moments});
 }
 
-int64_t workspace(const NormBackwardOp&, const Args<NormBackwardOp>& t, const Context& c) {
+int64_t workspace(const NormBackwardOp& op, const Args<NormBackwardOp>& t, const Context& c) {
   BumpAllocator allocator;
-  const NormPartials partials(t, c.device, allocator);
+  const NormPartials partials(Segments(t.x, op.forward.width_in(t.x.cols)), t, c.device, allocator);
   return allocator.used();
 }
 

@@ -22,6 +22,14 @@ __device__ inline float rstd(const NormOp& op, float squares, int cols) {
   return 1 / sqrtf(squares / static_cast<float>(cols) + op.epsilon);
 }
 
+// `weight` may be null.
+__device__ inline Floats norm_weights(const NormOp& op, const float* weight, int col, int count) {
+  Floats weights = weight ? load(weight + col, count) : Floats{};
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) weights[i] += op.weight_offset;
+  return weights;
+}
+
 struct RowMoments {
   float mean, rstd;
 
@@ -32,7 +40,8 @@ struct RowMoments {
   }
 };
 
-// The whole block normalises one row, and calls take(col, elements left, pack). `bias` may be null.
+// The whole block normalises one row, and calls take(col, elements left, pack). `weight` and `bias` may be
+// null.
 template <bool kWide, class Values, class Take>
 __device__ RowMoments normalise_row(const NormOp& op, int cols, Values values, const float* weight,
                                     const float* bias, Take take) {
@@ -45,7 +54,8 @@ __device__ RowMoments normalise_row(const NormOp& op, int cols, Values values, c
   });
   const RowMoments moments{mean, rstd(op, block_reduce(squares), cols)};
   each_own_pack<kWide>(cols, [&](int col, int count) {
-    const Floats weights = load(weight + col, count), biases = bias ? load(bias + col, count) : Floats{};
+    const Floats weights = norm_weights(op, weight, col, count),
+                 biases = bias ? load(bias + col, count) : Floats{};
     take(col, count, moments.normalised(values(col), weights, biases));
   });
   return moments;

@@ -56,7 +56,7 @@ class Fuser {
     MatvecArgs p{t.x, t.weight, t.bias, t.y, linear->lora, t.lora_a, t.lora_b};
     if (norm) {
       const auto n = operands_at<NormOp>(next_);
-      if (n.residual || !consumes(index, 0, n.y)) return false;
+      if (n.residual || !n.weight || norm->group > 0 || !consumes(index, 0, n.y)) return false;
       p.x = n.x;
       p.norm = *norm;
       p.norm_weight = n.weight;
@@ -101,6 +101,7 @@ class Fuser {
   void fuse_rope(MatvecArgs& p) {
     const RopeOp* op = op_at<RopeOp>(next_);
     if (!op || op->inverse || !consumes(next_, 0, p.y) || !can_write(p, operands_at<RopeOp>(next_).y)) return;
+    if (operands_at<RopeOp>(next_).table.cols < op->heads.width) return;  // the epilogue rotates whole heads
     const auto t = operands_at<RopeOp>(next_++);
     p.heads = op->heads;
     p.rope_table = t.table;
