@@ -22,6 +22,7 @@ Flops flops_of(const Graph& graph) {
       runs_on_tokens |= info.rows != Rows::fixed;
     });
     if (runs_on_tokens) flops.per_token += 2 * static_cast<double>(weights);
+    flops.per_token += static_cast<double>(node.op.token_flops());
     flops.per_squared_length += static_cast<double>(node.op.attention_flops());
   }
   return flops;

@@ -19,6 +19,7 @@ struct OpType {
   void (*destroy)(void* op);
   std::string_view (*name)(const void* op);
   int64_t (*attention_flops)(const void* op);
+  int64_t (*token_flops)(const void* op);
   void (*set_compute_dtype)(void* op, DType dtype);
   void (*disable_dropout)(void* op);
 };
@@ -27,6 +28,7 @@ struct OpType {
 //   kIsCheap            true if recomputing the op in the backward pass is better than saving its results
 //   name()              replaces kName where it depends on the attributes
 //   attention_flops()   FLOPs for each pair of positions in a sequence. Those of weights are counted anyway
+//   token_flops()       FLOPs for each token, apart from those two kinds
 //   compute_dtype       the precision pass sets it, or `forward.compute_dtype` in a backward op
 //   disable_dropout()   called outside training
 template <class Kind>
@@ -44,6 +46,11 @@ struct OpMembers {
   static int64_t attention_flops([[maybe_unused]] const void* op) {
     if constexpr (requires(Kind kind) { kind.attention_flops(); })
       return static_cast<const Kind*>(op)->attention_flops();
+    return 0;
+  }
+  static int64_t token_flops([[maybe_unused]] const void* op) {
+    if constexpr (requires(Kind kind) { kind.token_flops(); })
+      return static_cast<const Kind*>(op)->token_flops();
     return 0;
   }
   static void set_compute_dtype([[maybe_unused]] void* op, [[maybe_unused]] DType dtype) {
@@ -64,6 +71,7 @@ inline constexpr OpType kOpType{.kind_name = Kind::kName,
                                 .destroy = OpMembers<Kind>::destroy,
                                 .name = OpMembers<Kind>::name,
                                 .attention_flops = OpMembers<Kind>::attention_flops,
+                                .token_flops = OpMembers<Kind>::token_flops,
                                 .set_compute_dtype = OpMembers<Kind>::set_compute_dtype,
                                 .disable_dropout = OpMembers<Kind>::disable_dropout};
 
@@ -101,6 +109,7 @@ class Op {
   bool is_cheap() const { return type_->is_cheap; }
   std::string_view name() const { return type_->name(op_); }
   int64_t attention_flops() const { return type_->attention_flops(op_); }
+  int64_t token_flops() const { return type_->token_flops(op_); }
   void set_compute_dtype(DType dtype) { type_->set_compute_dtype(op_, dtype); }
   void disable_dropout() { type_->disable_dropout(op_); }
 

@@ -8,6 +8,7 @@
 #include "ops/nn/attention.h"
 #include "ops/nn/convolution.h"
 #include "ops/nn/cross_entropy.h"
+#include "ops/nn/delta_rule.h"
 #include "ops/nn/dropout.h"
 #include "ops/nn/embedding.h"
 #include "ops/nn/gather_columns.h"
@@ -39,6 +40,7 @@ struct OpList {
 // Each backend must have a kernel for each of these, or it does not build.
 using AllOps =
     OpList<ScaleOp, QueryScaleOp, SoftCapOp, SigmoidGateOp, SigmoidGateBackwardOp, GatherColumnsOp,  //
+           DeltaRuleOp, DeltaRuleBackwardOp,  //
            EmbeddingOp, EmbeddingBackwardOp, ScatterRowsOp, AddOp, DropoutOp, NormOp, NormBackwardOp,
            HeadNormOp, HeadNormBackwardOp, RopeTableOp, RopeOp, AttentionOp, AttentionBackwardOp,
            CachedAttentionOp, CausalConvOp, CausalConvBackwardOp, ActivationOp, ActivationBackwardOp,

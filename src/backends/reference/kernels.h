@@ -32,6 +32,8 @@ void run(const CausalConvOp& op, const Args<CausalConvOp>& t);
 void run(const CausalConvBackwardOp& op, const Args<CausalConvBackwardOp>& t);
 void run(const LstmOp& op, const Args<LstmOp>& t);
 void run(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t);
+void run(const DeltaRuleOp& op, const Args<DeltaRuleOp>& t);
+void run(const DeltaRuleBackwardOp& op, const Args<DeltaRuleBackwardOp>& t);
 void run(const ActivationOp& op, const Args<ActivationOp>& t);
 void run(const ActivationBackwardOp& op, const Args<ActivationBackwardOp>& t);
 void run(const LinearOp& op, const Args<LinearOp>& t);

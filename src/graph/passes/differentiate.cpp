@@ -220,6 +220,18 @@ class Differentiator {
     contribute(t.x, dx);
   }
 
+  void rule(const DeltaRuleOp& op, Values<DeltaRuleOp> t) {
+    t.outputs = g_.temporary_f32(op.heads.values_width());
+    t.deltas = g_.like(t.outputs);
+    *node_ = node_->with(op, t);
+    const Value d_qkv = g_.like(t.qkv), d_gates = g_.like(t.gates);
+    emit(DeltaRuleBackwardOp{op},
+         {t.qkv, t.gates, t.a_log, t.dt_bias, t.norm_weight, t.offsets, t.outputs, t.deltas, d(t.y), d_qkv,
+          d_gates, g_.gradient_of(t.a_log), g_.gradient_of(t.dt_bias), g_.gradient_of(t.norm_weight)});
+    contribute(t.qkv, d_qkv);
+    contribute(t.gates, d_gates);
+  }
+
   void rule(const ActivationOp& op, const Values<ActivationOp>& t) {
     flow_to(t.x, ActivationBackwardOp{op}, [&](Value dx) {
       return Values<ActivationBackwardOp>{t.x, d(t.y), dx};

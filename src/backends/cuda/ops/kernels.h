@@ -31,6 +31,8 @@ void run(const CausalConvOp& op, const Args<CausalConvOp>& t, Context& c);
 void run(const CausalConvBackwardOp& op, const Args<CausalConvBackwardOp>& t, Context& c);
 void run(const LstmOp& op, const Args<LstmOp>& t, Context& c);
 void run(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t, Context& c);
+void run(const DeltaRuleOp& op, const Args<DeltaRuleOp>& t, Context& c);
+void run(const DeltaRuleBackwardOp& op, const Args<DeltaRuleBackwardOp>& t, Context& c);
 void run(const ActivationOp& op, const Args<ActivationOp>& t, Context& c);
 void run(const ActivationBackwardOp& op, const Args<ActivationBackwardOp>& t, Context& c);
 void run(const LinearOp& op, const Args<LinearOp>& t, Context& c);
@@ -68,6 +70,8 @@ int64_t workspace(const AttentionBackwardOp& op, const Args<AttentionBackwardOp>
 int64_t workspace(const CausalConvBackwardOp& op, const Args<CausalConvBackwardOp>& t, const Context& c);
 int64_t workspace(const LstmOp& op, const Args<LstmOp>& t, const Context& c);
 int64_t workspace(const LstmBackwardOp& op, const Args<LstmBackwardOp>& t, const Context& c);
+int64_t workspace(const DeltaRuleOp& op, const Args<DeltaRuleOp>& t, const Context& c);
+int64_t workspace(const DeltaRuleBackwardOp& op, const Args<DeltaRuleBackwardOp>& t, const Context& c);
 int64_t workspace(const LinearOp& op, const Args<LinearOp>& t, const Context& c);
 int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, const Context& c);
 int64_t workspace(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, const Context& c);
