@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "graph/builder.h"
+#include "ops/nn/delta_rule.h"
 #include "ops/nn/scale.h"
 
 // A decoder-only transformer as plain data. A family reads its config into this, the layers build a graph
@@ -28,6 +29,13 @@ struct AttentionSpec {
   int32_t kv_layer = -1;  // if set, it has no keys and values of its own, and reads those of that layer
 };
 
+struct DeltaNetSpec {
+  DeltaHeads heads;
+  int64_t taps = 0;   // of the convolution
+  float epsilon = 0;  // of the gated RMS norm
+  LinearStyle input, output;
+};
+
 struct MlpSpec {
   int64_t width = 0;
   ActivationOp activation;
@@ -39,8 +47,9 @@ struct LayerSpec {
   AttentionSpec attention;
   MlpSpec mlp;
   float residual_dropout = 0;
-  float residual_scale = 1;        // of what each sublayer adds
-  bool parallel_residual = false;  // the MLP reads the block's input, as the attention does
+  float residual_scale = 1;                    // of what each sublayer adds
+  bool parallel_residual = false;              // the MLP reads the block's input, as the attention does
+  std::optional<DeltaNetSpec> delta_net = {};  // in place of the attention
 };
 
 struct DecoderSpec {

@@ -40,7 +40,7 @@ struct OpList {
 // Each backend must have a kernel for each of these, or it does not build.
 using AllOps =
     OpList<ScaleOp, QueryScaleOp, SoftCapOp, SigmoidGateOp, SigmoidGateBackwardOp, GatherColumnsOp,  //
-           DeltaRuleOp, DeltaRuleBackwardOp,  //
+           DeltaRuleOp, DeltaRuleBackwardOp,                                                         //
            EmbeddingOp, EmbeddingBackwardOp, ScatterRowsOp, AddOp, DropoutOp, NormOp, NormBackwardOp,
            HeadNormOp, HeadNormBackwardOp, RopeTableOp, RopeOp, AttentionOp, AttentionBackwardOp,
            CachedAttentionOp, CausalConvOp, CausalConvBackwardOp, ActivationOp, ActivationBackwardOp,

@@ -17,6 +17,7 @@ TEXT = DECODER | {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id"
 class Family:
     config: Callable[[], transformers.PreTrainedConfig]
     auto: str = "AutoModelForCausalLM"  # the class that loads it
+    saved_by: str | None = None  # the class that saves it, if that is another
     targets: str | list[str] = "all-linear"  # of an adapter that PEFT makes
     lora: dict = dataclasses.field(default_factory=dict)  # more of that adapter's settings
     adjust: Callable[[torch.nn.Module], None] | None = None  # changes the random weights
@@ -25,7 +26,7 @@ class Family:
 
     def save(self, folder):
         torch.manual_seed(0)
-        model = getattr(transformers, self.auto).from_config(self.config())
+        model = getattr(transformers, self.saved_by or self.auto).from_config(self.config())
         with torch.no_grad():
             for weight in model.parameters():
                 if weight.ndim == 1:
