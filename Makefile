@@ -87,6 +87,8 @@ parity-long: ## Run the long Python tests, and with SHARED=DIR tune a real model
 	$(MAKE) parity PYTEST_FLAGS="-n 0 -m long -s --durations 20 $(PYTEST_FLAGS)"
 	$(if $(SHARED),"$(PYTHON)" tests/train/gsm8k_lora.py --lathe $(LATHE) --work $(BUILD)/parity-long \
 	  --data "$(SHARED)/data/gsm8k-train.jsonl",@echo "Without SHARED=DIR, the GSM8K comparison is skipped.")
+	$(if $(SHARED),"$(PYTHON)" tests/train/gsm8k_lora.py --lathe $(LATHE) --work $(BUILD)/parity-long-granite \
+	  --data "$(SHARED)/data/gsm8k-train.jsonl" --model ibm-granite/granite-4.0-350m --dtype bf16 --batch 2 --held-out 40)
 
 check-long: ## Run everything slow: sanitize, tsan, fuzz, kernel-check and parity-long [SHARED=DIR] [LLAMA_CPP=DIR]
 	$(MAKE) --keep-going sanitize tsan fuzz kernel-check parity-long

@@ -9,6 +9,8 @@ from huggingface_hub import snapshot_download
 from prerequisites import require
 
 GPT2 = "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-4.0-350m"
+PYTHIA = "EleutherAI/pythia-160m"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -26,7 +28,7 @@ def hub_tokenizer(name: str) -> Path:
 @functools.cache
 def hub_model(name: str) -> Path:
     """The model's folder in the standard cache, whose locks make it safe for several processes."""
-    patterns = ["*config.json", "tokenizer*", "model.safetensors"]
+    patterns = ["*config.json", "tokenizer*", "chat_template.jinja", "model.safetensors"]
     folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     assert (folder / "model.safetensors").exists(), f"{name} cannot be downloaded, and is not in the cache"
     return folder

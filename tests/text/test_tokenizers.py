@@ -12,7 +12,7 @@ import pytest
 import sentencepiece
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from published import GPT2, SMOLLM2, hub_tokenizer, shared_data
+from published import GPT2, GRANITE, PYTHIA, SMOLLM2, hub_tokenizer, shared_data
 from text_probe import Probe, start_probe
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
@@ -26,6 +26,9 @@ TEKKEN_WORDS = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+O200K_WORDS = TEKKEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|").replace(
+    r"\p{M}]+|", r"\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
 )
 FRAGMENTS = [
     *["<s>", "</s>", "<unk>", "<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s", "<extra>", "<pad>"],
@@ -185,6 +188,18 @@ FOLDERS: dict[str, Build] = {
     "qwen3": folder_of(
         qwen, "qwen3", tokenizer_class="Qwen2Tokenizer", additional_special_tokens=["<extra>"]
     ),
+    "qwen3_5": folder_of(qwen, "qwen3_5", tokenizer_class="Qwen2Tokenizer", added_tokens_decoder=LISTED),
+    "qwen3_5-undeclared": folder_of(qwen, "qwen3_5_text", tokenizer_class=None),
+    "o200k": folder_of(lambda: byte_level(O200K_WORDS, ignore_merges=True), "gpt_oss"),
+    "granite": lambda _: hub_tokenizer(GRANITE),
+    "pythia": lambda _: hub_tokenizer(PYTHIA),
+    "neox": folder_of(qwen, "gpt_neox", tokenizer_class="GPTNeoXTokenizerFast", add_prefix_space=True),
+    "olmo3": folder_of(qwen, "olmo3", tokenizer_class="GPT2Tokenizer"),
+    "gemma": folder_of(lambda: llama2(True), "gemma3", tokenizer_class="GemmaTokenizer"),
+    "phi3": folder_of(
+        lambda: llama2(True), "phi3", tokenizer_class="LlamaTokenizer", added_tokens_decoder=LISTED
+    ),
+    "ministral3": folder_of(lambda: llama2(True), "mistral3", tokenizer_class="LlamaTokenizerFast"),
     "gpt2-prefix-space": folder_of(qwen, "gpt2", tokenizer_class="GPT2Tokenizer", add_prefix_space=True),
     "mistral-legacy-form": folder_of(lambda: llama2(True), "mistral", tokenizer_class="LlamaTokenizer"),
     "mistral-metaspace": folder_of(lambda: llama2(False), "mistral", added_tokens_decoder=LISTED),

@@ -11,8 +11,38 @@ namespace lathe {
 namespace {
 
 // By TokenizerClass. Version 4 of transformers knows the generic class under this name too.
-constexpr std::string_view kClassNames[] = {"PreTrainedTokenizerFast", "GPT2Tokenizer", "LlamaTokenizer",
-                                            "Qwen2Tokenizer"};
+constexpr std::string_view kClassNames[] = {"PreTrainedTokenizerFast", "GPT2Tokenizer",    "LlamaTokenizer",
+                                            "Qwen2Tokenizer",          "Qwen3_5Tokenizer", "GemmaTokenizer",
+                                            "GPTNeoXTokenizer"};
+
+// The class that AutoTokenizer has for a model type. Other types have the generic one.
+struct ClassOfModel {
+  std::string_view model_type;
+  TokenizerClass kind;
+  bool overrides = false;  // it distrusts the class that the files declare
+};
+
+constexpr ClassOfModel kClassesOfModels[] = {
+    {"gpt2", TokenizerClass::gpt2},
+    {"gpt_neox", TokenizerClass::gpt_neox},
+    {"gemma3", TokenizerClass::gemma},
+    {"gemma3_text", TokenizerClass::gemma},
+    {"qwen2", TokenizerClass::qwen2, true},
+    {"qwen3", TokenizerClass::qwen2},
+    {"qwen3_moe", TokenizerClass::qwen2},
+    {"qwen3_5", TokenizerClass::qwen3_5, true},
+    {"qwen3_5_text", TokenizerClass::qwen3_5},
+    {"qwen3_5_moe", TokenizerClass::qwen3_5, true},
+    {"qwen3_5_moe_text", TokenizerClass::qwen3_5, true},
+    {"granite", TokenizerClass::generic, true},
+    {"granitemoehybrid", TokenizerClass::generic, true},
+    {"mistral", TokenizerClass::generic, true},
+    {"mistral3", TokenizerClass::generic, true},
+    {"ministral", TokenizerClass::generic, true},
+    {"ministral3", TokenizerClass::generic, true},
+    {"olmo3", TokenizerClass::generic, true},
+    {"phi3", TokenizerClass::generic, true},
+};
 
 // Calls use(object) if the file exists, and blames the file for a value of the wrong type.
 template <class Use>
@@ -40,12 +70,10 @@ TokenizerClass class_named(std::string_view name) {
 }
 
 TokenizerClass choose_class(const std::optional<std::string>& declared, const std::string& model_type) {
-  // For these two model types AutoTokenizer distrusts the declared class.
-  if (model_type == "qwen2") return TokenizerClass::qwen2;
-  if (model_type == "mistral") return TokenizerClass::generic;
-  if (declared) return class_named(*declared);
-  if (model_type == "gpt2") return TokenizerClass::gpt2;
-  return model_type == "qwen3" ? TokenizerClass::qwen2 : TokenizerClass::generic;
+  for (const ClassOfModel& entry : kClassesOfModels) {
+    if (entry.model_type == model_type && (entry.overrides || !declared)) return entry.kind;
+  }
+  return class_named(declared.value_or(""));
 }
 
 std::map<std::string, AddedToken> default_tokens(TokenizerClass kind) {
@@ -54,7 +82,16 @@ std::map<std::string, AddedToken> default_tokens(TokenizerClass kind) {
     case TokenizerClass::gpt2: return {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}};
     case TokenizerClass::llama:
       return {{"bos_token", {"<s>"}}, {"eos_token", {"</s>"}}, {"unk_token", {"<unk>"}}};
-    case TokenizerClass::qwen2: return {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
+    case TokenizerClass::qwen2:
+    case TokenizerClass::qwen3_5: return {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
+    case TokenizerClass::gemma:
+      return {{"bos_token", {"<bos>"}},
+              {"eos_token", {"<eos>"}},
+              {"unk_token", {"<unk>"}},
+              {"pad_token", {"<pad>"}},
+              {"mask_token", {"<mask>"}}};
+    case TokenizerClass::gpt_neox:
+      return {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}, {"pad_token", {"<|padding|>"}}};
     default: return {};
   }
 }

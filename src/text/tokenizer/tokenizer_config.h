@@ -12,9 +12,9 @@
 
 namespace lathe {
 
-// transformers' GPT-2, Llama and Qwen2 classes take the vocabulary, merges and post-processor from
+// transformers' classes for particular families take the vocabulary, merges and post-processor from
 // tokenizer.json and bring the other steps themselves. The generic class takes the file as it is.
-enum class TokenizerClass { generic, gpt2, llama, qwen2 };
+enum class TokenizerClass { generic, gpt2, llama, qwen2, qwen3_5, gemma, gpt_neox };
 
 // What the files beside a tokenizer say about it, read as transformers' AutoTokenizer reads them.
 struct TokenizerConfig {

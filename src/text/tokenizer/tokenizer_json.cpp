@@ -4,21 +4,12 @@
 #include "core/json.h"
 #include "text/tokenizer/stages/bpe.h"
 #include "text/tokenizer/stages/rewriters.h"
+#include "text/tokenizer/stages/word_patterns.h"
 #include "text/tokenizer/tokenizer_file.h"
 #include "text/tokenizer/tokenizer_parts.h"
 
 namespace lathe {
 namespace {
-
-constexpr std::string_view kGpt2Words =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-constexpr std::string_view kQwen2Words =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|)"
-    R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
-constexpr std::string_view kTekkenWords =
-    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|)"
-    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|)"
-    R"(\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 // Each step of a chain takes a stack frame.
 constexpr size_t kMaxSteps = 100;
@@ -217,11 +208,20 @@ BpeOptions use_class_steps(const TokenizerConfig& config, TokenizerParts& parts)
     parts.decoder = space_mark_decoder(prefix);
     return {.byte_fallback = true};
   }
-  if (config.kind == TokenizerClass::qwen2) {
-    parts.normalizers.push_back(unicode_normalizer(NormalForm::nfc));
-    parts.pre_tokenizers.push_back(isolate(kQwen2Words));
+  if (config.kind == TokenizerClass::gemma) {
+    parts.normalizers.push_back(replacer(Pattern::literal(" "), std::string(kSpaceMark)));
+    parts.decoder = space_mark_decoder(false);
+    BpeOptions options{.byte_fallback = true, .fuse_unknown = true};
+    if (const auto unknown = config.named_tokens.find("unk_token"); unknown != config.named_tokens.end())
+      options.unknown_token = unknown->second.content;
+    return options;
   }
-  add_byte_level(prefix, config.kind == TokenizerClass::gpt2, parts.pre_tokenizers);
+  const bool qwen = config.kind == TokenizerClass::qwen2 || config.kind == TokenizerClass::qwen3_5;
+  if (config.kind != TokenizerClass::gpt2) parts.normalizers.push_back(unicode_normalizer(NormalForm::nfc));
+  if (qwen)
+    parts.pre_tokenizers.push_back(
+        isolate(config.kind == TokenizerClass::qwen2 ? kQwen2Words : kQwen35Words));
+  add_byte_level(prefix, !qwen, parts.pre_tokenizers);
   parts.decoder = {.byte_level = true};
   return {.byte_level = true};
 }
@@ -243,7 +243,9 @@ TokenizerParts build(const Json& file, const std::shared_ptr<const Vocabulary>& 
                                      : use_class_steps(config, parts);
   parts.model = bpe_model(vocabulary, merges, options);
   parts.takes_any_bytes = options.byte_level && parts.normalizers.empty() && parts.pre_tokenizers.empty();
-  for (const Json& step : steps_of(file, "post_processor", "processors")) add_post_processor(step, parts);
+  if (config.kind != TokenizerClass::gpt_neox) {  // that class drops the post-processor
+    for (const Json& step : steps_of(file, "post_processor", "processors")) add_post_processor(step, parts);
+  }
   config.add_bos = config.add_eos = std::nullopt;  // beside a tokenizer.json, only its post-processor counts
   if (generic || !config.lists_all_added_tokens) {
     for (const Json& entry : file.value("added_tokens", Json()))
