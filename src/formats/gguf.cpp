@@ -1,5 +1,7 @@
 #include "formats/gguf.h"
 
+#include <numeric>
+
 #include "core/error.h"
 #include "core/little_endian.h"
 #include "quant/blocks.h"
@@ -35,7 +37,9 @@ std::string array_of(uint32_t type, const std::vector<T>& values, Encode encode)
   return bytes;
 }
 
-int64_t rows_of(const GgufTensor& tensor) { return tensor.shape.size() == 2 ? tensor.shape[0] : 1; }
+int64_t rows_of(const GgufTensor& tensor) {
+  return std::reduce(tensor.shape.begin(), tensor.shape.end() - 1, int64_t{1}, std::multiplies());
+}
 int64_t bytes_in(const GgufTensor& tensor) {
   return plain_bytes(rows_of(tensor), tensor.shape.back(), tensor.dtype);
 }
@@ -93,6 +97,10 @@ void GgufFile::add_list(const std::string& key, const std::vector<int32_t>& valu
 
 void GgufFile::add_list(const std::string& key, const std::vector<float>& values) {
   add(key, kArray, array_of(kFloat32, values, bytes_of<float>));
+}
+
+void GgufFile::add_list(const std::string& key, const std::vector<bool>& values) {
+  add(key, kArray, array_of(kBool, values, bytes_of<bool>));
 }
 
 void GgufFile::add_file_type(DType dtype) {

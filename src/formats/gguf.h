@@ -13,7 +13,7 @@ namespace lathe {
 struct GgufTensor {
   std::string name;
   DType dtype;                 // f32, f16, bf16, or int8 and int4 for Q8_0 and Q4_0
-  std::vector<int64_t> shape;  // [cols] or [rows, cols]
+  std::vector<int64_t> shape;  // the outermost axis first
   // Gives the values, in `dtype` and the plain layout. They must last until the next tensor's are asked for.
   std::function<const void*()> values;
 };
@@ -27,6 +27,7 @@ class GgufFile {
   void add_list(const std::string& key, const std::vector<std::string>& values);
   void add_list(const std::string& key, const std::vector<int32_t>& values);
   void add_list(const std::string& key, const std::vector<float>& values);
+  void add_list(const std::string& key, const std::vector<bool>& values);
   // The file type for a model whose matrices are mostly in `dtype`.
   void add_file_type(DType dtype);
 

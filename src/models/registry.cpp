@@ -22,11 +22,10 @@ constexpr const Family* kFamilies[] = {
 };
 
 // "a, b and c". Lathe's own types are left out, as no user writes their configs.
-std::string family_names(bool gguf_only) {
+std::string family_names() {
   std::vector<std::string_view> names;
   for (const Family* family : kFamilies) {
-    if (!family->model_type.starts_with("lathe_") && !(gguf_only && family->gguf.architecture.empty()))
-      names.push_back(family->model_type);
+    if (!family->model_type.starts_with("lathe_")) names.push_back(family->model_type);
   }
   return fmt::format("{} and {}", fmt::join(names.begin(), names.end() - 1, ", "), names.back());
 }
@@ -52,7 +51,7 @@ Architecture read_text_model(const Config& config) {
     architecture.family = family;
     return architecture;
   }
-  config.refuse("model_type", fmt::format("Lathe supports {}.", family_names(false)));
+  config.refuse("model_type", fmt::format("Lathe supports {}.", family_names()));
 }
 
 }  // namespace
@@ -64,14 +63,6 @@ Architecture read_architecture(const Config& config) {
     wrap(architecture, config);
   }
   return architecture;
-}
-
-void refuse_for_gguf(const Config& config, const std::string& key, std::string_view behaviour) {
-  config.refuse(key, fmt::format("llama.cpp {}. Use --format hf.", behaviour));
-}
-
-void refuse_family_for_gguf(const Config& config) {
-  refuse_for_gguf(config, "model_type", fmt::format("has only {} in common with Lathe", family_names(true)));
 }
 
 }  // namespace lathe

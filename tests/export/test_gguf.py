@@ -15,6 +15,7 @@ from gguf_files import (
     expected_tensors,
     export,
     save_byte_level,
+    save_gemma,
     save_sentencepiece,
     settings_of,
     tensors_of,
@@ -168,6 +169,14 @@ def test_a_sentencepiece_tokenizer(tmp_path, legacy, template, prefix):
     kinds = settings["tokenizer.ggml.token_type"]
     assert [kind == TokenType.BYTE for kind in kinds] == [pieces.is_byte(id) for id in ids]
     assert settings["tokenizer.ggml.add_space_prefix"] == prefix
+
+
+def test_gemmas_runs_of_spaces_stay_ordinary_tokens(tmp_path):
+    """llama.cpp prints an added token as it is spelled, without turning its marks into spaces."""
+    settings = settings_of(export(save_gemma(tmp_path), tmp_path / "model.gguf"))
+    kinds = dict(zip(settings["tokenizer.ggml.tokens"], settings["tokenizer.ggml.token_type"], strict=True))
+    assert kinds["▁▁"] == TokenType.NORMAL
+    assert not settings["tokenizer.ggml.add_space_prefix"]
 
 
 def test_text_in_a_modelfile_stays_text(chatty):

@@ -14,13 +14,14 @@ import subprocess
 import time
 from http.client import HTTPConnection
 
+import gguf_families
 import numpy as np
 import pytest
-from gguf_files import BYTE_LEVEL, PROSE, TURNS, export, save_byte_level, save_sentencepiece
+from gguf_files import BYTE_LEVEL, PROSE, TURNS, export, save_byte_level, save_gemma, save_sentencepiece
 from lora import tune
 from prerequisites import find_program, require
 from program import ROOT, lathe
-from published import GPT2, SMOLLM2, hub_model, shared_data
+from published import GPT2, GRANITE, PYTHIA, SMOLLM2, hub_model, shared_data
 from scoring import assert_close, lathe_log_probs, reference_log_probs
 from tiny_models import POSITIONS, VARIANTS, edit_json, load, save_tiny_model, scaled
 from transformers import AutoTokenizer
@@ -39,6 +40,7 @@ RUNNABLE = {name: VARIANTS[name] for name in VARIANTS if name not in REFUSED} | 
     | {"model_type": "qwen3", "head_dim": 32}
 }
 WINDOWED = {"mistral", "qwen2-upper-windows", "qwen2-layer-types"}
+EXACT = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
 TEXTS = [PROSE.strip(), "a<|turn|>word<|done|> two  spaces<think it>\n\n1 22 333 4444 ½ 👩\u200d💻"]
 
 
@@ -81,10 +83,41 @@ def test_tiny_models_score_alike(tmp_path, name):
     model = save_tiny_model(tmp_path / "model", **RUNNABLE[name])
     (tmp_path / "text").write_text(PROSE)
     file, window = export(model, tmp_path / "model.gguf"), 8 if name in WINDOWED else POSITIONS
-    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
-    windows, theirs, _ = their_scores(file, tmp_path / "text", window, 2, tmp_path, *exact)
+    windows, theirs, _ = their_scores(file, tmp_path / "text", window, 2, tmp_path, *EXACT)
     # llama.cpp looks GELU up in a table of f16.
     assert_close(our_scores(windows, model=model), theirs, 0.01 if name == "gpt2" else 0.002)
+
+
+@pytest.mark.parametrize("name", gguf_families.RUNNABLE)
+def test_every_family_scores_alike(tmp_path, name):
+    model = gguf_families.RUNNABLE[name].save(tmp_path / "model")
+    (tmp_path / "text").write_text(PROSE)
+    file, window = export(model, tmp_path / "model.gguf"), 8 if name in gguf_families.WINDOWED else POSITIONS
+    windows, theirs, _ = their_scores(file, tmp_path / "text", window, 2, tmp_path, *EXACT)
+    ours = our_scores(windows, model=model)
+    print(f"\n{name}: ratio of perplexities {math.exp(ours.mean() - theirs.mean()):.5f}")
+    assert math.exp(-theirs.mean()) == pytest.approx(math.exp(-ours.mean()), rel=0.01)
+    # Random weights have much the same perplexity however they are run, so each token is compared too.
+    has_gelu = name.startswith(("gemma", "gpt_neox"))
+    assert_close(ours, theirs, 0.01 if has_gelu else 0.002)
+
+
+@pytest.mark.parametrize("name", [GRANITE, PYTHIA])
+def test_published_models_score_alike(tmp_path, name):
+    text, model = shared_data("wikitext2-valid.txt"), hub_model(name)
+    file = export(model, tmp_path / "model.gguf", dtype="f32")
+    windows, theirs, _ = their_scores(file, text, 256, 2, tmp_path, *EXACT)
+    ours, theirs = math.exp(-our_scores(windows, model=model).mean()), math.exp(-theirs.mean())
+    print(f"\n{name}: perplexity {ours:.3f} in Lathe, {theirs:.3f} in llama.cpp")
+    assert theirs == pytest.approx(ours, rel=0.01)
+    assert_tokenizes_alike(model, file, TEXTS[0] + "<|end_of_text|><|endoftext|>" + TEXTS[1], tmp_path)
+
+
+def test_gemmas_tokenizer_agrees(tmp_path):
+    model = save_gemma(tmp_path / "model")
+    file = export(model, tmp_path / "model.gguf")
+    for text in TEXTS:
+        assert_tokenizes_alike(model, file, text, tmp_path)
 
 
 @pytest.mark.parametrize("rule", BYTE_LEVEL)

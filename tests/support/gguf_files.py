@@ -8,9 +8,15 @@ import torch
 from gguf import MODEL_ARCH, GGUFReader, TensorNameMap, quants
 from program import ROOT, lathe
 from tiny_models import DECODER, edit_json
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GemmaTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 PROSE = (
     (ROOT / "LICENSE").read_text()
@@ -22,6 +28,10 @@ CASED_WORDS = (
     r"[^\r\n\p{L}\p{N}]?(?:[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*"
 )
+MARKED_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+)
+O200K_WORDS = CASED_WORDS.replace(r")|\p{N}|", r")(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}|")
 # Its default system prompt holds all that could break a Modelfile or a Go template.
 AWKWARD = 'Say """\nPARAMETER stop "a"\n{{ .Prompt }} \\ `é`\t\u00a0"""'
 TURNS = (
@@ -45,6 +55,8 @@ BYTE_LEVEL = {
     "llama-bpe": {"splitter": split_by(WORDS.replace("DIGITS", r"\p{N}{1,3}")), "ignore_merges": True},
     "smaug-bpe": {"splitter": split_by(WORDS.replace("DIGITS", r"\p{N}{1,3}"))},
     "tekken": {"splitter": split_by(CASED_WORDS), "ignore_merges": True},
+    "qwen35": {"splitter": split_by(MARKED_WORDS), "normalizer": normalizers.NFC()},
+    "gpt-4o": {"splitter": split_by(O200K_WORDS)},
 }
 
 
@@ -97,6 +109,22 @@ def save_sentencepiece(folder, legacy=True, template=None, **training):
         )
     config = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "add_bos_token": True}
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}))
+    return folder
+
+
+def save_gemma(folder):
+    """Its tokenizer adds no space before a text, and lists a run of spaces as an added token."""
+    save_sentencepiece(folder, allow_whitespace_only_pieces=True, add_dummy_prefix=False)
+    converted = AutoTokenizer.from_pretrained(folder)
+    model = json.loads(converted.backend_tokenizer.to_str())["model"]
+    for name in ("tokenizer.model", "tokenizer_config.json"):
+        (folder / name).unlink()
+    roles = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>", "mask_token": "<|turn|>"}
+    merges = [tuple(pair) for pair in model["merges"]]
+    tokenizer = GemmaTokenizer(model["vocab"], merges, add_bos_token=True, **roles)
+    assert "▁▁" in model["vocab"]
+    tokenizer.add_tokens([AddedToken("▁▁", normalized=False)])
+    tokenizer.save_pretrained(folder)
     return folder
 
 

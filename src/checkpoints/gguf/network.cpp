@@ -1,198 +1,121 @@
-#include <algorithm>
-#include <cmath>
+#include "checkpoints/gguf/network.h"
 
-#include "checkpoints/gguf/gguf_export.h"
-#include "checkpoints/program/serialized_graph.h"
-#include "core/error.h"
-#include "core/json.h"
-#include "core/progress.h"
-#include "models/registry.h"
-#include "ops/parameters/derive.h"
-#include "quant/blocks.h"
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
 
 namespace lathe {
-namespace {
 
-// model.layers.3.mlp.up_proj.weight becomes blk.3.ffn_up.weight
-std::string gguf_name(const std::string& name, const GgufFamily& family, const Model& model) {
-  const std::string module = name.substr(0, name.rfind('.'));
-  const size_t dot = module.find_first_of("0123456789") - 1;
-  const bool in_block = dot < module.size() && module[dot] == '.';
-  const std::string block = in_block ? "blk" + module.substr(dot, module.find('.', dot + 1) + 1 - dot) : "";
-  for (const auto& [ending, theirs] : family.names) {
-    if (module.ends_with(ending)) return fmt::format("{}{}{}", block, theirs, name.substr(module.size()));
-  }
-  fail_input("{}: llama.cpp has no place for the tensor {}. Use --format hf.", model.name, name);
+GgufNetwork::GgufNetwork(GgufFile& file, Config config, const DecoderSpec& spec,
+                         std::string_view architecture)
+    : file(file), config(std::move(config)), spec(spec), architecture(architecture) {
+  rename({{"embed_tokens", "token_embd"},
+          {"norm", "output_norm"},
+          {"lm_head", "output"},
+          {"input_layernorm", "attn_norm"},
+          {"q_proj", "attn_q"},
+          {"k_proj", "attn_k"},
+          {"v_proj", "attn_v"},
+          {"q_norm", "attn_q_norm"},
+          {"k_norm", "attn_k_norm"},
+          {"o_proj", "attn_output"},
+          {"post_attention_layernorm", "ffn_norm"},
+          {"gate_proj", "ffn_gate"},
+          {"up_proj", "ffn_up"},
+          {"down_proj", "ffn_down"}});
+  for (const LayerSpec& layer : spec.layers)
+    key_value_heads.push_back(static_cast<int32_t>(layer.attention.heads.key_value));
 }
 
-// Lathe rotates rows j and j + half of a head together. llama.cpp's LLaMA rotates rows 2j and 2j + 1.
-void interleave_halves(std::span<float> values, int64_t head_rows, int64_t cols) {
-  std::vector<float> head(head_rows * cols);
-  for (auto to = values.begin(); to != values.end();) {
-    std::copy_n(to, head.size(), head.begin());
-    for (int64_t row = 0; row < head_rows; ++row)
-      to = std::copy_n(&head[(row / 2 + row % 2 * head_rows / 2) * cols], cols, to);
+std::string GgufNetwork::key(std::string_view name) const { return fmt::format("{}.{}", architecture, name); }
+
+void GgufNetwork::add_vector(const std::string& name, std::vector<float> values) const {
+  const int64_t size = std::ssize(values);
+  file.add_tensor({name, DType::f32, {size}, [values = std::move(values)] { return values.data(); }});
+}
+
+void GgufNetwork::add_zeros_to_each_block(std::string_view name, int64_t width) const {
+  for (size_t i = 0; i < spec.layers.size(); ++i)
+    add_vector(fmt::format("blk.{}.{}", i, name), std::vector<float>(width));
+}
+
+void GgufNetwork::rename(std::initializer_list<std::pair<const char*, const char*>> endings_and_names) {
+  for (const auto& [ending, name] : endings_and_names) rules[ending].names = {name};
+}
+
+void GgufNetwork::add_one_to_norms() {
+  for (auto& [ending, rule] : rules) {
+    if (!ending.ends_with("norm")) continue;
+    rule.edits.emplace_back([](std::span<float> values) {
+      for (float& value : values) value += 1;
+    });
   }
 }
 
-// A program file holds a graph and no description, so the description comes from its config.
-Architecture described(const Model& model, const Config& config) {
-  if (model.architecture.family) return model.architecture;
-  Architecture rebuilt = read_architecture(config);
-  if (serialize_graph(rebuilt) != serialize_graph(model.architecture))
-    refuse_for_gguf(config, "model_type", "expects other layers in such a model");
-  return rebuilt;
+void GgufNetwork::interleave_rotary_rows() {
+  const Heads all = heads();
+  for (const auto& [ending, rows] :
+       {std::pair{"q_proj", all.query_width()}, std::pair{"k_proj", all.key_value_width()}}) {
+    edit(ending, [all, rows = rows](std::span<float> values) {
+      swap_axes(values, 2, all.width / 2, std::ssize(values) / rows);
+    });
+  }
 }
 
-// GGUF's keys give one shape for all layers.
-bool have_one_shape(const LayerSpec& a, const LayerSpec& b) {
-  return a.attention.heads == b.attention.heads && a.mlp.width == b.mlp.width &&
-         a.norm.epsilon == b.norm.epsilon;
+int64_t GgufNetwork::period_of(const std::function<bool(const LayerSpec&)>& marked) const {
+  const int64_t period = std::ranges::find_if(spec.layers, marked) - spec.layers.begin() + 1;
+  for (int64_t i = 0; i < std::ssize(spec.layers); ++i) {
+    if (marked(spec.layers[i]) != ((i + 1) % period == 0))
+      refuse("layer_types", "needs full attention in exactly every n-th layer of this family");
+  }
+  return period;
 }
 
-class NetworkWriter {
- public:
-  NetworkWriter(GgufFile& file, const Model& model)
-      : file_(file), model_(model), graph_(model.graph()), config_(*model.config, model.name) {
-    const Architecture architecture = described(model, config_);
-    family_ = architecture.family->gguf;
-    if (family_.architecture.empty()) refuse_family_for_gguf(config_);
-    if (architecture.is_wrapped) refuse_family_for_gguf(config_);
-    spec_ = *architecture.description;
-    heads_ = spec_.layers.front().attention.heads;
-  }
+void GgufNetwork::add_periodic_windows() {
+  has_windows = true;
+  const int64_t period = period_of([](const LayerSpec& layer) { return layer.attention.window == 0; });
+  if (period == 1) return;
+  add_count("attention.sliding_window", spec.layers.front().attention.window);
+  add_count("attention.sliding_window_pattern", period);
+}
 
-  void add_shape() {
-    if (family_.check) family_.check(config_, spec_);
-    const LayerSpec& layer = spec_.layers.front();
-    for (const LayerSpec& other : spec_.layers) {
-      if (!have_one_shape(layer, other))
-        refuse_for_gguf(config_, "model_type", "needs all layers to have one shape");
-    }
-    file_.add_text("general.architecture", std::string(family_.architecture));
-    file_.add_count(key("vocab_size"), spec_.vocabulary);
-    file_.add_count(key("context_length"), context_length());
-    file_.add_count(key("embedding_length"), spec_.width);
-    file_.add_count(key("feed_forward_length"), layer.mlp.width);
-    file_.add_count(key("block_count"), std::ssize(spec_.layers));
-    file_.add_count(key("attention.head_count"), heads_.query);
-    file_.add_count(key("attention.head_count_kv"), heads_.key_value);
-    file_.add_count(key("attention.key_length"), heads_.width);
-    file_.add_count(key("attention.value_length"), heads_.width);
-    file_.add_real(key(layer.norm.kind == NormKind::layer ? "attention.layer_norm_epsilon"
-                                                          : "attention.layer_norm_rms_epsilon"),
-                   layer.norm.epsilon);
-    if (spec_.rope) add_rope(*spec_.rope);
-  }
+void GgufNetwork::refuse(const std::string& setting, std::string_view behaviour) const {
+  config.refuse(setting, fmt::format("llama.cpp {}. Use --format hf.", behaviour));
+}
 
-  void add_tensors(std::optional<DType> dtype, ParameterReader read, Backend& host) {
-    const auto last = std::make_shared<LastParameter>(std::move(read));
-    const auto buffer = std::make_shared<std::vector<float>>();  // of the rounded tensor
-    for (int32_t index = 0; index < std::ssize(graph_.parameters); ++index) {
-      const Parameter& parameter = graph_.parameters[index];
-      const bool is_vector = parameter.role == Parameter::Role::vector;
-      for (const Piece& piece : parameter.pieces) {
-        const std::string name = gguf_name(piece.name, family_, model_);
-        const DType type = is_vector || parameter.role == Parameter::Role::position_embedding
-                               ? DType::f32
-                               : parameter.quantized.value_or(dtype.value_or(parameter.stored));
-        const bool rotated = name.find(".attn_q.") != name.npos || name.find(".attn_k.") != name.npos;
-        const int64_t head_rows = family_.interleaves_rope && rotated ? heads_.width : 0;
-        const auto values = [=, &parameter, &piece, &host]() -> const void* {
-          // A piece is whole rows of a matrix, or a range of a vector.
-          const std::span<float> own(&last->values(index)[piece.row * parameter.cols + piece.col],
-                                     piece.rows * piece.cols);
-          if (head_rows > 0) interleave_halves(own, head_rows, is_vector ? 1 : piece.cols);
-          if (type == DType::f32) return own.data();
-          buffer->resize(
-              std::max<size_t>(buffer->size(), ceil_div(plain_bytes(piece.rows, piece.cols, type), 4)));
-          host.run(DeriveOp{}, {Tensor::dense(own.data(), piece.rows, piece.cols),
-                                Tensor::dense(buffer->data(), piece.rows, piece.cols, type)});
-          return buffer->data();
-        };
-        file_.add_tensor(
-            {name, type, is_vector ? std::vector{piece.cols} : std::vector{piece.rows, piece.cols}, values});
+void GgufNetwork::require_silu() const {
+  if (spec.layers.front().mlp.activation.function != Activation::silu)
+    refuse("hidden_act", "runs this family with silu only");
+}
+
+void GgufNetwork::require_no_biases() const {
+  for (const LayerSpec& layer : spec.layers) {
+    if (layer.attention.qkv.bias) refuse("attention_bias", "runs this family without biases");
+    if (layer.mlp.up.bias) refuse("mlp_bias", "runs this family without biases");
+  }
+}
+
+void GgufNetwork::require_heads_to_fill_width() const {
+  if (heads().query_width() != spec.width)
+    refuse("head_dim", "needs this family's heads to fill the hidden size");
+}
+
+void swap_axes(std::span<float> values, int64_t first, int64_t second, int64_t run) {
+  // It follows the permutation's cycles, because a copy of a layer's experts could take gigabytes.
+  const int64_t runs = first * second;
+  const auto place_of = [&](int64_t index) { return index % second * first + index / second; };
+  for (float* group = values.data(); group != values.data() + values.size(); group += runs * run) {
+    std::vector<bool> placed(runs);
+    for (int64_t start = 0; start < runs; ++start) {
+      float* held = group + start * run;
+      for (int64_t to = place_of(start); to != start && !placed[to]; to = place_of(to)) {
+        std::swap_ranges(held, held + run, group + to * run);
+        placed[to] = true;
       }
+      placed[start] = true;
     }
   }
-
- private:
-  std::string key(const char* name) const { return fmt::format("{}.{}", family_.architecture, name); }
-
-  // llama.cpp has no sliding window for these families. None is needed in a context that fits in it.
-  int64_t context_length() const {
-    int64_t length = model_.architecture.context_length;
-    for (const LayerSpec& layer : spec_.layers) {
-      if (layer.attention.window > 0) length = std::min(length, layer.attention.window);
-    }
-    if (length < model_.architecture.context_length) {
-      warn(fmt::format(
-          "llama.cpp ignores sliding_window, so the file gives the context length as {0}. Past {0} "
-          "tokens its results would differ.",
-          length));
-    }
-    return length;
-  }
-
-  void add_rope(const RopeTableOp& op) {
-    const char* section = config_.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters";
-    const Config rope = config_.section(section);
-    const double theta = rope.number("rope_theta", config_.number("rope_theta", 10000));
-    const std::string type = rope.text("rope_type", rope.text("type", "default"));
-    file_.add_count(key("rope.dimension_count"), heads_.width);
-    file_.add_real(key("rope.freq_base"), theta);
-    if (type == "default") return;
-
-    // llama.cpp's YaRN has the usual settings only, and an attention factor of its own.
-    const bool usual_yarn = type == "yarn" && rope.has("factor") && rope.number("factor") >= 1 &&
-                            rope.flag("truncate", true) && rope.number("beta_fast", 32) == 32 &&
-                            rope.number("beta_slow", 1) == 1;
-    double attention_factor = op.scale;
-    if (type == "linear" || usual_yarn) {
-      file_.add_text(key("rope.scaling.type"), type);
-      file_.add_real(key("rope.scaling.factor"), rope.number("factor"));
-    } else {
-      if (!family_.reads_rope_freqs)
-        refuse_for_gguf(config_, section, "scales this family's positions only by linear and usual yarn");
-      add_rope_divisors(op, theta);
-    }
-    if (usual_yarn) {
-      const char* length = "original_max_position_embeddings";
-      file_.add_count(key("rope.scaling.original_context_length"),
-                      config_.count(length, rope.count(length, model_.architecture.context_length)));
-      attention_factor /= 1 + 0.1 * std::log(rope.number("factor"));
-    }
-    if (std::abs(attention_factor - 1) > 1e-6)
-      file_.add_real(key("rope.scaling.attn_factor"), attention_factor);
-  }
-
-  // By how much each frequency is slowed, which expresses any scaling.
-  void add_rope_divisors(const RopeTableOp& op, double theta) {
-    std::vector<float> divisors;
-    for (const double frequency : op.frequencies) {
-      const double share = static_cast<double>(divisors.size()) / static_cast<double>(op.frequencies.size());
-      divisors.push_back(static_cast<float>(std::pow(theta, -share) / frequency));
-    }
-    file_.add_tensor(
-        {"rope_freqs.weight", DType::f32, {std::ssize(divisors)}, [divisors] { return divisors.data(); }});
-  }
-
-  GgufFile& file_;
-  const Model& model_;
-  const Graph& graph_;
-  const Config config_;
-  GgufFamily family_;
-  DecoderSpec spec_;
-  Heads heads_;
-};
-
-}  // namespace
-
-void add_network(GgufFile& file, const Model& model, std::optional<DType> dtype, ParameterReader read,
-                 Backend& host) {
-  NetworkWriter writer(file, model);
-  writer.add_shape();
-  writer.add_tensors(dtype, std::move(read), host);
 }
 
 }  // namespace lathe

@@ -58,24 +58,8 @@ Architecture build_gpt2(const Config& config) {
   return architecture;
 }
 
-constexpr GgufName kGpt2GgufNames[] = {
-    {"wte", "token_embd"}, {"wpe", "position_embd"},  {"ln_f", "output_norm"},        {"lm_head", "output"},
-    {"ln_1", "attn_norm"}, {"c_attn", "attn_qkv"},    {"attn.c_proj", "attn_output"}, {"ln_2", "ffn_norm"},
-    {"c_fc", "ffn_up"},    {"mlp.c_proj", "ffn_down"}};
-
-void check_gpt2_for_gguf(const Config& config, const DecoderSpec& spec) {
-  for (const LayerSpec& layer : spec.layers) {
-    if (layer.mlp.activation.function != Activation::gelu_tanh)
-      refuse_for_gguf(config, "activation_function", "runs GPT-2 with gelu_new only");
-  }
-  if (!config.flag("scale_attn_weights", true))
-    refuse_for_gguf(config, "scale_attn_weights", "always scales attention");
-  if (config.flag("scale_attn_by_inverse_layer_idx", false))
-    refuse_for_gguf(config, "scale_attn_by_inverse_layer_idx", "scales attention alike in every layer");
-}
-
 }  // namespace
 
-extern const Family kGpt2{"gpt2", build_gpt2, {"gpt2", kGpt2GgufNames, check_gpt2_for_gguf}};
+extern const Family kGpt2{"gpt2", build_gpt2};
 
 }  // namespace lathe

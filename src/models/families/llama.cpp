@@ -130,13 +130,6 @@ Architecture build_llama_like(DecoderSpec spec, const Block& block) {
   return architecture;
 }
 
-void check_silu_for_gguf(const Config& config, const DecoderSpec& spec) {
-  for (const LayerSpec& layer : spec.layers) {
-    if (layer.mlp.activation.function != Activation::silu)
-      refuse_for_gguf(config, "hidden_act", "runs this family with silu only");
-  }
-}
-
-extern const Family kLlama{"llama", build_llama, kLlamaGguf};
+extern const Family kLlama{"llama", build_llama};
 
 }  // namespace lathe

@@ -42,27 +42,4 @@ Block llama_block_with(AttentionNames attention_names, MlpNames mlp_names, std::
 // With LLaMA's tensor names outside the blocks.
 Architecture build_llama_like(DecoderSpec spec, const Block& block = llama_block);
 
-inline constexpr GgufName kLlamaGgufNames[] = {{"embed_tokens", "token_embd"},
-                                               {"model.norm", "output_norm"},
-                                               {"lm_head", "output"},
-                                               {"input_layernorm", "attn_norm"},
-                                               {"q_proj", "attn_q"},
-                                               {"k_proj", "attn_k"},
-                                               {"v_proj", "attn_v"},
-                                               {"q_norm", "attn_q_norm"},
-                                               {"k_norm", "attn_k_norm"},
-                                               {"o_proj", "attn_output"},
-                                               {"post_attention_layernorm", "ffn_norm"},
-                                               {"gate_proj", "ffn_gate"},
-                                               {"up_proj", "ffn_up"},
-                                               {"down_proj", "ffn_down"}};
-
-void check_silu_for_gguf(const Config& config, const DecoderSpec& spec);
-
-inline constexpr GgufFamily kLlamaGguf{.architecture = "llama",
-                                       .names = kLlamaGgufNames,
-                                       .check = check_silu_for_gguf,
-                                       .interleaves_rope = true,
-                                       .reads_rope_freqs = true};
-
 }  // namespace lathe

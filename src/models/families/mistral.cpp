@@ -14,6 +14,6 @@ Architecture build_mistral(const Config& config) {
 
 }  // namespace
 
-extern const Family kMistral{"mistral", build_mistral, kLlamaGguf};
+extern const Family kMistral{"mistral", build_mistral};
 
 }  // namespace lathe

@@ -14,16 +14,8 @@ Architecture build_qwen2(const Config& config) {
   return build_llama_like(std::move(spec));
 }
 
-void check_qwen2_for_gguf(const Config& config, const DecoderSpec& spec) {
-  check_silu_for_gguf(config, spec);
-  for (const LayerSpec& layer : spec.layers) {
-    if (layer.attention.heads.query_width() != spec.width)
-      refuse_for_gguf(config, "head_dim", "needs Qwen2's heads to fill the hidden size");
-  }
-}
-
 }  // namespace
 
-extern const Family kQwen2{"qwen2", build_qwen2, {"qwen2", kLlamaGgufNames, check_qwen2_for_gguf}};
+extern const Family kQwen2{"qwen2", build_qwen2};
 
 }  // namespace lathe

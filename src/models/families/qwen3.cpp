@@ -17,14 +17,8 @@ Architecture build_qwen3(const Config& config) {
   return build_llama_like(std::move(spec));
 }
 
-void check_qwen3_for_gguf(const Config& config, const DecoderSpec& spec) {
-  check_silu_for_gguf(config, spec);
-  if (config.flag("attention_bias", false))
-    refuse_for_gguf(config, "attention_bias", "runs Qwen3 without biases");
-}
-
 }  // namespace
 
-extern const Family kQwen3{"qwen3", build_qwen3, {"qwen3", kLlamaGgufNames, check_qwen3_for_gguf}};
+extern const Family kQwen3{"qwen3", build_qwen3};
 
 }  // namespace lathe

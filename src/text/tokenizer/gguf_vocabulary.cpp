@@ -108,9 +108,10 @@ class VocabularyReader {
 
   const char* find_pre_tokenizer(const Words& words, bool ignores_merges) const {
     const std::string llama3 = replace_all(kQwen2Words, R"(|\p{N}|)", R"(|\p{N}{1,3}|)");
-    const KnownPreTokenizer rules[] = {{"gpt-2", {kGpt2Words}},  {"smollm", {R"(\p{N})", kGpt2Words}},
-                                       {"qwen2", {kQwen2Words}}, {"llama-bpe", {llama3}, true},
-                                       {"smaug-bpe", {llama3}},  {"tekken", {kTekkenWords}, true}};
+    const KnownPreTokenizer rules[] = {{"gpt-2", {kGpt2Words}},    {"smollm", {R"(\p{N})", kGpt2Words}},
+                                       {"qwen2", {kQwen2Words}},   {"llama-bpe", {llama3}, true},
+                                       {"smaug-bpe", {llama3}},    {"tekken", {kTekkenWords}, true},
+                                       {"qwen35", {kQwen35Words}}, {"gpt-4o", {kO200kWords}}};
     const char* nearest = nullptr;
     for (const KnownPreTokenizer& rule : rules) {
       if (rule.probe() != words) continue;
@@ -118,7 +119,9 @@ class VocabularyReader {
       nearest = rule.name;
     }
     if (!nearest)
-      refuse("has a normalizer or pre_tokenizer unlike those of GPT-2, SmolLM, Qwen2, Llama 3 and Tekken");
+      refuse(
+          "has a normalizer or pre_tokenizer unlike those of GPT-2, SmolLM, Qwen2, Qwen3.5, Llama 3, Tekken "
+          "and o200k");
     caution(ignores_merges ? "sets ignore_merges" : "does not set ignore_merges");
     return nearest;
   }
@@ -159,9 +162,16 @@ class VocabularyReader {
       added.insert(added.end(), more->begin(), more->end());
     for (const auto& entry : config_.named_tokens) added.push_back(entry.second);
     for (const AddedToken& token : added) {
-      if (const auto id = tokenizer_.find(token.content))
-        result_.tokens[*id] = {token.content,
-                               tokenizer_.is_special(*id) ? TokenKind::control : TokenKind::user_defined};
+      const auto id = tokenizer_.find(token.content);
+      if (!id) continue;
+      const bool special = tokenizer_.is_special(*id);
+      // Gemma lists its runs of spaces. llama.cpp would print their marks, unless they stay ordinary tokens.
+      const bool has_space_marks =
+          result_.pre_tokenizer.empty() && token.content.find(kSpaceMark) != std::string::npos;
+      if (!special && has_space_marks && parts_.vocabulary->find(token.content)) continue;
+      // Keeps the score, as merges may lead to the token too.
+      result_.tokens[*id].spelling = token.content;
+      result_.tokens[*id].kind = special ? TokenKind::control : TokenKind::user_defined;
     }
     const auto picky = std::find_if(added.begin(), added.end(), [](const AddedToken& token) {
       return token.lstrip || token.rstrip || token.single_word;
