@@ -30,7 +30,7 @@ TEST_P(Conformance, SoftCap) {
 }
 
 TEST_P(Conformance, SigmoidGate) {
-  for (const auto [gates, span] : {std::pair{131, 1}, {64, 1}, {1, 300}, {3, 7}}) {
+  for (const auto& [gates, span] : {std::pair{131, 1}, {64, 1}, {1, 300}, {3, 7}}) {
     for (const int64_t rows : {0, 9}) {
       const int64_t width = gates * span;
       const Operand *x = activation(rows, width), *gate = activation(rows, gates, gates == 64 ? 60 : 2);

@@ -37,7 +37,7 @@ Graph build(DecoderStyle style, int64_t width, std::optional<DType> quantized) {
         s, norm(s / "first_norm", x, norm_style),
         {{"q", heads.query_width()}, {"k", heads.key_value_width()}, {"v", heads.key_value_width()}},
         linear_style);
-    if (adapted) qkv = head_norm(s / "q_norm", s / "k_norm", qkv, heads, 1e-6f);
+    if (adapted) qkv = head_norm(s / "q_norm", s / "k_norm", qkv, heads, {1e-6f});
     if (!learned) qkv = rope(s, qkv, angles, heads);
     x = add(s, x,
             linear(s / "o", attention(s, qkv, {heads, 0.125f, adapted ? 40 : 0}, 0), width, linear_style));

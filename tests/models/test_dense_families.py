@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 import torch
-from gradients import UNEVEN, finetune
+from gradients import UNEVEN, finetune, loss_of
 from peft import LoraConfig, PeftModel, get_peft_model
-from program import lathe, refusal, rows_of, write_rows
+from program import lathe, metrics_of, refusal, rows_of, write_rows
 from safetensors.torch import load_file, save_file
 from scoring import assert_close, assert_scores_like, random_rows, reference_log_probs
 from tiny_families import all_families
@@ -183,3 +183,38 @@ def test_a_program_of_version_2_is_its_config_and_tensors(saved, tmp_path):
     tensors = load_file(saved("olmo3") / "model.safetensors")
     save_file(tensors, tmp_path / "model.lathe", {"lathe_program": json.dumps(program)})
     assert_scores_like(FAMILIES["olmo3"].load(saved("olmo3")), ROWS, model=tmp_path / "model.lathe")
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "gemma4-e", "gpt_neox", "phi3-longrope", "olmo3"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp8"])
+def test_lower_precisions_give_nearly_the_loss_and_the_gradient_norm(saved, tmp_path, name, dtype):
+    exact, rounded = (
+        metrics_of(finetune(tmp_path / each, UNEVEN, model=saved(name), method="full", dtype=each))[0]
+        for each in ("f32", dtype)
+    )
+    # bf16 keeps 8 bits of each operand, and FP8 keeps 4 forward and 3 backward.
+    assert rounded["loss"] == pytest.approx(exact["loss"], rel=2**-8 if dtype == "bf16" else 2**-4)
+    assert rounded["grad_norm"] == pytest.approx(exact["grad_norm"], rel=2**-5 if dtype == "bf16" else 2**-3)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4-e", "gpt_neox"])
+def test_calibrated_weights_stay_near_the_model(saved, tmp_path, name):
+    (tmp_path / "text.txt").write_text("".join(row["completion"] for row in UNEVEN) * 8)
+    lathe(
+        "export", model=saved(name), quantize="int8", calibration=tmp_path / "text.txt", out=tmp_path / "out"
+    )
+    before, after = (
+        reference_log_probs(FAMILIES[name].load(f), ROWS) for f in (saved(name), tmp_path / "out")
+    )
+    assert 0 < (after - before).abs().mean() < 0.1
+
+
+@pytest.mark.parametrize("name", ["gemma3", "granite", "ministral3"])
+def test_llama_adapter_starts_as_the_model_and_learns(saved, tmp_path, name):
+    finetune(tmp_path, UNEVEN, model=saved(name), method="adapter-v2", steps=3, lr=3e-3, warmup=0)
+    losses = [row["loss"] for row in metrics_of(tmp_path)]
+    assert losses[0] == pytest.approx(loss_of(FAMILIES[name].load(saved(name)), UNEVEN).item(), abs=1e-4)
+    assert losses[-1] < losses[0]
+    assert lathe(
+        "generate", model=saved(name), adapter=tmp_path, prompt="a", max_new_tokens=3, json=True
+    ).stdout

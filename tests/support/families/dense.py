@@ -1,5 +1,6 @@
 """The families whose layers are all attention and a plain MLP."""
 
+from program import DEVICE
 from tiny_families import TEXT, Family
 from tiny_models import MIXED, POSITIONS, VOCABULARY
 from transformers import AutoConfig
@@ -59,6 +60,7 @@ E_SERIES = {
     "use_double_wide_mlp": True,
 }
 SHARED_PROJECTION = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True}
+WIDEST_HEADS = {"global_head_dim": 512 if DEVICE == "cpu" else 256}  # the most that CUDA takes
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 500.0,
@@ -89,8 +91,14 @@ FAMILIES = {
     "gemma4": Family(
         wrapped(
             "gemma4",
-            text("gemma4_text", **GEMMA4, **SHARED_PROJECTION, hidden_size_per_layer_input=0),
-            vision_config=VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+            text("gemma4_text", **GEMMA4 | WIDEST_HEADS, **SHARED_PROJECTION, hidden_size_per_layer_input=0),
+            vision_config=VISION
+            | {
+                "num_key_value_heads": 2,
+                "head_dim": 8,
+                "position_embedding_size": 4,
+                "use_clipped_linears": True,
+            },
         ),
         targets=TEXT_PROJECTIONS,
         adjust=scale_layers,
