@@ -1,14 +1,12 @@
 #include "adapters/adapter.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <set>
 #include <utility>
 
 #include "adapters/lora.h"
+#include "adapters/lora_targets.h"
 #include "adapters/prompt_adapters.h"
 #include "adapters/trained_tables.h"
 #include "chat/prompt_style.h"
@@ -28,16 +26,9 @@ namespace {
 constexpr const char* kBaseKey = "lathe_base_fingerprint_v1";
 constexpr const char* kQuantizationKey = "lathe_base_quantization_v1";
 
-std::vector<std::string> module_kinds(const Graph& graph) {
-  std::set<std::string> kinds;
-  for (const std::string& module : adaptable_modules(graph))
-    kinds.insert(module.substr(module.rfind('.') + 1));
-  return {kinds.begin(), kinds.end()};
-}
-
 std::vector<std::string> targets_of(const Graph& graph, const LoraOptions& options) {
   const bool all = options.targets.empty() || options.targets == std::vector<std::string>{"all-linear"};
-  return all ? module_kinds(graph) : options.targets;
+  return all ? default_targets(graph) : options.targets;
 }
 
 // A model of one or two layers has a prompt in its last.
@@ -56,16 +47,19 @@ std::string quantization_of(const Graph& graph) {
 
 Json lora_settings(const Graph& graph, const LoraOptions& options) {
   const bool transposed =
-      std::any_of(graph.parameters.begin(), graph.parameters.end(),
-                  [](const Parameter& p) { return !p.trained && p.pieces.front().transposed; });
-  return {{"r", options.rank},
-          {"lora_alpha", options.alpha == std::floor(options.alpha) ? Json(std::llround(options.alpha))
-                                                                    : Json(options.alpha)},
-          {"lora_dropout", options.dropout},
-          {"target_modules", targets_of(graph, options)},
-          {"bias", "none"},
-          {"fan_in_fan_out", transposed},
-          {"inference_mode", true}};
+      std::any_of(graph.parameters.begin(), graph.parameters.end(), [](const Parameter& p) {
+        return !p.trained && p.role == Parameter::Role::linear && p.pieces.front().transposed;
+      });
+  Json settings{{"r", options.rank},
+                {"lora_alpha", options.alpha == std::floor(options.alpha) ? Json(std::llround(options.alpha))
+                                                                          : Json(options.alpha)},
+                {"lora_dropout", options.dropout},
+                {"target_modules", targets_of(graph, options)},
+                {"bias", "none"},
+                {"fan_in_fan_out", transposed},
+                {"inference_mode", true}};
+  describe_expert_targets(graph, settings);
+  return settings;
 }
 
 Json prompt_settings(const Graph& graph) {
@@ -120,15 +114,8 @@ void rename_for_graph(AdapterFiles& adapter, const Architecture& architecture) {
 }  // namespace
 
 void add_adapter(Model& model, const LoraOptions& options) {
-  const std::vector<std::string> targets = targets_of(model.graph(), options),
-                                 modules = adaptable_modules(model.graph());
-  for (const std::string& target : targets) {
-    if (std::none_of(modules.begin(), modules.end(),
-                     [&](const std::string& module) { return is_named_by(module, {target}); })) {
-      fail_input("--lora-targets {}: no linear layer in this model's blocks has that name. It has {}.",
-                 target, fmt::join(module_kinds(model.graph()), ", "));
-    }
-  }
+  const std::vector<std::string> targets =
+      targeted_modules(model.graph(), targets_of(model.graph(), options));
   const auto scale = static_cast<float>(options.alpha / static_cast<double>(options.rank));
   add_lora(model.graph(), {options.rank, static_cast<float>(options.dropout), [&](const std::string& module) {
                              return is_named_by(module, targets) ? std::optional(scale) : std::nullopt;
@@ -144,15 +131,7 @@ void add_prompts(Model& model, bool version_2) {
 }
 
 bool adapts_same_modules(const Graph& graph, const std::vector<std::string>& targets) {
-  const std::vector<std::string> names = targets_of(graph, {.targets = targets}),
-                                 modules = adaptable_modules(graph);
-  std::set<std::string> pieces;
-  for (const Parameter& parameter : graph.parameters) {
-    for (const Piece& piece : parameter.pieces) pieces.insert(piece.name);
-  }
-  return std::all_of(modules.begin(), modules.end(), [&](const std::string& module) {
-    return is_named_by(module, names) == pieces.contains(kPeftPrefix + module + ".lora_A.weight");
-  });
+  return targeted_modules(graph, targets_of(graph, {.targets = targets})) == adapted_modules(graph);
 }
 
 void save_adapter(const Model& model, const LoraOptions& options, const ParameterStore& store,
@@ -181,7 +160,8 @@ void save_adapter(const Model& model, const LoraOptions& options, const Paramete
   if (lora && !extras.config && model.architecture.optional_prefix == "model.language_model.")
     config["exclude_modules"] = R"((?!model\.language_model\.).*)";
   if (lora) {
-    config["lora_dropout"] = options.dropout;
+    // PEFT refuses to load dropout beside bare parameters.
+    config["lora_dropout"] = Config(config, "").is_set("target_parameters") ? 0 : options.dropout;
     add_table_settings(extras, config);
   }
   write_json(folder / kAdapterConfigFile, config);

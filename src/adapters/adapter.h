@@ -14,7 +14,7 @@ struct LoraOptions {
   int64_t rank = 8;
   double alpha = 16;
   double dropout = 0;
-  std::vector<std::string> targets;  // endings of module names; empty for every linear layer in the blocks
+  std::vector<std::string> targets;  // endings of module names; empty for all in the blocks but routers
 };
 
 // Each gives the model a fresh adapter to train: LoRA, or LLaMA-Adapter as lit-llama sizes it.

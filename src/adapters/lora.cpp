@@ -6,6 +6,7 @@
 #include <cmath>
 #include <utility>
 
+#include "adapters/lora_targets.h"
 #include "core/error.h"
 #include "graph/passes/adapt.h"
 #include "ops/nn/linear.h"
@@ -49,12 +50,17 @@ std::vector<int32_t> replace_saved_modules(Model& model, AdapterFiles& adapter, 
   return changed;
 }
 
+bool is_adaptable(Parameter::Role role) {
+  return role == Parameter::Role::linear || role == Parameter::Role::experts ||
+         role == Parameter::Role::router;
+}
+
 Updates take_updates(const Model& model, AdapterFiles& adapter, const LoraConfig& lora) {
   Updates updates;
   for (const Parameter& parameter : model.graph().parameters) {
     for (const Piece& piece : parameter.pieces) {
-      const std::string module = module_of(piece);
-      if (parameter.role != Parameter::Role::linear || !lora.is_target(module)) continue;
+      const std::string module = lora_module_of(piece);
+      if (!is_adaptable(parameter.role) || !lora.is_target(module)) continue;
       LoraUpdate& update =
           updates[piece.name] = {.scale = lora.scale_of(module), .transposed = piece.transposed};
       if (lora.is_dora) update.magnitude = take_magnitude(adapter, module, piece.rows, model);
@@ -163,7 +169,7 @@ void refuse_to_train(const AdapterFiles& adapter, const std::string& key, const 
 }
 
 void attach_lora(Model& model, AdapterFiles& adapter, AdapterUse use, AdapterExtras& extras) {
-  const LoraConfig lora = read_lora_config(adapter);
+  const LoraConfig lora = with_target_parameters(read_lora_config(adapter), adapter, model.graph());
   const bool trains = use == AdapterUse::train;
   if (trains && lora.is_dora) refuse_to_train(adapter, "use_dora", "DoRA");
   const std::vector<int32_t> saved = replace_saved_modules(model, adapter, lora, use);
@@ -174,10 +180,12 @@ void attach_lora(Model& model, AdapterFiles& adapter, AdapterUse use, AdapterExt
   const auto scale_of = [&](const std::string& module) {
     return lora.is_target(module) ? std::optional(lora.scale_of(module)) : std::nullopt;
   };
-  add_lora(model.graph(), {.scale_of = scale_of, .trained = trains, .rank_of = lora.rank_of});
+  const LoraPlan plan{.scale_of = scale_of, .trained = trains, .rank_of = lora.rank_of};
+  add_lora(model.graph(), plan);
   match_adapter_tensors(model, plain.parameters.size(), adapter);
   for (auto& [name, update] : updates) {
-    const std::string stem = kPeftPrefix + module_of({name});
+    // A stack of experts is named without ".weight".
+    const std::string stem = lora_stem(plan, name.ends_with(".weight") ? module_of({name}) : name);
     update.a = adapter.weights.tensors.at(stem + ".lora_A.weight");
     update.b = adapter.weights.tensors.at(stem + ".lora_B.weight");
   }

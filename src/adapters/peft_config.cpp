@@ -106,14 +106,15 @@ std::function<std::optional<std::string>(const std::string&)> read_exceptions(co
 
 void check_lora(const AdapterFiles& adapter) {
   const Config config = adapter.config();
-  refuse_other_keys(adapter,
-                    {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "target_modules",
-                     "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "init_lora_weights",
-                     "use_dora", "modules_to_save", "trainable_token_indices", "ensure_weight_tying",
-                     // These matter only to training, or beside a setting that is refused.
-                     "lora_dropout", "fan_in_fan_out", "merge_weights", "runtime_config", "megatron_core",
-                     "qalora_group_size", "eva_config", "loftq_config", "corda_config", "astra_config",
-                     "lora_ga_config", "velora_config", "megatron_config"});
+  refuse_other_keys(
+      adapter,
+      {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "target_modules", "exclude_modules",
+       "layers_to_transform", "layers_pattern", "bias", "init_lora_weights", "use_dora", "modules_to_save",
+       "trainable_token_indices", "ensure_weight_tying", "target_parameters",
+       // These matter only to training, or beside a setting that is refused.
+       "lora_dropout", "fan_in_fan_out", "merge_weights", "runtime_config", "megatron_core",
+       "qalora_group_size", "eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config",
+       "velora_config", "megatron_config"});
   if (config.text("bias", "none") != "none")
     config.refuse("bias", "Lathe loads adapters whose biases are frozen.");
   // The other ways to initialise change the base weights, which this adapter would then not fit.

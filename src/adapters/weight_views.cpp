@@ -34,6 +34,19 @@ std::vector<float> rows_of(const StoredTensor& matrix, bool transposed, int64_t 
   return rows;
 }
 
+// to += scale * left * right, where `left` has `rank` columns.
+void add_product(float scale, const std::vector<float>& left, const std::vector<float>& right, int64_t rank,
+                 float* to) {
+  const int64_t width = std::ssize(right) / rank;
+  for (int64_t row = 0; row < std::ssize(left) / rank; ++row, to += width) {
+    for (int64_t r = 0; r < rank; ++r) {
+      const float factor = scale * left[row * rank + r];
+      const float* from = &right[r * width];
+      for (int64_t col = 0; col < width; ++col) to[col] += factor * from[col];
+    }
+  }
+}
+
 // weight + scale * left * right, which are B and A, or the transposes of A and B.
 StoredTensor with_update(const StoredTensor& weight, const LoraUpdate& u) {
   return computed(weight, weight.shape, DType::f32, [=](int64_t first, int64_t count, float* to) {
@@ -41,12 +54,26 @@ StoredTensor with_update(const StoredTensor& weight, const LoraUpdate& u) {
     const std::vector<float> left = rows_of(u.transposed ? u.a : u.b, u.transposed, first, count),
                              right = rows_of(u.transposed ? u.b : u.a, u.transposed, 0, rank);
     weight.read(first * width, count * width, to, DType::f32);
-    for (int64_t row = 0; row < count; ++row, to += width) {
-      for (int64_t r = 0; r < rank; ++r) {
-        const float factor = u.scale * left[row * rank + r];
-        const float* from = &right[r * width];
-        for (int64_t col = 0; col < width; ++col) to[col] += factor * from[col];
-      }
+    add_product(u.scale, left, right, rank, to);
+  });
+}
+
+// The same for each of a stack of experts. Expert e has `rank` rows of A, and columns e, e + experts ... of
+// B.
+StoredTensor with_expert_updates(const StoredTensor& stack, const LoraUpdate& u) {
+  const int64_t experts = stack.shape[0], rank = u.a.shape[0] / experts, in = u.a.shape[1],
+                out = u.b.shape[0];
+  return computed(stack, stack.shape, DType::f32, [=](int64_t first, int64_t count, float* to) {
+    stack.read(first * out * in, count * out * in, to, DType::f32);
+    for (int64_t e = first; e < first + count; ++e, to += out * in) {
+      const std::vector<float> a =
+          rows_of(row_range(u.a, e * rank, rank), u.transposed, 0, u.transposed ? in : rank);
+      std::vector<float> b(out * rank);
+      each_row(u.b, 0, out, [&](int64_t i, auto row) {
+        for (int64_t r = 0; r < rank; ++r)
+          b[u.transposed ? r * out + i : i * rank + r] = row[r * experts + e];
+      });
+      add_product(u.scale, u.transposed ? a : b, u.transposed ? b : a, rank, to);
     }
   });
 }
@@ -112,6 +139,7 @@ StoredTensor dora_gains(const StoredTensor& weight, const LoraUpdate& update) {
 }
 
 StoredTensor merged(const StoredTensor& weight, const LoraUpdate& update) {
+  if (weight.shape.size() == 3) return with_expert_updates(weight, update);
   StoredTensor sum = with_update(weight, update);
   if (!update.magnitude) return sum;
   const bool by_column = update.transposed;

@@ -32,7 +32,7 @@ struct LoraUpdate {
 // For each output, DoRA's magnitude divided by the norm of the updated weight.
 StoredTensor dora_gains(const StoredTensor& weight, const LoraUpdate& update);
 
-// weight + scale * B A, times DoRA's gains, in f32.
+// weight + scale * B A, times DoRA's gains, in f32. `weight` may be a stack of experts.
 StoredTensor merged(const StoredTensor& weight, const LoraUpdate& update);
 
 // The first `rows` rows of a table. Those that it lacks are its mean row, as in transformers.

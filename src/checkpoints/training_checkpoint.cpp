@@ -49,11 +49,13 @@ class ShardedWeights {
     for (int64_t shard = 0; shard < std::ssize(files_) && saved.count_in(shard) > 0; ++shard)
       shards->push_back(files_[shard].tensors.at(saved.tensor_name(0)));
     const int64_t width = piece.rows * piece.cols / shape.front();
-    const int64_t line = piece.transposed ? piece.rows : piece.cols;
+    // Each of a stack of experts is transposed by itself.
+    const int64_t line = piece.transposed ? piece.rows / std::max<int64_t>(piece.experts, 1) : piece.cols,
+                  matrix = line * piece.cols;
     const auto make_rows = [=](int64_t first, int64_t count, char* to) {
       for (int64_t i = first * width, end = (first + count) * width; i < end;) {
-        const int64_t row = piece.transposed ? i % line : i / line,
-                      col = piece.transposed ? i / line : i % line;
+        const int64_t row = piece.transposed ? i / matrix * line + i % line : i / line,
+                      col = piece.transposed ? i % matrix / line : i % line;
         const int64_t from = (piece.row + row) * saved.cols + piece.col + col,
                       offset = from % saved.shard_size;
         const int64_t run = piece.transposed ? 1 : std::min({end - i, line - col, saved.shard_size - offset});

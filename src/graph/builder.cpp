@@ -123,14 +123,14 @@ Value rope(const Scope& s, Value qkv, Value table, const Heads& heads) {
   return y;
 }
 
-Value attention(const Scope& s, Value qkv, AttentionOp op, float dropout) {
+Value attention(const Scope& s, Value qkv, AttentionOp op, float dropout, Value sinks) {
   Graph& g = s.graph;
   expect_width(s, qkv, op.heads.total_width());
   op.dropout = g.new_dropout(dropout);
   const Value y = g.temporary(op.heads.query_width());
   emit(s, op,
        {qkv, g.input(Input::offsets), op.dropout ? g.input(Input::row_keys) : Value{}, y,
-        g.temporary_f32(op.heads.query)});
+        g.temporary_f32(op.heads.query), sinks});
   return y;
 }
 

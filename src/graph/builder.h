@@ -87,7 +87,7 @@ Value head_norm(const Scope& query, const Scope& key, Value qkv, const Heads& he
 Value rope_table(const Scope& s, const RopeTableOp& op);
 // Rotates as many columns of each head as the table has.
 Value rope(const Scope& s, Value qkv, Value table, const Heads& heads);
-Value attention(const Scope& s, Value qkv, AttentionOp op, float dropout);
+Value attention(const Scope& s, Value qkv, AttentionOp op, float dropout, Value sinks = {});
 
 struct LstmStyle {
   int64_t hidden = 0;

@@ -11,6 +11,7 @@ Program compile(Graph model, const CompileOptions& options, const Backend& backe
   }
   fuse(program.graph);
   if (options.purpose == Purpose::train) {
+    add_balance_loss(program.graph);
     differentiate(program.graph);
     recompute(program.graph, options.recompute);
   }

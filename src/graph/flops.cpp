@@ -1,11 +1,20 @@
 #include "graph/flops.h"
 
+#include "ops/experts/expert_linear.h"
+
 namespace lathe {
 namespace {
 
 // A token takes one multiply-add for each element of such an operand.
 bool is_multiplied(OperandRole role) {
   return role != OperandRole::other && role != OperandRole::table && role != OperandRole::dropout_keys;
+}
+
+// The share of a node's weights that one token uses.
+double active_share(const Op& op) {
+  const auto* backward = op.get_if<ExpertLinearBackwardOp>();
+  const ExpertLinearOp* experts = backward ? &backward->forward : op.get_if<ExpertLinearOp>();
+  return experts ? static_cast<double>(experts->top) / static_cast<double>(experts->experts) : 1;
 }
 
 }  // namespace
@@ -21,8 +30,8 @@ Flops flops_of(const Graph& graph) {
       if (is_multiplied(role)) weights += info.fixed_rows * info.cols;
       runs_on_tokens |= info.rows != Rows::fixed;
     });
-    if (runs_on_tokens) flops.per_token += 2 * static_cast<double>(weights);
     flops.per_token += static_cast<double>(node.op.token_flops());
+    if (runs_on_tokens) flops.per_token += 2 * static_cast<double>(weights) * active_share(node.op);
     flops.per_squared_length += static_cast<double>(node.op.attention_flops());
   }
   return flops;

@@ -26,6 +26,7 @@ Rows rows_of(Input input) {
 int64_t ValueInfo::row_count(const RowCounts& counts) const {
   switch (rows) {
     case Rows::tokens: return counts.tokens;
+    case Rows::routed: return counts.tokens * fixed_rows;
     case Rows::sequence_bounds: return counts.sequences + 1;
     case Rows::sequences: return counts.sequences;
     case Rows::scored: return counts.scored;
@@ -43,6 +44,9 @@ Value Graph::add(const ValueInfo& info) {
 Value Graph::temporary(int64_t cols, Rows rows) { return add(ValueInfo{.rows = rows, .cols = cols}); }
 Value Graph::temporary_f32(int64_t cols, Rows rows) {
   return add(ValueInfo{.rows = rows, .cols = cols, .always_f32 = true});
+}
+Value Graph::routed_temporary(int64_t cols, int64_t top) {
+  return add(ValueInfo{.rows = Rows::routed, .cols = cols, .fixed_rows = top});
 }
 Value Graph::like(Value value) { return add(ValueInfo((*this)[value])); }
 

@@ -23,6 +23,7 @@ struct Value {
 enum class Rows : uint8_t {
   fixed,
   tokens,
+  routed,           // fixed_rows for each token: one for each of its experts
   sequence_bounds,  // sequences + 1
   scored,           // the tokens that need logits
   page_entries,
@@ -68,13 +69,16 @@ enum class CacheKind : uint8_t {
   state,   // one row
 };
 
+// The index of a loss_sum.
+enum class Loss : uint8_t { tokens, balance };
+
 struct ValueInfo {
   Storage storage = Storage::temporary;
   Rows rows = Rows::tokens;
   int64_t cols = 0;
   int64_t fixed_rows = 0;
   int32_t index = 0;        // which input, parameter or layer of the cache
-  bool always_f32 = false;  // else the precision pass chooses a temporary's type
+  bool always_f32 = false;  // or i32; else the precision pass chooses a temporary's type
   Form form;
   int64_t bytes = 0;  // of a temporary whose shape and type do not tell its size
   CacheKind cache_kind = CacheKind::full;
@@ -141,6 +145,7 @@ struct Graph {
   Value add(const ValueInfo& info);
   Value temporary(int64_t cols, Rows rows = Rows::tokens);
   Value temporary_f32(int64_t cols, Rows rows = Rows::tokens);
+  Value routed_temporary(int64_t cols, int64_t top);
   // A new temporary of the same shape.
   Value like(Value value);
   Value input(Input which);

@@ -16,6 +16,10 @@ struct Piece {
   bool transposed = false;  // the checkpoint holds it as [cols, rows]
   std::vector<int64_t>
       shape;  // in the checkpoint, if that has other dimensions for the same order of elements
+  // If set, it is this many matrices or biases, one after another, and the checkpoint's first axis counts
+  // them. `transposed` is then about each matrix.
+  int64_t experts = 0;
+  bool stored_apart = false;  // files have tensors for each expert instead; see models/expert_tensors.h
 };
 
 struct Initial {
@@ -34,6 +38,8 @@ struct Parameter {
     recurrent,  // a matrix of a recurrent layer
     vector,     // a norm's weight, a bias, a gate or a scale
     low_rank,   // an adapter's small matrix
+    experts,    // a stack of experts' weights, [experts * out, in]
+    router,     // the weight of the linear layer that chooses among them
   };
 
   Role role = Role::linear;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "graph/builder.h"
+#include "ops/experts/clamped_swiglu.h"
 #include "ops/nn/delta_rule.h"
 #include "ops/nn/scale.h"
 
@@ -27,6 +28,7 @@ struct AttentionSpec {
   std::optional<QueryScaleOp> query_scale = {};
   bool keys_are_values = false;  // there is no v_proj: the values start from the keys' projection
   int32_t kv_layer = -1;  // if set, it has no keys and values of its own, and reads those of that layer
+  bool sinks = false;     // each head has a learned score that takes a share of its softmax
 };
 
 struct DeltaNetSpec {
@@ -42,6 +44,17 @@ struct MlpSpec {
   LinearStyle up, down;
 };
 
+// A mixture of experts. Each token goes through `top` of them.
+struct ExpertsSpec {
+  int64_t count = 0, top = 0;
+  MlpSpec mlp;               // of each. The router has a bias if they do
+  bool renormalise = true;   // a token's gates sum to 1
+  float balance_weight = 0;  // of the balance loss in training
+  bool has_shared_expert = false;
+  std::optional<ClampedSwigluOp> clamped = {};  // in place of the MLP's activation
+  std::string router = "gate";                  // its module
+};
+
 struct LayerSpec {
   NormStyle norm;
   AttentionSpec attention;
@@ -50,6 +63,7 @@ struct LayerSpec {
   float residual_scale = 1;                    // of what each sublayer adds
   bool parallel_residual = false;              // the MLP reads the block's input, as the attention does
   std::optional<DeltaNetSpec> delta_net = {};  // in place of the attention
+  std::optional<ExpertsSpec> experts = {};     // in place of `mlp`, or beside it if that is a shared expert
 };
 
 struct DecoderSpec {

@@ -32,6 +32,9 @@ std::string family_names() {
 
 void refuse_quantized(const Config& config) {
   if (!config.is_set("quantization_config")) return;
+  if (config.text("model_type") == "gpt_oss" &&
+      config.section("quantization_config").text("quant_method") == "mxfp4")
+    return;
   config.refuse("quantization_config",
                 "Lathe cannot read weights quantized by other tools. Use the original model.");
 }

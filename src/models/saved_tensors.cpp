@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "models/expert_tensors.h"
 #include "models/model.h"
 
 namespace lathe {
@@ -10,6 +11,12 @@ namespace {
 // `values` is the whole parameter.
 void write_piece(const std::vector<float>& values, int64_t stride, const Piece& piece, DType dtype,
                  void* to) {
+  if (piece.transposed && piece.experts > 0) {
+    for (Piece one{{}, 0, piece.rows / piece.experts, 0, piece.cols, true}; one.row < piece.rows;
+         one.row += one.rows)
+      write_piece(values, stride, one, dtype, static_cast<char*>(to) + one.row * one.cols * size_of(dtype));
+    return;
+  }
   const int64_t lines = piece.transposed ? piece.cols : piece.rows, length = piece.rows * piece.cols / lines;
   const float* corner = &values[piece.row * stride + piece.col];
   std::vector<float> column(piece.transposed ? length : 0);
@@ -48,8 +55,9 @@ std::vector<TensorToWrite> tensors_to_write(std::span<const Parameter> parameter
     const Parameter& parameter = parameters[index];
     if (trained_only && !parameter.trained) continue;
     const DType type = dtype.value_or(parameter.stored);
-    for (const Piece& piece : parameter.pieces) {
-      tensors.push_back({piece.name, type, stored_shape(parameter, piece), [=, &parameter, &piece](void* to) {
+    const bool apart = parameter.pieces.front().stored_apart;
+    for (const Piece& piece : apart ? pieces_of_experts(parameter.pieces.front()) : parameter.pieces) {
+      tensors.push_back({piece.name, type, stored_shape(parameter, piece), [=, &parameter](void* to) {
                            write_piece(last->values(index), parameter.cols, piece, type, to);
                          }});
     }

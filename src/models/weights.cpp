@@ -44,6 +44,16 @@ void read_transposed(std::string_view stored, DType type, const Tensor& to, int6
   }
 }
 
+// Copies one expert of a stack, which is a row of `tensor`.
+void read_expert(const StoredTensor& tensor, bool transposed, int64_t expert, const Tensor& stack) {
+  const int64_t rows = stack.rows / tensor.row_count();
+  const Tensor to = stack.row_range(expert * rows, rows);
+  std::string buffer;
+  const std::string_view stored = tensor.rows(expert, 1, buffer);
+  transposed ? read_transposed(stored, *tensor.dtype, to, 0, rows)
+             : convert(to.data, to.dtype, stored.data(), *tensor.dtype, to.size());
+}
+
 void initialize(const Parameter& parameter, uint64_t seed, ThreadPool& threads, const Tensor& to) {
   constexpr int64_t kChunk = 4096;
   const uint64_t key = random_bits(seed, hash_text(parameter.name()));
@@ -63,6 +73,11 @@ void initialize(const Parameter& parameter, uint64_t seed, ThreadPool& threads, 
 
 std::vector<int64_t> stored_shape(const Parameter& parameter, const Piece& piece) {
   if (!piece.shape.empty()) return piece.shape;
+  if (piece.experts > 0) {
+    if (parameter.role == Parameter::Role::vector) return {piece.experts, piece.cols / piece.experts};
+    const int64_t rows = piece.rows / piece.experts;
+    return {piece.experts, piece.transposed ? piece.cols : rows, piece.transposed ? rows : piece.cols};
+  }
   if (parameter.role == Parameter::Role::vector) return {piece.cols};
   return piece.transposed ? std::vector{piece.cols, piece.rows} : std::vector{piece.rows, piece.cols};
 }
@@ -148,6 +163,12 @@ ParameterSource make_source(NamedTensors tensors, uint64_t seed, ThreadPool& thr
     for (const Piece& piece : parameter.pieces) {
       const StoredTensor& tensor = tensors->at(piece.name);
       const Tensor part = whole.row_range(piece.row, piece.rows).col_range(piece.col, piece.cols);
+      if (parameter.role == Parameter::Role::experts) {
+        threads.for_each(piece.experts,
+                         [&](int64_t e, int) { read_expert(tensor, piece.transposed, e, part); });
+        tensor.release();
+        continue;
+      }
       std::string buffer;
       const std::string_view transposed = tensor.rows(0, piece.transposed ? tensor.row_count() : 0, buffer);
       // A computed vector, such as DoRA's gains, may take a row of a matrix for each element.

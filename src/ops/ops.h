@@ -3,6 +3,9 @@
 #include <type_traits>
 
 #include "ops/casts.h"
+#include "ops/experts/clamped_swiglu.h"
+#include "ops/experts/expert_linear.h"
+#include "ops/experts/route.h"
 #include "ops/nn/activation.h"
 #include "ops/nn/add.h"
 #include "ops/nn/attention.h"
@@ -48,7 +51,8 @@ using AllOps =
            CastingOp<NormBackwardOp>, CastingOp<RopeOp>, CastingOp<ActivationOp>,
            CastingOp<ActivationBackwardOp>, Fp8LinearOp, Fp8LinearBackwardOp, SampleOp, SumOp, AdamWOp,
            DeriveOp, ShardOp, LstmOp, LstmBackwardOp, PrefixAttentionOp, PrefixAttentionBackwardOp, RescaleOp,
-           RescaleBackwardOp, AccumulateOp>;
+           RescaleBackwardOp, RouteOp, RouteBackwardOp, ExpertLoadOp, BalanceLossOp, ExpertLinearOp,
+           ExpertLinearBackwardOp, ClampedSwigluOp, ClampedSwigluBackwardOp, SinksBackwardOp, AccumulateOp>;
 
 template <class Kind, class Result, class Function>
 Result call_as(const Function& function, const Op& op) {

@@ -72,7 +72,7 @@ Executor::Executor(Program program, ParameterStore& store, Arena& arena, Trace* 
       counts_(program_.options.capacity) {
   const Graph& graph = program_.graph;
   store_.provide_for(program_);
-  loss_sum_ = backend_.allocate(sizeof(float));
+  loss_sum_ = backend_.allocate(2 * sizeof(float));  // by Loss
   std::vector<bool> bound(graph.values.size());
   for (const Node& node : graph.nodes) {
     node.each_operand([&](Value value, Access) {
@@ -104,7 +104,7 @@ Tensor Executor::bind(Value value, std::span<const Tensor> caches) {
     case Storage::parameter: return store_.tensor({info.index, info.form});
     case Storage::gradient: return store_.gradient(info.index);
     case Storage::cache: return caches[info.index];
-    case Storage::loss_sum: data = loss_sum_.get(); break;
+    case Storage::loss_sum: data = static_cast<float*>(loss_sum_.get()) + info.index; break;
     case Storage::temporary: break;
     case Storage::input: inputs_.push_back(value); break;
   }
@@ -230,10 +230,10 @@ std::vector<float> Executor::read_output() const {
   return values;
 }
 
-double Executor::take_loss_sum() {
-  float sum = 0;
-  backend_.download(&sum, loss_sum_.get(), sizeof sum);
-  backend_.zero(loss_sum_.get(), sizeof sum);
+double Executor::take_loss_sum(Loss loss) {
+  float sum = 0, *total = static_cast<float*>(loss_sum_.get()) + static_cast<int>(loss);
+  backend_.download(&sum, total, sizeof sum);
+  backend_.zero(total, sizeof sum);
   return sum;
 }
 

@@ -33,7 +33,7 @@ class Executor {
   // These wait for the device.
   std::vector<float> read_output() const;
   // The sum of all losses since the last call. It is kept outside the arena.
-  double take_loss_sum();
+  double take_loss_sum(Loss loss = Loss::tokens);
 
  private:
   Tensor bind(Value value, std::span<const Tensor> caches);

@@ -211,7 +211,7 @@ void add_method_fields(Fields& f, Method& method, LoraOptions& lora) {
       .for_trainer();
   // Resuming compares the layers that the names select, and not the names.
   f.add_words("--lora-targets", lora.targets,
-              "Layers to adapt, such as q_proj,v_proj (default: every linear layer in the blocks)")
+              "Layers to adapt, such as q_proj,v_proj (default: every linear layer and expert in the blocks)")
       .only_if(is_lora, not_lora)
       .for_trainer();
 }

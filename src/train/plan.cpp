@@ -3,8 +3,21 @@
 #include "core/error.h"
 #include "core/os/launcher.h"
 #include "core/progress.h"
+#include "ops/experts/expert_linear.h"
 
 namespace lathe {
+namespace {
+
+// Each expert gets only a share of the tokens, so a mixture needs more of them to run at full speed. It is at
+// most 4 times as many, since the activations grow with them.
+int64_t sparsity_of(const Graph& graph) {
+  for (const Node& node : graph.nodes) {
+    if (const auto* op = node.op.get_if<ExpertLinearOp>()) return std::min<int64_t>(op->experts / op->top, 4);
+  }
+  return 1;
+}
+
+}  // namespace
 
 std::string TrainPlan::summary() const {
   const CompileOptions& options = program.options;
@@ -54,9 +67,9 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
   // A recurrence multiplies one row of each sequence at a time, so it needs many of them to run at full
   // speed.
   const bool recurs = graph.is_recurrent();
-  const int64_t wanted = options.max_tokens > 0
-                             ? options.max_tokens
-                             : std::max(backend.full_speed_tokens(), (recurs ? 64 : 1) * longest);
+  const int64_t wanted = options.max_tokens > 0 ? options.max_tokens
+                                                : std::max(sparsity_of(graph) * backend.full_speed_tokens(),
+                                                           (recurs ? 64 : 1) * longest);
   const int64_t most = std::min(wanted, ceil_div(options.batch, size) * longest);
   const int64_t least = options.max_tokens > 0 ? most : longest;
 

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "data/examples/packing.h"
+#include "ops/experts/route.h"
 
 namespace lathe {
 namespace {
@@ -111,6 +112,10 @@ StepResult Trainer::finish() {
                     .weight_refreshes = refreshes,
                     .loss_scale = optimizer_.loss_scale(),
                     .could_lower_scale = optimizer_.can_lower_scale()};
+  const std::vector<Node>& nodes = executor_->program().graph.nodes;
+  if (std::any_of(nodes.begin(), nodes.end(), [](const Node& node) { return node.is<BalanceLossOp>(); }))
+    result.balance_loss =
+        ranks_.sum(executor_->take_loss_sum(Loss::balance)) / static_cast<double>(trained_tokens_);
   result.gradient_norm = optimizer_.finish();  // may change the loss scale
   return result;
 }

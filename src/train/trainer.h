@@ -33,6 +33,8 @@ struct StepResult {
   int64_t weight_refreshes = 0;
   double loss_scale = 1;           // that the step ran with
   bool could_lower_scale = false;  // then a gradient that is not finite may just be an fp16 overflow
+  std::optional<double>
+      balance_loss;  // of a mixture of experts, before its weight; `loss` does not include it
 };
 
 // Asked between micro-batches. It must give every rank the same answer.

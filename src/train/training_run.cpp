@@ -167,6 +167,10 @@ void TrainingRun::after_step(const StepReport& report, Progress& progress) {
   std::string line = fmt::format("step {}/{}  loss {:.4f}  norm {:.2f}  {} tokens/s  {:.3g} TFLOP/s", step,
                                  p_.schedule.steps(), done.loss, done.gradient_norm,
                                  format_count(std::llround(speed)), flops_on_each / 1e12);
+  if (done.balance_loss) {
+    row["balance_loss"] = *done.balance_loss;
+    line += fmt::format("  balance {:.3f}", *done.balance_loss);
+  }
   if (const double peak = device_.backend->peak_flops(device_.compute_dtype); peak > 0)
     line += fmt::format("  {:.0f}% of peak", 100 * flops_on_each / peak);
   line += fmt::format("  skipped {}", state_.skipped);

@@ -65,7 +65,9 @@ def case(request, tmp_path_factory):
 def check_reached_gradients(start, result, metrics):
     """What the loss does not reach, such as a vision tower, must come back as it was."""
     loss_of(start, UNEVEN[:1]).backward()
-    for before, after in zip(start.parameters(), result.parameters(), strict=True):
+    results = dict(result.named_parameters())  # PEFT's wrappers of bare parameters change their order
+    for name, before in start.named_parameters():
+        after = results[name]
         if before.grad is None:
             assert torch.equal(before, after)
             before.requires_grad = after.requires_grad = False

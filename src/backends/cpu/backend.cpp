@@ -74,6 +74,8 @@ class CpuBackend final : public HostBackend {
   void prepare(std::span<const Instruction> program) override {
     Tensor earlier;
     for (const Instruction& step : program) {
+      // Which experts will run is not known ahead, so nothing prefetches them.
+      if (step.op->is<ExpertLinearOp>()) earlier = by_name<ExpertLinearOp, Tensor>(step.operands).weight;
       if (!step.op->is<LinearOp>()) continue;
       const Tensor weight = by_name<LinearOp, Tensor>(step.operands).weight;
       if (earlier) context_.prefetcher.note(earlier, chunks_of(context_, weight));

@@ -155,6 +155,14 @@ struct VectorKernels {
   // Returns the loss. With `scale`, logits become the gradient of *scale times it.
   float (*cross_entropy)(float* logits, int64_t count, int64_t target, const float* scale);
 
+  // y = the sum of `count` chosen rows of x, in order, each times its factor. `factors` may be null.
+  void (*sum_rows)(const float* x, int64_t x_row, const int32_t* rows, const float* factors, int64_t count,
+                   int64_t width, float* y);
+  // x holds `count` pairs. dx may lie over it.
+  void (*clamped_swiglu)(float alpha, float limit, const float* x, int64_t count, float* y);
+  void (*clamped_swiglu_backward)(float alpha, float limit, const float* x, const float* dy, int64_t count,
+                                  float* dx);
+
   void (*adamw)(const AdamWStep&, int64_t count, float* weights, float* gradients, float* mean,
                 float* variance);
 };

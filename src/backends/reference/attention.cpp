@@ -14,7 +14,8 @@ struct Query {
   double logsumexp = 0;
 };
 
-Query make_query(const AttentionOp& op, const Matrix& qkv, int64_t start, int64_t row, int64_t head) {
+Query make_query(const AttentionOp& op, const Matrix& qkv, const Tensor& sinks, int64_t start, int64_t row,
+                 int64_t head) {
   const Heads& heads = op.heads;
   const int64_t shared = head / heads.group();
   Query q{row,
@@ -25,13 +26,15 @@ Query make_query(const AttentionOp& op, const Matrix& qkv, int64_t start, int64_
           head * heads.width,
           heads.key_column(shared),
           heads.value_column(shared)};
-  double largest = -HUGE_VAL, sum = 0;
+  const double sink = sinks ? sinks.row(0)[head] : -HUGE_VAL;
+  double largest = sink;
   for (int64_t key = q.first_row; key < q.end_row; ++key) {
     double score = 0;
     for (int64_t d = 0; d < heads.width; ++d) score += qkv(row, q.column + d) * qkv(key, q.key_column + d);
     q.weights.push_back(score * op.scale);
     largest = std::max(largest, q.weights.back());
   }
+  double sum = std::exp(sink - largest);
   for (const double score : q.weights) sum += std::exp(score - largest);
   q.logsumexp = largest + std::log(sum);
   for (double& score : q.weights) score = std::exp(score - q.logsumexp);
@@ -39,11 +42,12 @@ Query make_query(const AttentionOp& op, const Matrix& qkv, int64_t start, int64_
 }
 
 template <class Function>
-void each_query(const AttentionOp& op, const Matrix& qkv, const Tensor& offsets, Function f) {
+void each_query(const AttentionOp& op, const Matrix& qkv, const Tensor& offsets, const Tensor& sinks,
+                Function f) {
   for (int64_t s = 0; s + 1 < offsets.rows; ++s) {
     const int64_t start = index_at(offsets, s);
     for (int64_t row = start; row < index_at(offsets, s + 1); ++row) {
-      for (int64_t head = 0; head < op.heads.query; ++head) f(make_query(op, qkv, start, row, head));
+      for (int64_t head = 0; head < op.heads.query; ++head) f(make_query(op, qkv, sinks, start, row, head));
     }
   }
 }
@@ -66,7 +70,7 @@ void add_values(const AttentionOp& op, const Matrix& qkv, const Tensor& row_keys
 void run(const AttentionOp& op, const Args<AttentionOp>& t) {
   const Matrix qkv(t.qkv);
   Matrix y(t.y.rows, t.y.cols), logsumexp(t.y.rows, op.heads.query);
-  each_query(op, qkv, t.offsets, [&](const Query& q) {
+  each_query(op, qkv, t.offsets, t.sinks, [&](const Query& q) {
     logsumexp(q.row, q.head) = q.logsumexp;
     add_values(op, qkv, t.row_keys, q, y, q.row);
   });
@@ -78,7 +82,9 @@ void run(const AttentionBackwardOp& backward, const Args<AttentionBackwardOp>& t
   const AttentionOp& op = backward.forward;
   const Matrix qkv(t.qkv), dy(t.dy);
   Matrix d_qkv(qkv.rows, qkv.cols);
-  each_query(op, qkv, t.offsets, [&](const Query& q) {
+  each_query(op, qkv, t.offsets, {}, [&](Query q) {
+    // What a sink took of the softmax shows in the saved logsumexp.
+    for (double& weight : q.weights) weight *= std::exp(q.logsumexp - t.logsumexp.row(q.row)[q.head]);
     std::vector<double> d_weights(q.weights.size());
     double delta = 0;
     for (int64_t key = q.first_row, k = 0; key < q.end_row; ++key, ++k) {
@@ -98,6 +104,16 @@ void run(const AttentionBackwardOp& backward, const Args<AttentionBackwardOp>& t
     }
   });
   d_qkv.store(t.d_qkv);
+}
+
+void run(const SinksBackwardOp&, const Args<SinksBackwardOp>& t) {
+  const Matrix sinks(t.sinks), y(t.y), logsumexp(t.logsumexp), dy(t.dy);
+  Matrix d_sinks(1, sinks.cols);
+  y.each([&](int64_t i, int64_t j) {
+    const int64_t head = j / (y.cols / sinks.cols);
+    d_sinks(0, head) -= std::exp(sinks(0, head) - logsumexp(i, head)) * y(i, j) * dy(i, j);
+  });
+  d_sinks.add_to(t.d_sinks);
 }
 
 // A page here is kPageTokens slots of [keys | values].
@@ -124,7 +140,7 @@ void run(const CachedAttentionOp& cached, const Args<CachedAttentionOp>& t) {
     }
     for (int64_t i = 0; i < count; ++i) {
       for (int64_t head = 0; head < op.heads.query; ++head) {
-        add_values(op, qkv, {}, make_query(op, qkv, 0, past + i, head), y, begin + i);
+        add_values(op, qkv, {}, make_query(op, qkv, t.sinks, 0, past + i, head), y, begin + i);
       }
     }
   }

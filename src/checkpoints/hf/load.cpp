@@ -3,6 +3,7 @@
 #include "checkpoints/training_checkpoint.h"
 #include "core/error.h"
 #include "core/json.h"
+#include "models/expert_tensors.h"
 #include "models/wrappers.h"
 
 namespace lathe {
@@ -54,6 +55,7 @@ void load_weights(Model& model) {
   model.tensors = is_training_checkpoint(folder)
                       ? read_checkpoint_weights(folder, model.graph().parameters)
                       : rename_for(model.architecture, read_model_weights(folder).tensors, model.checkpoint);
+  if (!is_training_checkpoint(folder)) stack_experts(model.graph().parameters, model.tensors);
   match_tensors(model.graph().parameters, model.tensors, folder.string(),
                 "Check that config.json belongs to these weights.");
 }

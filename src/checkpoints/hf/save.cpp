@@ -38,6 +38,7 @@ void save_weights(const Model& model, std::vector<TensorToWrite> tensors, const 
 
 Json saved_config(const Model& model, DType weights) {
   Json config = *model.config;
+  config.erase("quantization_config");  // MXFP4 is unpacked on loading
   config["dtype"] = config["torch_dtype"] = weights == DType::bf16  ? "bfloat16"
                                             : weights == DType::f16 ? "float16"
                                                                     : "float32";

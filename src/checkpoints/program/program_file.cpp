@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "core/limits.h"
+#include "models/expert_tensors.h"
 #include "models/registry.h"
 
 namespace lathe {
@@ -111,6 +112,7 @@ Model read_program_file(const Path& path) {
               .tensors = std::move(file.tensors),
               .stop_tokens = c.section("generation_config").ids("eos_token_id")};
   take_tokenizer(model, c.section("files"));
+  stack_experts(model.graph().parameters, model.tensors);
   match_tensors(model.graph().parameters, model.tensors, path.string(), "Export the model again.");
   return model;
 }

@@ -67,7 +67,8 @@ class CacheAdder {
                               .page_offsets = g_.input(slides ? Input::window_offsets : Input::page_offsets),
                               .pages = g_.input(Input::pages),
                               .cache = cache,
-                              .y = t.y});
+                              .y = t.y,
+                              .sinks = t.sinks});
   }
 
   void rule(Node& node, const LstmOp& op) {

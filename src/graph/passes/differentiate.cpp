@@ -159,6 +159,8 @@ class Differentiator {
   }
 
   void rule(const AttentionOp& op, const Values<AttentionOp>& t) {
+    if (g_.is_trained(t.sinks))
+      emit(SinksBackwardOp{}, {t.sinks, t.y, t.logsumexp, d(t.y), g_.gradient_of(t.sinks)});
     flow_to(t.qkv, AttentionBackwardOp{op}, [&](Value dx) {
       return Values<AttentionBackwardOp>{t.qkv, t.offsets, t.row_keys, t.y, t.logsumexp, d(t.y), dx};
     });
@@ -256,6 +258,46 @@ class Differentiator {
     contribute(t.x, dx);
   }
 
+  // The routers take the balance loss's gradient straight from here.
+  void rule(const BalanceLossOp&, const Values<BalanceLossOp>& t) { d_probabilities_ = t.d_probabilities; }
+  void rule(const ExpertLoadOp&, const Values<ExpertLoadOp>&) {}
+
+  void rule(const RouteOp& op, const Values<RouteOp>& t) {
+    flow_to(t.logits, RouteBackwardOp{op}, [&](Value dx) {
+      return Values<RouteBackwardOp>{t.logits,   t.gates,          t.choices, t.logsumexp,
+                                     d(t.gates), d_probabilities_, dx};
+    });
+  }
+
+  void rule(const ExpertLinearOp& op, const Values<ExpertLinearOp>& t) {
+    const Value d_gates = varies(t.gates) ? g_.like(t.gates) : Value{};
+    const Value dx = d_gates || varies(t.x) ? g_.like(t.x) : Value{};
+    const bool reads_x = d_gates || g_.is_trained(t.lora_a) || g_.is_trained(t.weight);
+    emit(ExpertLinearBackwardOp{op}, {.x = reads_x ? t.x : Value{},
+                                      .gates = t.gates,
+                                      .routes = t.routes,
+                                      .weight = dx ? again(t.weight) : Value{},
+                                      .bias = t.bias,
+                                      .lora_a = t.lora_a,
+                                      .lora_b = t.lora_b,
+                                      .low = t.low,
+                                      .dy = d(t.y),
+                                      .dx = dx,
+                                      .d_gates = d_gates,
+                                      .d_weight = g_.gradient_of(t.weight),
+                                      .d_bias = g_.gradient_of(t.bias),
+                                      .d_lora_a = g_.gradient_of(t.lora_a),
+                                      .d_lora_b = g_.gradient_of(t.lora_b)});
+    contribute(t.x, dx);
+    contribute(t.gates, d_gates);
+  }
+
+  void rule(const ClampedSwigluOp& op, const Values<ClampedSwigluOp>& t) {
+    flow_to(t.x, ClampedSwigluBackwardOp{op}, [&](Value dx) {
+      return Values<ClampedSwigluBackwardOp>{t.x, d(t.y), dx};
+    });
+  }
+
   // In a forward pass this op is dx = dy * weight, with a frozen dy. See token_rows.h.
   void rule(const LinearBackwardOp& op, const Values<LinearBackwardOp>& t) {
     if (varies(t.dy)) fail("differentiate: {} at {} has no backward for dy", op.kName, node_->name);
@@ -268,6 +310,7 @@ class Differentiator {
   std::vector<Value> gradients_;
   std::vector<Node> backward_;
   Node* node_ = nullptr;
+  Value d_probabilities_;
 };
 
 }  // namespace

@@ -13,6 +13,8 @@
 namespace lathe {
 namespace {
 
+constexpr const char* kNoFp8Experts = "FP8 is not used for experts and their routers";
+
 // Planning compiles one model many times.
 void note_once(const std::string& message) {
   static std::mutex mutex;
@@ -32,6 +34,7 @@ class Fp8Pass {
     for (Node& node : g_.nodes) {
       if (node.is<LinearOp>()) convert_forward(node);
       if (node.is<LinearBackwardOp>()) convert_backward(node);
+      if (node.is<ExpertLinearOp>()) left_out_[kNoFp8Experts].insert(node.name);
     }
     if (casts_.empty() && left_out_.empty())
       note_once("This model runs in bf16, because FP8 is for the linear layers of blocks and it has none.");
@@ -51,7 +54,8 @@ class Fp8Pass {
   bool suits(const Node& node, Value weight) {
     if (node.block < 0 || !weight) return false;
     const Parameter& parameter = g_.parameters[g_[weight].index];
-    const char* obstacle = parameter.quantized ? "--quantize holds the weights as integers"
+    const char* obstacle = parameter.role == Parameter::Role::router ? kNoFp8Experts
+                           : parameter.quantized ? "--quantize holds the weights as integers"
                            : parameter.rows % kFp8Multiple != 0 || parameter.cols % kFp8Multiple != 0
                                ? "FP8 needs widths that are multiples of 16"
                                : nullptr;

@@ -18,6 +18,9 @@ void fix_rope_frequencies(Graph& graph, int64_t longest);
 // Folds each residual add into the norm that follows it.
 void fuse(Graph& graph);
 
+// For routers that ask for it, sums their experts' load over the layers, and ends in the balance loss.
+void add_balance_loss(Graph& graph);
+
 // Appends backward nodes, along the paths that lead to a trained parameter only.
 void differentiate(Graph& graph);
 

@@ -1,5 +1,6 @@
 #include "graph/passes/fp8.h"
 #include "graph/passes/passes.h"
+#include "ops/experts/expert_linear.h"
 #include "ops/nn/attention.h"
 #include "ops/nn/embedding.h"
 #include "quant/blocks.h"
@@ -30,6 +31,9 @@ std::optional<Form> form_for(OperandRole role, const Parameter& parameter, const
   const auto for_matmul = [&](WeightUse use) {
     Form form = backend.weight_form(use, parameter.held_type(), outside_fp8(options.compute_dtype));
     if (!options.pack_weights) form.layout = Layout::plain;
+    if (parameter.role == Parameter::Role::experts &&
+        parameter.rows / parameter.pieces.front().experts % kPackedExpertRows != 0)
+      form.layout = Layout::plain;
     return form;
   };
   const DType activation = backend.activation_type(options.compute_dtype);

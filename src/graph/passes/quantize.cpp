@@ -10,7 +10,9 @@ namespace {
 
 std::optional<DType> quantized_type(Parameter::Role role, DType wanted) {
   switch (role) {
-    case Parameter::Role::linear: return wanted;
+    // A router stays as it is: it is small, and an error in it changes which experts run.
+    case Parameter::Role::linear:
+    case Parameter::Role::experts: return wanted;
     // The head's errors go straight into the logits, and an embedding costs no time.
     case Parameter::Role::head:
     case Parameter::Role::token_embedding: return DType::int8;

@@ -23,7 +23,8 @@ Value norm_and_rotate(const Scope& s, Value qkv, Value angles, const AttentionSp
 Value attend(const Scope& s, Value qkv, Value angles, const AttentionSpec& spec,
              const AttentionNames& names) {
   qkv = norm_and_rotate(s, qkv, angles, spec, names);
-  return attention(s, qkv, {spec.heads, spec.scale, spec.window}, spec.dropout);
+  const Value sinks = spec.sinks ? vector_parameter(s / "sinks", spec.heads.query, 0) : Value{};
+  return attention(s, qkv, {spec.heads, spec.scale, spec.window}, spec.dropout, sinks);
 }
 
 Value self_attention(const Scope& s, Value x, Value angles, const AttentionSpec& spec,

@@ -11,7 +11,9 @@ namespace lathe {
 
 // Causal flash attention inside each sequence; sequence s is rows [offsets[s], offsets[s + 1]).
 // logsumexp: f32 [tokens, query heads], the logarithm of each softmax's denominator. row_keys goes with
-// dropout, whose column is the key's place in its sequence.
+// dropout, whose column is the key's place in its sequence. `sinks` is optional: f32 [1, query heads], one
+// more score in each of a head's softmaxes, which has no value. It is part of logsumexp, so backward needs no
+// more.
 struct AttentionOp {
   Heads heads;
   float scale = 1;
@@ -33,6 +35,7 @@ struct AttentionOp {
     Read<T> qkv, offsets;
     DropoutKeys<T> row_keys;
     Written<T> y, logsumexp;
+    Read<T> sinks;
   };
 };
 
@@ -48,6 +51,16 @@ struct AttentionBackwardOp {
     DropoutKeys<T> row_keys;
     Read<T> y, logsumexp, dy;
     Written<T> d_qkv;
+  };
+};
+
+// d_sinks[head] -= the sum over tokens of exp(sink - logsumexp) * (y . dy)
+struct SinksBackwardOp {
+  static constexpr std::string_view kName = "sinks_backward";
+  template <class T>
+  struct Operands {
+    Read<T> sinks, y, logsumexp, dy;
+    Updated<T> d_sinks;
   };
 };
 
@@ -72,6 +85,7 @@ struct CachedAttentionOp {
     Read<T> qkv, offsets, positions, page_offsets, pages;
     Updated<T> cache;
     Written<T> y;
+    Read<T> sinks;
   };
 };
 

@@ -5,25 +5,13 @@
 namespace lathe::cpu {
 namespace {
 
-// Cache blocking, as in BLIS. A task multiplies some rows of A by a block of B that stays in L2 (at most 192
-// KiB). Six rows of A at a time stay in L1 (at most 18 KiB).
-constexpr int64_t kBlockWords = 768;
-// A pass covers as many blocks of k as keep a task's rows of A in L2.
-constexpr int64_t kLeftWords = 128 << 10;
 // An unpacked B is packed this much at a time, which stays in L3.
 constexpr int64_t kPackedBytes = 4 << 20;
-// From this many rows on, widening a block of bf16 weights once costs less than widening it in every tile.
-constexpr int64_t kWidenRows = 48;
 // For oneDNN, a k that varies from step to step is cut into blocks of this size.
 constexpr int64_t kLibraryDepth = 128;
 constexpr int64_t kMaxLibraryDepth = 4096;
 // With this many rows for each thread, computing hides the time that each takes to read the whole weight.
 constexpr int64_t kOwnRows = 24;
-
-// Cuts [0, total) into equal chunks of at most `largest`, each a multiple of `unit`.
-int64_t even_chunk(int64_t total, int64_t largest, int64_t unit) {
-  return round_up(ceil_div(total, ceil_div(total, largest)), unit);
-}
 
 // How many rows one block covers: enough to hide prefetching the next panels, or to pay for widening the
 // current ones. If there are enough rows, each thread gets its own, so that activations stay in one core's

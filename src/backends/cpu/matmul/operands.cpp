@@ -50,6 +50,13 @@ Panels widened(Context& c, int thread, const Panels& panels, int64_t rows, int64
   return {reinterpret_cast<char*>(copy), floats * 4, DType::f32};
 }
 
+void round_row(const VectorKernels& simd, const float* from, int64_t count, DType compute_dtype, float* to) {
+  if (compute_dtype == DType::f32) return simd.widen(from, DType::f32, count, to);
+  if (compute_dtype == DType::f16) return simd.round_to_f16(from, count, to);
+  to[(count - 1) / 2] = 0;
+  simd.narrow_to_bf16(from, count, to);
+}
+
 Tensor pack_left(Context& c, int thread, const MatmulOperand& a, const Block& part, DType compute_dtype) {
   if (!a.transposed && compute_dtype == DType::f32)
     return a.matrix.row_range(part.row, part.rows).col_range(part.col, part.cols);
@@ -67,12 +74,7 @@ Tensor pack_left(Context& c, int thread, const MatmulOperand& a, const Block& pa
   }
   for (int64_t i = 0; i < part.rows && compute_dtype != DType::f32; ++i) {
     const float* from = a.transposed ? words.row(i) : a.matrix.row(part.row + i) + part.col;
-    if (compute_dtype == DType::f16) {
-      simd.round_to_f16(from, part.cols, words.row(i));
-    } else {
-      words.row(i)[count - 1] = 0;
-      simd.narrow_to_bf16(from, part.cols, words.row(i));
-    }
+    round_row(simd, from, part.cols, compute_dtype, words.row(i));
   }
   return words;
 }

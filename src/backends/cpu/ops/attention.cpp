@@ -50,8 +50,9 @@ void attend(Context& c, int thread, const AttentionOp& op, const Args<AttentionO
   float *row_max = scratch.take(1, rows).row(0), *sums = scratch.take(1, rows).row(0);
   stack_heads(simd, span, t.qkv, op.scale, queries);
   std::fill_n(outputs.row(0), outputs.size(), 0.0f);
-  std::fill_n(row_max, rows, -INFINITY);
-  std::fill_n(sums, rows, 0.0f);
+  for (int64_t row = 0; row < rows; ++row)
+    row_max[row] = t.sinks ? t.sinks.row(0)[span.head_of(row)] : -INFINITY;
+  std::fill_n(sums, rows, t.sinks ? 1.0f : 0.0f);
 
   for (int64_t key = first_tile(op, span); key < span.end_key(); key += kTileKeys) {
     const std::pair<KeyTile, KeyTile> tiles = tile_at(key, spare);
@@ -166,10 +167,11 @@ void run(const CachedAttentionOp& op, const Args<CachedAttentionOp>& t, Context&
   });
   c.for_ranges(std::ssize(spans), 1, [&](int64_t task, int64_t, int thread) {
     const Span& span = spans[task];
-    attend(c, thread, op.attention, {.qkv = t.qkv, .y = t.y}, span, [&](int64_t key, const KeyTile&) {
-      if (independent) write(thread, span, key);
-      return std::pair{cached_tile(heads, t, span, key), tile_after(task, key)};
-    });
+    attend(c, thread, op.attention, {.qkv = t.qkv, .y = t.y, .sinks = t.sinks}, span,
+           [&](int64_t key, const KeyTile&) {
+             if (independent) write(thread, span, key);
+             return std::pair{cached_tile(heads, t, span, key), tile_after(task, key)};
+           });
   });
 }
 

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "backends/cpu/ops/attention_tiles.h"
 #include "backends/cpu/ops/kernels.h"
 
@@ -124,6 +126,18 @@ void run(const AttentionBackwardOp& op, const Args<AttentionBackwardOp>& t, Cont
       std::copy_n(total, heads.width, d_qkv + heads.key_column(task.head));
       std::copy_n(total + heads.width, heads.width, d_qkv + heads.value_column(task.head));
     }
+  });
+}
+
+void run(const SinksBackwardOp&, const Args<SinksBackwardOp>& t, Context& c) {
+  const int64_t width = t.y.cols / t.sinks.cols;
+  c.for_each(t.sinks.cols, [&](int64_t head, int) {
+    double sum = 0;
+    for (int64_t row = 0; row < t.y.rows; ++row) {
+      sum += std::exp(t.sinks.row(0)[head] - t.logsumexp.row(row)[head]) *
+             c.simd.dot(t.y.row(row) + head * width, t.dy.row(row) + head * width, width);
+    }
+    t.d_sinks.row(0)[head] -= static_cast<float>(sum);
   });
 }
 

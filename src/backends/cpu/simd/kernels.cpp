@@ -1,5 +1,6 @@
 #include "backends/cpu/simd/convolution.h"
 #include "backends/cpu/simd/elementwise.h"
+#include "backends/cpu/simd/experts.h"
 #include "backends/cpu/simd/layout.h"
 #include "backends/cpu/simd/matmul.h"
 #include "backends/cpu/simd/norm.h"
@@ -49,6 +50,9 @@ extern constinit const VectorKernels kKernels = {
     .largest = largest,
     .exponentiate = exponentiate,
     .cross_entropy = cross_entropy,
+    .sum_rows = sum_rows,
+    .clamped_swiglu = clamped_swiglu,
+    .clamped_swiglu_backward = clamped_swiglu_backward,
     .adamw = adamw,
 };
 

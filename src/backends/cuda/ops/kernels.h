@@ -37,6 +37,15 @@ void run(const ActivationOp& op, const Args<ActivationOp>& t, Context& c);
 void run(const ActivationBackwardOp& op, const Args<ActivationBackwardOp>& t, Context& c);
 void run(const LinearOp& op, const Args<LinearOp>& t, Context& c);
 void run(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, Context& c);
+void run(const RouteOp& op, const Args<RouteOp>& t, Context& c);
+void run(const RouteBackwardOp& op, const Args<RouteBackwardOp>& t, Context& c);
+void run(const ExpertLoadOp& op, const Args<ExpertLoadOp>& t, Context& c);
+void run(const BalanceLossOp& op, const Args<BalanceLossOp>& t, Context& c);
+void run(const ExpertLinearOp& op, const Args<ExpertLinearOp>& t, Context& c);
+void run(const ExpertLinearBackwardOp& op, const Args<ExpertLinearBackwardOp>& t, Context& c);
+void run(const ClampedSwigluOp& op, const Args<ClampedSwigluOp>& t, Context& c);
+void run(const ClampedSwigluBackwardOp& op, const Args<ClampedSwigluBackwardOp>& t, Context& c);
+void run(const SinksBackwardOp& op, const Args<SinksBackwardOp>& t, Context& c);
 void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, Context& c);
 void run(const Fp8CastOp& op, const Args<Fp8CastOp>& t, Context& c);
 void run(const CastingOp<NormOp>& op, const Args<CastingOp<NormOp>>& t, Context& c);
@@ -74,6 +83,8 @@ int64_t workspace(const DeltaRuleOp& op, const Args<DeltaRuleOp>& t, const Conte
 int64_t workspace(const DeltaRuleBackwardOp& op, const Args<DeltaRuleBackwardOp>& t, const Context& c);
 int64_t workspace(const LinearOp& op, const Args<LinearOp>& t, const Context& c);
 int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, const Context& c);
+int64_t workspace(const ExpertLinearOp& op, const Args<ExpertLinearOp>& t, const Context& c);
+int64_t workspace(const ExpertLinearBackwardOp& op, const Args<ExpertLinearBackwardOp>& t, const Context& c);
 int64_t workspace(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, const Context& c);
 int64_t workspace(const PrefixAttentionBackwardOp& op, const Args<PrefixAttentionBackwardOp>& t,
                   const Context& c);

@@ -42,7 +42,7 @@ struct OnlineSoftmax {
 template <class Shape, class T = typename Shape::T>
 __global__ void __launch_bounds__(Shape::kThreads, 3)
     attention_kernel(const __grid_constant__ VarlenBatch<T> batch, PagedKvCache<T> cache, int64_t rows,
-                     View<T> y, View<float> parts, View<float> logsumexps) {
+                     View<T> y, View<float> parts, View<float> logsumexps, View<float> sinks) {
   constexpr int kRows = Shape::kRows, kWidth = Shape::kWidth;
   static_assert(kForwardBytes<Shape> <=
                 (Shape::kTensorCores ? kSharedBytesOfTwoBlocks : kSharedBytesOfOneBlock));
@@ -100,6 +100,14 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
   const bool has_queries = warp_first < query_count;
   Accumulator<kWidth> result;
   OnlineSoftmax softmax;
+  // A sink is the first score of the first split, and one of a row's four lanes counts it.
+  if (sinks && blockIdx.z == 0) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      softmax.maximum[half] = sinks.data[own_query(half).head] * kLog2E;
+      softmax.total[half] = lane_index() % 4 == 0 ? 1 : 0;
+    }
+  }
 #pragma unroll 1
   for (int first = begin; first < end; first += kRows) {
     wait_for_tiles();
@@ -209,10 +217,10 @@ int64_t workspace(const AttentionOp& op, const Args<AttentionOp>& t, const Conte
 }
 
 void run(const AttentionOp& op, const Args<AttentionOp>& t, Context& c) {
-  if (t.qkv.rows == 0 || c.attention_plans->run(op, t, c)) return;
+  if (t.qkv.rows == 0 || (!t.sinks && c.attention_plans->run(op, t, c))) return;
   with_tiling(t.qkv.dtype, op, [&]<class Shape>(Shape) {
     launch(c, attention_kernel<Shape>, forward_grid<Shape>(op, t.qkv, t.offsets),
-           {op, t.qkv, t.offsets, t.row_keys}, {}, t.qkv.rows, t.y, {}, t.logsumexp);
+           {op, t.qkv, t.offsets, t.row_keys}, {}, t.qkv.rows, t.y, {}, t.logsumexp, t.sinks);
   });
 }
 
@@ -231,7 +239,7 @@ void paged_attention(const AttentionOp& op, const Args<CachedAttentionOp>& t, Co
     const Tensor parts = grid.z > 1 ? allocator.take(grid.z * t.y.rows, t.y.cols) : Tensor{};
     const Tensor logsumexps = grid.z > 1 ? allocator.take(grid.z * t.y.rows, op.heads.query) : Tensor{};
     launch(c, attention_kernel<Shape>, grid, {op, t.qkv, t.offsets, {}}, {op.heads, t}, t.y.rows, t.y, parts,
-           logsumexps);
+           logsumexps, t.sinks);
     if (!parts) return;
     launch(c, combine_splits_kernel<T>,
            Grid{.x = t.y.rows, .y = op.heads.query, .threads = Shape::kWidth}.with_pdl(), parts, logsumexps,

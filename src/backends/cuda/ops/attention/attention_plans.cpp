@@ -116,7 +116,7 @@ void AttentionPlans::prepare(const Instruction& instruction, const Context& c) {
     entry_for(shape, c.device);
   };
   const std::span<const Tensor> operands = instruction.operands;
-  if (const auto* op = instruction.op->get_if<AttentionOp>())
+  if (const auto* op = instruction.op->get_if<AttentionOp>(); op && !by_name<AttentionOp>(operands).sinks)
     start(*op, widened(by_name<AttentionOp>(operands)));
   if (const auto* op = instruction.op->get_if<AttentionBackwardOp>())
     start(op->forward, by_name<AttentionBackwardOp>(operands));
