@@ -33,13 +33,17 @@ if(SKBUILD)
   # As they were built, so that they still find the libraries that they were linked to.
   install(PROGRAMS $<TARGET_FILE:lathe_python> DESTINATION lathe)
   install(PROGRAMS $<TARGET_FILE:lathe> DESTINATION ${SKBUILD_SCRIPTS_DIR})
-  if(TARGET lathe_http)
-    install(PROGRAMS $<TARGET_FILE:lathe_http> DESTINATION ${SKBUILD_DATA_DIR}/lib)
-  endif()
-  # One copy serves the program, in bin/, and the package, in lib/pythonX.Y/site-packages/lathe/.
+  # One copy of Arrow serves the program, in bin/, and the package, in lib/pythonX.Y/site-packages/lathe/.
   lathe_install_arrow(${SKBUILD_DATA_DIR}/lib/lathe ${SKBUILD_METADATA_DIR}/licenses/arrow)
-  set_property(TARGET lathe APPEND PROPERTY BUILD_RPATH $ORIGIN/../lib/lathe)
   set_property(TARGET lathe_python APPEND PROPERTY BUILD_RPATH $ORIGIN/../../../lathe)
+  # The program and the server are defined after this folder.
+  function(lathe_finish_wheel)
+    set_property(TARGET lathe APPEND PROPERTY BUILD_RPATH $ORIGIN/../lib/lathe)
+    if(TARGET lathe_http)
+      install(PROGRAMS $<TARGET_FILE:lathe_http> DESTINATION ${SKBUILD_DATA_DIR}/lib/lathe)
+    endif()
+  endfunction()
+  cmake_language(DEFER DIRECTORY ${PROJECT_SOURCE_DIR} CALL lathe_finish_wheel)
 else()
   set_property(TARGET lathe_python APPEND PROPERTY BUILD_RPATH $ORIGIN/../../lib)  # for the Arrow module
   file(GLOB entries CONFIGURE_DEPENDS lathe/*.py lathe/py.typed)

@@ -56,6 +56,7 @@ def test_the_package_installs_and_tunes_a_model(source, tmp_path):
     pyarrow.parquet.write_table(rows, tmp_path / "questions.parquet")
     shape = ["--layers", 2, "--hidden", 64, "--seq", 64]
     run(programs / "lathe", "pretrain", "--data", "island.txt", "--out", "model", "--steps", 20, *shape)
+    assert (tmp_path / "venv/lib/lathe/liblathe_http.so").exists()
     run(programs / "python", "-c", TUNE)
     run(programs / "lathe", "finetune", "--model", "model", "--data", "questions.parquet", "--dry-run")
     run(programs / "lathe", "generate", "--adapter", "adapter", "--prompt", "The", "--max-new-tokens", 4)
