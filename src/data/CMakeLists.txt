@@ -22,3 +22,6 @@ set_target_properties(lathe_arrow PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_
                       INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
 add_dependencies(lathe_data lathe_arrow)
 lathe_probe(text_probe text/probe lathe_data)
+if(NOT arrow_libraries AND NOT LATHE_SANITIZE)
+  target_compile_definitions(lathe_data PRIVATE LATHE_SYSTEM_ARROW)
+endif()

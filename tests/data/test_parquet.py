@@ -241,6 +241,7 @@ def test_a_damaged_file_is_refused_with_its_name_and_the_cause(tmp_path):
         ("b.arrow", stream[:-100], "past row 600"),
         ("b.arrow", stream * 2, "more bytes follow"),
         ("b.arrow", stream.replace(b"squared", b"squar\xffd", 1), "UTF8"),
+        ("b.arrow", stream.replace(b"completion", b"complet\xffon"), "name is not valid UTF-8"),
         ("b.feather", feather[:-20], "Not an Arrow file"),
         ("b.arrow", save(twice, tmp_path / "a.arrow").read_bytes(), 'two columns are named "prompt"'),
         ("b.arrow", save(huge, tmp_path / "a.arrow").read_bytes(), "row 1: this row is longer than 128"),

@@ -18,6 +18,13 @@
 namespace lathe {
 namespace {
 
+// A system's Arrow links Protobuf, and aborts if it meets the older copy that SentencePiece exports.
+#ifdef LATHE_SYSTEM_ARROW
+constexpr auto kArrowBinding = SharedLibrary::Binding::deep;
+#else
+constexpr auto kArrowBinding = SharedLibrary::Binding::lazy;
+#endif
+
 const char* format_name(ColumnFormat format) { return format == ColumnFormat::parquet ? "Parquet" : "Arrow"; }
 
 bool is_json_value(std::string_view text) {
@@ -63,7 +70,7 @@ std::optional<ColumnFormat> column_format_of(const Path& path) {
 
 ColumnStream::ColumnStream(const Path& path, ColumnFormat format, size_t longest_row)
     : request_{path.string(), format, longest_row, is_json_value} {
-  static const SharedLibrary module({"liblathe_arrow.so"});
+  static const SharedLibrary module({"liblathe_arrow.so"}, kArrowBinding);
   if (!module.is_loaded()) {
     fail_input(
         "{}: reading {} needs Apache Arrow, which this build of Lathe lacks ({}). To get it, install pip or "

@@ -136,6 +136,7 @@ class WriterMaker {
   template <class Array>
   ItemWriter union_writer(const Array& array) const {
     std::vector<ItemWriter> choices;
+    choices.reserve(array.num_fields());
     for (int k = 0; k < array.num_fields(); ++k) choices.push_back(child(array.field(k)));
     return [&array, choices = std::move(choices)](int64_t i, std::string& row) {
       const ItemWriter& chosen = choices[array.child_id(i)];
@@ -149,6 +150,7 @@ class WriterMaker {
     std::set<std::string> names;
     for (int k = 0; k < array.num_fields(); ++k) {
       const std::string& name = array.type()->field(k)->name();
+      if (!arrow::util::ValidateUTF8(name)) throw std::runtime_error("a column's name is not valid UTF-8");
       if (!names.insert(name).second) throw std::runtime_error("two columns are named \"" + name + "\"");
       std::string key = k > 0 ? "," : "";
       append_quoted(name, key);
