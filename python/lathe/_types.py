@@ -38,6 +38,10 @@ class Loading(Hardware, total=False):
     any_base: bool | None
     # Format prompts as alpaca, or by a template file (default: the saved style or template)
     prompt_style: StrPath | None
+    # A system message for every prompt that has none
+    system: str | None
+    # JSON for the chat template to read, such as '{"enable_thinking": false}'
+    chat_template_kwargs: str | None
     # An adapter's folder or hub name, or a .pth file of lit-llama
     adapter: StrPath | None
 
@@ -90,6 +94,14 @@ class Training(Hardware, total=False):
     lora_targets: str | Sequence[str] | None
     # Quantize the frozen weight matrices (QLoRA)
     quantize: Literal["int8", "int4", "off"] | None
+    # Go on from this adapter; a run that trains every weight merges it first
+    adapter: StrPath | None
+    # Accept an adapter that was trained on other weights
+    any_base: bool | None
+    # Tokens to add to the vocabulary if it lacks them, and whose embeddings to train
+    add_tokens: str | Sequence[str] | None
+    # Beside LoRA, train the whole token embedding and LM head
+    train_embeddings: bool | None
     # Tokens per micro-batch of gradient accumulation (default: the fewest that reach full speed)
     max_tokens: int | None
     # Activation checkpointing; alone it means blocks (default: the fastest that fits)
@@ -197,19 +209,23 @@ class Finetuning(Training, total=False):
     wsd_samples: int | None
     # The curve of that phase (default: exponential)
     wsd_decay: Literal["exponential", "linear", "cosine", "minus-sqrt"] | None
+    # End after this many validations without a better one (default: off)
+    patience: int | None
     # Steps between lines of the log (default: by the clock)
     log_every: int | None
     # Folder for TensorBoard events (default: OUT)
     tensorboard_dir: StrPath | None
-    # Steps between checkpoints (default: only when stopped)
+    # Steps between checkpoints (default: by the clock)
     save_every: int | None
+    # Minutes between checkpoints; 0 is off (default: 10, more if saving is slow)
+    save_minutes: float | None
     # Checkpoints to keep
     keep: int | None
     # Save and exit 75 at the next multiple of this many steps
     stop_after: int | None
     # Or stop after this many minutes
     stop_minutes: float | None
-    # Another run's folder, to resume from if out holds no checkpoint
+    # Another run's folder or a checkpoint, to resume from if out holds none
     resume_from: StrPath | None
     # Resume with another schedule or other optimizer settings
     allow_changes: bool | None
@@ -228,12 +244,22 @@ class Pretraining(Hardware, total=False):
     val_sequences: int | None
     # The key of a row's text
     text_key: str | None
+    # Of text, JSON and CSV files, such as windows-1252 (default: UTF-8)
+    encoding: str | None
     # Sequence length, in tokens
     seq: int | None
     # A file, a folder, a hub name or 'bytes' (default: the model's; bytes for text; none for a corpus)
     tokenizer: StrPath | None
     # Continue from this folder or hub name
     model: StrPath | None
+    # Go on from this adapter; a run that trains every weight merges it first
+    adapter: StrPath | None
+    # Accept an adapter that was trained on other weights
+    any_base: bool | None
+    # Tokens to add to the vocabulary if it lacks them, and whose embeddings to train
+    add_tokens: str | Sequence[str] | None
+    # Beside LoRA, train the whole token embedding and LM head
+    train_embeddings: bool | None
     # Or start from a preset, such as llama-135m, or a config.json; or give arch and its sizes
     shape: StrPath | None
     # The architecture, which decides the parts (default: llama)
@@ -344,19 +370,23 @@ class Pretraining(Hardware, total=False):
     loss_scale_window: int | None
     # Overflows until the scale starts to halve
     hysteresis: int | None
+    # End after this many validations without a better one (default: off)
+    patience: int | None
     # Steps between lines of the log (default: by the clock)
     log_every: int | None
     # Folder for TensorBoard events (default: OUT)
     tensorboard_dir: StrPath | None
-    # Steps between checkpoints (default: only when stopped)
+    # Steps between checkpoints (default: by the clock)
     save_every: int | None
+    # Minutes between checkpoints; 0 is off (default: 10, more if saving is slow)
+    save_minutes: float | None
     # Checkpoints to keep
     keep: int | None
     # Save and exit 75 at the next multiple of this many steps
     stop_after: int | None
     # Or stop after this many minutes
     stop_minutes: float | None
-    # Another run's folder, to resume from if out holds no checkpoint
+    # Another run's folder or a checkpoint, to resume from if out holds none
     resume_from: StrPath | None
     # Resume with another schedule or other optimizer settings
     allow_changes: bool | None
