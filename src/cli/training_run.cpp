@@ -43,7 +43,7 @@ std::string summary_of(const RunOptions& run, const RunResult& result) {
                       (result.saved_to.empty() ? run.out / "checkpoints" : result.saved_to).string());
   if (result.out_of_patience)
     text += fmt::format("It ended early, as --patience {} ran out.\n", run.patience);
-  if (result.best && !result.stopped_early) {
+  if (result.best && !result.stopped_early && has_best_step(run.out)) {
     text +=
         fmt::format("The best was step {}{}{}. Saved to {}\n", result.best->step,
                     result.best->step == 0 ? " (before training)" : "",

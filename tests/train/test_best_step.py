@@ -171,3 +171,25 @@ def test_a_run_resumes_from_any_checkpoint(small_run, tmp_path):
         assert weights_in(folder) == expected
     assert f"after step 2 are set aside in {out / 'set-aside-1'}" in log
     assert len(list(out.glob("set-aside-1/checkpoints/*/checkpoint.json"))) == 2
+
+
+def test_a_best_step_of_version_1_is_taken_up(tmp_path):
+    """The fixture's run validated at steps 0 and 2, and stopped after step 3."""
+    here = Path(__file__).parent
+    out = shutil.copytree(here / "best_v1", tmp_path / "out")
+    first = json.loads((out / "best/best.json").read_text())["first"]
+    lathe("generate", model=out / "checkpoints/step-00000003", prompt="a", max_new_tokens=1)
+    shape = {"layers": 1, "hidden": 4, "heads": 1, "ffn": 8, "seq": 8, "batch": 4, "lr": 0.05, "steps": 6}
+    lathe("pretrain", data=here / "checkpoint_v1/text.txt", out=out, val_split=0.2, val_every=2, **shape)
+    assert [row["step"] for row in metrics_of(out, "val_loss")] == [4, 6]
+    assert json.loads((out / "best/best.json").read_text())["first"] == first
+
+
+def test_a_worse_adapter_does_not_replace_the_one_it_began_with(small_tuning, tmp_path):
+    out, flags = tmp_path / "out", small_tuning | {"val_data": small_tuning["data"]}
+    lathe("finetune", out=tmp_path / "first", steps=8, lr=0.05, save_every=8, **flags)
+    lathe("finetune", out=out, adapter=tmp_path / "first/checkpoints/step-00000008", steps=1, lr=0, **flags)
+    assert weights_in(out) == weights_in(tmp_path / "first")
+    log = lathe("finetune", out=out, adapter=out, overwrite=True, steps=3, lr=30, **flags).stderr
+    assert "ended worse" in log
+    assert weights_in(out) == weights_in(tmp_path / "first") != weights_in(out / "last")
