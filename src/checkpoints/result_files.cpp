@@ -11,8 +11,7 @@ namespace lathe {
 FileGroup result_files(const Path& folder, bool adapter) {
   FileGroup files{folder, "result"};
   files.names = adapter ? std::vector<Path>{kAdapterWeightFile, kAdapterConfigFile}
-                        : std::vector<Path>{"model.safetensors", "config.json"};
-  files.names.emplace_back("generation_config.json");
+                        : std::vector<Path>{"model.safetensors", "config.json", "generation_config.json"};
   for (const Path& name : Tokenizer::file_names()) files.names.push_back(name);
   return files;
 }

@@ -39,16 +39,15 @@ std::string summary_of(const RunOptions& run, const RunResult& result) {
   text += fmt::format(": loss {:.4f}{}", result.loss,
                       scores(result, result.validation_loss, result.validation_metric));
   if (result.test_loss) text += fmt::format(", test loss {:.4f}", *result.test_loss);
-  text += fmt::format(". Saved to {}\n",
-                      (result.saved_to.empty() ? run.out / "checkpoints" : result.saved_to).string());
-  if (result.out_of_patience)
-    text += fmt::format("It ended early, as --patience {} ran out.\n", run.patience);
+  if (result.out_of_patience) text += fmt::format(". It ended early, as --patience {} ran out", run.patience);
   if (result.best && !result.stopped_early && has_best_step(run.out)) {
     text +=
-        fmt::format("The best was step {}{}{}. Saved to {}\n", result.best->step,
+        fmt::format(". The best was step {}{}{}, in {}", result.best->step,
                     result.best->step == 0 ? " (before training)" : "",
                     scores(result, result.best->loss, result.best->metric), best_folder(run.out).string());
   }
+  text += fmt::format(". Saved to {}\n",
+                      (result.saved_to.empty() ? run.out / "checkpoints" : result.saved_to).string());
   return text;
 }
 

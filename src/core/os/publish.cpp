@@ -50,10 +50,8 @@ class Publication {
   void switch_to_new() const {
     std::set<Path> names = files_below(new_);
     for (const Path& name : names) fs::create_directories((folder_ / name).parent_path());
-    if (fs::exists(folder_ / names_.front())) {
-      for (const Path& name : names_) {
-        if (fs::exists(folder_ / name)) names.insert(name);
-      }
+    for (const Path& name : names_) {
+      if (fs::exists(folder_ / name)) names.insert(name);
     }
     if (!link_old(names)) {
       fs::rename(new_, current_);

@@ -12,8 +12,7 @@ namespace lathe {
 struct FileGroup {
   Path folder;
   std::string tag;  // names the hidden files that publishing uses
-  // Those that the group may have. Nothing loads without the first. If that is there, publishing removes the
-  // others unless it replaces them.
+  // Those that the group may have, and that publishing replaces or removes. Nothing loads without the first.
   std::vector<Path> names;
 };
 
