@@ -20,11 +20,12 @@ COMMAND_ONLY = {
     "trace": "is written when the command ends",
     "rank_timeout": "needs several ranks",
 }
+ROW_FLAGS = {"prompt_key", "input_key", "system_key", "history_key", "encoding"}
 # The library takes these as arguments, or returns what they print.
 ARGUMENTS = {
     "finetune": {"model"},
     "pretrain": set(),
-    "generate": {"model", "prompt", "input", "prompt_key", "json"},
+    "generate": {"model", "prompt", "input", "json", *ROW_FLAGS},
 }
 # C++ takes token ids, so encode_chat() and encode() do this.
 PYTHON_ONLY = {"system", "raw"}

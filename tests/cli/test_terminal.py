@@ -155,6 +155,8 @@ def test_piped_chat_shows_no_prompt_and_ends_on_sigint(talker):
     assert done.stdout.startswith("Hello\n") and done.stdout.count("\n") >= 2
     assert "/reset" in done.stderr and "> " not in done.stderr
     line = command_line("chat", model=talker, temperature=0, prompt="Hi")
+    # A test run in the background of a shell has SIGINT ignored, and its children inherit that.
+    line = ["env", "--default-signal=INT", *line]
     with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline() == b"Hello\n"
         process.send_signal(signal.SIGINT)
@@ -166,7 +168,7 @@ SHARED["--trace"] = "trace.json"
 DEVICE_FLAGS = {"--device", "--dtype", "--threads", "--deterministic"}
 # Of the commands that do not use every shared flag.
 USED = {"info": DEVICE_FLAGS, "explain": DEVICE_FLAGS, "corpus build": {"--threads"}, "completion": set()}
-USED |= dict.fromkeys(["score", "export"], DEVICE_FLAGS | {"--trace"})
+USED |= dict.fromkeys(["score", "eval", "export"], DEVICE_FLAGS | {"--trace"})
 USED |= dict.fromkeys(["tokenize", "corpus info", "corpus show", "corpus merge"], frozenset())
 
 
