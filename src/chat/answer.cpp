@@ -71,6 +71,10 @@ class AnswerWriter {
     } else {
       turn = trimmed(field).empty() ? without_thought(message) : with_field_thought(message, field);
     }
+    // Some prompts close a thought in another way than finished turns do.
+    if (trimmed(prompt_).ends_with(kThinkClose) && turn.text.starts_with(kThinkClose) &&
+        !content.starts_with(kThinkClose))
+      turn.text.erase(0, kThinkClose.size());
     check_calls(message, turn);
     if (frame_.is_late && !turn.text.ends_with(frame_.closing)) turn = {turn.text + frame_.closing};
     if (turn.text.empty()) refuse_unclear_turn();
@@ -157,10 +161,13 @@ class AnswerWriter {
   // If the prompt has opened a thought, the answer has to close it.
   Turn without_thought(const Value& message) {
     Turn turn = whole(message);
-    if (turn.follows_prompt()) return turn;
+    const std::string_view start = trim_start(turn.text, is_white_space);
     if (opens_reasoning(prompt_)) {
-      if (!trimmed(turn.text).starts_with(kThinkClose))
+      const bool is_cut_short = trimmed(text_at(message, "content")).starts_with(kThinkOpen);
+      if (!start.starts_with(kThinkClose) && !is_cut_short)
         turn.text.insert(0, fmt::format("{}{}\n\n", prompt_.ends_with('\n') ? "\n" : "", kThinkClose));
+    } else if (turn.follows_prompt()) {
+      return turn;
     } else if (const auto probed = probe_reasoning(message); probed && probed->follows_prompt()) {
       turn = whole(with_thought(message, kProbe));
       turn.text = replace_all(turn.text, kProbe, "", 1);

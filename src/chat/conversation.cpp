@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "chat/marks.h"
 #include "chat/messages.h"
 #include "chat/standard_message.h"
 #include "chat/tools.h"
@@ -28,6 +29,11 @@ Json with_items_as_messages(const Json& items) {
     if (type && *type == "function_call") {
       Json call = item;
       if (call.contains("call_id")) call.erase("id");  // which names the item, and not the call
+      for (const auto& [key, value] : item.items()) {
+        if (value.is_null() || !weight_by_mark(key, value)) continue;
+        answer()[key] = value;
+        call.erase(key);
+      }
       answer()["tool_calls"].push_back(std::move(call));
     } else if (type && *type == "reasoning") {
       const Json* parts = find_any(item, {"content"});
@@ -115,6 +121,7 @@ void Conversation::add_all(const Json& list, std::string_view name, bool train) 
       StandardMessage read = standard_message(written[i], tools);
       weights.push_back(train && read.message["role"] == "assistant" ? read.weight.value_or(1) : 0);
       messages.push_back(std::move(read.message));
+      losses.insert(read.losses.begin(), read.losses.end());
     } catch (const InputError& error) {
       fail_input("{}.{}: {}", name, i, error.what());
     }
@@ -124,9 +131,10 @@ void Conversation::add_all(const Json& list, std::string_view name, bool train) 
 void Conversation::set_tools(const Json& list) { tools = standard_tools(list); }
 
 bool is_message_list(const Json& value) {
-  if (value.is_object())
-    return find_any(value, {"role", "from"}) && find_any(value, {"content", "value", "tool_calls"});
-  return value.is_array() && !value.empty() && find_any(value.front(), {"role", "from"}) != nullptr;
+  const Json& first = value.is_array() && !value.empty() ? value.front() : value;
+  const auto has = [&](const char* key) { return find_field(first, key) != nullptr; };
+  return first.is_object() && find_any(first, {"role", "from"}) &&
+         (has("content") || has("value") || has("tool_calls") || has("function_call") || has("refusal"));
 }
 
 std::string content_of(const Json& message) {

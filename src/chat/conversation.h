@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,7 @@ struct Conversation {
   Json template_kwargs;        // an object, or null
   std::vector<float> weights;  // in the loss, by message; 0 for all that is only context
   std::string input;  // what the last user turn ends with, after a blank line; a prompt style places it
+  std::set<std::string> losses;  // a sentence for each thing that reading it left out
 
   void add(std::string_view role, std::string content, bool train = true);
   // Takes messages in OpenAI's or ShareGPT's spelling, after any tools are set. `name` is for errors.

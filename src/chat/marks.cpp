@@ -17,8 +17,8 @@ std::string scalar_text(const Json& value) {
 
 std::optional<bool> truth_of(const Json& value) {
   const std::string text = scalar_text(value);
-  if (is_one_of(text, {"true", "1", "1.0", "yes"})) return true;
-  if (is_one_of(text, {"false", "0", "0.0", "no"})) return false;
+  if (is_one_of(text, {"true", "1", "1.0"})) return true;
+  if (is_one_of(text, {"false", "0", "0.0"})) return false;
   return {};
 }
 
@@ -33,6 +33,13 @@ float weight_of(const Json& value, std::string_view name) {
 
 std::optional<bool> trains_by_mark(std::string_view key, const Json& value) {
   const std::string plain = plain_name(key);
+  if (plain == "lossmask" && value.is_array() && !value.empty())
+    fail_input(
+        "\"{}\" is a list, which Lathe cannot match to turns. Give each bad answer \"weight\": 0, and remove "
+        "it.",
+        key);
+  // A loss with a decimal point was measured.
+  if (plain == "loss" && scalar_text(value).find('.') != std::string::npos) return {};
   if (is_one_of(plain, {"train", "training", "trainable", "dotrain", "learn", "loss", "lossmask",
                         "steplossmask", "computeloss", "calculateloss", "ktotag"}))
     return truth_of(value);
@@ -47,6 +54,15 @@ std::optional<float> weight_by_mark(std::string_view key, const Json& value) {
   const auto trains = plain == "label" ? truth_of(value) : trains_by_mark(key, value);
   if (trains) return *trains ? 1.0f : 0.0f;
   return plain == "lossmask" ? std::optional(weight_of(value, key)) : std::nullopt;
+}
+
+void refuse_partial_marks(const Json& part) {
+  if (!part.is_object()) return;
+  for (const auto& [key, value] : part.items()) {
+    if (!value.is_null() && weight_by_mark(key, value).value_or(1) != 1)
+      fail_input("\"{}\" marks a part of this message. Lathe trains whole turns, so mark the message itself.",
+                 key);
+  }
 }
 
 }  // namespace lathe

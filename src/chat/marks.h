@@ -21,4 +21,7 @@ std::optional<bool> trains_by_mark(std::string_view key, const Json& value);
 // The same for a message's keys, which may also give it a weight.
 std::optional<float> weight_by_mark(std::string_view key, const Json& value);
 
+// Refuses a mark on a content part or a call: that would need spans which survive the template.
+void refuse_partial_marks(const Json& part);
+
 }  // namespace lathe

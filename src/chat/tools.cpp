@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "chat/marks.h"
 #include "core/ascii.h"
 #include "core/error.h"
 #include "core/json.h"
@@ -80,17 +81,34 @@ Json standard_tool(Json tool) {
 }
 
 // `may_be_padded` is false for JSON that was stored as text.
-Json standard_call(const Json& written, const Json& tools, bool may_be_padded) {
+Json standard_call(const Json& written, const Json& tools, bool may_be_padded,
+                   std::vector<std::string>& losses) {
   const Json* nested = find_any(written, {"function"});
   const Json& function = nested ? *nested : written;
   const std::string name = text_of(require_field(function, "name"), "name");
-  const Json* given = find_any(function, {"arguments", "parameters", "args", "input"});
+  const Json* given = find_any(function, {"arguments", "parameters", "args", "kwargs", "input"});
+  for (const Json* part : {&written, &function}) {
+    refuse_partial_marks(*part);
+    for (const auto& [key, value] : part->items()) {
+      const bool is_known = is_one_of(plain_name(key), {"id", "callid", "type", "name", "index", "status"});
+      if (!is_known && &value != nested && &value != given && !is_blank(value) && !weight_by_mark(key, value))
+        losses.push_back(
+            fmt::format("the key \"{}\" of a tool call is not used. Only its name and arguments are.", key));
+    }
+  }
   Json arguments = given ? unwrapped(*given, "arguments") : Json();
   if (arguments.is_null()) arguments = Json::object();
   if (!arguments.is_object())
     fail_input("a tool call's arguments are of type {}. Make them a JSON object.", arguments.type_name());
-  if (may_be_padded && given && given->is_object())
-    arguments = unpadded_arguments(arguments, parameters_of(tools, name));
+  if (may_be_padded && given && given->is_object()) {
+    const Json& schema = parameters_of(tools, name);
+    arguments = unpadded_arguments(arguments, schema);
+    if (schema.is_null() && arguments != *given) {
+      losses.emplace_back(
+          "null arguments of tool calls are left out as padding. If they are meant, describe the tool under "
+          "\"tools\", or store the arguments as a JSON string.");
+    }
+  }
   Json call = Json::object();
   if (const Json* id = find_any(written, {"id", "call_id"})) call["id"] = *id;
   call["type"] = "function";
@@ -99,6 +117,8 @@ Json standard_call(const Json& written, const Json& tools, bool may_be_padded) {
 }
 
 }  // namespace
+
+Json without_nulls(const Json& value) { return unpadded_arguments(value, Json()); }
 
 Json standard_tools(const Json& written) {
   const Json list = unwrapped(written, "tools");
@@ -109,11 +129,11 @@ Json standard_tools(const Json& written) {
   return tools;
 }
 
-Json standard_calls(const Json& written, const Json& tools) {
+Json standard_calls(const Json& written, const Json& tools, std::vector<std::string>& losses) {
   const Json list = unwrapped(written, "tool_calls");
   Json calls = Json::array();
   for (const Json& call : list.is_object() ? Json::array({list}) : list)
-    calls.push_back(standard_call(call, tools, !written.is_string()));
+    calls.push_back(standard_call(call, tools, !written.is_string(), losses));
   return calls;
 }
 

@@ -20,15 +20,24 @@ class TextWriter {
       : messages_(messages), render_(render), frame_(frame), file_(file) {}
 
   void write(const std::vector<size_t>& trained, const RenderedChatSink& sink) {
+    // Prompts can shrink, but only as a new question drops the thoughts before it.
+    bool is_past_cut = false;
     for (size_t next = 0; next < trained.size();) {
       const size_t index = trained[next++];
+      if (is_past_cut && !follows_question(index)) continue;
       Answer answer = answer_at(index);
-      if (!answer.prompt.starts_with(chat_.text) && !sink(std::exchange(chat_, {}))) return;
+      if (!answer.prompt.starts_with(chat_.text)) {
+        const size_t first = chat_.messages.front();
+        is_past_cut = !sink(std::exchange(chat_, {}));
+        if (is_past_cut && follows_question(first)) return;
+        if (is_past_cut && !follows_question(index)) continue;
+      }
+      is_past_cut = false;
       chat_.text = std::move(answer.prompt);
       add(index, answer);
       if (chat_.answers.size() == kMostWholeRenderings) next += extend(std::span(trained).subspan(next));
     }
-    if (trained.empty()) return;
+    if (chat_.answers.empty()) return;
     if (trained.back() + 1 == messages_.size()) {
       chat_.text += trailer_;
     } else if (std::string whole = render_(messages_, false); whole.starts_with(chat_.text)) {
@@ -38,6 +47,10 @@ class TextWriter {
   }
 
  private:
+  bool follows_question(size_t index) const {
+    return index > 0 && messages_[index - 1].get("role") == "user";
+  }
+
   List range(size_t begin, size_t end) const {
     return {messages_.begin() + static_cast<ptrdiff_t>(begin),
             messages_.begin() + static_cast<ptrdiff_t>(end)};

@@ -17,7 +17,7 @@ struct RenderedChat {
   AnswerGaps gaps;
 };
 
-// Returns whether it wants the next text too.
+// Returns false if the text is too long to use. Texts that could only be longer are then not written.
 using RenderedChatSink = std::function<bool(const RenderedChat&)>;
 
 // Answers share a text for as long as each prompt extends the answer before it. So a template that only

@@ -67,6 +67,10 @@ const Json& require_field(const Json& row, std::string_view path) {
              list_keys(row));
 }
 
+bool is_blank(const Json& value) {
+  return value.is_string() ? trimmed(value.get_ref<const std::string&>()).empty() : value.empty();
+}
+
 std::string text_of(const Json& value, std::string_view name) {
   if (value.is_string()) return value.get<std::string>();
   if (kept_digits(value).value_or("").ends_with("Infinity"))

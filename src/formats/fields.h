@@ -21,6 +21,9 @@ const Json* find_any(const Json& row, std::initializer_list<std::string_view> ke
 // Refuses a field that is missing or null.
 const Json& require_field(const Json& row, std::string_view path);
 
+// Null, white space, or an empty list or object: nothing that could be lost.
+bool is_blank(const Json& value);
+
 // A string as it is; a number or a boolean as JSON spells it.
 std::string text_of(const Json& value, std::string_view name);
 

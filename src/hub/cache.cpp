@@ -111,8 +111,9 @@ void HubCache::remember_listing(const std::string& commit, const Listing& files)
   const bool has_hashes = std::all_of(files.begin(), files.end(), [](const auto& file) {
     return is_digest(file.second.etag(), nettle_sha1) || is_digest(file.second.etag(), nettle_sha256);
   });
-  if (has_hashes && !listing(commit))
-    write_if_possible(listing_file(commit), to_line(listing_to_json(files)));
+  if (!has_hashes || listing(commit)) return;
+  write_if_possible(listing_file(commit), to_line(listing_to_json(files)));
+  listings_.erase(commit);  // which remembers that there was none
 }
 
 void HubCache::remember_commit(const std::string& revision, const std::string& commit) const {

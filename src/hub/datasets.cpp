@@ -130,6 +130,26 @@ struct FetchedDataset {
   DatasetChoice choice;
 };
 
+// Whether each split that the cache holds for the revision is there for `commit` too.
+bool keeps_splits(const DatasetUri& uri, const HubCache& cache, const std::string& commit) {
+  DatasetUri whole = uri;
+  whole.path.clear();
+  for (const DatasetUri& place : {uri, whole}) {
+    for (const DatasetSplit split : {DatasetSplit::train, DatasetSplit::validation, DatasetSplit::test}) {
+      const auto holds = [&](const std::string& one) {
+        try {
+          DatasetSnapshot(place, cache, nullptr, one).fetch(split);
+          return true;
+        } catch (const InputError&) {
+          return false;
+        }
+      };
+      if (holds(cache.commit_of(uri.revision)) && !holds(commit)) return false;
+    }
+  }
+  return true;
+}
+
 FetchedDataset update_dataset(const DatasetUri& uri, DatasetSplit split, const HubSettings& settings,
                               const HubCache& cache) {
   const auto fetch = [&](HubClient* client, const std::string& commit) {
@@ -150,7 +170,7 @@ FetchedDataset update_dataset(const DatasetUri& uri, DatasetSplit split, const H
     if (cached && cached->commit == commit) return *cached;
     FetchedDataset fetched = fetch(&client, commit);
     // Done last, so that a broken update leaves the earlier snapshot in use.
-    cache.remember_commit(uri.revision, commit);
+    if (keeps_splits(uri, cache, commit)) cache.remember_commit(uri.revision, commit);
     return fetched;
   } catch (const Error& error) {
     if (!cached) throw;

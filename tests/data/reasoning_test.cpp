@@ -61,6 +61,17 @@ TEST(Reasoning, ThatThePromptOpensIsClosedByAnAnswerWithNone) {
             " <u>Legs?<a><think>\n«\n</think>\n\n8</s>»");
 }
 
+TEST(Reasoning, IsClosedExactlyOnceWhateverFinishedTurnsShow) {
+  const auto trained = [](const std::string& finished, const std::string& prompt) {
+    const std::string source = "{% for m in messages %}{{ '<u>' if m.role == 'user' else '<a>" + finished +
+                               "' }}{{ m.content }}</s>{% endfor %}{{ '<a>" + prompt +
+                               "' if add_generation_prompt }}";
+    return first(answered(R"("content": "8")"), chat_format(source.c_str()));
+  };
+  EXPECT_EQ(trained("<think>", "<think>"), " <u>Legs?</s><a><think>«</think>\n\n8</s>»");
+  EXPECT_EQ(trained("</think>", "<think></think>"), " <u>Legs?</s><a><think></think>«8</s>»");
+}
+
 TEST(Reasoning, OfEachTurnIsTrainedAsItLooksWhenItIsLast) {
   const std::string row =
       R"({"messages": [{"role": "user", "content": "p"}, {"role": "assistant", "content": "<think>x</think>1"},
@@ -111,6 +122,12 @@ TEST(Reasoning, ALongChatIsLaidOutOnlyAsFarAsTheCut) {
       load_with_log(to_line({{"messages", messages}}), chat_format(kCutsEarlierThoughts), {}, 100);
   EXPECT_EQ(loaded.examples.size(), 11U);
   EXPECT_THAT(loaded.log, HasSubstr("the longest row has about"));
+
+  // An agent's chat has no further question.
+  for (size_t turn = 2; turn < messages.size(); turn += 2) messages[turn]["role"] = "tool";
+  EXPECT_THAT(
+      load_with_log(to_line({{"messages", messages}}), chat_format(kCutsEarlierThoughts), {}, 100).log,
+      HasSubstr("the longest row has about"));
 }
 
 }  // namespace

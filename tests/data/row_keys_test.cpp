@@ -124,6 +124,8 @@ TEST(Preferences, AdviceTrainsTheChosenAnswerAfterItsWholePromptOnce) {
   const std::string rows[] = {
       R"({"instruction": "Sum", "input": "1 2", "chosen": "3", "rejected": "4"})",
       R"({"question": "Sum\n\n1 2", "chosen": "3", "rejected": "4"})",
+      R"({"id": "0123456789", "task": "Sum\n\n1 2", "chosen": "3", "rejected": "4"})",
+      R"({"prompt": "Sum\n\n1 2", "chosen": "Sum\n\n1 23", "rejected": "Sum\n\n1 24"})",
       fmt::format(R"({{"prompt": "Sum\n\n1 2", "chosen": [{}, {}], "rejected": []}})", user, answer),
       fmt::format(R"({{"prompt": "Sum\n\n1 2", "chosen": [{}], "rejected": []}})", answer),
       fmt::format(R"({{"prompt": [{0}], "chosen": [{0}, {1}], "rejected": []}})", user, answer),
@@ -138,7 +140,72 @@ TEST(Preferences, AdviceTrainsTheChosenAnswerAfterItsWholePromptOnce) {
       EXPECT_EQ(marked(row, advised_by(error.what())), "<s>U: Sum\n\n1 2;A: «3</s>»") << error.what();
     }
   }
-  EXPECT_EQ(marked(rows[2], {"prompt", "chosen"}), "<s>U: Sum\n\n1 2;A: «3</s>»");
+  EXPECT_EQ(marked(rows[4], {"prompt", "chosen"}), "<s>U: Sum\n\n1 2;A: «3</s>»");
+}
+
+TEST(Marks, AreNotGuessedFromOtherColumns) {
+  for (const char* column :
+       {R"("label": false)", R"("loss": 0.0)", R"("training": "no")", R"("history": "Has gout")",
+        R"("history": "[redacted]")", R"("tools": "saw, nails")", R"("functions": ["sum"])"}) {
+    const Loaded loaded =
+        load_with_log(fmt::format(R"({{"question": "p", "answer": "No", {}}})", column), base_format());
+    EXPECT_THAT(loaded.examples, ElementsAre("<s> p«No</s>»")) << column;
+    EXPECT_THAT(loaded.log, HasSubstr("is not used"));
+  }
+  const std::string rows =
+      R"({"prompt": "p", "completion": "5", "label": 0} {"prompt": "p", "completion": "4", "label": 1})";
+  EXPECT_EQ(first(rows, base_format(), advised_by(load_with_log(rows, base_format()).log)), "<s> p«4</s>»");
+  EXPECT_THAT([] { marked(R"({"prompt": "p", "completion": "5", "loss_mask": [0, 1]})"); },
+              refuses_with("is a list"));
+}
+
+TEST(Marks, OnACallAreHonouredOrRefused) {
+  const auto with = [](const std::string& item) {
+    return R"({"messages": [{"role": "user", "content": "p"}, )" + item +
+           R"(, {"role": "user", "content": "q"}, {"role": "assistant", "content": "4"}]})";
+  };
+  EXPECT_EQ(marked(with(R"({"type": "function_call", "name": "f", "weight": 0})")),
+            "<s>U: p;A: f{}</s>U: q;A: «4</s>»");
+  EXPECT_THAT([&] { marked(with(R"({"role": "assistant", "tool_calls": [{"name": "f", "weight": 0}]})")); },
+              refuses_with("whole turns"));
+}
+
+TEST(Messages, LoseNoKeyInSilence) {
+  const std::tuple<const char*, const char*, const char*> cases[] = {
+      {R"("content": [{"type": "City", "text": "Ely", "at": 9}])",
+       R"([{"type": "City", "text": "Ely", "at": 9}])", ""},
+      {R"("content": ["red", "tan"])", R"(["red", "tan"])", ""},
+      {R"("content": "", "refusal": "No")", "No", ""},
+      {R"("content": "", "tool_calls": [], "function_call": {"name": "f", "kwargs": {"a": 1}})",
+       R"(f{"a": 1})", ""},
+      {R"("content": "<think>t</think>a", "reasoning": "t")", "<think>\nt\n</think>\n\na", "no place"},
+      {R"("content": "<think>u</think>a", "reasoning": "t")", "<think>\nt\nu\n</think>\n\na", "no place"},
+      {R"("content": [{"type": "thinking", "text": "", "thinking": "t"}, "a"])", "<think>\nt\n</think>\n\na",
+       "no place"},
+      {R"("content": [{"type": "text", "text": "a", "citations": [1]}])", "a",
+       "\"citations\" of a content part"},
+      {R"("tool_calls": [{"name": "f", "arguments": {"due": null}}])", "f{}", "null arguments"},
+      {R"("tool_calls": [{"name": "f", "why": "w"}])", "f{}", "\"why\" of a tool call"},
+      {R"("content": "")", "", "answer is blank"}};
+  for (const auto& [fields, answer, warning] : cases) {
+    const Loaded loaded = load_with_log(
+        fmt::format(R"({{"prompt": "p", "completion": [{{"role": "assistant", {}}}]}})", fields),
+        chat_format(kMarkerTemplate));
+    EXPECT_THAT(loaded.examples, ElementsAre(fmt::format("<s>U: p;A: «{}</s>»", answer))) << fields;
+    EXPECT_THAT(loaded.log, HasSubstr(warning));
+    EXPECT_EQ(loaded.log.empty(), *warning == 0) << loaded.log;
+  }
+  EXPECT_THAT(
+      [] {
+        marked(
+            R"({"prompt": [{"role": "user", "content": [{"type": "image", "text": ""}]}], "completion": "a"})");
+      },
+      refuses_with("Only text"));
+  EXPECT_EQ(marked(R"({"prompt": "p", "completion": [{"name": "Bo", "role": "chef"}]})"),
+            R"(<s>U: p;A: «[{"name": "Bo", "role": "chef"}]</s>»)");
+  EXPECT_EQ(marked(R"({"prompt": "p", "input": "i", "context": "c", "more": "m", "completion": "a"})",
+                   {.input = "more"}),
+            "<s>U: p\n\ni\n\nc\n\nm;A: «a</s>»");
 }
 
 TEST(Values, HistoryMayBeText) {

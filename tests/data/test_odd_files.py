@@ -96,7 +96,7 @@ def test_a_document_that_is_marked_bad_is_left_out_and_other_keys_are_named_once
     assert np.fromfile(tmp_path / "c.bin", np.uint16).tolist() == [ord("a"), 256] * 2
     assert '"train" marks them as not to be trained: 2' in log
     assert log.count('the key "title" is not used') == 1 and "--text-key title" in log
-    assert "every row is empty or marked" in build(tmp_path, "a.csv", "text,train\na,no\n", 2)[1]
+    assert "every row is empty or marked" in build(tmp_path, "a.csv", "text,train\na,false\n", 2)[1]
 
 
 @pytest.mark.parametrize("second", ["label,text", "id,Text,label", "text,label,note", '"LABEL", text'])

@@ -4,6 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 import torch
 from program import command_line, lathe, metrics_of, rows_of, write_rows
@@ -75,6 +76,20 @@ def test_training_and_every_way_of_sampling_show_the_same_prompt(model, tmp_path
     with Server(model=model, system="Be brief.") as server:
         reply = server.chat("Hi", {"chat_template_kwargs": NO_THINKING}, max_tokens=1)
         assert reply.usage.prompt_tokens == len(sample["prompt_ids"])
+
+
+def test_validation_rows_need_no_weight(model, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"text": "ab", "w": 2}])
+    held_out = write_rows(tmp_path / "b.jsonl", [{"text": "cd"}])
+    done = lathe("finetune", model=model, data=data, val_data=held_out, weight_key="w", dry_run=True)
+    assert "validation: 1 examples" in done.stdout
+
+
+def test_arrows_padding_is_not_trained_in_an_answer(model, tmp_path):
+    rows = [{"prompt": "p", "completion": answer} for answer in ({"name": "Bo"}, {"town": "Ely"})]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    done = lathe("finetune", model=model, data=tmp_path / "a.parquet", dry_run=True)
+    assert '⟦{"name": "Bo"}<end>⟧' in done.stdout and "null members" in done.stderr
 
 
 def test_the_examples_of_one_chat_are_held_out_together(model, tmp_path):

@@ -199,6 +199,18 @@ TEST_F(HubDataset, ABrokenDownloadNeverServesPartOfASplit) {
   EXPECT_EQ(read_file(cached() / "refs/main"), kNewCommit);
 }
 
+TEST_F(HubDataset, TheRefMovesOnlyOnceEveryCachedSplitHasArrived) {
+  files.erase("README.md");
+  rows("/main");
+  rows("/main", DatasetSplit::test);
+  commit = kNewCommit;
+  files["main/test-0.parquet"] = "new";
+  rows("/main");
+  EXPECT_EQ(read_file(cached() / "refs/main"), kCommit);
+  EXPECT_EQ(rows("/main", DatasetSplit::test), "new;");
+  EXPECT_EQ(read_file(cached() / "refs/main"), kNewCommit);
+}
+
 TEST_F(HubDataset, RefusesBadNamesAndListings) {
   for (const char* uri : {"hf://", "hf://datasets/", "hf://owner/rows", "hf://datasets/a--b/c",
                           "hf://datasets/a/b/../c", "hf://datasets/a/b@/c", "hf://datasets/a/b@..%2F.."})

@@ -54,7 +54,18 @@ EncodedRow encode_row(const Json& json, const RowShape& shape, const TextFormat&
   const auto* pair = std::get_if<Pair>(&read.content);
   row.prompt_is_blank = pair && trimmed(pair->prompt).empty() && trimmed(pair->input).empty();
   row.answer_is_blank = pair && trimmed(pair->completion).empty();
+  if (const auto* chat = std::get_if<Conversation>(&read.content)) {
+    for (const size_t index : chat->trained()) {
+      const Json& answer = chat->messages[index];
+      row.answer_is_blank |= is_blank(answer["content"]) && !answer.contains("tool_calls");
+    }
+  }
   row.laid_out = lay_out_row(std::move(read.content), format, max_length);
+  if (read.lost_nulls) {
+    row.laid_out.losses.emplace_back(
+        "null members of objects are left out, as Arrow pads with them. If they are meant, store the JSON as "
+        "text.");
+  }
   if (read.weight == 1) return row;
   for (Example& example : row.laid_out.examples) {
     example.weights.resize(example.ids.size(), 1);
@@ -125,6 +136,7 @@ std::string add_file(const Path& path, const ReadOptions& options, const TextFor
 
   RowShape shape;
   file.visit(0, [&](const Json& row) { shape = find_example_shape(row, keys); });
+  shape.may_be_padded = format_by_name(path) == DataFormat::columns;
   RowReport report(path, max_length);
   NamedKeys named_keys(keys);
   for (;; file.next_block()) {

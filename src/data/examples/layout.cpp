@@ -87,24 +87,21 @@ void add_templated_chat(ExampleBuilder& builder, Conversation conversation, cons
     answers.reserve(rendered.answers.size());
     for (size_t i = 0; i < rendered.answers.size(); ++i)
       answers.push_back({rendered.answers[i], chat.weights[rendered.messages[i]]});
-    if (builder.add_chat(rendered.text, answers)) return true;
-    // Prompts can shrink, but only as a new question drops the thoughts before it.
-    const size_t first = rendered.messages.front();
-    is_abandoned = chat.messages.size() > kAlwaysWholeMessages && first > 0 &&
-                   chat.messages[first - 1]["role"] == "user";
-    return !is_abandoned;
+    const bool fits =
+        builder.add_chat(rendered.text, answers) || chat.messages.size() <= kAlwaysWholeMessages;
+    is_abandoned |= !fits;
+    return fits;
   });
   if (is_abandoned) builder.estimate_length(templated.render(false));
   builder.row().losses = templated.losses(gaps);
 }
 
 void add_chat(ExampleBuilder& builder, Conversation chat, const TextFormat& format) {
-  const std::vector<size_t> trained = chat.trained();
-  const bool has_tail = !trained.empty() && trained.back() + 1 < chat.messages.size();
+  std::set<std::string> losses = std::move(chat.losses);
+  if (!chat.trained().empty() && chat.messages.back()["role"] != "assistant")
+    losses.insert("the messages after a chat's last answer are not used. Add an answer to them.");
   (format.chat ? add_templated_chat : add_plain_chat)(builder, std::move(chat), format);
-  if (has_tail)
-    builder.row().losses.emplace_back(
-        "the messages after a chat's last trained answer are not used. Add an answer to them.");
+  builder.row().losses.insert(builder.row().losses.end(), losses.begin(), losses.end());
 }
 
 bool has_template_kwargs(const RowContent& content) {

@@ -55,7 +55,8 @@ void RowReport::finish() const {
   for (const auto& [loss, lines] : losses_)
     warn(fmt::format("{}: {} This affects {} ({}).", name, loss, share(lines), list(lines)));
   for (const auto& [mark, lines] : marks_)
-    report(lines, "dropped", "whose " + mark, " That marks them as not to be trained.");
+    report(lines, "dropped", "whose " + mark,
+           " That marks them as not to be trained. To train them, rename that key.");
 
   const std::string raise = fmt::format(" Raise --max-length: the longest row has {}{} tokens.",
                                         longest_is_estimate_ ? "about " : "", longest_);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "chat/answer_frame.h"
 #include "chat/conversation.h"
 #include "core/ascii.h"
 #include "core/error.h"
@@ -74,6 +75,13 @@ RowShape named_shape(const Json& row, const RowKeys& keys) {
   return shape;
 }
 
+// As two texts do that each hold the prompt.
+bool share_their_start(const Json& a, const Json& b) {
+  constexpr size_t kEnough = 16;
+  return a.is_string() && b.is_string() &&
+         common_prefix(a.get_ref<const std::string&>(), b.get_ref<const std::string&>()) >= kEnough;
+}
+
 // The flags that train the chosen answer after its whole prompt.
 std::string flags_for_chosen(const Json& row, const Json& chosen) {
   const auto prompt = find_prompt_shape(row, {});
@@ -82,6 +90,18 @@ std::string flags_for_chosen(const Json& row, const Json& chosen) {
   Conversation answer;
   if (is_message_list(chosen)) answer.add_all(chosen, "chosen");
   const bool holds_prompt = !answer.messages.empty() && answer.messages.front()["role"] != "assistant";
+  if (!has_prompt && !holds_prompt && !share_their_start(chosen, *find_field(row, "rejected"))) {
+    // The longest other text is the likeliest prompt.
+    std::string key;
+    size_t longest = 0;
+    for (const auto& [name, value] : row.items()) {
+      const size_t size = value.is_string() ? value.get_ref<const std::string&>().size() : 0;
+      if (size <= longest || is_one_of(plain_name(name), {"chosen", "rejected", "system", "id"})) continue;
+      key = name;
+      longest = size;
+    }
+    if (!key.empty()) return fmt::format("--prompt-key {} --completion-key chosen", key);
+  }
   if (!has_prompt || (holds_prompt && !is_message_list(require_field(row, prompt->first))))
     return std::string("--text-key chosen") +
            (holds_prompt && find_any(row, {"system"}) ? " --system-key system" : "");

@@ -18,6 +18,7 @@ struct RowShape {
   std::string second;
   bool detected = true;  // `first` is; only then are fields such as "system" read without being named
   RowKeys named = {};
+  bool may_be_padded = false;  // Arrow gives the objects of a column the same keys, and fills in null
 
   bool is_chat() const { return kind == "messages" || kind == "sharegpt"; }
 };

@@ -5,6 +5,8 @@
 #include "chat/marks.h"
 #include "chat/messages.h"
 #include "chat/reasoning.h"
+#include "chat/standard_message.h"
+#include "chat/tools.h"
 #include "core/ascii.h"
 #include "core/error.h"
 #include "data/examples/unused_keys.h"
@@ -29,6 +31,7 @@ void add_history(Conversation& chat, const Json& history) {
 void add_answer_messages(Conversation& chat, const Json& list, const std::string& name) {
   Conversation answer{.tools = chat.tools};
   answer.add_all(list, name);
+  chat.losses.merge(answer.losses);
   const auto same = [](const Json& a, const Json& b) {
     return a["role"] == b["role"] && a["content"] == b["content"];
   };
@@ -41,6 +44,18 @@ void add_answer_messages(Conversation& chat, const Json& list, const std::string
     chat.messages.push_back(more[i]);
     chat.weights.push_back(answer.weights[i]);
   }
+}
+
+// Tells turns or tools, which may be stored as text, from a column that only has such a name.
+bool lists_structures(const Json& value) {
+  if (!value.is_string()) {
+    return value.is_array() && (value.front().is_structured() ||
+                                (value.front().is_string() &&
+                                 trimmed(value.front().get_ref<const std::string&>()).starts_with('{')));
+  }
+  const std::string_view text = trimmed(value.get_ref<const std::string&>());
+  const size_t next = text.find_first_not_of(" \n", 1);
+  return text.starts_with('[') && next != text.npos && std::string_view("[]{(").find(text[next]) != text.npos;
 }
 
 Json* last_of_role(Conversation& chat, const char* role) {
@@ -66,24 +81,29 @@ class RowReader {
 
     Pair pair{.alpaca = shape_.kind == "alpaca"};
     pair.template_kwargs = parsed(find_any(row_, {"chat_template_kwargs"}), "chat_template_kwargs");
-    if (!first_is_list) pair.prompt = first.is_object() ? to_json_text(first) : text_of(first, shape_.first);
-    if (!first_is_list || !keys_.input.empty()) {
-      const char* nested = shape_.second == kFirstInstance ? "instances.0.input" : "input";
-      pair.input = text(optional(keys_.input, {nested, "input", "context"}));
-    }
+    if (!first_is_list) pair.prompt = first.is_object() ? text(&first) : text_of(first, shape_.first);
+    pair.input = input(first_is_list);
     if (second && !second_is_list) pair.completion = text(second, shape_.second);
+    // Preference sets may start each answer with its prompt.
+    if (shape_.second == "chosen" && pair.completion.size() > pair.prompt.size() &&
+        pair.completion.starts_with(pair.prompt))
+      pair.completion.erase(0, pair.prompt.size());
     const std::string thought = text(optional(keys_.reasoning, {}));
-    const Json history = parsed(optional(keys_.history, {"history"}), "history");
+    const Json history = parsed(find_history(), "history");
     const Json* tools = find_tools();
     const Json* system = optional(keys_.system, {"system", "system_prompt"});
-    if (!first_is_list && !second_is_list && history.empty() && !tools) {
+    if (tools) use(*tools);
+    if (!first_is_list && !second_is_list && history.empty() && (!tools || *tools == "[]")) {
       pair.system = text(system);
-      if (!thought.empty()) pair.completion = with_reasoning(thought, pair.completion);
+      if (thought.empty()) return pair;
+      Json answer = {{"content", std::move(pair.completion)}};
+      add_thought(answer, thought);
+      pair.completion = with_reasoning(answer["reasoning"].get<std::string>(), content_of(answer));
       return pair;
     }
 
     Conversation chat{.template_kwargs = std::move(pair.template_kwargs)};
-    if (tools) chat.set_tools(use(*tools));
+    if (tools) chat.set_tools(*tools);
     add_history(chat, history);
     if (first_is_list) {
       chat.add_all(first, shape_.first, second == nullptr);
@@ -98,21 +118,24 @@ class RowReader {
     } else if (second) {
       chat.add("assistant", std::move(pair.completion));
     }
-    if (Json* answer = thought.empty() ? nullptr : last_of_role(chat, "assistant"))
-      (*answer)["reasoning_content"] = (*answer)["reasoning"] = thought;
+    if (Json* answer = last_of_role(chat, "assistant")) add_thought(*answer, thought);
+    for (Json& message : chat.messages) {
+      if (message["content"].is_structured()) message["content"] = unpadded(message["content"]);
+    }
     if (system) add_system(chat, *system);
     use_copies_of(chat);
     return chat;
   }
 
   void read_marks(TrainingRow& row) {
-    if (!keys_.weight.empty()) row.weight = weight_of(use(require_field(row_, keys_.weight)), keys_.weight);
+    if (!keys_.weight.empty() && (!keys_.weight_is_optional || find_field(row_, keys_.weight)))
+      row.weight = weight_of(use(require_field(row_, keys_.weight)), keys_.weight);
     if (row.weight == 0) row.mark = keys_.weight + " is 0";
     for (const auto& [key, value] : row_.items()) {
-      if (std::find(used_.begin(), used_.end(), &value) != used_.end()) continue;
+      if (is_used(value)) continue;
       // Unpaired preference data holds bad answers too, with the label false. Other labels are classes.
       const bool is_verdict =
-          shape_.kind != "text" && plain_name(key) == "label" &&
+          (shape_.is_chat() || shape_.second == "completion") && plain_name(key) == "label" &&
           is_one_of(plain_name(value.is_string() ? value.get<std::string>() : to_line(value)),
                     {"true", "false"});
       const std::optional<bool> trains = is_verdict ? truth_of(value) : trains_by_mark(key, value);
@@ -121,10 +144,15 @@ class RowReader {
       if (!*trains) row.mark = fmt::format("{} is {}", key, truth_of(value) == true ? "true" : "false");
     }
     row.unused_keys = unused_keys_of(row_, used_);
+    row.lost_nulls = lost_nulls_;
   }
 
  private:
   const Json& use(const Json& value) { return *used_.emplace_back(&value); }
+
+  bool is_used(const Json& value) const {
+    return std::find(used_.begin(), used_.end(), &value) != used_.end();
+  }
 
   // The named field, or else the first of the usual ones that holds something.
   const Json* optional(const std::string& named, std::initializer_list<std::string_view> usual) const {
@@ -134,16 +162,34 @@ class RowReader {
     }
     for (const std::string_view key : usual) {
       const Json* value = shape_.detected ? find_field(row_, key) : nullptr;
-      if (value && !is_blank(*value) && std::find(used_.begin(), used_.end(), value) == used_.end())
-        return value;
+      if (value && !is_blank(*value) && !is_used(*value)) return value;
     }
     return nullptr;
+  }
+
+  // Each of the usual fields that holds something, and then the named one.
+  std::string input(bool only_named) {
+    std::string joined;
+    const auto add = [&](const Json* value) {
+      if (value && !is_used(*value)) joined += (joined.empty() ? "" : "\n\n") + text(value);
+    };
+    if (!only_named && shape_.second == kFirstInstance) add(optional("", {"instances.0.input"}));
+    for (const char* key : {"input", "context"}) add(only_named ? nullptr : optional("", {key}));
+    add(optional(keys_.input, {}));
+    return joined;
+  }
+
+  Json unpadded(const Json& value) {
+    if (!shape_.may_be_padded) return value;
+    Json kept = without_nulls(value);
+    lost_nulls_ |= kept != value;
+    return kept;
   }
 
   // Objects and lists stay JSON.
   std::string text(const Json* value, std::string_view name = "a field") {
     if (value == nullptr) return "";
-    return use(*value).is_structured() ? to_json_text(*value) : text_of(*value, name);
+    return use(*value).is_structured() ? to_json_text(unpadded(*value)) : text_of(*value, name);
   }
 
   // Tables, and some writers, store a list or an object as text.
@@ -156,6 +202,11 @@ class RowReader {
     return json;
   }
 
+  const Json* find_history() const {
+    const Json* history = optional(keys_.history, {"history"});
+    return history && (!keys_.history.empty() || lists_structures(*history)) ? history : nullptr;
+  }
+
   // At the top of the row, or beside messages that lie deeper.
   const Json* find_tools() const {
     const Json* tools = find_any(row_, {"tools", "functions"});
@@ -163,7 +214,7 @@ class RowReader {
     const Json* parent =
         tools || dot == std::string::npos ? nullptr : find_field(row_, shape_.first.substr(0, dot));
     if (parent) tools = find_any(*parent, {"tools"});
-    return tools && !is_blank(*tools) && *tools != "[]" ? tools : nullptr;
+    return tools && !is_blank(*tools) && (shape_.is_chat() || lists_structures(*tools)) ? tools : nullptr;
   }
 
   // Published sets often repeat a message under a key of its own, such as "prompt".
@@ -189,6 +240,7 @@ class RowReader {
   const RowShape& shape_;
   const RowKeys& keys_;
   std::vector<const Json*> used_;
+  bool lost_nulls_ = false;
 };
 
 }  // namespace

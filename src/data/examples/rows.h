@@ -32,6 +32,7 @@ struct TrainingRow {
   float weight = 1;
   std::string mark;                      // why it is not to be trained, if it is not: "label is false"
   std::vector<std::string> unused_keys;  // as paths
+  bool lost_nulls = false;               // see RowShape::may_be_padded
 };
 
 TrainingRow read_training_row(const Json& row, const RowShape& shape);

@@ -52,8 +52,10 @@ std::string advice_by_name(const std::string& key, const RowShape& shape) {
   // Added to the prompt, these would give the answer away.
   if (is_one_of(plain, {"rejected", "nonpreferredoutput", "rejectedresponse"}))
     return "Only one answer is trained.";
+  if (plain == "chosen" && !shape.is_chat()) return pass("To train on it as the answer", "--completion-key");
   if (plain == "chosen" || plain == "text")
     return pass("To train on it alone, without other key flags", "--text-key");
+  if (plain == "label") return pass("If 0 or false marks an answer not to train", "--weight-key");
   if (is_one_of(plain, {"system", "systemprompt", "systemmessage"}))
     return pass("To make it the system message", "--system-key");
   if (is_one_of(plain, {"input", "context"})) return pass("To add it to the prompt", "--input-key");
@@ -87,10 +89,6 @@ std::string general_advice(const std::vector<std::string>& keys, const RowShape&
 }
 
 }  // namespace
-
-bool is_blank(const Json& value) {
-  return value.is_string() ? trimmed(value.get_ref<const std::string&>()).empty() : value.empty();
-}
 
 std::vector<std::string> unused_keys_of(const Json& row, std::span<const Json* const> used) {
   std::vector<std::string> paths;

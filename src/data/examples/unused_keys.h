@@ -9,9 +9,6 @@
 
 namespace lathe {
 
-// Null, white space, or an empty list or object: nothing that could be lost.
-bool is_blank(const Json& value);
-
 // The paths of the values in `row` that are not blank, not among `used`, and hold none that is.
 std::vector<std::string> unused_keys_of(const Json& row, std::span<const Json* const> used);
 

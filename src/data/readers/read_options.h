@@ -14,6 +14,7 @@ struct RowKeys {
   std::string weight = {};  // of the row in the loss; never detected
   // The optional parts of the prompt and the answer. The usual keys are detected unless `prompt` is named.
   std::string system = {}, input = {}, history = {}, reasoning = {};
+  bool weight_is_optional = false;  // as in validation, whose loss is not weighted
 };
 
 // How a user's files are read.

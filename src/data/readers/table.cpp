@@ -19,7 +19,7 @@ using State = CellRow::State;
 constexpr std::string_view kSeparators = ",\t;|";
 constexpr int kMaxTitleLines = 20;
 
-bool is_blank(std::string_view cell) { return trimmed(cell).empty(); }
+bool is_blank_cell(std::string_view cell) { return trimmed(cell).empty(); }
 
 // Empty for a cell that is too long to be a column's name, which spares copying most cells.
 std::string as_name(std::string_view cell) {
@@ -101,7 +101,7 @@ TableHeader TableHeader::find(std::string_view start, const RowKeys& keys) {
       if (rank(header) > rank(best)) best = std::move(header);
     }
     const size_t end = std::min(start.find('\n', begin), start.size());
-    lines += !is_blank(start.substr(begin, end - begin));
+    lines += !is_blank_cell(start.substr(begin, end - begin));
     begin = end + 1;
   }
   best.describe_columns(start, keys);
@@ -167,7 +167,7 @@ std::string TableHeader::fault_of(const CellRow& row, std::string_view text) con
            "name them one by one. If it is data, save the file as JSONL.";
   }
   if (row.cells.size() > width() &&
-      !std::all_of(row.cells.begin() + std::ssize(names_), row.cells.end(), is_blank))
+      !std::all_of(row.cells.begin() + std::ssize(names_), row.cells.end(), is_blank_cell))
     return fmt::format("this row has {} cells, but the header has {}. {}", row.cells.size(), width(), kQuote);
   const int64_t lines = 1 + std::count(text.begin(), text.end() - 1, '\n');
   if (dialect_.separator == '\t' && lines > 1 && each_line_has_tabs(text, std::ssize(names_) - 1)) {
@@ -188,7 +188,7 @@ Json TableHeader::object_of(const std::vector<std::string>& cells) const {
     if (column.key.empty()) continue;
     std::optional<Json> value;
     if (column.is_structured) {
-      value = is_blank(cells[i]) ? Json() : structure_in(cells[i]);
+      value = is_blank_cell(cells[i]) ? Json() : structure_in(cells[i]);
     } else if (column.may_hold_messages && cells[i].starts_with('[')) {
       value = structure_in(cells[i]);
       if (value && !(is_message_list(*value) && find_any(value->front(), {"content", "value", "tool_calls"})))

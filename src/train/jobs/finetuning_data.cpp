@@ -92,8 +92,9 @@ FinetuningData load_finetuning_data(const FinetuningSources& sources, const Mode
   if (text.chat && run.started != 0) text.chat = text.chat->at_time(run.started);
   TrainingData data;
   LengthCheck lengths(model);
+  ReadOptions reading = sources.reading;
   const auto load = [&](const std::vector<Path>& paths) {
-    Dataset dataset = load_dataset(paths, sources.reading, text, max_length, threads);
+    Dataset dataset = load_dataset(paths, reading, text, max_length, threads);
     for (size_t index = 0; index < dataset.examples.size(); ++index) {
       const Example example = dataset.examples[index];
       const std::string where = dataset.place_of(index) + ": this row";
@@ -106,6 +107,7 @@ FinetuningData load_finetuning_data(const FinetuningSources& sources, const Mode
   const std::vector<Path> files = data_files(sources.data),
                           validation_files = data_files(sources.validation, DatasetSplit::validation);
   Dataset dataset = load(files);
+  reading.keys.weight_is_optional = true;
   const auto examples = std::make_shared<ExampleStore>(std::move(dataset.examples));
   if (!sources.validation.empty()) data.validation = load(validation_files).examples.take_all();
   if (sources.validation_share > 0)
