@@ -106,6 +106,7 @@ void add_eval_fields(Fields& f, EvalOptions& o) {
   f.add_negated("--no-base", o.compares, "Evaluate the adapter alone, and not its base too")
       .only_if(has_adapter, "without --adapter");
   f.add("--out", o.out, "Write each row with its result to this .jsonl or .csv file");
+  f.add("--overwrite", o.overwrite, "Replace that file if it exists");
   f.add("--batch", o.batch, {1, 4096}, "Rows to run at a time, on each rank");
   f.group("Data");
   f.add("--data", o.data, "Files or folders of held-out rows, as finetune reads them");
@@ -127,7 +128,7 @@ void add_eval_fields(Fields& f, EvalOptions& o) {
 Report evaluate(DeviceContext& device, const EvalOptions& options) {
   const bool writes = !options.out.empty() && device.ranks->rank() == 0;
   const std::vector<Path> files = data_files(options.data, DatasetSplit::test);
-  if (writes) check_results_file(options.out, files, options.reading);
+  if (writes) check_results_file(options.out, options.overwrite, files, options.reading);
   std::vector<Subject> subjects = load_subjects(options);
   const Subject& first = subjects.front();
   const CompileOptions like{.compute_dtype = device.compute_dtype,

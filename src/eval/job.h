@@ -17,6 +17,7 @@ struct EvalOptions {
   bool raw = false;
   bool compares = true;  // an adapter with its base
   Path out;              // for each row's result
+  bool overwrite = false;
 };
 
 void add_eval_fields(Fields& fields, EvalOptions& options);

@@ -68,7 +68,8 @@ void write_csv(AtomicFile& file, const std::vector<Json>& rows) {
 
 }  // namespace
 
-void check_results_file(const Path& out, const std::vector<Path>& data, const ReadOptions& reading) {
+void check_results_file(const Path& out, bool overwrite, const std::vector<Path>& data,
+                        const ReadOptions& reading) {
   if (!is_one_of(lower_case(out.extension().string()), {".jsonl", ".csv"}) ||
       std::filesystem::is_directory(out))
     fail_input("--out {}: name a .jsonl or a .csv file.", out.string());
@@ -79,6 +80,8 @@ void check_results_file(const Path& out, const std::vector<Path>& data, const Re
     if (!holds_rows(file, reading.encoding))
       fail_input("{}: is plain text, so it has no rows to write to --out.", file.string());
   }
+  if (!overwrite && std::filesystem::exists(out))
+    fail_input("{}: exists already. Choose another --out, or pass --overwrite.", out.string());
   if (out.has_parent_path()) make_folder(out.parent_path());
   const AtomicFile probe(out);
 }

@@ -23,8 +23,12 @@ std::vector<TokenId> label_ids(const std::string& label, const TextFormat& forma
   return {example.ids.begin() + std::ssize(prompt), example.ids.begin() + rows_needed(example) + 1};
 }
 
-ParsedRow parse_choice_row(const Json& json, const ChoiceShape& shape, bool letters,
-                           const TextFormat& format) {
+std::optional<ParsedRow> parse_choice_row(const Json& json, const ChoiceShape& shape, bool letters,
+                                          const TextFormat& format) {
+  // The answer is no mark, even if it is false and its key is "label".
+  Json question = json;
+  if (question.is_object()) question.erase(shape.answer_key);
+  if (!read_training_row(question, shape.prompt).mark.empty()) return {};
   ChoiceRow read = read_choice_row(json, shape, letters);
   std::string gap;
   if (auto* pair = std::get_if<Pair>(&read.prompt); pair && !format.chat && !pair->alpaca) {
@@ -37,9 +41,9 @@ ParsedRow parse_choice_row(const Json& json, const ChoiceShape& shape, bool lett
     choices.push_back({text, encode_continuation(*format.tokenizer, gap + text).ids});
     if (choices.back().ids.empty()) fail_input("the choice \"{}\" has no tokens. Change it.", text);
   }
-  return {{.prompt = lay_out_prompt(read.prompt, format),
-           .choices = std::make_shared<const std::vector<Choice>>(std::move(choices))},
-          read.answer};
+  return ParsedRow{{.prompt = lay_out_prompt(read.prompt, format),
+                    .choices = std::make_shared<const std::vector<Choice>>(std::move(choices))},
+                   read.answer};
 }
 
 std::optional<ParsedRow> parse_question(const Json& json, const RowShape& shape, const MetricOptions& options,

@@ -18,9 +18,9 @@ struct ParsedRow {
 };
 
 // Choices continue the prompt as in lm-evaluation-harness: with no end token, and in plain text after a
-// space.
-ParsedRow parse_choice_row(const Json& json, const ChoiceShape& shape, bool letters,
-                           const TextFormat& format);
+// space. Empty for a row that is marked as bad.
+std::optional<ParsedRow> parse_choice_row(const Json& json, const ChoiceShape& shape, bool letters,
+                                          const TextFormat& format);
 
 // Empty for a row that training would leave out, such as one whose answer is marked as bad.
 std::optional<ParsedRow> parse_question(const Json& json, const RowShape& shape, const MetricOptions& options,

@@ -44,7 +44,8 @@ PAIRS = [
 def evaluate(tmp_path, rows, ranks=1, **flags):
     """The summary, and each row's result."""
     data, out = write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "results.jsonl"
-    done = run(mpirun(ranks) + command_line("eval", data=data, out=out, json=True, threads=1, **flags))
+    flags |= {"overwrite": True, "json": True, "threads": 1}
+    done = run(mpirun(ranks) + command_line("eval", data=data, out=out, **flags))
     return json.loads(done.stdout), rows_of(out.read_text())
 
 
@@ -116,6 +117,24 @@ def test_labels_are_scored_as_they_are_trained_and_bad_rows_are_left_out(tiny, t
     _, results = evaluate(tmp_path, rows, model=tiny("llama"), metric="choice")
     assert [row["completion"] for row in results] == [" hot", " cold"]
     check_log_probs(results[0]["logprobs"], load(tiny("llama")), "It is", [" cold<|end|>", " hot<|end|>"])
+
+
+def test_bad_rows_with_choices_are_left_out_and_an_answer_is_no_mark(tiny, tmp_path):
+    row = {"question": "Is it?", "choices": ["true", "false"], "label": "false", "w": 1}
+    rows = [
+        row | {"id": i} | mark
+        for i, mark in enumerate([{"w": 0}, {}, {"train": False}, {"masked": True}, {}])
+    ]
+    _, results = evaluate(tmp_path, rows, model=tiny("llama"), metric="choice", weight_key="w")
+    assert [row["id"] for row in results] == [1, 4]
+
+
+def test_a_file_is_replaced_only_when_asked(tiny, tmp_path):
+    data, out = write_rows(tmp_path / "rows.jsonl", PAIRS), write_rows(tmp_path / "train.jsonl", PAIRS)
+    assert "--overwrite" in refusal("eval", model=tiny("llama"), data=data, out=out)
+    assert rows_of(out.read_text()) == PAIRS
+    package.evaluate(tiny("llama"), data, out, overwrite=True, device=DEVICE)
+    assert "loss" in rows_of(out.read_text())[0]
 
 
 def test_a_chat_with_choices_does_not_show_its_answer(chat_model, tmp_path):
