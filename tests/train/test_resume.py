@@ -185,6 +185,19 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path):
     assert losses == pytest.approx(json.loads((FIXTURE / "losses.json").read_text()), abs=1e-5)
 
 
+def test_a_finetuning_checkpoint_of_the_first_release_resumes(tmp_path):
+    """That release stopped this LoRA run on chats after step 3. `losses.json` holds what it went on to."""
+    shutil.copytree(FIXTURE.with_name("finetune_v1"), tmp_path, dirs_exist_ok=True)
+    out, flags = tmp_path / "out", {"model": tmp_path / "model", "data": tmp_path / "chats.jsonl"}
+    flags |= {"val_split": 0.25, "val_every": 2, "batch": 2, "steps": 6, "lr": 0.05}
+    assert (
+        "resuming after step 3" in lathe("finetune", out=out, lora_rank=2, lora_dropout=0.1, **flags).stderr
+    )
+    for key, expected in json.loads((tmp_path / "losses.json").read_text()).items():
+        found = [row[key] for row in metrics_of(out, key) if row["step"] > 3]
+        assert found == pytest.approx(expected, abs=1e-5)
+
+
 def test_a_checkpoint_of_a_later_version_is_refused_and_kept(text, tmp_path):
     lathe("pretrain", data=text, out=tmp_path, steps=4, stop_after=2, status=75, **SHAPE)
     manifest = tmp_path / "checkpoints/step-00000002/checkpoint.json"
