@@ -123,7 +123,7 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
     if (found_folder) take_lock();
     check_for_new_result(options.out, options.overwrite || has_checkpoint(options.out));
   }
-  const ResumePoint resume = find_resume_point(options, settings, model.graph(), schedule.steps(), ranks);
+  ResumePoint resume = find_resume_point(options, settings, model.graph(), schedule.steps(), ranks);
   TrainPlan plan = plan_for(resume, model, device, data, options.train);
   const std::string summary = data_summary + describe(device, model, schedule, plan, options.train);
   require_fit(plan, device);
@@ -142,8 +142,9 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
     check_room(options, model.parameter_count(true), adapter, !data.validation.empty(), ranks.size());
   }
   ranks.barrier();
-  if (!resume.is_own) clear_earlier_run(options.out, ranks);
-  if (resume.goes_back) set_later_steps_aside(options.out, resume.checkpoint->state.step, ranks);
+  if (!resume.is_own) clear_earlier_run(options.out, options.overwrite, ranks);
+  if (resume.branches)
+    resume.best_from = set_later_steps_aside(options.out, resume.checkpoint->state.step, ranks);
   Session session = model.make_session(device, options.train.seed, plan.program.options.sharding.stage);
   const BatchSource source = dataset_source(data, schedule);
   const bool replaces_base = ranks.any(is_same_folder(model.name, options.out) ||

@@ -19,8 +19,8 @@ struct CheckpointOptions {
   int64_t every = 0;              // steps; a run that is stopped saves one in any case
   std::optional<double> minutes;  // 0 is never; default: ten, or more if saving is slow
   int64_t keep = 2;
-  Path load;                  // a run's folder or one checkpoint, to go on from if `out` holds no checkpoint
-  bool weights_only = false;  // take only the weights from `load`, and start at step 0
+  Path load;                     // a run's folder or one checkpoint to go on from; see find_resume_point()
+  bool weights_only = false;     // take only the weights from `load`, and start at step 0
   bool fresh_optimizer = false;  // take its weights and its step, but not its moments
   bool allow_changes = false;    // resume although the schedule's or the optimizer's settings differ
 
@@ -52,7 +52,8 @@ struct ValidationMetric {
   std::function<std::optional<double>(Session& session, const CompileOptions& training,
                                       const StopSignal& stop)>
       score;
-  PlanBeside plan;  // what score() will run; may be empty
+  PlanBeside plan;           // what score() will run; may be empty
+  std::string variant = {};  // differs if options make scores incomparable; empty with the defaults
 };
 
 struct TrainingData {

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <cmath>
 
 #include "core/error.h"
@@ -49,16 +48,15 @@ void TrainingRun::judge() {
     result_.validation_metric = latest_->metric;
     if (metric) result_.metric_name = metric->name;
     const Validation first = best_.first().value_or(*latest_);
-    if (best_.is_better(first, *latest_)) {
+    if (has_blown_up(first.loss, latest_->loss) || best_.is_better(first, *latest_)) {
       change = fmt::format("validation loss went from {:.4f} to {:.4f}", first.loss, latest_->loss);
       if (metric && first.metric && latest_->metric)
         change +=
             fmt::format(", and {} from {:.4f} to {:.4f}", metric->name, *first.metric, *latest_->metric);
     }
   } else if (state_.first_loss && state_.recent_loss) {
-    // Batches differ, so only a rise well beyond their spread counts.
     const double first = *state_.first_loss;
-    if (*state_.recent_loss > first + std::max(1.0, first / 2))
+    if (has_blown_up(first, *state_.recent_loss))
       change = fmt::format("training loss went from {:.4f} to about {:.4f}", first, *state_.recent_loss);
   }
   result_.got_worse = !change.empty();

@@ -19,6 +19,7 @@ Checkpoint blank_checkpoint(const PlanChoices& plan, const TrainingRun::Parts& p
   blank.plan = plan;
   blank.settings = parts.settings;
   blank.started = parts.options.started;
+  blank.origin = origin_of(parts.options);
   return blank;
 }
 
@@ -67,6 +68,7 @@ void TrainingRun::restore(const ResumePoint& resume) {
     state_ = resume.checkpoint->state;
     note(fmt::format("resuming after step {} from {}", state_.step, resume.checkpoint->folder.string()));
     if (resume.is_own) saver_.saved_step = state_.step;
+    if (!resume.best_from.empty()) best_.inherit(resume.best_from, state_.step, ranks_);
   }
   result_.first_step = state_.step;
   if (!best_.first() || state_.step >= p_.schedule.steps() || is_out_of_patience()) state_.validated = false;
@@ -190,8 +192,12 @@ void TrainingRun::check_divergence(const StepResult& done) {
                    done.gradient_norm));
   if (state_.diverging < kMaxSkippedInARow) return;
   draw_curve();
-  fail("training diverged at step {}, and no weights were saved. Lower --lr, or try --dtype f32.",
-       state_.step - state_.diverging + 1);
+  const std::string best =
+      best_.best()
+          ? fmt::format(" {} holds step {}.", best_folder(p_.options.out).string(), best_.best()->step)
+          : "";
+  fail("training diverged at step {}, and no result was saved.{} Lower --lr, or try --dtype f32.",
+       state_.step - state_.diverging + 1, best);
 }
 
 void TrainingRun::checkpoint_and_go_on() {

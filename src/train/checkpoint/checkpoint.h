@@ -41,7 +41,8 @@ struct Checkpoint : ShardList {
   OptimizerState optimizer;
   PlanChoices plan;
   Settings settings;
-  int64_t started = 0;  // Unix seconds; 0 in older checkpoints
+  int64_t started = 0;                // Unix seconds; 0 in older checkpoints
+  std::optional<std::string> origin;  // origin_of() the command that saved it; older checkpoints lack it
 
   // Not in checkpoint.json.
   Path folder;

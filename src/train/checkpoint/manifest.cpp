@@ -42,6 +42,7 @@ Checkpoint checkpoint_in(const Json& manifest) {
     c.settings.push_back({setting.key(), setting.value().get<std::string>()});
   const Json& run = manifest.at("run");
   c.started = run.value("started", int64_t{0});
+  if (run.contains("origin")) c.origin = run.at("origin").get<std::string>();
   if (run.contains("first_loss")) {
     c.state.first_loss = run.at("first_loss").get<double>();
     c.state.recent_loss = run.at("recent_loss").get<double>();
@@ -57,6 +58,7 @@ std::string manifest_of(const Checkpoint& c) {
       c, [&](const char* section, const char* key, const auto& field) { manifest[section][key] = field; });
   manifest["run"]["loss"] = c.state.loss;
   manifest["run"]["started"] = c.started;
+  if (c.origin) manifest["run"]["origin"] = *c.origin;
   if (c.state.first_loss && c.state.recent_loss) {
     manifest["run"]["first_loss"] = *c.state.first_loss;
     manifest["run"]["recent_loss"] = *c.state.recent_loss;

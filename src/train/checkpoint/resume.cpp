@@ -67,13 +67,78 @@ int64_t start_of_run(const Path& folder) {
       std::chrono::file_clock::to_sys(std::filesystem::last_write_time(file)));
 }
 
+bool names_own_checkpoint(const RunOptions& options) {
+  const Path& load = options.checkpoints.load;
+  return has_manifest(load) && is_same_folder(load / "..", options.out / "checkpoints");
+}
+
+// Whether --resume-from names one of OUT's checkpoints, or some that were set aside there.
+bool loads_from_out(const RunOptions& options) {
+  const Path& load = options.checkpoints.load;
+  if (load.empty() || options.out.empty() || is_same_folder(load, options.out)) return false;
+  return names_own_checkpoint(options) ||
+         (is_within(load, options.out) && (has_manifest(load) || has_checkpoint(load)));
+}
+
+// OUT's newest checkpoint, unless the command asks to leave it.
+std::optional<Checkpoint> own_checkpoint(const RunOptions& options, const Settings& settings, Ranks& ranks) {
+  std::optional<Checkpoint> own = options.out.empty() ? std::nullopt : find_checkpoint(options.out, ranks);
+  if (!own) return {};
+  const Path& load = options.checkpoints.load;
+  // A job that is queued again with the same command must not lose its run.
+  const bool is_same = changes_between(own->settings, settings).all.empty();
+  if (options.overwrite && (is_same ? own->ends_run : !options.checkpoints.allow_changes)) return {};
+  if (load.empty() || ranks.any(is_same_folder(load, options.out))) return own;
+
+  const bool came_from_it = ranks.any(own->origin == origin_of(options));
+  if (ranks.any(loads_from_out(options)) && !(came_from_it && is_same)) return {};
+  // The source of a run may have been pruned since. An older checkpoint does not say what its source was.
+  if (!came_from_it && own->origin && !ranks.any(is_present(load)))
+    fail_input("--resume-from {}: does not exist. Leave it out to resume from {}.", load.string(),
+               own->folder.string());
+  const std::string passed = fmt::format("--resume-from {} is passed over, as {} has a checkpoint of its own",
+                                         load.string(), options.out.string());
+  came_from_it ? note(passed) : warn(passed + ". To go on from it, choose another --out.");
+  return own;
+}
+
+ResumePoint named_resume_point(const RunOptions& options, Ranks& ranks) {
+  const CheckpointOptions& checkpoints = options.checkpoints;
+  ResumePoint resume{find_checkpoint(checkpoints.load, ranks)};
+  if (!resume.checkpoint) {
+    fail_input(
+        "{}: {}. Name the --out of a run that saved one, or its checkpoints/step-N. To go on from a finished "
+        "result, pass it as --adapter or --model.",
+        checkpoints.load.string(),
+        is_present(checkpoints.load) ? "holds no checkpoint" : "does not exist, so it holds no checkpoint");
+  }
+  resume.is_own = resume.branches = ranks.any(!options.out.empty() && names_own_checkpoint(options));
+  if (resume.is_own) return resume;
+  resume.loads_optimizer = !checkpoints.fresh_optimizer && !checkpoints.weights_only;
+  const Path steps =
+      std::filesystem::weakly_canonical(resume.checkpoint->folder / "x").parent_path().parent_path();
+  if (!checkpoints.weights_only && ranks.any(steps.filename() == "checkpoints"))
+    resume.best_from = steps.parent_path();
+  return resume;
+}
+
 }  // namespace
+
+std::string origin_of(const RunOptions& options) {
+  if (options.checkpoints.load.empty()) return "";
+  // The added name makes a trailing slash not count.
+  const auto place = [](const Path& folder) { return std::filesystem::absolute(folder / "x"); };
+  std::error_code ignored;
+  return hash_of(
+      std::filesystem::relative(place(options.checkpoints.load), place(options.out), ignored).string());
+}
 
 int64_t start_time(const RunOptions& options, Ranks& ranks) {
   const CheckpointOptions& checkpoints = options.checkpoints;
   std::optional<Path> folder = options.out.empty() ? std::nullopt : newest_checkpoint(options.out);
   if (folder && options.overwrite && !checkpoints.allow_changes && is_present(*folder / kEndMark))
     folder.reset();
+  if (ranks.any(loads_from_out(options))) folder.reset();
   if (!ranks.any(folder.has_value()) && !checkpoints.load.empty() && !checkpoints.weights_only)
     folder = has_manifest(checkpoints.load) ? checkpoints.load : newest_checkpoint(checkpoints.load);
   const double earliest = ranks.min(folder ? static_cast<double>(start_of_run(*folder)) : INFINITY);
@@ -119,27 +184,10 @@ void require_agreement(Settings settings, const TrainingData& data, const Device
 ResumePoint find_resume_point(const RunOptions& options, const Settings& settings, const Graph& graph,
                               int64_t steps, Ranks& ranks) {
   const CheckpointOptions& checkpoints = options.checkpoints;
-  ResumePoint resume{.is_own = true};
-  resume.goes_back =
-      ranks.any(!checkpoints.load.empty() && !options.out.empty() && has_manifest(checkpoints.load) &&
-                is_same_folder(checkpoints.load / "..", options.out / "checkpoints"));
-  if (!options.out.empty())
-    resume.checkpoint = find_checkpoint(resume.goes_back ? checkpoints.load : options.out, ranks);
-  if (resume.checkpoint && options.overwrite && !resume.goes_back) {
-    // A job that is queued again with the same command must not lose its run.
-    const bool is_same = changes_between(resume.checkpoint->settings, settings).all.empty();
-    if (is_same ? resume.checkpoint->ends_run : !checkpoints.allow_changes) resume.checkpoint.reset();
-  }
+  ResumePoint resume{.checkpoint = own_checkpoint(options, settings, ranks), .is_own = true};
   if (!resume.checkpoint) {
     if (checkpoints.load.empty() || ranks.any(is_same_folder(checkpoints.load, options.out))) return {};
-    resume = {find_checkpoint(checkpoints.load, ranks),
-              !checkpoints.fresh_optimizer && !checkpoints.weights_only};
-    if (!resume.checkpoint)
-      fail_input(
-          "{}: holds no checkpoint. Name the --out of a run that saved one, or its checkpoints/step-N. To go "
-          "on "
-          "from a finished result, pass it as --adapter or --model.",
-          checkpoints.load.string());
+    resume = named_resume_point(options, ranks);
   }
   Checkpoint& checkpoint = *resume.checkpoint;
   if (!resume.is_own && checkpoints.weights_only) {
@@ -155,6 +203,7 @@ ResumePoint find_resume_point(const RunOptions& options, const Settings& setting
           std::ssize(checkpoint.parameters) < std::ssize(graph.parameters) ? "--adapter" : "--model");
     }
     accept_changes(checkpoint, changes, checkpoints.allow_changes);
+    resume.branches |= resume.is_own && !changes.all.empty();
   }
   require_same_parameters(checkpoint, graph.parameters);
   return resume;

@@ -28,18 +28,29 @@ void move_if_present(const Path& from, const Path& to) {
     fail("{}: cannot be moved to {}: {}.", from.string(), to.string(), error.message());
 }
 
-// Moves the checkpoints after `step` to a new OUT/set-aside-N, and returns that. It gets a copy of the log.
+bool has_checkpoint_after(const Path& out, int64_t step, Ranks& ranks) {
+  const std::optional<Path> newest = newest_checkpoint(out);
+  return ranks.any(newest && (step < 0 || *newest > step_folder(out, step)));
+}
+
+// Moves what came after `step` to a new OUT/set-aside-N, and returns that. It gets a copy of the log, and of
+// an earlier best step, so that its run can go on. A `step` of -1 moves all.
 Path set_aside(const Path& out, int64_t step, Ranks& ranks) {
-  const auto name = [&](int number) { return out / fmt::format("set-aside-{}", number); };
   int number = 1;
-  while (ranks.any(is_present(name(number)))) ++number;
-  Path aside = name(number);
-  note(fmt::format("the checkpoints {0} are set aside in {1}. To go on from them, pass --resume-from {1}",
-                   step < 0 ? "of an unfinished run" : fmt::format("after step {}", step), aside.string()));
+  while (ranks.any(is_present(set_aside_folder(out, number)))) ++number;
+  Path aside = set_aside_folder(out, number);
   const auto steps = steps_in(out);
-  make_folder(aside / "checkpoints");
-  std::error_code ignored;
-  if (ranks.rank() == 0) fs::copy_file(out / "metrics.jsonl", aside / "metrics.jsonl", ignored);
+  if (has_checkpoint_after(out, step, ranks)) {
+    note(fmt::format("the checkpoints {0} are set aside in {1}. To go on from them, pass --resume-from {1}",
+                     step < 0 ? "of the earlier run" : fmt::format("after step {}", step), aside.string()));
+    make_folder(aside / "checkpoints");
+  }
+  if (ranks.rank() == 0) {
+    if (has_best_step(out))
+      step<0 || best_step_in(out)> step ? move_best_step(out, aside) : copy_best_step(out, aside);
+    std::error_code ignored;
+    fs::copy_file(out / "metrics.jsonl", aside / "metrics.jsonl", ignored);
+  }
   // The oldest go first, so that a kill cannot bring one back as the newest.
   std::for_each(steps.rbegin(), steps.rend(), [&](int64_t later) {
     if (later > step && has_manifest(step_folder(out, later)))
@@ -101,17 +112,19 @@ void prune_steps(const Path& out, int64_t newest, int64_t keep) {
   }
 }
 
-void set_later_steps_aside(const Path& out, int64_t step, Ranks& ranks) {
-  if (ranks.any(newest_checkpoint(out).value_or("") > step_folder(out, step))) set_aside(out, step, ranks);
+Path set_later_steps_aside(const Path& out, int64_t step, Ranks& ranks) {
+  const bool moves_best = ranks.any(ranks.rank() == 0 && best_step_in(out) > step);
+  if (!moves_best && !has_checkpoint_after(out, step, ranks)) return {};
+  const Path aside = set_aside(out, step, ranks);
+  return moves_best ? aside : Path();
 }
 
-void clear_earlier_run(const Path& out, Ranks& ranks) {
+void clear_earlier_run(const Path& out, bool overwrite, Ranks& ranks) {
   const std::optional<Path> newest = newest_checkpoint(out);
-  if (ranks.any(newest && is_present(*newest / kEndMark))) {
+  if (ranks.any(overwrite && newest && is_present(*newest / kEndMark))) {
     note(fmt::format("removing the checkpoints of the finished run in {}", out.string()));
-  } else if (ranks.any(newest.has_value())) {
-    const Path aside = set_aside(out, -1, ranks);
-    if (ranks.rank() == 0 && has_best_step(out)) move_if_present(best_folder(out), best_folder(aside));
+  } else if (ranks.any(newest || (!overwrite && has_best_step(out)))) {
+    set_aside(out, -1, ranks);
   }
   const auto steps = steps_in(out);
   std::for_each(steps.rbegin(), steps.rend(), [&](int64_t step) { remove_step(out, step); });

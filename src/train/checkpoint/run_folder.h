@@ -28,11 +28,12 @@ void prune_steps(const Path& out, int64_t newest, int64_t keep);
 
 // Every rank makes the calls below. They say what they do.
 
-// Moves the checkpoints after `step` to OUT/set-aside-N.
-void set_later_steps_aside(const Path& out, int64_t step, Ranks& ranks);
+// Moves the checkpoints after `step` to OUT/set-aside-N. If the best step came after it, that moves too, and
+// the folder is returned.
+Path set_later_steps_aside(const Path& out, int64_t step, Ranks& ranks);
 
-// Makes way for a new run. An earlier one's checkpoints and best step are removed if it finished, and
-// otherwise set aside.
-void clear_earlier_run(const Path& out, Ranks& ranks);
+// Makes way for a new run. An earlier one's checkpoints and best step are set aside. With `overwrite` they
+// are removed, unless its checkpoints show that it is unfinished.
+void clear_earlier_run(const Path& out, bool overwrite, Ranks& ranks);
 
 }  // namespace lathe

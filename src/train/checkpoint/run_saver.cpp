@@ -75,7 +75,7 @@ std::string RunSaver::save_best(const BestStep& best, const Validation& found) {
 std::string RunSaver::save_result(const Path& folder) {
   return keep_trying("the result", seconds_worth_waiting(), [&] {
     return write_weights([&](const Writer& write) {
-      publish_result(result_files(folder, model_.adapter != AdapterKind::none), write);
+      publish_result(result_files(folder, model_.adapter != AdapterKind::none), write, options_.overwrite);
     });
   });
 }

@@ -1,9 +1,12 @@
 #include "train/jobs/validation_metric.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <set>
 
 #include "core/error.h"
+#include "core/random.h"
 #include "eval/report.h"
 #include "ops/nn/attention.h"
 
@@ -17,6 +20,13 @@ SideProgram plan_metric(const Task& task, const Model& model, const CompileOptio
   TaskPlan plan =
       plan_task(task, model.graph(), training, backend, std::clamp<int64_t>(tokens / 8, 1, kRowsAtOnce));
   return {std::move(plan.program), std::clamp(4 * tokens / kPageTokens, plan.least_pages, plan.most_pages)};
+}
+
+std::string variant_of(const MetricOptions& o) {
+  if (o.max_new_tokens == 0 && o.stop.empty() && o.choice_keys.empty() && o.labels.empty()) return "";
+  const std::set<std::string> stops(o.stop.begin(), o.stop.end()), labels(o.labels.begin(), o.labels.end());
+  return fmt::format(" {:016x}",
+                     hash_text(fmt::format("{} {} {} {}", o.max_new_tokens, stops, o.choice_keys, labels)));
 }
 
 }  // namespace
@@ -52,7 +62,10 @@ std::optional<ValidationMetric> validation_metric(const MetricOptions& options, 
   const auto plan = [task, &model](const CompileOptions& training, const Backend& backend) {
     return plan_metric(*task, model, training, backend);
   };
-  return ValidationMetric{.name = std::string(name_of(options.kind)), .score = score, .plan = plan};
+  return ValidationMetric{.name = std::string(name_of(options.kind)),
+                          .score = score,
+                          .plan = plan,
+                          .variant = variant_of(options)};
 }
 
 }  // namespace lathe
