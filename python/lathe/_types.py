@@ -395,6 +395,8 @@ class Pretraining(Hardware, total=False):
 class Evaluation(Loading, total=False):
     # Evaluate the adapter alone, and not its base too
     no_base: bool | None
+    # Replace that file if it exists
+    overwrite: bool | None
     # Rows to run at a time, on each rank
     batch: int | None
     # The key of a row's prompt, such as question or turns.0
