@@ -135,6 +135,7 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
   if (!found_folder) check_for_new_result(options.out, options.overwrite);
   if (ranks.rank() == 0) {
     remove_unfinished_files(options.out);
+    for (const int64_t step : steps_in(options.out)) remove_unfinished_files(step_folder(options.out, step));
     for (const Path& folder : {options.out, best_folder(options.out)}) {
       if (const FileGroup files = result_files(folder, adapter); !is_half_published(files))
         finish_publishing(files);
