@@ -1,5 +1,6 @@
 #include "lathe/cache.h"
 
+#include <algorithm>
 #include <set>
 
 #include "api/options.h"
@@ -57,7 +58,9 @@ Cache::Cache(const Model& model, const CacheSize& size) {
   const SharedSession::Lock lock(*model.shared_);
   const int64_t sequences = in_range("sequences", size.sequences, 1, 65536),
                 length = length_for(model.shared_->model, size.length, "length");
-  state_ = std::make_shared<CacheState>(model.shared_, sequences, length);
+  // Beyond that, LongRoPE would give every sequence its long factors.
+  const int64_t limit = size.length > 0 ? length : model.shared_->model.architecture.short_length;
+  state_ = std::make_shared<CacheState>(model.shared_, sequences, std::min(length, limit));
 }
 
 Sequence Cache::sequence() const {

@@ -24,8 +24,8 @@ void DecodePlan::size_cache(const CacheCapacity& most, int64_t bytes) {
 int64_t resolve_context(int64_t context, const Model& model) {
   model.check_length(context, "--context");
   if (context > 0) return context;
-  return std::min(std::clamp<int64_t>(model.architecture.context_length, 1024, 8192),
-                  model.architecture.position_limit());
+  return std::min({std::clamp<int64_t>(model.architecture.context_length, 1024, 8192),
+                   model.architecture.position_limit(), model.architecture.short_length});
 }
 
 DecodePlan plan_decoding(const Model& model, const DeviceContext& device, const DecodeOptions& options,

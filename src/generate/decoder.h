@@ -31,7 +31,7 @@ struct DecodePlan {
 };
 
 // The length to plan for when prompts are not known in advance. A `context` of 0 stands for the model's own,
-// clamped to between 1,024 and 8,192.
+// clamped to between 1,024 and 8,192, and no more than LongRoPE's short factors serve.
 int64_t resolve_context(int64_t context, const Model& model);
 
 // Allocates nothing. `adapted` have graphs over the model's own list of parameters.

@@ -55,15 +55,22 @@ struct ExpertsSpec {
   std::string router = "gate";                  // its module
 };
 
+// LFM2's gated convolution. It has a bias if `input` has.
+struct ShortConvSpec {
+  int64_t taps = 0;
+  LinearStyle input, output;
+};
+
 struct LayerSpec {
   NormStyle norm;
   AttentionSpec attention;
   MlpSpec mlp;
   float residual_dropout = 0;
-  float residual_scale = 1;                    // of what each sublayer adds
-  bool parallel_residual = false;              // the MLP reads the block's input, as the attention does
-  std::optional<DeltaNetSpec> delta_net = {};  // in place of the attention
-  std::optional<ExpertsSpec> experts = {};     // in place of `mlp`, or beside it if that is a shared expert
+  float residual_scale = 1;                      // of what each sublayer adds
+  bool parallel_residual = false;                // the MLP reads the block's input, as the attention does
+  std::optional<DeltaNetSpec> delta_net = {};    // in place of the attention
+  std::optional<ExpertsSpec> experts = {};       // in place of `mlp`, or beside it if that is a shared expert
+  std::optional<ShortConvSpec> short_conv = {};  // in place of the attention
 };
 
 struct DecoderSpec {
