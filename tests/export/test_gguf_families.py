@@ -54,3 +54,15 @@ def test_a_program_of_a_multimodal_model_gives_the_same_file_as_its_folder(tmp_p
     lathe("export", model=folder, format="program", out=program)
     files = [export(model, tmp_path / f"{i}/model.gguf") for i, model in enumerate([folder, program])]
     assert files[0].read_bytes() == files[1].read_bytes()
+
+
+def test_experts_are_quantized_as_stacks_and_routers_are_not(tmp_path):
+    family = RUNNABLE["qwen3_moe"]
+    experts = family.load(family.save(tmp_path / "model")).model.layers[1].mlp.experts
+    ours = tensors_of(export(tmp_path / "model", tmp_path / "model.gguf", quantize="int8"))
+    gate, up = experts.gate_up_proj.chunk(2, dim=1)
+    for name, values in {"gate": gate, "up": up, "down": experts.down_proj}.items():
+        kind, rounded = ours[f"blk.1.ffn_{name}_exps.weight"]
+        assert kind == "Q8_0"
+        torch.testing.assert_close(rounded, values, atol=values.abs().max().item() / 127, rtol=0)
+    assert ours["blk.1.ffn_gate_inp.weight"][0] == "F32"

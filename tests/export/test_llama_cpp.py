@@ -113,6 +113,16 @@ def test_published_models_score_alike(tmp_path, name):
     assert_tokenizes_alike(model, file, TEXTS[0] + "<|end_of_text|><|endoftext|>" + TEXTS[1], tmp_path)
 
 
+def test_untruncated_yarn_scores_nearly_alike(tmp_path):
+    family = gguf_families.family("gpt_oss", **gguf_families.GPT_OSS | {"head_dim": 64})
+    model, file = family.save(tmp_path / "model"), tmp_path / "model.gguf"
+    assert "truncate" in lathe("export", model=model, out=file).stderr
+    (tmp_path / "text").write_text(PROSE)
+    windows, theirs, _ = their_scores(file, tmp_path / "text", POSITIONS, 8, tmp_path, *EXACT)
+    ours = math.exp(-our_scores(windows, model=model).mean())
+    assert math.exp(-theirs.mean()) == pytest.approx(ours, rel=0.01)
+
+
 def test_gemmas_tokenizer_agrees(tmp_path):
     model = save_gemma(tmp_path / "model")
     file = export(model, tmp_path / "model.gguf")

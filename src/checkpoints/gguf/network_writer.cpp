@@ -136,8 +136,8 @@ class TensorWriter {
  private:
   DType type_for(const Parameter& parameter, const std::vector<int64_t>& shape) const {
     using enum Parameter::Role;
-    const bool is_small =
-        shape.size() == 1 || parameter.role == vector || parameter.role == position_embedding;
+    const bool is_small = shape.size() == 1 || parameter.role == vector || parameter.role == router ||
+                          parameter.role == position_embedding;
     return is_small ? DType::f32 : parameter.quantized.value_or(dtype_.value_or(parameter.stored));
   }
 

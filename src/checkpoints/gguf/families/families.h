@@ -18,6 +18,10 @@ void describe_gpt2(GgufNetwork& network);
 void describe_gpt_neox(GgufNetwork& network);
 void describe_gemma3(GgufNetwork& network);
 void describe_gemma4(GgufNetwork& network);
+void describe_lfm2(GgufNetwork& network);
+void describe_qwen3_5(GgufNetwork& network);
+void describe_qwen3_moe(GgufNetwork& network);
+void describe_gpt_oss(GgufNetwork& network);
 
 struct GgufFamily {
   std::string_view model_type;    // of the text model, in config.json
@@ -42,6 +46,10 @@ inline constexpr GgufFamily kGgufFamilies[] = {
     {"gemma3_text", "gemma3", describe_gemma3},
     {"gemma4_text", "gemma4", describe_gemma4},
     {"gemma4_unified_text", "gemma4", describe_gemma4},
+    {"lfm2", "lfm2", describe_lfm2},
+    {"qwen3_5_text", "qwen35", describe_qwen3_5},
+    {"qwen3_moe", "qwen3moe", describe_qwen3_moe},
+    {"gpt_oss", "gpt-oss", describe_gpt_oss},
 };
 
 }  // namespace lathe

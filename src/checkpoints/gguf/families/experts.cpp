@@ -1,0 +1,60 @@
+// The mixtures of experts.
+#include "checkpoints/gguf/families/families.h"
+#include "checkpoints/gguf/rope.h"
+
+namespace lathe {
+namespace {
+
+// llama.cpp keeps all the experts' gates in one tensor and all their up projections in another. In the
+// checkpoint they alternate, by expert or else by row.
+const ExpertsSpec& describe_experts(GgufNetwork& network, bool alternate_by_row = false) {
+  const DecoderSpec& spec = network.spec;
+  for (const LayerSpec& layer : spec.layers) {
+    if (layer.experts) continue;
+    network.refuse(network.config.is_set("mlp_only_layers") ? "mlp_only_layers" : "decoder_sparse_step",
+                   "needs experts in every layer");
+  }
+  const ExpertsSpec& experts = *spec.layers.front().experts;
+  const int64_t count = experts.count, width = experts.mlp.width,
+                pairs = alternate_by_row ? count * width : count;
+  network.add_count("expert_count", count);
+  network.add_count("expert_used_count", experts.top);
+  network.add_count("expert_feed_forward_length", width);
+  const TensorEdit part = [pairs](std::span<float> values) {
+    swap_axes(values, pairs, 2, std::ssize(values) / (2 * pairs));
+  };
+  network.rename({{"mlp.gate", "ffn_gate_inp"}, {"mlp.router", "ffn_gate_inp"}});
+  auto& rules = network.rules;
+  rules["experts.gate_up_proj"] = {
+      {"ffn_gate_exps.weight", "ffn_up_exps.weight"}, {count, width, spec.width}, {part}};
+  rules["experts.gate_up_proj_bias"] = {{"ffn_gate_exps.bias", "ffn_up_exps.bias"}, {count, width}, {part}};
+  rules["experts.down_proj"] = {{"ffn_down_exps.weight"}, {count, spec.width, width}};
+  rules["experts.down_proj_bias"] = {{"ffn_down_exps.bias"}, {count, spec.width}};
+  return experts;
+}
+
+}  // namespace
+
+void describe_qwen3_moe(GgufNetwork& network) {
+  describe_qwen3(network);
+  if (!describe_experts(network).renormalise)
+    network.refuse("norm_topk_prob", "always renormalises the chosen experts' weights");
+}
+
+void describe_gpt_oss(GgufNetwork& network) {
+  const DecoderSpec& spec = network.spec;
+  if (network.config.number("swiglu_limit", 7) != 7) network.refuse("swiglu_limit", "always clamps at 7");
+  if (network.config.number("swiglu_alpha", 1.702) != 1.702)
+    network.refuse("swiglu_alpha", "always uses 1.702");
+  if (spec.layers.front().attention.window == 0)
+    network.refuse("layer_types", "needs this family's first layer to slide");
+  describe_experts(network, /*alternate_by_row=*/true);
+  network.needs_head = true;
+  network.rename({{"post_attention_layernorm", "post_attention_norm"}, {"sinks", "attn_sinks.weight"}});
+  if (!spec.layers.front().attention.output.bias)
+    network.add_zeros_to_each_block("attn_output.bias", spec.width);
+  network.add_periodic_windows();
+  add_rope(network, {.untruncated = true});
+}
+
+}  // namespace lathe
