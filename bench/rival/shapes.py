@@ -42,6 +42,13 @@ def gpt(layers: int, hidden: int, heads: int, context: int) -> Config:
     return {"model_type": "gpt2", "vocab_size": 50304} | sizes | no_dropout | activation
 
 
+def family(model_type: str, layers: int, heads: int, kv_heads: int, ffn: int, **more: Any) -> Config:
+    """About 300M active parameters. What is not given has the family's default."""
+    shared = llama(layers, 1024, heads, kv_heads, ffn, 49152, 8192)
+    del shared["rope_parameters"], shared["rms_norm_eps"]
+    return shared | {"model_type": model_type} | more
+
+
 # A test compares each one's parameter count with that of `lathe explain`.
 PRESETS = {
     "llama-tiny": llama(2, 128, 4, 2, 384, 1024, 2048),
@@ -53,6 +60,31 @@ PRESETS = {
     "llama-65b": llama(80, 8192, 64, 64, 22016, 32000, 2048, tied=False),
     "gpt-124m": gpt(12, 768, 12, 1024),
     "gpt-1.5b": gpt(48, 1536, 24, 2048),
+    "qwen3_5-300m": family("qwen3_5_text", 12, 8, 2, 3584, linear_num_value_heads=16),
+    "qwen3_moe-300m": family(
+        "qwen3_moe",
+        16,
+        16,
+        4,
+        3072,
+        head_dim=128,
+        moe_intermediate_size=384,
+        num_experts=64,
+        num_experts_per_tok=8,
+        norm_topk_prob=True,
+    ),
+    "gemma4-300m": family(
+        "gemma4_text",
+        18,
+        8,
+        1,
+        2048,
+        num_kv_shared_layers=6,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=128,
+        vocab_size_per_layer_input=49152,
+        final_logit_softcapping=30.0,
+    ),
 }
 
 

@@ -14,6 +14,11 @@ from rival.timing import Benchmark
 LEARNING_RATE, WEIGHT_DECAY, MAX_GRAD_NORM = 1e-4, 0.01, 1.0
 LORA_RANK, LORA_ALPHA = 8, 16
 IGNORED_LABEL = -100
+# "all-linear" would also adapt the routers, which Lathe does not.
+WITH_EXPERTS = {
+    "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"],
+    "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+}
 
 
 def micro_batches(lengths: list[int], size: int, sort: bool) -> list[list[int]]:
@@ -62,7 +67,8 @@ class Trainer:
 def lora_model(settings: Settings) -> Any:
     """Frozen weights in the compute dtype, and f32 adapters on every linear layer of the blocks."""
     peft = importlib.import_module("peft")
-    config = peft.LoraConfig(target_modules="all-linear", r=LORA_RANK, lora_alpha=LORA_ALPHA)
+    targets = WITH_EXPERTS if "num_experts" in settings.config else {"target_modules": "all-linear"}
+    config = peft.LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, **targets)
     model = peft.get_peft_model(random_model(settings, settings.dtype), config)
     # PEFT would copy each adapter's input to f32, only for autocast to copy it back and keep that copy.
     for layer in model.modules():

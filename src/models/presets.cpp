@@ -23,6 +23,27 @@ const std::pair<const char*, Shape> kPresets[] = {
     {"gpt-1.5b", {"gpt", 48, 1536, 24, 0, 0, 50304, 2048}},
 };
 
+// Other families, at about 300M active parameters.
+const std::pair<const char*, const char*> kFamilyPresets[] = {
+    {"qwen3_5-300m", R"({
+      "model_type": "qwen3_5_text", "architectures": ["Qwen3_5ForCausalLM"], "vocab_size": 49152,
+      "hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 12, "num_attention_heads": 8,
+      "num_key_value_heads": 2, "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16,
+      "max_position_embeddings": 8192, "tie_word_embeddings": true})"},
+    {"qwen3_moe-300m", R"({
+      "model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "vocab_size": 49152,
+      "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 16, "num_attention_heads": 16,
+      "num_key_value_heads": 4, "head_dim": 128, "moe_intermediate_size": 384, "num_experts": 64,
+      "num_experts_per_tok": 8, "norm_topk_prob": true, "max_position_embeddings": 8192,
+      "tie_word_embeddings": true})"},
+    {"gemma4-300m", R"({
+      "model_type": "gemma4_text", "architectures": ["Gemma4ForCausalLM"], "vocab_size": 49152,
+      "hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 18, "num_attention_heads": 8,
+      "num_key_value_heads": 1, "num_kv_shared_layers": 6, "use_double_wide_mlp": true,
+      "hidden_size_per_layer_input": 128, "vocab_size_per_layer_input": 49152, "final_logit_softcapping": 30.0,
+      "max_position_embeddings": 8192})"},
+};
+
 void fill_in_heads(Shape& s) {
   if (s.heads == 0) {
     s.heads = std::max<int64_t>(s.hidden / (s.head_width > 0 ? s.head_width : 64), 1);
@@ -160,6 +181,10 @@ Json config_of(const std::string& name) {
   std::string names;
   for (const auto& [preset, shape] : kPresets) {
     if (name == preset) return config_of(shape);
+    names += fmt::format("{}, ", preset);
+  }
+  for (const auto& [preset, config] : kFamilyPresets) {
+    if (name == preset) return parse_json(config, preset);
     names += fmt::format("{}, ", preset);
   }
   std::error_code ignored;

@@ -12,10 +12,11 @@ from program import PROGRAM, ROOT, lathe
 
 sys.path.insert(0, str(ROOT / "bench"))
 
+import family_speed  # noqa: E402
 import torch_bench  # noqa: E402
 from lengths import default_lengths, starting_at  # noqa: E402
 from rival import inference, machine, timing, training  # noqa: E402
-from rival.models import random_model  # noqa: E402
+from rival.models import active_weights, random_model  # noqa: E402
 from rival.settings import Settings  # noqa: E402
 from rival.shapes import PRESETS, gpt, llama  # noqa: E402
 from rounds import limits_of  # noqa: E402
@@ -75,7 +76,15 @@ def test_the_default_lengths_have_the_documented_distribution():
 @pytest.mark.parametrize("shape", PRESETS)
 def test_a_preset_has_as_many_parameters_as_lathes(shape):
     ours = json.loads(lathe("explain", shape=shape, json=True).stdout)["parameters"]
-    assert random_model(Settings(PRESETS[shape], device="meta"), "f32").num_parameters() == ours
+    model = random_model(Settings(PRESETS[shape], device="meta"), "f32")
+    # transformers keeps Gemma 4's scale of each layer as a buffer.
+    scales = sum(name.endswith("layer_scalar") for name, _ in model.named_buffers())
+    assert model.num_parameters() + scales == ours
+
+
+@pytest.mark.parametrize("shape", family_speed.TARGETS)
+def test_a_familys_preset_has_about_300m_active_weights(shape):
+    assert 280e6 < active_weights(PRESETS[shape]) < 320e6
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
