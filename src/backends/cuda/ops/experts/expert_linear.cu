@@ -79,8 +79,9 @@ void sum_by_token(const Tensor& from, const Tensor& rows, const Tensor& gates, c
 
 // A warp for each routed row. `ungated` is dx before the gate.
 template <class T>
-__global__ void gate_backward_kernel(ExpertMatrices dy, int experts, int in, View<float> ungated, View<T> x,
-                                     View<float> gates, View<float> bias, View<T> dx, View<float> d_gates) {
+__global__ void expert_gate_backward_kernel(ExpertMatrices dy, int experts, int in, View<float> ungated,
+                                            View<T> x, View<float> gates, View<float> bias, View<T> dx,
+                                            View<float> d_gates) {
   const int row = static_cast<int>(blockIdx.x), slot = dy.slots[row];
   float sum = 0;
   for (int j = lane_index(); j < in; j += kWarp) {
@@ -170,7 +171,7 @@ void run(const ExpertLinearBackwardOp& backward, const Args<ExpertLinearBackward
   if (t.lora_a) as.multiply<Major::k, Major::mn>({dx, d_low, as.stack(t.lora_a), true});
   if (!t.gates) return sum_by_token(buffers.routed_dx, t.routes.rows, {}, t.dx, c);
   with_type(t.dx.dtype, [&]<class T>(T) {
-    launch(c, gate_backward_kernel<T>, {.x = t.dx.rows, .threads = kWarp}, dy, op.experts, t.dx.cols,
+    launch(c, expert_gate_backward_kernel<T>, {.x = t.dx.rows, .threads = kWarp}, dy, op.experts, t.dx.cols,
            buffers.routed_dx, t.x, t.gates, t.bias, t.dx, t.d_gates);
   });
 }
