@@ -128,6 +128,7 @@ std::string results_of(const Graph& graph, const Node& node) {
     const ValueInfo& info = graph[value];
     const std::string rows = info.rows == Rows::fixed    ? std::to_string(info.fixed_rows)
                              : info.rows == Rows::scored ? "scored"
+                             : info.rows == Rows::routed ? fmt::format("{} * tokens", info.fixed_rows)
                                                          : "tokens";
     if (access == Access::write)
       text += fmt::format(" {}[{}, {}]", name_of(info.form.dtype), rows, info.cols);

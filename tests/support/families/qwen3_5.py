@@ -44,7 +44,20 @@ def multimodal():
     )
 
 
+def mixture():
+    experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    settings = QWEN3_5 | experts | {"shared_expert_intermediate_size": 40, "full_attention_interval": 2}
+    del settings["intermediate_size"]
+    return AutoConfig.for_model("qwen3_5_moe", text_config=settings, vision_config=VISION)
+
+
 FAMILIES = {
     "qwen3_5": Family(text, adjust=spread_decays),
     "qwen3_5-multimodal": Family(multimodal, adjust=spread_decays, saved_by="AutoModelForImageTextToText"),
+    "qwen3_5_moe": Family(
+        mixture,
+        lora={"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]},
+        adjust=spread_decays,
+        saved_by="AutoModelForImageTextToText",
+    ),
 }
