@@ -66,6 +66,7 @@ RUNNABLE = {
     "lfm2": family("lfm2", **LFM2 | {"conv_bias": False}),
     "qwen3_5": family("qwen3_5_text", **DELTA),
     "qwen3_moe": family("qwen3_moe", **EXPERTS, head_dim=24, norm_topk_prob=True),
+    "qwen3_5_moe": family("qwen3_5_moe_text", **DELTA, **EXPERTS, shared_expert_intermediate_size=64),
     "gpt_oss": family("gpt_oss", **GPT_OSS, rope_parameters=dict(YARN), max_position_embeddings=160),
     "gpt_oss-tied": family(
         "gpt_oss", **GPT_OSS, rope_parameters=dict(YARN), attention_bias=False, tie_word_embeddings=True

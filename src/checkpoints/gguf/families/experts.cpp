@@ -41,6 +41,16 @@ void describe_qwen3_moe(GgufNetwork& network) {
     network.refuse("norm_topk_prob", "always renormalises the chosen experts' weights");
 }
 
+void describe_qwen3_5_moe(GgufNetwork& network) {
+  describe_qwen3_5(network);
+  describe_experts(network);
+  network.add_count("expert_shared_feed_forward_length", network.spec.layers.front().mlp.width);
+  network.rename({{"shared_expert.gate_proj", "ffn_gate_shexp"},
+                  {"shared_expert.up_proj", "ffn_up_shexp"},
+                  {"shared_expert.down_proj", "ffn_down_shexp"}});
+  network.rules["shared_expert_gate"] = {{"ffn_gate_inp_shexp"}, {network.spec.width}};
+}
+
 void describe_gpt_oss(GgufNetwork& network) {
   const DecoderSpec& spec = network.spec;
   if (network.config.number("swiglu_limit", 7) != 7) network.refuse("swiglu_limit", "always clamps at 7");

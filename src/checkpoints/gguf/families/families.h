@@ -21,6 +21,7 @@ void describe_gemma4(GgufNetwork& network);
 void describe_lfm2(GgufNetwork& network);
 void describe_qwen3_5(GgufNetwork& network);
 void describe_qwen3_moe(GgufNetwork& network);
+void describe_qwen3_5_moe(GgufNetwork& network);
 void describe_gpt_oss(GgufNetwork& network);
 
 struct GgufFamily {
@@ -49,6 +50,7 @@ inline constexpr GgufFamily kGgufFamilies[] = {
     {"lfm2", "lfm2", describe_lfm2},
     {"qwen3_5_text", "qwen35", describe_qwen3_5},
     {"qwen3_moe", "qwen3moe", describe_qwen3_moe},
+    {"qwen3_5_moe_text", "qwen35moe", describe_qwen3_5_moe},
     {"gpt_oss", "gpt-oss", describe_gpt_oss},
 };
 
