@@ -90,7 +90,7 @@ class Training(Hardware, total=False):
     lora_alpha: float | None
     # Dropout on each update's input
     lora_dropout: float | None
-    # Layers to adapt, such as q_proj,v_proj (default: every linear layer in the blocks)
+    # Layers to adapt, such as q_proj,v_proj (default: every linear layer and expert in the blocks)
     lora_targets: str | Sequence[str] | None
     # Quantize the frozen weight matrices (QLoRA)
     quantize: Literal["int8", "int4", "off"] | None
