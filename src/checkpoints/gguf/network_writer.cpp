@@ -61,6 +61,7 @@ void add_sizes(const GgufNetwork& network, int64_t context_length) {
     same ? network.add_count(name, values.front()) : network.file.add_list(network.key(name), values);
   };
   std::vector<int32_t> mlp_widths;
+  mlp_widths.reserve(spec.layers.size());
   for (const LayerSpec& layer : spec.layers) mlp_widths.push_back(static_cast<int32_t>(layer.mlp.width));
   network.add_count("vocab_size", spec.vocabulary);
   network.add_count("context_length", exact_context_length(network, context_length));

@@ -67,12 +67,9 @@ std::vector<TokenId> row_ids(const Json& row, const RowKeys& keys, const TextFor
   std::vector<TokenId> ids;
   if (use == PromptUse::generate) {
     ids = question_of(std::move(content), format).prompt;
-  } else if (shape->second.empty()) {
-    ids = scored_ids(content, format);
-  } else if (LaidOutRow trained = lay_out_row(content, format); !trained.examples.empty()) {
-    ids = std::move(trained.examples.back().ids);
   } else {
-    ids = scored_ids(content, format);
+    LaidOutRow trained = shape->second.empty() ? LaidOutRow() : lay_out_row(content, format);
+    ids = trained.examples.empty() ? scored_ids(content, format) : std::move(trained.examples.back().ids);
   }
   for (const TokenId id : ids) {
     if (id >= vocabulary) refuse_id(id, vocabulary);

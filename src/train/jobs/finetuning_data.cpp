@@ -99,7 +99,7 @@ FinetuningData load_finetuning_data(const FinetuningSources& sources, const Mode
       const Example example = dataset.examples[index];
       const std::string where = dataset.place_of(index) + ": this row";
       model.check_ids(example.ids, where);
-      lengths.add(rows_needed(example), [&] { return where; });
+      lengths.add(rows_needed(example), [&] { return std::string_view(where); });
       data.longest = std::max(data.longest, rows_needed(example));
     }
     return dataset;
