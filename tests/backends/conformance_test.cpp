@@ -148,6 +148,9 @@ TEST_P(Conformance, Attention) {
                           {{2, 1, 96}, 0, 0, {130}},
                           {{3, 1, 80}, 0, 0.2f, {131}},
                           {{1, 1, 256}, 0, 0.1f, {70}},
+                          // Heads too wide for a GPU's tiles.
+                          {{4, 2, 512}, 0, 0, {9, 0, 5}},
+                          {{1, 1, 300}, 4, 0, {12}},
                           // One key decides whether a tile needs its mask.
                           {{1, 1, 8}, 127, 0, {192}},
                           {{1, 1, 8}, 128, 0, {192}},
@@ -173,8 +176,9 @@ TEST_P(Conformance, Attention) {
 }
 
 TEST_P(Conformance, CachedAttention) {
-  for (const AttentionOp& op : {AttentionOp{{3, 1, 64}, 0.125f}, AttentionOp{{4, 2, 10}, 0.3f, 70},
-                                AttentionOp{{2, 2, 128}, 0.1f}, AttentionOp{{1, 1, 136}, 0.1f, 100}}) {
+  for (const AttentionOp& op :
+       {AttentionOp{{3, 1, 64}, 0.125f}, AttentionOp{{4, 2, 10}, 0.3f, 70}, AttentionOp{{2, 2, 128}, 0.1f},
+        AttentionOp{{1, 1, 136}, 0.1f, 100}, AttentionOp{{2, 1, 512}, 0.05f, 6}}) {
     const Heads& heads = op.heads;
     const Operand* cache = keep({.role = Role::activation,
                                  .rows = 9,

@@ -218,6 +218,12 @@ int64_t workspace(const AttentionOp& op, const Args<AttentionOp>& t, const Conte
 
 void run(const AttentionOp& op, const Args<AttentionOp>& t, Context& c) {
   if (t.qkv.rows == 0 || (!t.sinks && c.attention_plans->run(op, t, c))) return;
+  if (op.heads.width > kWidestTiledHead) {
+    return with_type(t.qkv.dtype, [&]<class T>(T) {
+      launch(c, wide_attention_kernel<T>, wide_grid(op, t.y.rows, op.heads.query), {op, t.qkv, t.offsets},
+             t.y, t.logsumexp, t.sinks);
+    });
+  }
   with_tiling(t.qkv.dtype, op, [&]<class Shape>(Shape) {
     launch(c, attention_kernel<Shape>, forward_grid<Shape>(op, t.qkv, t.offsets),
            {op, t.qkv, t.offsets, t.row_keys}, {}, t.qkv.rows, t.y, {}, t.logsumexp, t.sinks);
@@ -226,6 +232,12 @@ void run(const AttentionOp& op, const Args<AttentionOp>& t, Context& c) {
 
 void paged_attention(const AttentionOp& op, const Args<CachedAttentionOp>& t, Context& c) {
   if (t.qkv.rows == 0) return;
+  if (op.heads.width > kWidestTiledHead) {
+    return with_type(t.qkv.dtype, [&]<class T>(T) {
+      launch(c, wide_attention_kernel<T>, wide_grid(op, t.y.rows, op.heads.query),
+             {op, t.qkv, t.offsets, {op.heads, t}}, t.y, {}, t.sinks);
+    });
+  }
   with_tiling(t.qkv.dtype, op, [&]<class Shape>(Shape) {
     using T = typename Shape::T;
     Grid grid = forward_grid<Shape>(op, t.qkv, t.offsets);

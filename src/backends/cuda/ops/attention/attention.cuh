@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "backends/cuda/common/tiles.cuh"
-#include "backends/cuda/ops/attention/cache.cuh"
+#include "backends/cuda/ops/attention/wide_attention.cuh"
 
 // Our own attention, after FlashAttention-2, which goes tile by tile and never holds all the scores. For GQA,
 // the query heads that share a KV head are packed together: a sequence's queries are numbered token * group +
@@ -53,7 +53,7 @@ struct Tiling {
 
 template <class Function>
 void with_tiling(DType dtype, const AttentionOp& op, Function f) {
-  require_at_most(op.heads.width, 256, "columns in a head");
+  require_at_most(op.heads.width, kWidestTiledHead, "columns in a head");
   const auto with_width = [&]<class T, bool kDropout>(T, std::bool_constant<kDropout>) {
     if (op.heads.width <= 64) return f(Tiling<T, 64, kDropout>{});
     if (op.heads.width <= 128) return f(Tiling<T, 128, kDropout>{});

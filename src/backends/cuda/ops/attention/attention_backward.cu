@@ -208,6 +208,15 @@ void run(const AttentionBackwardOp& backward, const Args<AttentionBackwardOp>& t
   if (t.qkv.rows == 0 || c.attention_plans->run(backward, t, c)) return;
   const AttentionOp& op = backward.forward;
   const Tensor delta = Tensor::dense(c.launch.workspace, t.logsumexp.rows, t.logsumexp.cols);
+  if (op.heads.width > kWidestTiledHead) {
+    return with_type(t.qkv.dtype, [&]<class T>(T) {
+      const WideAttention<T> wide(op, t.qkv, t.offsets);
+      launch(c, wide_query_gradient_kernel<T>, wide_grid(op, t.y.rows, op.heads.query), wide, t.y,
+             t.logsumexp, t.dy, delta, t.d_qkv);
+      launch(c, wide_key_gradient_kernel<T>, wide_grid(op, t.y.rows, op.heads.key_value), wide, t.logsumexp,
+             t.dy, delta, t.d_qkv);
+    });
+  }
   with_tiling(t.qkv.dtype, op, [&]<class Shape>(Shape) {
     const VarlenBatch<typename Shape::T> batch(op, t.qkv, t.offsets, t.row_keys);
     Grid grid{.x = tile_count(t.qkv, t.offsets, op.heads.group(), Shape::kRows),
