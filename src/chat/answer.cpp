@@ -101,6 +101,8 @@ class AnswerWriter {
   std::pair<size_t, size_t> line_up(const std::string& chat, const Value& message) const {
     const size_t agreed = agreement(prompt_, chat);
     if (agreed == prompt_.size() || prompt_.size() - agreed < frame_.header.size()) return {agreed, agreed};
+    // After a tool's result, Gemma 4's prompt has no header, and opens a thought that this answer may lack.
+    if (render_with(before_, with_thought(message, kProbe)).starts_with(prompt_)) return {agreed, agreed};
     if (before_.empty()) refuse_unclear_turn();
     List changed = before_;
     changed.back() = altered_message(changed.back());

@@ -72,6 +72,17 @@ TEST(Reasoning, IsClosedExactlyOnceWhateverFinishedTurnsShow) {
   EXPECT_EQ(trained("</think>", "<think></think>"), " <u>Legs?</s><a><think></think>«8</s>»");
 }
 
+TEST(Reasoning, ThatOnlyAToolsResultOpensIsClosedInTheTemplatesOwnWay) {
+  const char* source =
+      "{% for m in messages %}{% if m.reasoning %}<open>{{ m.reasoning }}<close>{% endif %}{{ m.content "
+      "}}</s>"
+      "{% endfor %}{{ '<open>' if add_generation_prompt and messages[-1].role == 'tool' }}";
+  EXPECT_EQ(
+      first(R"({"messages": [{"role": "tool", "content": "2"}, {"role": "assistant", "content": "8"}]})",
+            chat_format(source)),
+      " 2</s><open>«<close>8</s>»");
+}
+
 TEST(Reasoning, OfEachTurnIsTrainedAsItLooksWhenItIsLast) {
   const std::string row =
       R"({"messages": [{"role": "user", "content": "p"}, {"role": "assistant", "content": "<think>x</think>1"},

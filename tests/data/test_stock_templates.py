@@ -76,7 +76,8 @@ def test_answers_are_whole_and_follow_the_prompts_of_transformers(thinking):
     reference = AutoTokenizer.from_pretrained(folder)
     compared, faults = 0, {}
     with start_probe() as probe:
-        for path in stock_templates():
+        # A diffusion model writes no turn after its prompt, and its template has none.
+        for path in (path for path in stock_templates() if not path.stem.startswith("diffusion_")):
             for name, (chat, wanted) in CHATS.items():
                 tools = TOOLS if name == "calls" else None
                 options = {"chat_template": path.read_text(), "tools": tools, **TOKENS, **thinking}
