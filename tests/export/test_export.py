@@ -150,6 +150,14 @@ def test_programs_of_version_1_run(name):
     assert_close(lathe_log_probs([expected["ids"]], model=FIXTURES / f"{name}.lathe"), expected[name], 1e-5)
 
 
+def test_programs_of_version_2_run():
+    """`expected.json` holds what transformers gave for the model that was exported."""
+    folder = FIXTURES.with_name("program_v2")
+    expected = json.loads((folder / "expected.json").read_text())
+    ours = lathe_log_probs([expected["ids"]], model=folder / "gpt_neox.lathe")
+    assert_close(ours, expected["gpt_neox"], 1e-5)
+
+
 def split(program):
     data = program.read_bytes()
     end = 8 + struct.unpack_from("<Q", data)[0]
