@@ -18,7 +18,7 @@ struct BenchOptions {
   int64_t hidden = 64;                           // an LSTM's width
   int64_t cached_tokens = 4096, new_tokens = 1;  // of each sequence that is extended
   Method method = Method::lora;
-  std::optional<DType> quantize;
+  std::optional<Quantization> quantize;
   int64_t steps = 3;  // timed, after warm-up
   int64_t max_tokens = 0;
   std::optional<Recompute> recompute;

@@ -181,7 +181,7 @@ std::vector<Trial> trials_in(DType compute_dtype, bool quantized) {
     if (task == Task::sample && is_fp8(compute_dtype)) continue;  // it would run in bf16
     for (const Method method : {Method::full, Method::lora}) trials.push_back({task, compute_dtype, method});
     if (!quantized) continue;
-    for (const DType type : {DType::int8, DType::int4})
+    for (const Quantization type : {Quantization::int8, Quantization::int4})
       trials.push_back({task, compute_dtype, Method::lora, type});
   }
   return trials;

@@ -17,7 +17,7 @@ struct Trial {
   Task task = Task::train;
   DType compute_dtype = DType::f32;
   Method method = Method::full;  // when sampling, lora stands for an unmerged adapter
-  std::optional<DType> quantize;
+  std::optional<Quantization> quantize;
 
   // Such as "train with lora in bf16".
   std::string name() const;

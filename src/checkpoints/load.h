@@ -7,6 +7,7 @@
 #include "adapters/adapter_extras.h"
 #include "chat/options.h"
 #include "checkpoints/hf/hf.h"
+#include "quant/quantization.h"
 
 // Opens a model or an adapter, whatever its format.
 namespace lathe {
@@ -16,11 +17,11 @@ namespace lathe {
 Model load_model(const std::string& name, ModelFiles needed = ModelFiles::weights);
 
 struct ModelChoice {
-  std::string model;              // may be empty if the adapter names its base
-  std::string adapter;            // may be empty
-  bool any_base = false;          // accept an adapter that was trained on other weights
-  std::optional<DType> quantize;  // int8 or int4
-  std::string prompt_style;       // default: the adapter's, or else the model's own
+  std::string model;      // may be empty if the adapter names its base
+  std::string adapter;    // may be empty
+  bool any_base = false;  // accept an adapter that was trained on other weights
+  std::optional<Quantization> quantize;
+  std::string prompt_style;  // default: the adapter's, or else the model's own
   ChatOptions chat = {};
 };
 

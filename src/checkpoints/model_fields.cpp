@@ -13,9 +13,8 @@ void add_model_fields(Fields& f, ModelChoice& choice) {
       .path_like();
 }
 
-Field& add_quantize_field(Fields& f, std::optional<DType>& quantize, const std::string& help) {
-  return f.choice("--quantize", quantize, {{"int8", DType::int8}, {"int4", DType::int4}}, help)
-      .unset_as("off");
+Field& add_quantize_field(Fields& f, std::optional<Quantization>& quantize, const std::string& help) {
+  return f.choice("--quantize", quantize, quantization_names(), help).unset_as("off");
 }
 
 Field& add_prompt_style_field(Fields& f, std::string& style) {

@@ -8,6 +8,8 @@
 namespace lathe {
 namespace {
 
+bool is_float(DType type) { return type == DType::f32 || type == DType::bf16 || type == DType::f16; }
+
 template <class From, class To, class Function>
 void convert_each(void* to, const void* from, int64_t count, Function function) {
   for (int64_t i = 0; i < count; ++i) {
@@ -41,6 +43,7 @@ std::string_view name_of(DType type) {
     case DType::e5m2: return "e5m2";
     case DType::f16: return "fp16";
     case DType::i32: return "i32";
+    case DType::blocks: return "blocks";
   }
   return "?";
 }
@@ -80,7 +83,7 @@ void convert(void* to, DType to_type, const void* from, DType from_type, int64_t
   if (count == 0) return;
   if (to_type == from_type) {
     std::memcpy(to, from, count * size_of(to_type));
-  } else if (to_type == DType::i32 || from_type == DType::i32) {
+  } else if (!is_float(to_type) || !is_float(from_type)) {
     fail("convert: cannot turn {} into {}", name_of(from_type), name_of(to_type));
   } else if (from_type == DType::f32) {
     convert_from<float>(to, to_type, from, count, [](float x) { return x; });

@@ -7,14 +7,15 @@
 
 namespace lathe {
 
-// int8 and int4 are weights in blocks with scales, and e4m3 and e5m2 are the two FP8 formats.
-enum class DType : uint8_t { f32, bf16, f16, i32, int8, int4, e4m3, e5m2 };
+// int8 and int4 are weights in blocks with scales, and e4m3 and e5m2 are the two FP8 formats. `blocks` stands
+// for any of the formats of quant/block_format.h, and whatever has that type also says which.
+enum class DType : uint8_t { f32, bf16, f16, i32, int8, int4, e4m3, e5m2, blocks };
 
 [[noreturn]] void fail_block_size(DType type);
 
-// Of one element. Throws for int8 and int4, whose size depends on their blocks.
+// Of one element. Throws for the types that are stored in blocks.
 constexpr int64_t size_of(DType type) {
-  if (type == DType::int8 || type == DType::int4) fail_block_size(type);
+  if (type == DType::int8 || type == DType::int4 || type == DType::blocks) fail_block_size(type);
   if (type == DType::e4m3 || type == DType::e5m2) return 1;
   return type == DType::bf16 || type == DType::f16 ? 2 : 4;
 }

@@ -17,6 +17,8 @@ enum class Layout : uint8_t {
   packed_transposed,  // ready for dy * weight
 };
 
+struct RowFormats;  // see quant/row_formats.h
+
 // A view of a matrix in a device's memory. A default Tensor stands for an operand that is absent.
 struct Tensor {
   void* data = nullptr;
@@ -25,6 +27,7 @@ struct Tensor {
   int64_t stride = 0;  // elements from one row to the next
   DType dtype = DType::f32;
   Layout layout = Layout::plain;
+  const RowFormats* formats = nullptr;  // with DType::blocks
 
   static Tensor dense(void* data, int64_t rows, int64_t cols, DType dtype = DType::f32) {
     return {data, rows, cols, cols, dtype};

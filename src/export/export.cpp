@@ -57,7 +57,9 @@ void write_gguf(const Model& model, const ExportOptions& options, DType dtype, P
   GgufFile file;
   add_network(file, model, options.dtype, std::move(read), host);
   file.add_text("general.name", repair_utf8(options.out.stem().string()));
-  file.add_file_type(options.source.quantize.value_or(dtype));
+  if (options.source.quantize)
+    dtype = options.source.quantize == Quantization::int8 ? DType::int8 : DType::int4;
+  file.add_file_type(dtype);
   add_tokenizer(file, model);
   const std::string modelfile = modelfile_for(model, options.out);
   publish_result(exported_files(options), [&](const Path& folder) {

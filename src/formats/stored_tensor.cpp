@@ -3,8 +3,26 @@
 #include <algorithm>
 
 #include "core/tensor.h"
+#include "quant/block_format.h"
 
 namespace lathe {
+namespace {
+
+// Converts `count` elements, from the `first` in `blocks`, which start a row of `tensor`.
+void read_blocks(const StoredTensor& tensor, const char* blocks, int64_t first, int64_t count, char* to,
+                 DType to_type) {
+  const int64_t cols = tensor.shape.back();
+  std::vector<float> values(cols);
+  for (int64_t at = first, end = first + count; at < end;) {
+    const int64_t part = std::min(end - at, cols - at % cols);
+    unpack_row(*tensor.format, blocks + at / cols * tensor.format->row_bytes(cols), cols,
+               tensor.column_order ? tensor.column_order->data() : nullptr, values.data());
+    convert(to + (at - first) * size_of(to_type), to_type, &values[at % cols], DType::f32, part);
+    at += part;
+  }
+}
+
+}  // namespace
 
 int64_t StoredTensor::size() const {
   int64_t count = 1;
@@ -28,6 +46,8 @@ void StoredTensor::read(int64_t first, int64_t count, void* to, DType to_type) c
   const int64_t width = size() / row_count(), row = first / width;
   std::string buffer;
   const std::string_view stored = rows(row, ceil_div(first + count, width) - row, buffer);
+  if (dtype == DType::blocks)
+    return read_blocks(*this, stored.data(), first % width, count, static_cast<char*>(to), to_type);
   convert(to, to_type, stored.data() + first % width * size_of(dtype.value()), *dtype, count);
 }
 

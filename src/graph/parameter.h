@@ -8,6 +8,8 @@
 
 namespace lathe {
 
+struct BlockFormat;
+
 // A rectangle of a parameter that is one tensor in checkpoints. Fused matrices have several.
 struct Piece {
   std::string name;
@@ -20,6 +22,9 @@ struct Piece {
   // them. `transposed` is then about each matrix.
   int64_t experts = 0;
   bool stored_apart = false;  // files have tensors for each expert instead; see models/expert_tensors.h
+  // The block format in which it is held while it is frozen. Either all pieces of a matrix have one, or none.
+  const BlockFormat* format = nullptr;
+  bool reordered = false;  // its blocks hold the columns in the order of StoredTensor::column_order
 };
 
 struct Initial {
@@ -55,7 +60,8 @@ struct Parameter {
   int64_t size() const { return rows * cols; }
   DType source_type() const { return trained ? DType::f32 : stored; }
   // What a device keeps of it, before any rounding to the compute dtype.
-  DType held_type() const { return quantized.value_or(source_type()); }
+  DType held_type() const { return in_blocks() ? DType::blocks : quantized.value_or(source_type()); }
+  bool in_blocks() const { return !trained && !pieces.empty() && pieces.front().format; }
 };
 
 }  // namespace lathe

@@ -8,6 +8,7 @@ namespace lathe {
 struct Form {
   DType dtype = DType::f32;
   Layout layout = Layout::plain;
+  const RowFormats* formats = nullptr;  // with DType::blocks
 
   bool operator==(const Form&) const = default;
 };

@@ -26,14 +26,15 @@ double default_learning_rate(Method method) {
   return 2e-5;
 }
 
-void check_method(Method method, std::optional<DType> quantize) {
+void check_method(Method method, std::optional<Quantization> quantize) {
   if (method == Method::full && quantize)
     fail_input(
         "--quantize holds frozen weights as integers, and --method full trains them all. Leave it out, or "
         "use --method lora, adapter or adapter-v2.");
 }
 
-void apply_method(Model& model, Method method, const LoraOptions& lora, std::optional<DType> quantize) {
+void apply_method(Model& model, Method method, const LoraOptions& lora,
+                  std::optional<Quantization> quantize) {
   check_method(method, quantize);
   if (quantize) lathe::quantize(model.graph(), *quantize);
   if (method == Method::full) return train_everything(model.graph());

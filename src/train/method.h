@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "adapters/adapter.h"
+#include "quant/quantization.h"
 
 // What fine-tuning trains.
 namespace lathe {
@@ -18,8 +19,8 @@ const std::string& name_of(Method method);
 double default_learning_rate(Method method);
 
 // Refuses to quantize what is to be trained.
-void check_method(Method method, std::optional<DType> quantize);
+void check_method(Method method, std::optional<Quantization> quantize);
 // Quantizes the model's frozen matrices, if asked, and marks or adds what is trained.
-void apply_method(Model& model, Method method, const LoraOptions& lora, std::optional<DType> quantize);
+void apply_method(Model& model, Method method, const LoraOptions& lora, std::optional<Quantization> quantize);
 
 }  // namespace lathe

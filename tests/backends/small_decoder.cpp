@@ -62,7 +62,7 @@ Graph build(DecoderStyle style, int64_t width, std::optional<DType> quantized) {
   } else if (!quantized) {
     train_everything(graph);
   }
-  if (quantized) quantize(graph, *quantized);
+  if (quantized) quantize(graph, quantized == DType::int8 ? Quantization::int8 : Quantization::int4);
   return graph;
 }
 

@@ -100,7 +100,7 @@ RC_GTEST_PROP(Flops, TrainingCostsThreeForwardPassesHoweverItIsPlanned, ()) {
 
 TEST(Quantize, GoesByEachParametersRole) {
   Graph model = attention_model(1);
-  quantize(model, DType::int4);
+  quantize(model, Quantization::int4);
   std::vector<std::pair<std::string, DType>> held;
   held.reserve(model.parameters.size());
   for (const Parameter& parameter : model.parameters)

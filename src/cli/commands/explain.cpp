@@ -18,7 +18,7 @@ struct ExplainOptions {
   Purpose purpose = Purpose::train;
   Method method = Method::full;
   LoraOptions lora;
-  std::optional<DType> quantize;
+  std::optional<Quantization> quantize;
   TrainOptions train;
   int64_t length = 0, ranks = 1;
   bool json = false, all = false;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "core/error.h"
 #include "core/progress.h"
 #include "quant/blocks.h"
 
@@ -22,7 +23,10 @@ std::optional<DType> quantized_type(Parameter::Role role, DType wanted) {
 
 }  // namespace
 
-void quantize(Graph& graph, DType type) {
+void quantize(Graph& graph, Quantization quantization) {
+  if (quantization > Quantization::int4)
+    fail_input("--quantize {} has no encoders yet.", name_of(quantization));
+  const DType type = quantization == Quantization::int8 ? DType::int8 : DType::int4;
   std::vector<const Parameter*> uneven;
   for (Parameter& parameter : graph.parameters) {
     const std::optional<DType> chosen = quantized_type(parameter.role, type);

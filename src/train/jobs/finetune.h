@@ -16,7 +16,7 @@ struct FinetuneOptions {
   std::string prompt_style;  // default: the model's own
   Method method = Method::lora;
   LoraOptions lora;
-  std::optional<DType> quantize;  // int8 or int4, for the frozen matrices
+  std::optional<Quantization> quantize;  // for the frozen matrices
   RunOptions run;
   StartOptions start;
   std::set<std::string> given;  // the flags that the user set, which an adapter may not overrule
