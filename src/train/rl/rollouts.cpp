@@ -1,0 +1,160 @@
+#include "train/rl/rollouts.h"
+
+#include <algorithm>
+
+#include "core/json.h"
+#include "core/os/launcher.h"
+#include "core/random.h"
+#include "ops/nn/attention.h"
+
+namespace lathe {
+namespace {
+
+// More would decode no faster, and each needs a row of logits.
+constexpr int64_t kMostRolloutsAtOnce = 256;
+// The cache may take one part in this many of the memory. The weights and training need the rest.
+constexpr int64_t kMemoryPerCache = 4;
+
+DecodePlan decode_plan_of(SideProgram side) { return {std::move(side.program), side.cache}; }
+
+}  // namespace
+
+void add_rollout_fields(Fields& f, RolloutOptions& o) {
+  const std::string group = "Sampling (generation_config.json does not apply)";
+  const auto earlier = f.end() - f.begin();
+  f.add("-n", o.samples, {1, 65536}, "Samples for each prompt");
+  add_sampling_fields(f, o.sampling);
+  for (auto field = f.begin() + earlier; field != f.end(); ++field) {
+    field->group = group;
+    field->resume(Resume::must_match);
+    if (field->name == "--seed") field->name.clear();
+  }
+  f.remove("");
+  f.group(group);
+  f.add("--val-n", o.validation_samples, {1, 65536}, "Samples for each held-out prompt (default: -n)")
+      .resume(Resume::ranks_agree);
+  f.add("--rollout-batch", o.at_once, {1, 65536},
+        "Samples that each rank decodes at a time (default: a step's, as far as memory allows)")
+      .resume(Resume::ranks_agree);
+}
+
+Example RolloutGroup::example(int64_t sample) const {
+  Example whole{prompt->ids, std::vector<bool>(prompt->ids.size(), false)};
+  whole.ids.insert(whole.ids.end(), samples[sample].ids.begin(), samples[sample].ids.end());
+  whole.trained.resize(whole.ids.size(), true);
+  return whole;
+}
+
+RolloutPlan::RolloutPlan(const Model& model, const DeviceContext& device, const RolloutOptions& options,
+                         const TrainOptions& train, int64_t longest_prompt)
+    : model_(&model), options_(options) {
+  Ranks& ranks = *device.ranks;
+  const int64_t new_tokens = options.sampling.max_new_tokens;
+  options_.sampling.seed = train.seed;
+  longest_ = std::min(longest_prompt + new_tokens - 1, model.architecture.position_limit());
+  const int64_t of_step = ceil_div(train.batch, ranks.size()) * options.samples;
+  sequences_ = options.at_once > 0 ? options.at_once : std::min(of_step, kMostRolloutsAtOnce);
+  // A group shares its prompt's full pages, and each sample copies the last one.
+  const int64_t own_pages = std::min(ceil_div(new_tokens, kPageTokens) + 1, ceil_div(longest_, kPageTokens));
+  pages_ = ceil_div(sequences_, options.samples) * (longest_prompt / kPageTokens) + sequences_ * own_pages;
+  const int sharers = device.backend->is_host() && ranks.size() > 1 ? local_ranks() : 1;
+  const int64_t share = usable_memory(*device.backend) / sharers / kMemoryPerCache;
+  cache_bytes_ =
+      options.at_once > 0 ? INT64_MAX : static_cast<int64_t>(ranks.min(static_cast<double>(share)));
+}
+
+SideProgram RolloutPlan::operator()(const CompileOptions& training, const Backend& backend) const {
+  const int64_t pages_each = ceil_div(longest_, kPageTokens);
+  CompileOptions how = training;
+  how.purpose = Purpose::decode;
+  how.capacity = {std::max(training.capacity.tokens, sequences_), sequences_, sequences_,
+                  sequences_ * pages_each};
+  how.limits = {longest_};
+  Program program = compile(model_->graph(), how, backend);
+  const CacheCapacity cache = fit_cache(program, {pages_each, 1}, {pages_, sequences_}, cache_bytes_);
+  return {std::move(program), cache};
+}
+
+Rollouts::Rollouts(Session& session, const RolloutPlan& plan, const CompileOptions& training,
+                   const PromptSet& prompts)
+    : session_(session),
+      ranks_(*session.device().ranks),
+      prompts_(prompts),
+      options_(plan.options_),
+      starts_text_(plan.model_->text.chat.has_value()),
+      generator_(session, *plan.model_, decode_plan_of(plan(training, session.backend()))) {}
+
+std::optional<std::vector<RolloutGroup>> Rollouts::sample(std::span<const SampleIndex> rows,
+                                                          const StopSignal& stop) {
+  std::vector<Task> tasks;
+  for (const SampleIndex& row : rows) tasks.push_back({&prompts_.training[row.example], row.sample});
+  return run(tasks, options_.samples, stop);
+}
+
+std::optional<std::vector<RolloutGroup>> Rollouts::sample_held_out(const StopSignal& stop) {
+  std::vector<Task> tasks;
+  tasks.reserve(prompts_.validation.size());
+  // Negative keys are no training prompt's.
+  for (const Prompt& prompt : prompts_.validation) tasks.push_back({&prompt, -1 - std::ssize(tasks)});
+  return run(tasks, options_.validation_samples > 0 ? options_.validation_samples : options_.samples, stop);
+}
+
+std::optional<std::vector<RolloutGroup>> Rollouts::run(const std::vector<Task>& tasks, int64_t samples,
+                                                       const StopSignal& stop) {
+  std::vector<RolloutGroup> groups(tasks.size());
+  int64_t unfinished = 0;
+  for (int64_t index = 0; index < std::ssize(tasks); ++index) {
+    RolloutGroup& group = groups[index] = {tasks[index].prompt, std::vector<Rollout>(samples)};
+    if (rank_of_group(index, ranks_) != ranks_.rank()) continue;
+    unfinished += samples;
+    const auto keep = [&group, &unfinished](const Sample& sample, std::string_view) {
+      if (sample.finish == Finish::running) return;
+      group.samples[sample.number] = {sample.ids, sample.log_probs, sample.text,
+                                      sample.finish == Finish::length};
+      --unfinished;
+    };
+    generator_.submit({.prompt = group.prompt->ids,
+                       .index = tasks[index].key,
+                       .samples = samples,
+                       .sampling = options_.sampling,
+                       .starts_text = starts_text_,
+                       .on_token = keep});
+  }
+  if (!decode(unfinished, stop)) {
+    generator_.cancel(0, INT64_MAX);
+    return {};
+  }
+  gather(groups);
+  return groups;
+}
+
+bool Rollouts::decode(const int64_t& unfinished, const StopSignal& stop) {
+  while (ranks_.any(unfinished > 0)) {
+    if (stop && stop()) return false;
+    if (unfinished == 0) {
+      // Under ZeRO-3 each run gathers weights from all ranks, so one that has finished keeps pace.
+      if (session_.store().sharding().stage < 3) continue;
+      generator_.submit({.prompt = {0}, .sampling = {.max_new_tokens = 1}});
+    }
+    generator_.step();
+  }
+  return true;
+}
+
+void Rollouts::gather(std::vector<RolloutGroup>& groups) {
+  if (ranks_.size() == 1) return;
+  Json own = Json::array();
+  for (int64_t index = 0; index < std::ssize(groups); ++index) {
+    if (rank_of_group(index, ranks_) != ranks_.rank()) continue;
+    for (size_t number = 0; number < groups[index].samples.size(); ++number) {
+      const Rollout& sample = groups[index].samples[number];
+      own.push_back({index, number, sample.ids, sample.log_probs, sample.text, sample.is_truncated});
+    }
+  }
+  for (const std::string& theirs : ranks_.all_gather(to_line(own))) {
+    for (const Json& s : parse_json(theirs, "another rank's samples"))
+      groups.at(s[0].get<size_t>()).samples.at(s[1].get<size_t>()) = {s[2], s[3], s[4], s[5]};
+  }
+}
+
+}  // namespace lathe
