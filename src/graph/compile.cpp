@@ -4,15 +4,17 @@ namespace lathe {
 
 Program compile(Graph model, const CompileOptions& options, const Backend& backend) {
   Program program{std::move(model), options};
-  specialise(program.graph, options.purpose);
+  specialise(program.graph, options.purpose, options.temperature);
   if (options.purpose == Purpose::decode) {
     add_caches(program);
     fix_rope_frequencies(program.graph, options.limits.sequence_length);
   }
+  if (options.shares_prompts) share_prompts(program);
   fuse(program.graph);
   if (options.purpose == Purpose::train) {
     add_balance_loss(program.graph);
     differentiate(program.graph);
+    if (options.weighs_tokens) defer_weights(program.graph);
     recompute(program.graph, options.recompute);
   }
   choose_precision(program.graph, options, backend);

@@ -13,11 +13,25 @@ Rows rows_of(Input input) {
     case Input::page_offsets: return Rows::sequence_bounds;
     case Input::scored_rows:
     case Input::targets:
-    case Input::loss_scale: return Rows::scored;
+    case Input::loss_scale:
+    case Input::weights:
+    case Input::unweighted_scale:
+    case Input::balance_scale: return Rows::scored;
+    case Input::prompts:
     case Input::window_offsets:
     case Input::state_slots: return Rows::sequences;
     case Input::pages: return Rows::page_entries;
     default: return Rows::tokens;
+  }
+}
+
+DType dtype_of(Input input) {
+  switch (input) {
+    case Input::loss_scale:
+    case Input::weights:
+    case Input::unweighted_scale:
+    case Input::balance_scale: return DType::f32;
+    default: return DType::i32;
   }
 }
 
@@ -58,7 +72,7 @@ Value Graph::input(Input which) {
                           .cols = 1,
                           .fixed_rows = 1,
                           .index = static_cast<int32_t>(which),
-                          .form = {which == Input::loss_scale ? DType::f32 : DType::i32}});
+                          .form = {dtype_of(which)}});
   }
   return value;
 }

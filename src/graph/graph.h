@@ -49,9 +49,13 @@ enum class Input : uint8_t {
   page_offsets,
   pages,
   window_offsets,
-  state_slots
+  state_slots,
+  prompts,
+  weights,  // loss_scale is the product of these two
+  unweighted_scale,
+  balance_scale,
 };
-constexpr size_t kInputCount = 11;
+constexpr size_t kInputCount = 15;
 
 enum class Storage : uint8_t {
   temporary,  // in the arena, for as long as it is needed

@@ -29,6 +29,12 @@ struct CompileOptions {
   Recompute recompute = Recompute::none;
   bool pack_weights = true;  // else matmuls read plain weights: slower, but no second copy is kept
   Sharding sharding;
+  // A batch may hold a prompt once for several continuations. compile() clears it if the model cannot do
+  // that.
+  bool shares_prompts = false;
+  // In training, the weights of the losses may still change after the forward pass. See Executor::run().
+  bool weighs_tokens = false;
+  float temperature = 1;  // divides the logits of the losses
 };
 
 // A flat list of instructions, with a place for everything they touch. It runs at any size up to its
@@ -40,6 +46,9 @@ struct Program {
   std::vector<int64_t> workspaces;  // in the arena, by instruction
   int64_t arena_bytes = 0;
 };
+
+// False if the model has recurrent layers, or if `longest` positions would change its rotary frequencies.
+bool can_share_prompts(const Graph& model, int64_t longest);
 
 Program compile(Graph model, const CompileOptions& options, const Backend& backend);
 

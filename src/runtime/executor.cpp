@@ -12,7 +12,8 @@ std::span<const std::byte> bytes_of(const std::vector<T>& values) {
   return std::as_bytes(std::span(values));
 }
 
-std::span<const std::byte> field_of(const Batch& batch, Input input, std::vector<float>& loss_scales) {
+std::span<const std::byte> field_of(const Batch& batch, Input input, const std::vector<float>& weights,
+                                    std::vector<float>& scales) {
   switch (input) {
     case Input::ids: return bytes_of(batch.ids);
     case Input::positions: return bytes_of(batch.positions);
@@ -24,11 +25,18 @@ std::span<const std::byte> field_of(const Batch& batch, Input input, std::vector
     case Input::pages: return bytes_of(batch.pages);
     case Input::window_offsets: return bytes_of(batch.window_offsets);
     case Input::state_slots: return bytes_of(batch.state_slots);
-    case Input::loss_scale: break;
+    case Input::prompts: return bytes_of(batch.prompts);
+    case Input::weights: return bytes_of(weights);
+    case Input::loss_scale:
+    case Input::unweighted_scale:
+    case Input::balance_scale: break;
   }
-  loss_scales.assign(batch.scored_rows.size(), batch.loss_scale);
-  for (size_t i = 0; i < batch.weights.size(); ++i) loss_scales.at(i) *= batch.weights[i];
-  return bytes_of(loss_scales);
+  const bool has_own_scale = input == Input::balance_scale && batch.balance_scale;
+  scales.assign(weights.size(), has_own_scale ? *batch.balance_scale : batch.loss_scale);
+  if (!has_own_scale && input != Input::unweighted_scale) {
+    for (size_t i = 0; i < weights.size(); ++i) scales[i] *= weights[i];
+  }
+  return bytes_of(scales);
 }
 
 int64_t input_bytes(int64_t rows) { return round_up(4 * std::max<int64_t>(rows, 1), 16); }
@@ -138,7 +146,8 @@ void Executor::upload(const Batch& batch) {
   int64_t bytes = 0;
   for (const Value value : inputs_) {
     const ValueInfo& info = program_.graph[value];
-    const std::span<const std::byte> field = field_of(batch, static_cast<Input>(info.index), loss_scales_);
+    const std::span<const std::byte> field =
+        field_of(batch, static_cast<Input>(info.index), weights_, scales_);
     const int64_t rows = std::ssize(field) / 4;
     if (rows != info.row_count(counts_) || rows > tensors_[value.id].rows) {
       fail("executor: input {} has {} rows, where the batch implies {} and the program was planned for {}",
@@ -197,18 +206,38 @@ void Executor::replay(const Batch& batch) {
   Trace::record(trace_, "decoding_step", "", recording);
 }
 
-void Executor::run(const Batch& batch, bool ends_step) {
+void Executor::run(const Batch& batch, bool ends_step, const Weigh& weigh) {
+  const CompileOptions& options = program_.options;
+  if (!options.shares_prompts &&
+      std::any_of(batch.prompts.begin(), batch.prompts.end(), [](int32_t prompt) { return prompt >= 0; }))
+    fail("executor: the batch shares a prompt, and the program was not compiled for that");
   if (store_.is_stale()) Trace::record(trace_, "refresh_weights", "", [&] { store_.refresh(); });
   bind_to_arena();
   arena_version_ = arena_.begin_run();
   scored_ = std::ssize(batch.scored_rows);
   if (backend_.can_record() && is_decoding_step(batch)) return replay(batch);
+  batch.weights.empty() ? weights_.assign(scored_, 1)
+                        : weights_.assign(batch.weights.begin(), batch.weights.end());
   upload(batch);
   size_instructions();
-  for (size_t i = 0; i < instructions_.size(); ++i) {
+  const size_t end = instructions_.size();
+  const size_t pause =
+      weigh && options.weighs_tokens ? program_.graph.producer_of(program_.graph.output) + 1 : end;
+  launch(0, pause, ends_step);
+  if (!weigh) return;
+  std::vector<float> log_probs = scored_ > 0 ? read_output() : std::vector<float>();
+  for (float& value : log_probs) value = -value;
+  weigh(log_probs, weights_);
+  if (pause == end) return;
+  upload(batch);
+  launch(pause, end, ends_step);
+}
+
+void Executor::launch(size_t begin, size_t end, bool ends_step) {
+  for (size_t i = begin; i < end; ++i) {
     const Instruction& step = instructions_[i];
     const auto* move = step.op->get_if<ShardOp>();
-    if (!move && batch.ids.empty()) continue;
+    if (!move && counts_.tokens == 0) continue;
     Trace::record(trace_, name_of(*step.op), program_.graph.nodes[i].name, [&] {
       move ? store_.run(*move, by_name<ShardOp, Tensor>(step.operands), ends_step)
            : backend_.launch(*step.op, step.operands, step.launch);

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <span>
 #include <vector>
 
 #include "graph/program.h"
@@ -12,8 +13,12 @@
 
 namespace lathe {
 
-// A program bound to memory. After construction a run allocates nothing on the device and never waits for it.
-// Where the backend can, a step that adds one token to each sequence is recorded once and then replayed.
+// Gets the log-probability of each scored row's target, and may change that row's weight in the gradient.
+using Weigh = std::function<void(std::span<const float> log_probs, std::span<float> weights)>;
+
+// A program bound to memory. After construction a run allocates nothing on the device, and waits for it only
+// to call a Weigh. Where the backend can, a step that adds one token to each sequence is recorded once and
+// then replayed.
 class Executor {
  public:
   // Session::bind() makes these. `trace` may be null.
@@ -25,7 +30,9 @@ class Executor {
   const Program& program() const { return program_; }
 
   // On many ranks, a batch may be empty, and gradients are summed in the run that `ends_step`.
-  void run(const Batch& batch, bool ends_step = true);
+  // `weigh` is called once, even for an empty batch: between the forward and backward passes if the program
+  // `weighs_tokens`, and otherwise at the end, when the weights no longer count.
+  void run(const Batch& batch, bool ends_step = true, const Weigh& weigh = {});
 
   // The last run's logits or losses, on the device. They lie in the arena, so they last only until any
   // program of the session runs, or the arena is resized. Calling this later throws.
@@ -39,6 +46,7 @@ class Executor {
   Tensor bind(Value value, std::span<const Tensor> caches);
   void bind_to_arena();
   void upload(const Batch& batch);
+  void launch(size_t begin, size_t end, bool ends_step);
   void size_instructions();
   bool is_decoding_step(const Batch& batch) const;
   void replay(const Batch& batch);
@@ -53,8 +61,8 @@ class Executor {
   Backend::Memory loss_sum_, input_memory_;
   std::vector<Value> inputs_;  // in the order in which they lie in input_memory_
   std::vector<std::byte> staged_inputs_;
-  std::vector<float> loss_scales_;
-  std::vector<Tensor> tensors_;  // by value
+  std::vector<float> weights_, scales_;  // by scored row
+  std::vector<Tensor> tensors_;          // by value
   std::vector<Instruction> instructions_;
   RowCounts counts_;    // as launched
   int64_t scored_ = 0;  // without the rows that pad a recorded step

@@ -133,7 +133,8 @@ struct VectorKernels {
 
   void (*soft_cap)(const float* x, float cap, int64_t count, float* y);
   // cross_entropy() of the capped logits.
-  float (*capped_cross_entropy)(float* logits, float cap, int64_t count, int64_t target, const float* scale);
+  float (*capped_cross_entropy)(float* logits, float cap, float temperature, int64_t count, int64_t target,
+                                const float* scale);
   void (*sigmoid_gate)(const float* x, const float* gate, int64_t count, float* y);
   void (*sigmoid_gate_backward)(const float* x, const float* gate, const float* dy, int64_t count, float* dx,
                                 float* d_gate);
@@ -153,7 +154,7 @@ struct VectorKernels {
   // y = exp((x - shift) * factor); returns the sum.
   double (*exponentiate)(const float* x, float shift, float factor, int64_t count, float* y);
   // Returns the loss. With `scale`, logits become the gradient of *scale times it.
-  float (*cross_entropy)(float* logits, int64_t count, int64_t target, const float* scale);
+  float (*cross_entropy)(float* logits, float temperature, int64_t count, int64_t target, const float* scale);
 
   // y = the sum of `count` chosen rows of x, in order, each times its factor. `factors` may be null.
   void (*sum_rows)(const float* x, int64_t x_row, const int32_t* rows, const float* factors, int64_t count,

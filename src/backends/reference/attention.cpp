@@ -6,31 +6,37 @@
 namespace lathe::reference {
 namespace {
 
-// One query of one head, and the rows [first_row, end_row) that it sees.
+// The rows of a sequence's positions: `past` of them from `prompt_row` on, and the rest from `row` on.
+struct SequenceRows {
+  int64_t row = 0, prompt_row = 0, past = 0;
+
+  int64_t at(int64_t position) const {
+    return position < past ? prompt_row + position : row + position - past;
+  }
+};
+
+// One query of one head, and the keys that it sees.
 struct Query {
-  int64_t row, head, sequence_start, first_row, end_row;
+  int64_t row, head, first_key;
   int64_t column, key_column, value_column;
-  std::vector<double> weights;  // softmax, by row - first_row
+  std::vector<int64_t> key_rows;  // by position - first_key
+  std::vector<double> weights;    // softmax, likewise
   double logsumexp = 0;
 };
 
-Query make_query(const AttentionOp& op, const Matrix& qkv, const Tensor& sinks, int64_t start, int64_t row,
-                 int64_t head) {
+Query make_query(const AttentionOp& op, const Matrix& qkv, const Tensor& sinks, const SequenceRows& rows,
+                 int64_t position, int64_t head) {
   const Heads& heads = op.heads;
   const int64_t shared = head / heads.group();
-  Query q{row,
-          head,
-          start,
-          start + op.first_key(row - start),
-          row + 1,
-          head * heads.width,
-          heads.key_column(shared),
-          heads.value_column(shared)};
+  Query q{rows.at(position),        head,
+          op.first_key(position),   head * heads.width,
+          heads.key_column(shared), heads.value_column(shared)};
   const double sink = sinks ? sinks.row(0)[head] : -HUGE_VAL;
   double largest = sink;
-  for (int64_t key = q.first_row; key < q.end_row; ++key) {
+  for (int64_t seen = q.first_key; seen <= position; ++seen) {
+    const int64_t key = q.key_rows.emplace_back(rows.at(seen));
     double score = 0;
-    for (int64_t d = 0; d < heads.width; ++d) score += qkv(row, q.column + d) * qkv(key, q.key_column + d);
+    for (int64_t d = 0; d < heads.width; ++d) score += qkv(q.row, q.column + d) * qkv(key, q.key_column + d);
     q.weights.push_back(score * op.scale);
     largest = std::max(largest, q.weights.back());
   }
@@ -42,26 +48,31 @@ Query make_query(const AttentionOp& op, const Matrix& qkv, const Tensor& sinks, 
 }
 
 template <class Function>
-void each_query(const AttentionOp& op, const Matrix& qkv, const Tensor& offsets, const Tensor& sinks,
-                Function f) {
+void each_query(const AttentionOp& op, const Matrix& qkv, const Tensor& offsets, const Tensor& prompts,
+                const Tensor& sinks, Function f) {
   for (int64_t s = 0; s + 1 < offsets.rows; ++s) {
-    const int64_t start = index_at(offsets, s);
-    for (int64_t row = start; row < index_at(offsets, s + 1); ++row) {
-      for (int64_t head = 0; head < op.heads.query; ++head) f(make_query(op, qkv, sinks, start, row, head));
+    SequenceRows rows{index_at(offsets, s)};
+    if (const int64_t prompt = prompts ? index_at(prompts, s) : -1; prompt >= 0) {
+      rows.prompt_row = index_at(offsets, prompt);
+      rows.past = index_at(offsets, prompt + 1) - rows.prompt_row;
+    }
+    for (int64_t i = 0; i < index_at(offsets, s + 1) - rows.row; ++i) {
+      for (int64_t head = 0; head < op.heads.query; ++head)
+        f(make_query(op, qkv, sinks, rows, rows.past + i, head));
     }
   }
 }
 
-double kept(const AttentionOp& op, const Tensor& row_keys, const Query& q, int64_t key) {
-  return dropout_at(op.dropout, row_keys, q.row, q.head, key - q.sequence_start);
+double kept(const AttentionOp& op, const Tensor& row_keys, const Query& q, int64_t k) {
+  return dropout_at(op.dropout, row_keys, q.row, q.head, q.first_key + k);
 }
 
 void add_values(const AttentionOp& op, const Matrix& qkv, const Tensor& row_keys, const Query& q, Matrix& y,
                 int64_t y_row) {
-  for (int64_t key = q.first_row; key < q.end_row; ++key) {
-    const double weight = q.weights[key - q.first_row] * kept(op, row_keys, q, key);
+  for (int64_t k = 0; k < std::ssize(q.key_rows); ++k) {
+    const double weight = q.weights[k] * kept(op, row_keys, q, k);
     for (int64_t d = 0; d < op.heads.width; ++d)
-      y(y_row, q.column + d) += weight * qkv(key, q.value_column + d);
+      y(y_row, q.column + d) += weight * qkv(q.key_rows[k], q.value_column + d);
   }
 }
 
@@ -70,7 +81,7 @@ void add_values(const AttentionOp& op, const Matrix& qkv, const Tensor& row_keys
 void run(const AttentionOp& op, const Args<AttentionOp>& t) {
   const Matrix qkv(t.qkv);
   Matrix y(t.y.rows, t.y.cols), logsumexp(t.y.rows, op.heads.query);
-  each_query(op, qkv, t.offsets, t.sinks, [&](const Query& q) {
+  each_query(op, qkv, t.offsets, t.prompts, t.sinks, [&](const Query& q) {
     logsumexp(q.row, q.head) = q.logsumexp;
     add_values(op, qkv, t.row_keys, q, y, q.row);
   });
@@ -82,20 +93,22 @@ void run(const AttentionBackwardOp& backward, const Args<AttentionBackwardOp>& t
   const AttentionOp& op = backward.forward;
   const Matrix qkv(t.qkv), dy(t.dy);
   Matrix d_qkv(qkv.rows, qkv.cols);
-  each_query(op, qkv, t.offsets, {}, [&](Query q) {
+  each_query(op, qkv, t.offsets, t.prompts, {}, [&](Query q) {
     // What a sink took of the softmax shows in the saved logsumexp.
     for (double& weight : q.weights) weight *= std::exp(q.logsumexp - t.logsumexp.row(q.row)[q.head]);
     std::vector<double> d_weights(q.weights.size());
     double delta = 0;
-    for (int64_t key = q.first_row, k = 0; key < q.end_row; ++key, ++k) {
-      const double factor = kept(op, t.row_keys, q, key);
+    for (int64_t k = 0; k < std::ssize(q.key_rows); ++k) {
+      const int64_t key = q.key_rows[k];
+      const double factor = kept(op, t.row_keys, q, k);
       for (int64_t d = 0; d < op.heads.width; ++d) {
         d_weights[k] += factor * dy(q.row, q.column + d) * qkv(key, q.value_column + d);
         d_qkv(key, q.value_column + d) += factor * q.weights[k] * dy(q.row, q.column + d);
       }
       delta += q.weights[k] * d_weights[k];
     }
-    for (int64_t key = q.first_row, k = 0; key < q.end_row; ++key, ++k) {
+    for (int64_t k = 0; k < std::ssize(q.key_rows); ++k) {
+      const int64_t key = q.key_rows[k];
       const double d_score = op.scale * q.weights[k] * (d_weights[k] - delta);
       for (int64_t d = 0; d < op.heads.width; ++d) {
         d_qkv(q.row, q.column + d) += d_score * qkv(key, q.key_column + d);
@@ -140,7 +153,7 @@ void run(const CachedAttentionOp& cached, const Args<CachedAttentionOp>& t) {
     }
     for (int64_t i = 0; i < count; ++i) {
       for (int64_t head = 0; head < op.heads.query; ++head) {
-        add_values(op, qkv, {}, make_query(op, qkv, t.sinks, 0, past + i, head), y, begin + i);
+        add_values(op, qkv, {}, make_query(op, qkv, t.sinks, {}, past + i, head), y, begin + i);
       }
     }
   }

@@ -7,8 +7,9 @@ namespace lathe::reference {
 
 void run(const ScaleOp& op, const Args<ScaleOp>& t) {
   Matrix y(t.x);
-  const double factor = op.factor * (t.scalar ? Matrix(t.scalar)(0, 0) : 1);
-  y.each([&](int64_t i, int64_t j) { y(i, j) *= factor; });
+  y.each([&](int64_t i, int64_t j) {
+    y(i, j) *= static_cast<double>(op.factor) * (t.scalar ? *t.scalar.row(t.scalar.rows > 1 ? i : 0) : 1);
+  });
   y.store(t.y);
 }
 

@@ -19,8 +19,15 @@ std::vector<std::vector<TokenId>> windows_of(std::span<const TokenId> tokens, in
 int64_t rows_needed(const Example& example);
 int64_t trained_tokens(const Example& example);
 
-// Packs the indices of `lengths` into few groups of similar size. No group exceeds either limit.
+// How many first rows the examples have in common. No such row predicts a trained token, so each continuation
+// repeats the prompt's last token. It is 0 unless two of them have a trained token.
+int64_t shared_rows(std::span<const Example> group);
+// The rows that a group takes, with its common start counted once or for each example.
+int64_t rows_needed(std::span<const Example> group, bool shares_prompt);
+
+// Packs the indices of `lengths` into few groups of similar size. No group exceeds either limit. `sequences`
+// says how many each entry counts as; by default one.
 std::vector<std::vector<int64_t>> pack(std::span<const int64_t> lengths, int64_t max_tokens,
-                                       int64_t max_sequences);
+                                       int64_t max_sequences, std::span<const int64_t> sequences = {});
 
 }  // namespace lathe

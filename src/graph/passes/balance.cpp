@@ -25,7 +25,7 @@ void add_balance_loss(Graph& graph) {
   const Value total = fixed(1, 1, Storage::loss_sum);
   graph[total].index = static_cast<int32_t>(Loss::balance);
   graph.nodes.push_back(Node{.name = "balance"}.with(
-      loss, {load, graph.input(Input::loss_scale), total, fixed(1, graph[load].cols)}));
+      loss, {load, graph.input(Input::balance_scale), total, fixed(1, graph[load].cols)}));
 }
 
 }  // namespace lathe

@@ -162,7 +162,8 @@ class Differentiator {
     if (g_.is_trained(t.sinks))
       emit(SinksBackwardOp{}, {t.sinks, t.y, t.logsumexp, d(t.y), g_.gradient_of(t.sinks)});
     flow_to(t.qkv, AttentionBackwardOp{op}, [&](Value dx) {
-      return Values<AttentionBackwardOp>{t.qkv, t.offsets, t.row_keys, t.y, t.logsumexp, d(t.y), dx};
+      return Values<AttentionBackwardOp>{t.qkv,       t.offsets, t.row_keys, t.y,
+                                         t.logsumexp, d(t.y),    dx,         t.prompts};
     });
   }
 

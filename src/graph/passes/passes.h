@@ -6,7 +6,11 @@
 namespace lathe {
 
 // Gives the model its ending for `purpose`, and removes dropout outside training.
-void specialise(Graph& graph, Purpose purpose);
+void specialise(Graph& graph, Purpose purpose, float temperature = 1);
+void remove_dropout(Graph& graph);
+
+// Lets attention read a prompt that several sequences continue, if the model can share prompts.
+void share_prompts(Program& program);
 
 // For decoding: gives each op that looks back a layer of the cache, of the kind that it needs.
 void add_caches(Program& program);
@@ -23,6 +27,9 @@ void add_balance_loss(Graph& graph);
 
 // Appends backward nodes, along the paths that lead to a trained parameter only.
 void differentiate(Graph& graph);
+
+// Makes the losses complete before any instruction reads their weights.
+void defer_weights(Graph& graph);
 
 // Activation checkpointing: backward computes values again, so that forward need not keep them.
 void recompute(Graph& graph, Recompute level);

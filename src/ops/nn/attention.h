@@ -14,6 +14,10 @@ namespace lathe {
 // dropout, whose column is the key's place in its sequence. `sinks` is optional: f32 [1, query heads], one
 // more score in each of a head's softmaxes, which has no value. It is part of logsumexp, so backward needs no
 // more.
+//
+// `prompts` is optional: for each sequence, the one that it continues, or -1. A continuation's queries see
+// its prompt's keys and then its own, as if the two were one sequence. The continuations of a prompt follow
+// it directly, and a prompt continues nothing.
 struct AttentionOp {
   Heads heads;
   float scale = 1;
@@ -35,7 +39,7 @@ struct AttentionOp {
     Read<T> qkv, offsets;
     DropoutKeys<T> row_keys;
     Written<T> y, logsumexp;
-    Read<T> sinks;
+    Read<T> sinks, prompts;
   };
 };
 
@@ -51,6 +55,7 @@ struct AttentionBackwardOp {
     DropoutKeys<T> row_keys;
     Read<T> y, logsumexp, dy;
     Written<T> d_qkv;
+    Read<T> prompts;
   };
 };
 

@@ -13,7 +13,8 @@ namespace lathe {
 // go through a RescaleOp first; their gradients are present if dx is.
 struct LinearCrossEntropyOp {
   DType compute_dtype = DType::f32;
-  float logit_cap = 0;  // if set, the logits end in a SoftCapOp
+  float logit_cap = 0;    // if set, the logits end in a SoftCapOp
+  float temperature = 1;  // divides the logits, after the cap
 
   static constexpr std::string_view kName = "linear_cross_entropy";
   template <class T>

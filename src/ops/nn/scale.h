@@ -7,7 +7,8 @@
 
 namespace lathe {
 
-// y = x * factor * scalar. It is its own backward. `scalar` is an optional f32 [1, 1], and gets no gradient.
+// y = x * factor * scalar. It is its own backward. `scalar` is an optional f32 [1, 1], or [rows, 1] with one
+// for each row. It gets no gradient.
 struct ScaleOp {
   float factor = 1;
 

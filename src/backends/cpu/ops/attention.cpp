@@ -21,15 +21,17 @@ int64_t first_tile(const AttentionOp& op, const Span& span) {
   return op.first_key(span.position) / kTileKeys * kTileKeys;
 }
 
-// Without `positions`, sequences start at 0.
-std::vector<Span> spans_of(const Heads& heads, const Tensor& offsets, const Tensor& positions) {
+// Without `positions`, sequences start at 0, or where their prompts end.
+std::vector<Span> spans_of(const Heads& heads, const Tensor& offsets, const Tensor& positions,
+                           const Tensor& prompts) {
   std::vector<Span> spans;
   for (int64_t s = 0; s + 1 < offsets.rows; ++s) {
     const int64_t begin = index_at(offsets, s), end = index_at(offsets, s + 1);
+    const SharedPrompt prompt = prompt_of(offsets, prompts, s);
     for (int64_t row = begin; row < end; row += span_tokens(heads)) {
       for (int64_t head = 0; head < heads.key_value; ++head) {
-        spans.push_back({s, head, row, positions ? index_at(positions, row) : row - begin,
-                         std::min(span_tokens(heads), end - row), heads.group()});
+        spans.push_back({s, head, row, positions ? index_at(positions, row) : prompt.length + row - begin,
+                         std::min(span_tokens(heads), end - row), heads.group(), prompt});
       }
     }
   }
@@ -58,7 +60,7 @@ void attend(Context& c, int thread, const AttentionOp& op, const Args<AttentionO
     const std::pair<KeyTile, KeyTile> tiles = tile_at(key, spare);
     const KeyTile& tile = tiles.first;
     KeyTile next = tiles.second;
-    each_query_block(op, span, key, [&](const QueryBlock& block) {
+    each_query_block(op, span, key, kTileKeys, [&](const QueryBlock& block) {
       const Tensor scores =
           all_scores.row_range(0, block.rows).col_range(0, round_up(block.keys, simd.lanes));
       matmul_serial(simd, scores, {queries.row_range(block.first, block.rows)}, tile.keys, false,
@@ -118,15 +120,20 @@ void fill_paired_tile(const VectorKernels& simd, const Heads& heads, const Tenso
 }  // namespace
 
 void run(const AttentionOp& op, const Args<AttentionOp>& t, Context& c) {
-  std::vector<Span> spans = spans_of(op.heads, t.offsets, {});
+  std::vector<Span> spans = spans_of(op.heads, t.offsets, {}, t.prompts);
   // Longest first, so that threads finish together.
   std::sort(spans.begin(), spans.end(),
             [](const Span& a, const Span& b) { return a.tokens * a.end_key() > b.tokens * b.end_key(); });
   c.for_each(std::ssize(spans), [&](int64_t task, int thread) {
     const Span& span = spans[task];
     attend(c, thread, op, t, span, [&](int64_t key, const KeyTile& spare) {
-      fill_tile(c.simd, op.heads, t.qkv, span.row - span.position + key,
-                std::min(kTileKeys, span.end_key() - key), span.key_head, spare, 0);
+      // A tile may start in a shared prompt and end in the span's own sequence.
+      const int64_t keys = std::min(kTileKeys, span.end_key() - key), first_part = span.adjacent_keys(key);
+      fill_tile(c.simd, op.heads, t.qkv, span.row_of_key(key), first_part, span.key_head, spare, 0);
+      if (first_part < keys) {
+        fill_tile(c.simd, op.heads, t.qkv, span.row_of_key(key + first_part), keys - first_part,
+                  span.key_head, spare, first_part);
+      }
       return std::pair{spare, KeyTile{}};
     });
   });
@@ -134,7 +141,7 @@ void run(const AttentionOp& op, const Args<AttentionOp>& t, Context& c) {
 
 void run(const CachedAttentionOp& op, const Args<CachedAttentionOp>& t, Context& c) {
   const Heads& heads = op.attention.heads;
-  const std::vector<Span> spans = spans_of(heads, t.offsets, t.positions);
+  const std::vector<Span> spans = spans_of(heads, t.offsets, t.positions, {});
   // Writes what the span adds to the tile that starts at `key`.
   const auto write = [&](int thread, const Span& span, int64_t key) {
     const int64_t first = std::max(key, span.position), end = std::min(key + kTileKeys, span.end_key());

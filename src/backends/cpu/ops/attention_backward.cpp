@@ -6,17 +6,18 @@
 namespace lathe::cpu {
 namespace {
 
-// Flash attention's backward pass, which recomputes the scores tile by tile. A long sequence's spans are
-// split among at most this many tasks. Each accumulates key and value gradients of its own.
+// Flash attention's backward pass, which recomputes the scores tile by tile. The spans of a long sequence,
+// or of a prompt and its continuations, are split among at most this many tasks. Each accumulates key and
+// value gradients of its own.
 constexpr int64_t kMaxParts = 4;
 
 int64_t parts_for(int64_t length) { return std::min(kMaxParts, ceil_div(length, 128)); }
 
-// One task's sums, [length, 2 * width]: each key's gradient beside its value's.
+// One part's sums, [tokens, 2 * width]: each key's gradient beside its value's.
 Tensor partial_sums(const Heads& heads, const Args<AttentionBackwardOp>& t, float* workspace, int64_t part,
-                    int64_t head, int64_t begin, int64_t length) {
-  return Tensor::dense(workspace + ((part * heads.key_value + head) * t.qkv.rows + begin) * 2 * heads.width,
-                       length, 2 * heads.width);
+                    int64_t head) {
+  return Tensor::dense(workspace + (part * heads.key_value + head) * t.qkv.rows * 2 * heads.width, t.qkv.rows,
+                       2 * heads.width);
 }
 
 // Writes the span's query gradients and adds to `sums`.
@@ -40,15 +41,14 @@ void span_backward(Context& c, int thread, const AttentionOp& op, const Args<Att
   std::fill_n(d_queries.row(0), d_queries.size(), 0.0f);
 
   for (int64_t key = op.first_key(span.position) / kTileKeys * kTileKeys; key < span.end_key();
-       key += kTileKeys) {
-    const Tensor tile =
-        t.qkv.row_range(span.row - span.position + key, std::min(kTileKeys, span.end_key() - key));
+       key += span.adjacent_keys(key)) {
+    const Tensor tile = t.qkv.row_range(span.row_of_key(key), span.adjacent_keys(key));
     for (int64_t i = 0; i < tile.rows; ++i)
       std::copy_n(tile.row(i) + op.heads.key_column(span.key_head), width, keys.row(i));
     simd.transpose(keys.data, width, tile.rows, width, keys_transposed.data, kTileKeys);
     simd.transpose(tile.row(0) + op.heads.value_column(span.key_head), tile.stride, tile.rows, width,
                    values_transposed.data, kTileKeys);
-    each_query_block(op, span, key, [&](const QueryBlock& block) {
+    each_query_block(op, span, key, tile.rows, [&](const QueryBlock& block) {
       const Tensor weights =
           all_weights.row_range(0, block.rows).col_range(0, round_up(block.keys, simd.lanes));
       const Tensor gradients = all_gradients.row_range(0, block.rows).col_range(0, weights.cols);
@@ -66,7 +66,7 @@ void span_backward(Context& c, int thread, const AttentionOp& op, const Args<Att
                               t.logsumexp.row(token)[head], delta[row], gradients.row(i));
         drop(weights.row(i));
       }
-      const Tensor d_tile = sums.row_range(key, block.keys);
+      const Tensor d_tile = sums.row_range(span.row_of_key(key), block.keys);
       matmul_serial(simd, d_tile.col_range(0, width), {gradients, true}, q, true);
       matmul_serial(simd, d_tile.col_range(width, width), {weights, true}, dy, true);
       matmul_serial(simd, d_queries.row_range(block.first, block.rows), {gradients},
@@ -79,9 +79,23 @@ void span_backward(Context& c, int thread, const AttentionOp& op, const Args<Att
   }
 }
 
+// A part of one head of the sequences [first, end), which are `length` rows from `begin` on.
 struct Task {
-  int64_t sequence, head, part, begin, length;
+  int64_t first, end, head, part, begin, length;
 };
+
+std::vector<Task> tasks_of(const Heads& heads, const Args<AttentionBackwardOp>& t) {
+  std::vector<Task> tasks;
+  const int64_t sequences = t.offsets.rows - 1;
+  for (int64_t first = 0, end = 1; first < sequences; first = end++) {
+    while (t.prompts && end < sequences && index_at(t.prompts, end) == first) ++end;
+    const int64_t begin = index_at(t.offsets, first), length = index_at(t.offsets, end) - begin;
+    for (int64_t i = 0; i < parts_for(length) * heads.key_value; ++i)
+      tasks.push_back({first, end, i % heads.key_value, i / heads.key_value, begin, length});
+  }
+  std::sort(tasks.begin(), tasks.end(), [](const Task& a, const Task& b) { return a.length > b.length; });
+  return tasks;
+}
 
 }  // namespace
 
@@ -91,25 +105,22 @@ int64_t workspace(const AttentionBackwardOp& op, const Args<AttentionBackwardOp>
 
 void run(const AttentionBackwardOp& op, const Args<AttentionBackwardOp>& t, Context& c) {
   const Heads& heads = op.forward.heads;
-  std::vector<Task> tasks;
-  for (int64_t s = 0; s + 1 < t.offsets.rows; ++s) {
-    const int64_t begin = index_at(t.offsets, s), length = index_at(t.offsets, s + 1) - begin;
-    for (int64_t i = 0; i < parts_for(length) * heads.key_value; ++i)
-      tasks.push_back({s, i % heads.key_value, i / heads.key_value, begin, length});
-  }
-  std::sort(tasks.begin(), tasks.end(), [](const Task& a, const Task& b) { return a.length > b.length; });
-
+  const std::vector<Task> tasks = tasks_of(heads, t);
   c.for_each(std::ssize(tasks), [&](int64_t index, int thread) {
     const Task& task = tasks[index];
-    const Tensor sums = partial_sums(heads, t, c.workspace, task.part, task.head, task.begin, task.length);
-    std::fill_n(sums.row(0), sums.size(), 0.0f);
-    const int64_t tokens = span_tokens(heads);
-    for (int64_t position = task.part * tokens; position < task.length;
-         position += parts_for(task.length) * tokens) {
-      span_backward(c, thread, op.forward, t,
-                    {task.sequence, task.head, task.begin + position, position,
-                     std::min(tokens, task.length - position), heads.group()},
-                    sums);
+    const Tensor sums = partial_sums(heads, t, c.workspace, task.part, task.head);
+    std::fill_n(sums.row(task.begin), task.length * sums.cols, 0.0f);
+    const int64_t tokens = span_tokens(heads), parts = parts_for(task.length);
+    for (int64_t s = task.first, number = 0; s < task.end; ++s) {
+      const int64_t begin = index_at(t.offsets, s), end = index_at(t.offsets, s + 1);
+      const SharedPrompt prompt = prompt_of(t.offsets, t.prompts, s);
+      for (int64_t row = begin; row < end; row += tokens) {
+        if (number++ % parts != task.part) continue;
+        span_backward(c, thread, op.forward, t,
+                      {s, task.head, row, prompt.length + row - begin, std::min(tokens, end - row),
+                       heads.group(), prompt},
+                      sums);
+      }
     }
   });
   // Each task now reduces the partial sums for its range of the rows.
@@ -117,7 +128,7 @@ void run(const AttentionBackwardOp& op, const Args<AttentionBackwardOp>& t, Cont
     const Task& task = tasks[index];
     const int64_t parts = parts_for(task.length);
     const auto sums = [&](int64_t part) {
-      return partial_sums(heads, t, c.workspace, part, task.head, task.begin, task.length);
+      return partial_sums(heads, t, c.workspace, part, task.head).row_range(task.begin, task.length);
     };
     for (int64_t key = task.length * task.part / parts; key < task.length * (task.part + 1) / parts; ++key) {
       float *total = sums(0).row(key), *d_qkv = t.d_qkv.row(task.begin + key);

@@ -20,6 +20,17 @@ constexpr int64_t kQueryBlockRows = 24;
 // About 192 rows: enough to pay for transposing a tile of keys.
 inline int64_t span_tokens(const Heads& heads) { return std::max<int64_t>(192 / heads.group(), 1); }
 
+// The rows that hold the first positions of a sequence that continues a shared prompt.
+struct SharedPrompt {
+  int64_t row = 0, length = 0;
+};
+
+inline SharedPrompt prompt_of(const Tensor& offsets, const Tensor& prompts, int64_t sequence) {
+  const int64_t prompt = prompts ? index_at(prompts, sequence) : -1;
+  if (prompt < 0) return {};
+  return {index_at(offsets, prompt), index_at(offsets, prompt + 1) - index_at(offsets, prompt)};
+}
+
 struct Span {
   int64_t sequence;
   int64_t key_head;
@@ -27,12 +38,20 @@ struct Span {
   int64_t position;  // of that token among the sequence's keys
   int64_t tokens;
   int64_t group;
+  SharedPrompt prompt;
 
   int64_t rows() const { return tokens * group; }
   int64_t row_of(int64_t stacked) const { return row + stacked / group; }
   int64_t head_of(int64_t stacked) const { return key_head * group + stacked % group; }
   int64_t position_of(int64_t stacked) const { return position + stacked / group; }
   int64_t end_key() const { return position + tokens; }
+  int64_t row_of_key(int64_t key) const {
+    return key < prompt.length ? prompt.row + key : row - position + key;
+  }
+  // How many keys from this one on lie in consecutive rows, up to a tile.
+  int64_t adjacent_keys(int64_t key) const {
+    return std::min(kTileKeys, (key < prompt.length ? prompt.length : end_key()) - key);
+  }
 };
 
 // Stacked rows [first, first + rows) against the `keys` keys from `first_key` that any of them sees.
@@ -41,10 +60,11 @@ struct QueryBlock {
 };
 
 template <class Function>
-void each_query_block(const AttentionOp& op, const Span& span, int64_t first_key, Function f) {
+void each_query_block(const AttentionOp& op, const Span& span, int64_t first_key, int64_t tile_keys,
+                      Function f) {
   for (int64_t first = 0; first < span.rows(); first += kQueryBlockRows) {
     const int64_t rows = std::min(kQueryBlockRows, span.rows() - first);
-    const int64_t keys = std::min(kTileKeys, span.position_of(first + rows - 1) + 1 - first_key);
+    const int64_t keys = std::min(tile_keys, span.position_of(first + rows - 1) + 1 - first_key);
     if (keys > 0 && op.first_key(span.position_of(first)) < first_key + keys)
       f(QueryBlock{first, rows, first_key, keys});
   }

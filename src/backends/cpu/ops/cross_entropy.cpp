@@ -17,14 +17,15 @@ Tensor logits_chunk(const Args<LinearCrossEntropyOp>& t, void* memory) {
 
 // Computes the losses of a chunk of the head's output, which starts at the op's row `first`. With dx, the
 // chunk is overwritten by its gradient.
-void compute_losses(Context& c, float cap, const Args<LinearCrossEntropyOp>& t, const Tensor& raw_logits,
-                    int64_t first, float* partials) {
+void compute_losses(Context& c, const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t,
+                    const Tensor& raw_logits, int64_t first, float* partials) {
   const auto compute_loss = [&](int64_t row, float* logits) {
     const int64_t target = index_at(t.targets, first + row);
     const float* scale = t.dx ? t.scale.row(first + row) : nullptr;
     *t.losses.row(first + row) =
-        cap > 0 ? c.simd.capped_cross_entropy(logits, cap, raw_logits.cols, target, scale)
-                : c.simd.cross_entropy(logits, raw_logits.cols, target, scale);
+        op.logit_cap > 0 ? c.simd.capped_cross_entropy(logits, op.logit_cap, op.temperature, raw_logits.cols,
+                                                       target, scale)
+                         : c.simd.cross_entropy(logits, op.temperature, raw_logits.cols, target, scale);
   };
   if (!t.logit_scale)
     return c.for_rows(raw_logits, [&](int64_t row) { compute_loss(row, raw_logits.row(row)); });
@@ -61,7 +62,7 @@ void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, Co
     const int64_t rows = std::min(chunk, t.x.rows - first);
     const Tensor x = t.x.row_range(first, rows), logits = buffer.row_range(0, rows);
     weight_matmul(c, logits, x, {t.weight, true}, write);
-    compute_losses(c, op.logit_cap, t, logits, first, buffer.row(buffer.rows));
+    compute_losses(c, op, t, logits, first, buffer.row(buffer.rows));
     if (t.dx) weight_matmul(c, t.dx.row_range(first, rows), logits, {t.backward_weight}, write);
     if (t.d_weight) matmul(c, t.d_weight, {logits, true}, {x}, add);
   }

@@ -6,8 +6,10 @@
 namespace lathe::cpu {
 
 void run(const ScaleOp& op, const Args<ScaleOp>& t, Context& c) {
-  const float factor = op.factor * (t.scalar ? *t.scalar.row(0) : 1);
-  c.for_rows(t.y, [&](int64_t row) { c.simd.scale(t.x.row(row), factor, t.y.cols, t.y.row(row)); });
+  c.for_rows(t.y, [&](int64_t row) {
+    const float scalar = t.scalar ? *t.scalar.row(t.scalar.rows > 1 ? row : 0) : 1;
+    c.simd.scale(t.x.row(row), op.factor * scalar, t.y.cols, t.y.row(row));
+  });
 }
 
 void run(const QueryScaleOp& op, const Args<QueryScaleOp>& t, Context& c) {

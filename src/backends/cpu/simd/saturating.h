@@ -20,23 +20,25 @@ void soft_cap(const float* x, float cap, int64_t count, float* y) {
 }
 
 // The cap's slope needs the capped logits, so the exponentials are computed twice and not stored over them.
-float capped_cross_entropy(float* logits, float cap, int64_t count, int64_t target, const float* loss_scale) {
+float capped_cross_entropy(float* logits, float cap, float temperature, int64_t count, int64_t target,
+                           const float* loss_scale) {
   constexpr int64_t kChunk = 1024;
   soft_cap(logits, cap, count, logits);
   const float row_max = largest(logits, count), chosen = logits[target], inverse = 1 / cap;
+  const float sharpness = 1 / temperature;
   float unused[kChunk];
   double total = 0;
   for (int64_t first = 0; first < count; first += kChunk)
-    total += exponentiate(logits + first, row_max, 1, min_of(kChunk, count - first), unused);
+    total += exponentiate(logits + first, row_max, sharpness, min_of(kChunk, count - first), unused);
   if (loss_scale) {
-    const auto factor = static_cast<float>(*loss_scale / total);
+    const auto factor = static_cast<float>(*loss_scale * sharpness / total);
     each_vector(count, [=](auto at) {
       const Vec capped = at(logits), share = capped * inverse;
-      at.put(logits, exp(capped - row_max) * factor * fma(share, -share, splat(1)));
+      at.put(logits, exp((capped - row_max) * sharpness) * factor * fma(share, -share, splat(1)));
     });
-    logits[target] -= *loss_scale * (1 - chosen * inverse * chosen * inverse);
+    logits[target] -= *loss_scale * sharpness * (1 - chosen * inverse * chosen * inverse);
   }
-  return static_cast<float>(__builtin_log(total) + (row_max - chosen));
+  return static_cast<float>(__builtin_log(total) + (row_max - chosen) * sharpness);
 }
 
 void sigmoid_gate(const float* x, const float* gate, int64_t count, float* y) {

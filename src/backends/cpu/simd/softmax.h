@@ -71,14 +71,16 @@ double exponentiate(const float* x, float shift, float factor, int64_t count, fl
   return total;
 }
 
-float cross_entropy(float* logits, int64_t count, int64_t target, const float* loss_scale) {
+float cross_entropy(float* logits, float temperature, int64_t count, int64_t target,
+                    const float* loss_scale) {
   const float row_max = largest(logits, count), chosen = logits[target];
-  const double total = exponentiate(logits, row_max, 1, count, logits);
+  const double total = exponentiate(logits, row_max, 1 / temperature, count, logits);
   if (loss_scale) {
-    scale(logits, static_cast<float>(*loss_scale / total), count, logits);
-    logits[target] -= *loss_scale;
+    const float slope = *loss_scale / temperature;
+    scale(logits, static_cast<float>(slope / total), count, logits);
+    logits[target] -= slope;
   }
-  return static_cast<float>(__builtin_log(total) + (row_max - chosen));
+  return static_cast<float>(__builtin_log(total) + (row_max - chosen) / temperature);
 }
 
 }  // namespace

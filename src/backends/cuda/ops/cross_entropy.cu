@@ -10,10 +10,11 @@ namespace {
 
 // A block for each row, with an online softmax. The first `kept` logits are cached in shared memory for the
 // second pass. With a `cap`, the logits are capped already, and the gradient is that of the uncapped ones.
+// `sharpness` is 1 over the temperature.
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
-    cross_entropy_kernel(View<float> all_logits, int cols, int kept, float cap, View<int32_t> targets,
-                         View<float> scale, View<float> losses, View<T> d_logits) {
+    cross_entropy_kernel(View<float> all_logits, int cols, int kept, float cap, float sharpness,
+                         View<int32_t> targets, View<float> scale, View<float> losses, View<T> d_logits) {
   auto* kept_logits = reinterpret_cast<float*>(shared_memory());
   const float* logits = all_logits.at(blockIdx.x);
   const int target = targets[blockIdx.x];
@@ -24,22 +25,24 @@ __global__ void __launch_bounds__(kMaxThreads)
     float row_max = own_max;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) row_max = i < count ? fmaxf(row_max, values[i]) : row_max;
-    own_sum *= __expf(own_max - row_max);
+    own_sum *= __expf((own_max - row_max) * sharpness);
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) own_sum += i < count ? __expf(values[i] - row_max) : 0;
+    for (int i = 0; i < kPack; ++i) own_sum += i < count ? __expf((values[i] - row_max) * sharpness) : 0;
     own_max = row_max;
   });
-  const float row_max = block_reduce<Max>(own_max), sum = block_reduce(own_sum * __expf(own_max - row_max));
-  if (thread_index() == 0) losses[blockIdx.x] = logf(sum) + (row_max - logits[target]);
+  const float row_max = block_reduce<Max>(own_max),
+              sum = block_reduce(own_sum * __expf((own_max - row_max) * sharpness));
+  if (thread_index() == 0) losses[blockIdx.x] = logf(sum) + (row_max - logits[target]) * sharpness;
   if (!d_logits) return;
-  const float loss_scale = scale[blockIdx.x], inverse_sum = 1 / sum, inverse_cap = 1 / cap;
+  const float loss_scale = scale[blockIdx.x] * sharpness, inverse_sum = 1 / sum, inverse_cap = 1 / cap;
   each_own_pack(cols, [&](int col, int count) {
     Floats values = col < kept ? load(kept_logits + col, kPack) : load(logits + col, count);
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       const float share = cap > 0 ? values[i] * inverse_cap : 0, slope = 1 - share * share;
-      values[i] = loss_scale * slope *
-                  (__expf(values[i] - row_max) * inverse_sum - (col + i == target ? 1.0f : 0.0f));
+      values[i] =
+          loss_scale * slope *
+          (__expf((values[i] - row_max) * sharpness) * inverse_sum - (col + i == target ? 1.0f : 0.0f));
     }
     store(d_logits.at(blockIdx.x, col), count, values);
   });
@@ -92,7 +95,7 @@ void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, Co
     if (op.logit_cap > 0) run(SoftCapOp{op.logit_cap}, {logits, logits}, c);
     const Grid grid{.x = rows, .threads = threads_for_row(vocabulary), .shared_bytes = 4 * kept};
     with_type(x.dtype, [&]<class T>(T) {
-      launch(c, cross_entropy_kernel<T>, grid, logits, vocabulary, kept, op.logit_cap,
+      launch(c, cross_entropy_kernel<T>, grid, logits, vocabulary, kept, op.logit_cap, 1 / op.temperature,
              t.targets.row_range(first, rows), t.dx ? t.scale.row_range(first, rows) : Tensor{},
              t.losses.row_range(first, rows), d_logits);
     });

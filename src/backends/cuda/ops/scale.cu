@@ -8,9 +8,10 @@ namespace {
 struct TimesScalar {
   float factor;
   View<float> scalar;
+  bool by_row;
 
-  __device__ float operator()(float x, int64_t, int64_t) const {
-    return x * (scalar ? factor * scalar[0] : factor);
+  __device__ float operator()(float x, int64_t row, int64_t) const {
+    return x * (scalar ? factor * scalar[by_row ? row : 0] : factor);
   }
 };
 
@@ -102,7 +103,9 @@ __global__ void __launch_bounds__(kMaxThreads)
 }  // namespace
 
 void run(const ScaleOp& op, const Args<ScaleOp>& t, Context& c) {
-  with_type(t.y.dtype, [&]<class T>(T) { launch_map<T>(TimesScalar{op.factor, t.scalar}, t.x, t.y, c); });
+  with_type(t.y.dtype, [&]<class T>(T) {
+    launch_map<T>(TimesScalar{op.factor, t.scalar, t.scalar.rows > 1}, t.x, t.y, c);
+  });
 }
 
 void run(const QueryScaleOp& op, const Args<QueryScaleOp>& t, Context& c) {

@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
   const auto location = batch.locate(static_cast<int>(gridDim.x - 1 - blockIdx.x), batch.group, kRows);
   const int query_count = location.length * batch.group;
   if (location.first >= query_count) return pdl_wait();
-  const int past = cache.memory ? cache.positions[location.first_row] : 0;
+  const int past = cache.memory ? cache.positions[location.first_row] : location.prompt.length;
   const int first_position = past + batch.by_group.divide(location.first);
   const int first_seen = static_cast<int>(batch.op.first_key(first_position));
   const int end_seen = past + batch.by_group.divide(min(location.first + kRows, query_count) - 1) + 1;
@@ -72,8 +72,9 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
   };
   const auto stride = static_cast<uint32_t>(cache.memory ? batch.width : batch.qkv.stride);
   const int64_t to_values = batch.op.heads.key_value_width() * (cache.memory ? kPageTokens : 1);
-  const auto rows_at = [&](const T* start, int first) {
-    return StridedRows<T>{start, stride, first_seen - first, end - first};
+  const auto fill_from = [&](auto tile, const T* start, int first) {
+    batch.template fill_keys<Shape>(tile, StridedRows<T>{start, stride, first_seen - first, end - first},
+                                    location, first);
   };
   const int warp_first = location.first + warp_index() * kWarpRows;
   const auto own_query = [&](int half) {
@@ -84,9 +85,9 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
 
   if (key_rows) {
     Shape::fill(queries, batch.queries(batch.qkv, location, location.first), batch.width);
-    Shape::fill(keys, rows_at(key_rows, begin), batch.width);
+    fill_from(keys, key_rows, begin);
     // A decoding block may have only this tile, and should not wait for memory twice.
-    Shape::fill(values, rows_at(key_rows + to_values, begin), batch.width);
+    fill_from(values, key_rows + to_values, begin);
   }
   DropoutMask masks[2];
   if constexpr (Shape::kDropout) {
@@ -111,14 +112,14 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
 #pragma unroll 1
   for (int first = begin; first < end; first += kRows) {
     wait_for_tiles();
-    if (first > begin) Shape::fill(values, rows_at(key_rows + to_values, first), batch.width);
+    if (first > begin) fill_from(values, key_rows + to_values, first);
     key_rows = find_keys(first + kRows);
     Accumulator<kRows> scores;
     if (has_queries)
       warp_matmul<kWidth, Major::k, Major::k>(scores, queries.from(warp_index() * kWarpRows), keys);
 
     wait_for_tiles();
-    if (key_rows) Shape::fill(keys, rows_at(key_rows, first + kRows), batch.width);
+    if (key_rows) fill_from(keys, key_rows, first + kRows);
     if (!has_queries) continue;
     scores.each([&](int, int, float& score) { score *= batch.op.scale * kLog2E; });
     if (!batch.is_interior(first_position, end_seen - 1, first, kRows)) {
@@ -220,13 +221,13 @@ void run(const AttentionOp& op, const Args<AttentionOp>& t, Context& c) {
   if (t.qkv.rows == 0 || (!t.sinks && c.attention_plans->run(op, t, c))) return;
   if (op.heads.width > kWidestTiledHead) {
     return with_type(t.qkv.dtype, [&]<class T>(T) {
-      launch(c, wide_attention_kernel<T>, wide_grid(op, t.y.rows, op.heads.query), {op, t.qkv, t.offsets},
-             t.y, t.logsumexp, t.sinks);
+      launch(c, wide_attention_kernel<T>, wide_grid(op, t.y.rows, op.heads.query),
+             {op, t.qkv, t.offsets, t.prompts}, t.y, t.logsumexp, t.sinks);
     });
   }
   with_tiling(t.qkv.dtype, op, [&]<class Shape>(Shape) {
     launch(c, attention_kernel<Shape>, forward_grid<Shape>(op, t.qkv, t.offsets),
-           {op, t.qkv, t.offsets, t.row_keys}, {}, t.qkv.rows, t.y, {}, t.logsumexp, t.sinks);
+           {op, t.qkv, t.offsets, t.prompts, t.row_keys}, {}, t.qkv.rows, t.y, {}, t.logsumexp, t.sinks);
   });
 }
 
@@ -235,7 +236,7 @@ void paged_attention(const AttentionOp& op, const Args<CachedAttentionOp>& t, Co
   if (op.heads.width > kWidestTiledHead) {
     return with_type(t.qkv.dtype, [&]<class T>(T) {
       launch(c, wide_attention_kernel<T>, wide_grid(op, t.y.rows, op.heads.query),
-             {op, t.qkv, t.offsets, {op.heads, t}}, t.y, {}, t.sinks);
+             {op, t.qkv, t.offsets, {}, {op.heads, t}}, t.y, {}, t.sinks);
     });
   }
   with_tiling(t.qkv.dtype, op, [&]<class Shape>(Shape) {
@@ -250,8 +251,8 @@ void paged_attention(const AttentionOp& op, const Args<CachedAttentionOp>& t, Co
     BumpAllocator allocator(c.scratch);
     const Tensor parts = grid.z > 1 ? allocator.take(grid.z * t.y.rows, t.y.cols) : Tensor{};
     const Tensor logsumexps = grid.z > 1 ? allocator.take(grid.z * t.y.rows, op.heads.query) : Tensor{};
-    launch(c, attention_kernel<Shape>, grid, {op, t.qkv, t.offsets, {}}, {op.heads, t}, t.y.rows, t.y, parts,
-           logsumexps, t.sinks);
+    launch(c, attention_kernel<Shape>, grid, {op, t.qkv, t.offsets, {}, {}}, {op.heads, t}, t.y.rows, t.y,
+           parts, logsumexps, t.sinks);
     if (!parts) return;
     launch(c, combine_splits_kernel<T>,
            Grid{.x = t.y.rows, .y = op.heads.query, .threads = Shape::kWidth}.with_pdl(), parts, logsumexps,

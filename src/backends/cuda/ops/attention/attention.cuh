@@ -102,6 +102,19 @@ struct QueryRows {
   }
 };
 
+// A source for Tile::fill() that leaves a shared prompt: `gap` elements more lie before row `split`.
+template <class T>
+struct SplitRows {
+  StridedRows<T> rows;
+  int split;
+  int64_t gap;
+
+  __device__ bool aligned() const { return rows.aligned(); }
+  __device__ bool has(int row) const { return rows.has(row); }
+  __device__ const T* at(int row) const { return rows.at(row) + (row >= split ? gap : 0); }
+  __device__ SplitRows from(int row, int col) const { return {rows.from(row, col), split - row, gap}; }
+};
+
 // Only the device knows the sequences' lengths. So sequence s starts at tile offsets[s] * per_token /
 // tile_rows + s. That gives it enough tiles, and at most one too many.
 inline int64_t tile_count(const Tensor& qkv, const Tensor& offsets, int64_t per_token, int64_t tile_rows) {
@@ -114,16 +127,18 @@ template <class T>
 struct VarlenBatch {
   AttentionOp op;
   View<T> qkv;
-  View<int32_t> offsets;
+  View<int32_t> offsets, prompts;
   View<uint32_t> row_keys;
   int sequences, group, width;
   Divisor by_group;
   uint32_t window;  // INT32_MAX for none
 
-  VarlenBatch(const AttentionOp& op, const Tensor& qkv, const Tensor& offsets, const Tensor& row_keys)
+  VarlenBatch(const AttentionOp& op, const Tensor& qkv, const Tensor& offsets, const Tensor& prompts,
+              const Tensor& row_keys)
       : op(op),
         qkv(qkv),
         offsets(offsets),
+        prompts(prompts),
         row_keys(row_keys),
         sequences(static_cast<int>(offsets.rows) - 1),
         group(static_cast<int>(op.heads.group())),
@@ -134,12 +149,17 @@ struct VarlenBatch {
   struct TileLocation {
     int sequence, first_row, length;
     int first;  // the tile's first query or key; past the end for a tile too many
+    SharedPrompt prompt;
   };
+
+  __device__ TileLocation sequence(int s, int first = 0) const {
+    return {s, offsets[s], offsets[s + 1] - offsets[s], first, SharedPrompt::of(offsets, prompts, s)};
+  }
 
   __device__ TileLocation locate(int tile, int per_token, int tile_rows) const {
     const auto start = [&](int s) { return offsets[s] * per_token / tile_rows + s; };
     const int s = last_at_or_before(tile, sequences, start);
-    return {s, offsets[s], offsets[s + 1] - offsets[s], (tile - start(s)) * tile_rows};
+    return sequence(s, (tile - start(s)) * tile_rows);
   }
 
   struct Query {
@@ -176,13 +196,25 @@ struct VarlenBatch {
             location.length * group};
   }
 
+  // From position `first` on. The rows are right only up to the end of a shared prompt; see fill_keys().
   __device__ StridedRows<T> keys(const TileLocation& location, int first) const {
-    return {qkv.at(location.first_row + first, op.heads.key_column(blockIdx.y)),
-            static_cast<uint32_t>(qkv.stride), 0, location.length - first};
+    return {qkv.at(location.prompt.row_of(first, location.first_row), op.heads.key_column(blockIdx.y)),
+            static_cast<uint32_t>(qkv.stride), 0, location.prompt.length + location.length - first};
   }
 
   __device__ StridedRows<T> values(const TileLocation& location, int first) const {
     return keys(location, first).from(0, static_cast<int>(op.heads.key_value_width()));
+  }
+
+  // Fills a tile with the keys or values `rows`, which start at position `first`.
+  template <class Shape, class Vectors>
+  __device__ void fill_keys(Vectors tile, const StridedRows<T>& rows, const TileLocation& location,
+                            int first) const {
+    const SharedPrompt& prompt = location.prompt;
+    const int split = prompt.length - first;
+    if (split <= 0 || split >= Shape::kRows) return Shape::fill(tile, rows, width);
+    const int64_t gap = (location.first_row - prompt.row - prompt.length) * qkv.stride;
+    Shape::fill(tile, SplitRows<T>{rows, split, gap}, width);
   }
 };
 

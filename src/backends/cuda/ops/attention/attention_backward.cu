@@ -87,13 +87,16 @@ __global__ void __launch_bounds__(Shape::kThreads)
     if (lane_index() % 4 == 0) *delta.at(q.row, q.head) = sum;
   }
 
-  const int first_position = batch.by_group.divide(location.first);
+  const int past = location.prompt.length, first_position = past + batch.by_group.divide(location.first);
   const int begin = static_cast<int>(batch.op.first_key(first_position));
-  const int end = batch.by_group.divide(min(location.first + kRows, query_count) - 1) + 1;
+  const int end = past + batch.by_group.divide(min(location.first + kRows, query_count) - 1) + 1;
   wait_for_tiles();
   const auto queries = warp_queries<Shape>(query_tile), upstream = warp_queries<Shape>(upstream_tile);
+  const auto fill_values = [&](int first) {
+    batch.template fill_keys<Shape>(values, batch.values(location, first), location, first);
+  };
   __syncthreads();
-  Shape::fill(values, batch.values(location, begin), batch.width);
+  fill_values(begin);
 
   // The keys arrive while the values are multiplied, and the next values while the keys are.
   const DropoutMask mask = batch.op.dropout.mask(0);
@@ -101,18 +104,18 @@ __global__ void __launch_bounds__(Shape::kThreads)
 #pragma unroll 1
   for (int first = begin; first < end; first += kRows) {
     wait_for_tiles();
-    Shape::fill(keys, batch.keys(location, first), batch.width);
+    batch.template fill_keys<Shape>(keys, batch.keys(location, first), location, first);
     Accumulator<kRows> scores, gradients;
     warp_matmul<kWidth, Major::k, Major::k>(gradients, upstream, values);
 
     wait_for_tiles();
-    if (first + kRows < end) Shape::fill(values, batch.values(location, first + kRows), batch.width);
+    if (first + kRows < end) fill_values(first + kRows);
     warp_matmul<kWidth, Major::k, Major::k>(scores, queries, keys);
     scores.each([&](int half, int, float& score) {
       score = score * (batch.op.scale * kLog2E) - states[half].logsumexp;
     });
     if (!batch.is_interior(first_position, end - 1, first, kRows)) {
-      const int positions[2] = {own_query(0).token - first, own_query(1).token - first};
+      const int positions[2] = {past + own_query(0).token - first, past + own_query(1).token - first};
       scores.each([&](int half, int col, float& score) {
         if (!batch.sees(positions[half], col)) score = -INFINITY;
       });
@@ -143,51 +146,62 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
              queries = Shape::Vectors::take(next, kRows), upstream = Shape::Vectors::take(next, kRows);
   const auto location = batch.locate(static_cast<int>(blockIdx.x), 1, kRows);
   if (location.first >= location.length) return;
-  const int64_t reach = int64_t{location.first} + kRows - 1 + batch.window;
-  const int begin = location.first * batch.group;
-  const int end = static_cast<int>(reach < location.length ? reach : location.length) * batch.group;
-  Shape::fill(keys, batch.keys(location, location.first), batch.width);
-  Shape::fill(values, batch.values(location, location.first), batch.width);
-  Shape::fill(upstream, batch.queries(dy, location, begin), batch.width);
+  const int past = location.prompt.length;
+  Shape::fill(keys, batch.keys(location, past + location.first), batch.width);
+  Shape::fill(values, batch.values(location, past + location.first), batch.width);
 
-  // The queries arrive during the first product, and the next rows of dy during the last.
   const int warp_row = warp_index() * kWarpRows,
             first_col = kCols < kWidth ? static_cast<int>(blockIdx.z) * kCols : 0;
   const auto own_key = [&](int half) { return location.first + warp_row + Accumulator<kRows>::row(half); };
   const DropoutMask mask = batch.op.dropout.mask(0);
   Accumulator<kCols> d_keys, d_values;
+  // The keys are seen by their own sequence, and by its continuations if it is a shared prompt.
+  const int end_sequence = end_of_continuations(batch.prompts, location.sequence, batch.sequences);
 #pragma unroll 1
-  for (int first = begin; first < end; first += kRows) {
-    wait_for_tiles();
-    Shape::fill(queries, batch.queries(batch.qkv, location, first), batch.width);
-    QueryState state{};
-    if (const auto q = batch.query(location, first + thread_index()); q.exists && thread_index() < kRows) {
-      state = {*logsumexps.at(q.row, q.head) * kLog2E, *delta.at(q.row, q.head),
-               Shape::kDropout ? batch.mask(q).stream : 0};
-    }
-    Accumulator<kRows> scores, gradients;
-    warp_matmul<kWidth, Major::k, Major::k>(gradients, values.from(warp_row), upstream);
-    if (thread_index() < kRows) states[thread_index()] = state;
+  for (int s = location.sequence; s < end_sequence; ++s) {
+    const auto seer = batch.sequence(s);
+    // Positions count from the start of the keys' sequence here.
+    const int start = s == location.sequence ? 0 : location.length;
+    const int64_t reach = int64_t{location.first} + kRows - 1 + batch.window - start;
+    if (reach <= 0) break;
+    const int begin = s == location.sequence ? location.first * batch.group : 0;
+    const int end = static_cast<int>(reach < seer.length ? reach : seer.length) * batch.group;
+    if (begin < end) Shape::fill(upstream, batch.queries(dy, seer, begin), batch.width);
 
-    wait_for_tiles();
-    warp_matmul<kWidth, Major::k, Major::k>(scores, keys.from(warp_row), queries);
-    scores.each([&](int, int col, float& score) {
-      score = score * (batch.op.scale * kLog2E) - states[col].logsumexp;
-    });
-    const auto position = [&](int col) { return batch.by_group.divide(first + col); };
-    if (!batch.is_interior(position(0), position(kRows - 1), location.first, kRows)) {
-      scores.each([&](int half, int col, float& score) {
-        if (!batch.sees(position(col), own_key(half))) score = -INFINITY;
+      // The queries arrive during the first product, and the next rows of dy during the last.
+#pragma unroll 1
+    for (int first = begin; first < end; first += kRows) {
+      wait_for_tiles();
+      Shape::fill(queries, batch.queries(batch.qkv, seer, first), batch.width);
+      QueryState state{};
+      if (const auto q = batch.query(seer, first + thread_index()); q.exists && thread_index() < kRows) {
+        state = {*logsumexps.at(q.row, q.head) * kLog2E, *delta.at(q.row, q.head),
+                 Shape::kDropout ? batch.mask(q).stream : 0};
+      }
+      Accumulator<kRows> scores, gradients;
+      warp_matmul<kWidth, Major::k, Major::k>(gradients, values.from(warp_row), upstream);
+      if (thread_index() < kRows) states[thread_index()] = state;
+
+      wait_for_tiles();
+      warp_matmul<kWidth, Major::k, Major::k>(scores, keys.from(warp_row), queries);
+      scores.each([&](int, int col, float& score) {
+        score = score * (batch.op.scale * kLog2E) - states[col].logsumexp;
       });
-    }
-    scores.each_with(gradients, [&](int half, int col, float& score, float& gradient) {
-      softmax_backward<Shape::kDropout>(states[col], mask, own_key(half), score, gradient);
-    });
-    Shape::multiply_scores(d_values, scores, upstream.from(0, first_col), next);
+      const auto position = [&](int col) { return start + batch.by_group.divide(first + col); };
+      if (!batch.is_interior(position(0), position(kRows - 1), location.first, kRows)) {
+        scores.each([&](int half, int col, float& score) {
+          if (!batch.sees(position(col), own_key(half))) score = -INFINITY;
+        });
+      }
+      scores.each_with(gradients, [&](int half, int col, float& score, float& gradient) {
+        softmax_backward<Shape::kDropout>(states[col], mask, past + own_key(half), score, gradient);
+      });
+      Shape::multiply_scores(d_values, scores, upstream.from(0, first_col), next);
 
-    __syncthreads();
-    if (first + kRows < end) Shape::fill(upstream, batch.queries(dy, location, first + kRows), batch.width);
-    Shape::multiply_scores(d_keys, gradients, queries.from(0, first_col), next);
+      __syncthreads();
+      if (first + kRows < end) Shape::fill(upstream, batch.queries(dy, seer, first + kRows), batch.width);
+      Shape::multiply_scores(d_keys, gradients, queries.from(0, first_col), next);
+    }
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -210,7 +224,7 @@ void run(const AttentionBackwardOp& backward, const Args<AttentionBackwardOp>& t
   const Tensor delta = Tensor::dense(c.launch.workspace, t.logsumexp.rows, t.logsumexp.cols);
   if (op.heads.width > kWidestTiledHead) {
     return with_type(t.qkv.dtype, [&]<class T>(T) {
-      const WideAttention<T> wide(op, t.qkv, t.offsets);
+      const WideAttention<T> wide(op, t.qkv, t.offsets, t.prompts);
       launch(c, wide_query_gradient_kernel<T>, wide_grid(op, t.y.rows, op.heads.query), wide, t.y,
              t.logsumexp, t.dy, delta, t.d_qkv);
       launch(c, wide_key_gradient_kernel<T>, wide_grid(op, t.y.rows, op.heads.key_value), wide, t.logsumexp,
@@ -218,7 +232,7 @@ void run(const AttentionBackwardOp& backward, const Args<AttentionBackwardOp>& t
     });
   }
   with_tiling(t.qkv.dtype, op, [&]<class Shape>(Shape) {
-    const VarlenBatch<typename Shape::T> batch(op, t.qkv, t.offsets, t.row_keys);
+    const VarlenBatch<typename Shape::T> batch(op, t.qkv, t.offsets, t.prompts, t.row_keys);
     Grid grid{.x = tile_count(t.qkv, t.offsets, op.heads.group(), Shape::kRows),
               .y = op.heads.key_value,
               .threads = Shape::kThreads,

@@ -23,7 +23,12 @@ void require_usable_cudnn(size_t version) {
 
 // Forward's operands are a subset of backward's.
 Args<AttentionBackwardOp> widened(const Args<AttentionOp>& t) {
-  return {t.qkv, t.offsets, t.row_keys, t.y, t.logsumexp};
+  return {.qkv = t.qkv,
+          .offsets = t.offsets,
+          .row_keys = t.row_keys,
+          .y = t.y,
+          .logsumexp = t.logsumexp,
+          .prompts = t.prompts};
 }
 
 AttentionShape shape_of(const AttentionOp& op, const Args<AttentionBackwardOp>& t, const Launch& launch) {
@@ -73,6 +78,8 @@ bool AttentionPlans::suits_cudnn(const AttentionOp& op, const Operands& t, const
   // Other GPUs have no ragged attention, or none whose backward is sized by the tokens.
   const int generation = c.device.architecture / 10;
   if (!enabled_ || (generation != 9 && generation != 10)) return false;
+  // A ragged sequence's keys must lie in consecutive rows, which those of a shared prompt do not.
+  if (t.prompts) return false;
   if (t.qkv.dtype == DType::f32 || op.dropout || (op.heads.width != 64 && op.heads.width != 128))
     return false;
   // cuDNN's deterministic backward would keep every score of a batch at full capacity.
