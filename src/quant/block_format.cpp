@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "quant/block_codecs.h"
+#include "quant/encode/encoder.h"
 
 namespace lathe {
 namespace {
@@ -33,17 +34,17 @@ constexpr BlockFormat format_row(BlockType type, std::string_view name, int32_t 
 }
 
 constexpr std::array kBlockFormats = {
-    format_row<codec::Q8_0>(BlockType::q8_0, "Q8_0", 8),
-    format_row<codec::Q4_0>(BlockType::q4_0, "Q4_0", 2),
-    format_row<codec::Q4_1>(BlockType::q4_1, "Q4_1", 3),
-    format_row<codec::Q5_0>(BlockType::q5_0, "Q5_0", 6),
-    format_row<codec::Q5_1>(BlockType::q5_1, "Q5_1", 7),
-    format_row<codec::Q4_K>(BlockType::q4_k, "Q4_K", 12),
-    format_row<codec::Q5_K>(BlockType::q5_k, "Q5_K", 13),
-    format_row<codec::Q6_K>(BlockType::q6_k, "Q6_K", 14),
-    format_row<codec::IQ4_NL>(BlockType::iq4_nl, "IQ4_NL", 20),
-    format_row<codec::IQ4_XS>(BlockType::iq4_xs, "IQ4_XS", 23),
-    format_row<codec::MXFP4>(BlockType::mxfp4, "MXFP4", 39),
+    format_row<codec::Q8_0>(BlockType::q8_0, "Q8_0", 8, encode_blocks<BlockType::q8_0>),
+    format_row<codec::Q4_0>(BlockType::q4_0, "Q4_0", 2, encode_blocks<BlockType::q4_0>),
+    format_row<codec::Q4_1>(BlockType::q4_1, "Q4_1", 3, encode_blocks<BlockType::q4_1>),
+    format_row<codec::Q5_0>(BlockType::q5_0, "Q5_0", 6, encode_blocks<BlockType::q5_0>),
+    format_row<codec::Q5_1>(BlockType::q5_1, "Q5_1", 7, encode_blocks<BlockType::q5_1>),
+    format_row<codec::Q4_K>(BlockType::q4_k, "Q4_K", 12, encode_blocks<BlockType::q4_k>),
+    format_row<codec::Q5_K>(BlockType::q5_k, "Q5_K", 13, encode_blocks<BlockType::q5_k>),
+    format_row<codec::Q6_K>(BlockType::q6_k, "Q6_K", 14, encode_blocks<BlockType::q6_k>),
+    format_row<codec::IQ4_NL>(BlockType::iq4_nl, "IQ4_NL", 20, encode_blocks<BlockType::iq4_nl>),
+    format_row<codec::IQ4_XS>(BlockType::iq4_xs, "IQ4_XS", 23, encode_blocks<BlockType::iq4_xs>),
+    format_row<codec::MXFP4>(BlockType::mxfp4, "MXFP4", 39, encode_blocks<BlockType::mxfp4>),
     format_row<codec::Q4_ZP>(BlockType::q4_zp, "Q4_ZP", -1),
     format_row<codec::FP8>(BlockType::fp8, "FP8", -1),
     format_row<codec::F32>(BlockType::f32, "F32", 0, encode_floats<DType::f32>),

@@ -2,45 +2,49 @@
 
 #include <fmt/format.h>
 
-#include "core/error.h"
+#include <algorithm>
+
 #include "core/progress.h"
+#include "graph/passes/format_mix.h"
 #include "quant/blocks.h"
 
 namespace lathe {
-namespace {
-
-std::optional<DType> quantized_type(Parameter::Role role, DType wanted) {
-  switch (role) {
-    // A router stays as it is: it is small, and an error in it changes which experts run.
-    case Parameter::Role::linear:
-    case Parameter::Role::experts: return wanted;
-    // The head's errors go straight into the logits, and an embedding costs no time.
-    case Parameter::Role::head:
-    case Parameter::Role::token_embedding: return DType::int8;
-    default: return {};
-  }
-}
-
-}  // namespace
 
 void quantize(Graph& graph, Quantization quantization) {
-  if (quantization > Quantization::int4)
-    fail_input("--quantize {} has no encoders yet.", name_of(quantization));
-  const DType type = quantization == Quantization::int8 ? DType::int8 : DType::int4;
+  using enum Parameter::Role;
+  const FormatMix mix(graph, quantization);
+  if (std::ranges::any_of(graph.parameters, &Parameter::in_blocks))
+    note("--quantize leaves the matrices that the checkpoint has already quantized as they are.");
   std::vector<const Parameter*> uneven;
-  for (Parameter& parameter : graph.parameters) {
-    const std::optional<DType> chosen = quantized_type(parameter.role, type);
-    if (parameter.trained || !chosen) continue;
-    if (parameter.cols % kBlockWidth == 0) {
-      parameter.quantized = chosen;
-    } else {
+  for (int32_t index = 0; index < std::ssize(graph.parameters); ++index) {
+    Parameter& parameter = graph.parameters[index];
+    // A router stays as it is: it is small, and an error in it changes which experts run.
+    const bool is_table = parameter.role == head || parameter.role == token_embedding;
+    if (!is_table && parameter.role != linear && parameter.role != experts) continue;
+    if (parameter.trained || parameter.in_blocks()) continue;
+    if (parameter.cols % kBlockWidth != 0) {
       uneven.push_back(&parameter);
+    } else if (is_format_mix(quantization)) {
+      for (Piece& piece : parameter.pieces) piece.format = &mix.format_of(index, piece);
+    } else {
+      // The head's errors go straight into the logits, and an embedding costs no time.
+      parameter.quantized = is_table || quantization == Quantization::int8 ? DType::int8 : DType::int4;
     }
   }
   if (uneven.empty()) return;
   note(fmt::format("{} is not quantized, because its width of {} is not a multiple of {}.{}",
                    uneven[0]->name(), uneven[0]->cols, kBlockWidth,
                    uneven.size() > 1 ? fmt::format(" Nor are {} more like it.", uneven.size() - 1) : ""));
+}
+
+void dequantize(Graph& graph) {
+  for (Parameter& parameter : graph.parameters) {
+    parameter.quantized.reset();
+    for (Piece& piece : parameter.pieces) {
+      piece.format = nullptr;
+      piece.reordered = false;
+    }
+  }
 }
 
 }  // namespace lathe

@@ -5,9 +5,12 @@
 
 namespace lathe {
 
-// Has the frozen weights of a model's linear ops held as `type`, int8 or int4, and its token embedding and
-// head as int8. Other matrices stay as they are, and so, with a note, do those that cannot be cut into
-// blocks. It runs before a store is made.
+// Has the frozen weights of a model's linear ops, its token embedding and its head held in blocks. Other
+// matrices stay as they are, and so do those that are in blocks already and, with a note, those that cannot
+// be cut into blocks. It runs before a store is made.
 void quantize(Graph& graph, Quantization quantization);
+
+// Has every weight held in its stored floating-point type. Blocks are then unpacked as they are loaded.
+void dequantize(Graph& graph);
 
 }  // namespace lathe
