@@ -6,8 +6,7 @@
 
 #include "generate/decoder.h"
 
-// The part of scheduling that Generator and SequencePool share. Each decides the order of its sequences, and
-// which one to evict.
+// Batching for callers that decide the order of their sequences themselves, and which one to evict.
 namespace lathe {
 
 // Frees the pages of one sequence. Returns false if it is no use trying again.

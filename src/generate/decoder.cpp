@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/error.h"
+#include "core/progress.h"
 #include "ops/nn/attention.h"
 
 namespace lathe {
@@ -14,11 +15,53 @@ CacheCapacity wanted_cache(const DecodeOptions& options) {
   return {options.pages > 0 ? options.pages : sequences * ceil_div(options.length, kPageTokens), sequences};
 }
 
+void add_draft_memory(MemoryPlan& memory, const DraftPlan& draft) {
+  memory.frozen_weights += draft.memory.frozen_weights;
+  memory.activations += draft.memory.activations;
+}
+
 }  // namespace
 
+int64_t logit_rows(const DecodeOptions& options) {
+  // Enough to amortise reading the head's weights.
+  constexpr int64_t kScoringRows = 64, kMostDraftRows = 128;
+  return options.sequences +
+         std::max(options.interactive ? kScoringRows : 0,
+                  std::min(options.sequences * options.draft.most_tokens(), kMostDraftRows));
+}
+
+void DecodePlan::add_draft(const Model& model, const DeviceContext& device, const DraftOptions& options) {
+  if (options.source.empty()) return;
+  if (CachePlan(program, {}).state.layers > 0) {
+    warn(fmt::format("--draft is off: {} has recurrent layers, whose state cannot take back a rejected token",
+                     model.name));
+    return;
+  }
+  draft = options;
+  std::shared_ptr<const Model> small = load_draft_model(options, model);
+  if (!small) return;
+  CompileOptions how{
+      .purpose = Purpose::decode,
+      .compute_dtype = device.compute_dtype,
+      .capacity = program.options.capacity,
+      .limits = {std::min(program.options.limits.sequence_length, small->architecture.position_limit())}};
+  how.capacity.scored = how.capacity.sequences;
+  Program compiled = compile(small->graph(), how, *device.backend);
+  const MemoryPlan own = plan_memory({&compiled}, *device.backend);
+  draft_model = DraftPlan{std::move(small), std::move(compiled), own};
+  add_draft_memory(memory, *draft_model);
+}
+
 void DecodePlan::size_cache(const CacheCapacity& most, int64_t bytes) {
+  const auto draft_bytes = [&](const CacheCapacity& capacity) {
+    return draft_model ? CachePlan(draft_model->program, capacity).bytes() : 0;
+  };
+  if (const auto other = static_cast<double>(draft_bytes(most)); other > 0) {
+    const auto own = static_cast<double>(CachePlan(program, most).bytes());
+    bytes = static_cast<int64_t>(std::min(static_cast<double>(bytes) / (own + other), 2.0) * own);
+  }
   cache = fit_cache(program, {ceil_div(program.options.limits.sequence_length, kPageTokens), 1}, most, bytes);
-  memory.kv_cache = CachePlan(program, cache).bytes();
+  memory.kv_cache = CachePlan(program, cache).bytes() + draft_bytes(cache);
 }
 
 int64_t resolve_context(int64_t context, const Model& model) {
@@ -33,17 +76,22 @@ DecodePlan plan_decoding(const Model& model, const DeviceContext& device, const 
   const Backend& backend = *device.backend;
   const int64_t pages_each = ceil_div(options.length, kPageTokens);
   const int64_t useful_tokens = std::min(backend.full_speed_tokens(), options.sequences * options.length);
-  const int64_t tokens = std::max(options.tokens > 0 ? options.tokens : useful_tokens, options.sequences);
-  const CompileOptions how{
-      .purpose = Purpose::decode,
-      .compute_dtype = device.compute_dtype,
-      .capacity = {tokens, options.sequences, options.sequences, options.sequences * pages_each},
-      .limits = {options.length}};
+  // An interactive step always has room for prompts, however many sequences decode.
+  const int64_t wanted_tokens =
+      std::max({useful_tokens, logit_rows(options), options.interactive ? 2 * options.sequences : 0});
+  const int64_t tokens = std::max(options.tokens > 0 ? options.tokens : wanted_tokens, options.sequences);
+  const CompileOptions how{.purpose = Purpose::decode,
+                           .compute_dtype = device.compute_dtype,
+                           .capacity = {tokens, options.sequences, std::min(logit_rows(options), tokens),
+                                        options.sequences * pages_each},
+                           .limits = {options.length}};
   DecodePlan plan{compile(model.graph(), how, backend)};
   for (const Model& other : adapted) plan.adapted.push_back(compile(other.graph(), how, backend));
   std::vector<const Program*> programs{&plan.program};
   for (const Program& program : plan.adapted) programs.push_back(&program);
   plan.memory = plan_memory(programs, backend);
+  plan.interactive = options.interactive;
+  plan.add_draft(model, device, options.draft);
   plan.size_cache(wanted_cache(options), options.pages > 0 ? std::numeric_limits<int64_t>::max()
                                                            : usable_memory(backend) - plan.memory.total());
   return plan;
@@ -59,8 +107,9 @@ DecodePlan plan_decoding_in(Session& session, const Model& model, const DecodeOp
   DecodePlan plan = plan_decoding(model, session.device(), options);
   session.trim_arena(plan.program.arena_bytes);
   plan.memory = {.activations = session.arena_growth(plan.program)};
+  if (plan.draft_model) add_draft_memory(plan.memory, *plan.draft_model);
   // Half of the spare memory, because the session may get more programs and caches.
-  plan.size_cache(wanted_cache(options), (usable_memory(session.backend()) - plan.memory.activations) / 2);
+  plan.size_cache(wanted_cache(options), (usable_memory(session.backend()) - plan.memory.total()) / 2);
   require_fit(plan.memory, session.backend(), remedy);
   return plan;
 }

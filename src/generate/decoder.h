@@ -1,10 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
+#include "generate/draft/options.h"
 #include "models/model.h"
 #include "runtime/cache/kv_cache.h"
 #include "runtime/memory_plan.h"
@@ -18,6 +20,19 @@ struct DecodeOptions {
   int64_t tokens = 0;     // in one run; default: enough for full speed
   int64_t pages = 0;      // default: enough for every sequence, if memory allows
   int64_t held = 0;       // sequences that the cache holds at a time; default: `sequences`
+  // For requests that come from many clients. They share the generator fairly, and do not just queue.
+  bool interactive = false;
+  DraftOptions draft;
+};
+
+// The rows of logits that a run needs: one for each sequence, and more for drafts and for scoring prompts.
+int64_t logit_rows(const DecodeOptions& options);
+
+// A draft model has weights and an arena of its own, and a cache of the same capacity as its target's.
+struct DraftPlan {
+  std::shared_ptr<const Model> model;
+  Program program;
+  MemoryPlan memory;  // without the cache
 };
 
 struct DecodePlan {
@@ -25,7 +40,13 @@ struct DecodePlan {
   CacheCapacity cache;
   MemoryPlan memory;
   std::vector<Program> adapted;  // for adapters 1, 2...
+  bool interactive = false;
+  DraftOptions draft;
+  std::optional<DraftPlan> draft_model;
 
+  // Turns on speculative decoding, and adds a draft model to `memory`. Call it before size_cache(). A model
+  // with recurrent layers gets a warning instead.
+  void add_draft(const Model& model, const DeviceContext& device, const DraftOptions& options);
   // Gives the cache as much of `most` as fits in `bytes`, but at least room for one sequence of any length.
   void size_cache(const CacheCapacity& most, int64_t bytes);
 };

@@ -1,73 +1,38 @@
 #pragma once
 
-#include <deque>
-#include <functional>
+#include <exception>
+#include <list>
 #include <memory>
-#include <string>
+#include <span>
 #include <vector>
 
 #include "generate/decoder.h"
-#include "generate/sampling/sample_text.h"
-#include "generate/sampling/sampler.h"
-#include "generate/sampling/sampling.h"
+#include "generate/draft/drafter.h"
+#include "generate/request.h"
+#include "generate/scheduler/scheduler.h"
 
 namespace lathe {
 
-enum class Finish : uint8_t { running, stop, length };
-
-struct Sample {
-  int64_t number = 0;            // among its request's samples
-  std::vector<TokenId> ids;      // as sampled, a stop token included
-  std::vector<float> log_probs;  // one for each id
-  std::string text;              // without the stop token or stop string
-  Finish finish = Finish::running;
-  std::optional<TokenId> stop_token;
-  std::optional<std::string> stop_string;
-  std::vector<TopLogprob> top_logprobs;  // at the position of the last id
-};
-
-struct Request {
-  std::vector<TokenId> prompt;
-  int64_t index = 0;  // with the seed, the sample's number and the position, it decides each sampled token
-  int64_t samples = 1;
-  Sampling sampling;
-  bool starts_text = false;  // the sample is a text of its own, such as an answer, and not a continuation
-  // Called after each token, with the text that it completed.
-  std::function<void(const Sample& sample, std::string_view chunk)> on_token;
-  int32_t adapter = 0;  // of the plan; 0 is the model itself
-  const Model* model =
-      nullptr;  // whose vocabulary and stop tokens that adapter has; default: the generator's
-};
-
-using RequestId = int64_t;
-
-struct GeneratorLoad {
-  int64_t running = 0, waiting = 0;  // samples
-  int64_t pages = 0, held_pages = 0;
-  int64_t window_pages = 0, held_window_pages = 0;
-  int64_t states = 0, held_states = 0;
-  // Since the start:
-  int64_t computed_tokens = 0;
-  int64_t reused_tokens = 0;  // found in the prefix cache
-  int64_t preemptions = 0;
-};
-
 // Continuous batching over many prompts. Each step decodes every running sequence and fills the rest of the
-// token budget with prompts. When pages run out, the youngest sequences are preempted and recomputed later;
-// none fails. All are recomputed if the weights change between two steps, so each token is sampled under the
-// current ones.
+// token budget with prompts. When pages run out, sequences are preempted and recomputed later; none fails.
+// All are recomputed if the weights change between two steps, so each token is sampled under the current
+// ones.
 class Generator {
  public:
   Generator(Session& session, const Model& model, DecodePlan plan);
+  Generator(const Generator&) = delete;
+  Generator& operator=(const Generator&) = delete;
 
-  // Throws InputError if the prompt is empty or longer than the plan allows.
+  // Throws InputError if the prompt is empty or longer than the plan allows. Unless the plan is interactive,
+  // it waits for the request's grammar to be compiled.
   RequestId submit(Request request);
   // Frees the request's pages at once, and it is not called back again. A callback may call this, and the
   // request may have finished.
   void cancel(RequestId id) { cancel(id, id); }
   // Those submitted from `first` to `last`, in one pass.
   void cancel(RequestId first, RequestId last);
-  // False if there was nothing to do.
+  // Runs the model once for each adapter that has work. False if there was nothing to do. If a request
+  // without on_error fails, this finishes the step for the others, and then throws.
   bool step();
   void run() {
     while (step()) {
@@ -77,36 +42,43 @@ class Generator {
   GeneratorLoad load();
   // See KvCache::claim_memory().
   void claim_memory() { decoder_.cache().claim_memory(); }
+  // Empties the prefix cache, and forgets what drafting has learned.
+  void forget_prefixes();
 
  private:
-  struct Job {
-    RequestId id;
-    std::shared_ptr<const Request> request;
-    SamplingParams params;
-    int64_t copies;  // samples that have not forked from it yet, itself included
-    Sample sample;
-    std::vector<TokenId> tokens;  // the prompt and the sample
-    KvCache::Sequence sequence;
-    SampleText text;
-    bool cancelled = false;
-
-    int64_t unwritten() const { return std::ssize(tokens) - sequence.length(); }
+  // The tokens that one sample gets in a step: one, and another for each token of its draft that was right.
+  struct Outcome {
+    SampleJob* job;
+    int64_t row;  // of the logits for its first token
+    std::span<const TokenId> draft;
+    std::vector<SampledToken> tokens;
+    std::vector<std::vector<TopLogprob>> top_logprobs;
+    std::exception_ptr error;  // what came after those tokens
   };
 
-  void drop_ended();
-  void preempt_youngest();
-  void reserve_running();
-  bool is_being_written(const Job& next) const;
-  void admit();
-  void advance(int32_t adapter);
-  void accept(Job& job, const SampledToken& sampled);
+  // generator.cpp
+  void fail_request(const SampleJob& job, const std::exception_ptr& error);
+
+  // step.cpp
+  void advance(std::span<SampleJob* const> jobs);
+  void propose(std::span<Draft> drafts);
+  void score_prompt(SampleJob& job, int64_t first_position, const Tensor& logits);
+  void verify(std::span<Outcome> outcomes, const Tensor& logits);
+  void deliver(Outcome& outcome);
 
   const Model& model_;
+  Backend& backend_;
+  const bool interactive_;
+  const DraftOptions draft_options_;
+  std::unique_ptr<Drafter> drafter_;  // may be null
+  DraftCostModel draft_costs_;
   Decoder decoder_;
   Sampler sampler_;
-  std::deque<Job> waiting_, running_;  // oldest first
+  // Jobs hold pages of the caches above, so they come after them.
+  Scheduler scheduler_;
   RequestId submitted_ = 0;
   GeneratorLoad totals_;
+  std::exception_ptr unhandled_;  // the first error of this step that no on_error took
 };
 
 }  // namespace lathe

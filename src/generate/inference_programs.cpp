@@ -11,14 +11,17 @@ int64_t InferencePrograms::rounded_length(int64_t length) const {
   return std::min(round_up(std::max<int64_t>(length, 1), 256), model_.architecture.position_limit());
 }
 
-Generator& InferencePrograms::generator(int64_t samples, int64_t length, int64_t batch) {
+Generator& InferencePrograms::generator(int64_t samples, int64_t length, int64_t batch,
+                                        const DraftOptions& draft) {
   // A longer plan would give short sequences LongRoPE's long factors.
   const int64_t short_length = model_.architecture.short_length,
                 limit = length <= short_length ? short_length : INT64_MAX;
   const DecodeOptions size{
       .sequences = std::min(std::max(samples, generator_size_.sequences), batch),
-      .length = std::min(std::max(rounded_length(length), generator_size_.length), limit)};
-  if (generator_ && size.sequences == generator_size_.sequences && size.length == generator_size_.length)
+      .length = std::min(std::max(rounded_length(length), generator_size_.length), limit),
+      .draft = draft};
+  if (generator_ && size.sequences == generator_size_.sequences && size.length == generator_size_.length &&
+      draft == generator_size_.draft)
     return *generator_;
   generator_.reset();
   generator_size_ = {0, 0};

@@ -15,7 +15,7 @@ class InferencePrograms {
   InferencePrograms(Session& session, const Model& model) : session_(session), model_(model) {}
 
   // For `samples` sequences of up to `length` tokens, at most `batch` at a time.
-  Generator& generator(int64_t samples, int64_t length, int64_t batch);
+  Generator& generator(int64_t samples, int64_t length, int64_t batch, const DraftOptions& draft = {});
   Scorer& scorer(int64_t length);
   // Drops its unfinished requests too.
   void drop_generator() { generator_.reset(); }

@@ -75,10 +75,12 @@ int chat(Invocation& call) {
   Sampling sampling{.max_new_tokens = 1024};
   std::optional<std::string> opening;
   int64_t context = 0;
+  DraftOptions draft;
   add_model_fields(call.flags, choice);
   call.flags.add("--prompt", opening, "The first message; the rest are read from standard input, one a line");
   add_context_flag(call.flags, context, "Tokens to remember");
   add_sampling_fields(call.flags, sampling);
+  add_draft_fields(call.flags, draft);
   if (!call.parse()) return kDone;
 
   DeviceContext& device = call.device();
@@ -86,7 +88,7 @@ int chat(Invocation& call) {
   if (!model.required_text().chat)
     warn("this model has no chat template, so it may not be tuned for conversation");
   context = resolve_context(context, model);
-  DecodePlan plan = plan_decoding(model, device, {1, context});
+  DecodePlan plan = plan_decoding(model, device, {.length = context, .draft = draft});
   require_fit(plan, device);
   Session session = model.make_session(device);
   Generator generator(session, model, std::move(plan));

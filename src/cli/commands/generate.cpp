@@ -26,6 +26,7 @@ int generate(Invocation& call) {
   flags.add("--raw", o.raw, "Continue prompts as plain text, without the chat template");
   flags.add("--json", o.json, "Print a JSON line for each sample");
   add_generation_fields(flags, o.samples, o.batch, o.sampling);
+  add_draft_fields(flags, o.draft);
   if (!call.parse()) return kDone;
   if (o.prompt.has_value() == !o.inputs.empty()) fail_input("give either --prompt TEXT or --input FILE.");
   flags.only_if(!o.raw, {"--prompt-style", "--system", "--chat-template-kwargs"}, "with --raw");

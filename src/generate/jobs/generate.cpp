@@ -65,10 +65,11 @@ std::optional<DecodePlan> plan_for(const ScatteredPrompts& prompts, const Model&
     int64_t longest = 1;
     for (const auto& entry : prompts.mine) longest = std::max(longest, std::ssize(entry.second));
     const int64_t share = ceil_div(options.batch, std::min<int64_t>(ranks.size(), prompts.total));
-    plan = plan_decoding(
-        model, device,
-        {std::min(count * options.samples, share),
-         std::min(longest + options.sampling.max_new_tokens - 1, model.architecture.position_limit())});
+    plan = plan_decoding(model, device,
+                         {.sequences = std::min(count * options.samples, share),
+                          .length = std::min(longest + options.sampling.max_new_tokens - 1,
+                                             model.architecture.position_limit()),
+                          .draft = options.draft});
     require_fit(*plan, device);
     summary = fmt::format("{} of {} prompts, KV cache of {} pages ({})", count, prompts.total,
                           plan->cache.pages, format_bytes(plan->memory.kv_cache));
@@ -125,6 +126,11 @@ void generate_samples(DeviceContext& device, const GenerateOptions& options,
                                  static_cast<double>(output.tokens()) / clock.seconds()));
   };
   output.run([&] { return generator && generator->step(); }, update_progress);
+  if (generator && !options.draft.source.empty()) {
+    const GeneratorLoad load = generator->load();
+    note(fmt::format("drafts: {} of {} tokens accepted", format_count(load.accepted_tokens),
+                     format_count(load.drafted_tokens)));
+  }
 }
 
 }  // namespace lathe

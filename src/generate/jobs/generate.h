@@ -8,6 +8,7 @@
 
 #include "checkpoints/load.h"
 #include "data/readers/read_options.h"
+#include "generate/draft/options.h"
 #include "generate/sampling/sampling.h"
 #include "runtime/device_context.h"
 
@@ -21,6 +22,7 @@ struct GenerateOptions {
   int64_t samples = 1, batch = 64;
   bool raw = false, json = false;
   Sampling sampling;
+  DraftOptions draft;
 };
 
 // What `lathe generate` does. Every rank calls it, and rank 0 calls `print` with the output as it arrives, in

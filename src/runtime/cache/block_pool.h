@@ -16,6 +16,7 @@ class BlockPool {
   int64_t size() const { return std::ssize(blocks_); }
   int64_t free() const { return std::ssize(empty_) + std::ssize(cached_); }
   int64_t held() const { return size() - free(); }
+  int32_t holders(int32_t block) const { return blocks_[block].holders; }
   bool is_held(int32_t block) const { return blocks_[block].holders > 0; }
   bool is_shared(int32_t block) const { return blocks_[block].holders > 1; }
 

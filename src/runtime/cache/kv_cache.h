@@ -45,7 +45,9 @@ class KvCache {
 
     // Makes room to write `count` more tokens. False, with nothing changed, if there is too little. Window
     // pages are reserved for one run only, so call it before each.
-    bool reserve(int64_t count);
+    bool reserve(int64_t count) { return reserve(count, count); }
+    // The same, where the next run writes at most `in_run` of them.
+    bool reserve(int64_t count, int64_t in_run);
     bool has_room(int64_t count) const;
     // Where a run that could reach `end`, of `total` tokens, should stop so that a useful snapshot is kept.
     int64_t next_stop(int64_t end, int64_t total) const;
@@ -91,6 +93,7 @@ class KvCache {
   const std::vector<Tensor>& layers() const { return layers_; }
   int64_t total_pages() const { return pages_.size(); }
   int64_t free_pages() const { return pages_.free(); }
+  const BlockPool& pages() const { return pages_; }
   // Each is empty without layers of its kind.
   const BlockPool& window_pages() const { return windows_; }
   const BlockPool& states() const { return states_; }

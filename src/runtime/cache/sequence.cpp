@@ -108,12 +108,12 @@ void KvCache::Sequence::unshare_state() {
   state_ = own;
 }
 
-bool KvCache::Sequence::reserve(int64_t count) {
+bool KvCache::Sequence::reserve(int64_t count, int64_t in_run) {
   if (count == 0) return true;
   KvCache& c = *cache_;
   const int64_t current = length() / kPageTokens, wanted = ceil_div(length() + count, kPageTokens);
   const int64_t window_end =
-      std::max(window_end_, ceil_div(length() + std::min(count, c.run_tokens_), kPageTokens));
+      std::max(window_end_, ceil_div(length() + std::min(in_run, c.run_tokens_), kPageTokens));
   const bool begun = length() % kPageTokens != 0, shared = begun && c.pages_.is_shared(pages_[current]);
   if (std::max<int64_t>(wanted - std::ssize(pages_), 0) + shared > c.pages_.free()) return false;
   if (c.has_windows() && window_end - window_end_ + shared > c.windows_.free()) return false;
