@@ -36,8 +36,10 @@ PromptPlan usual_prompts(const Graph& graph) {
   return {.first_layer = std::min(PromptPlan{}.first_layer, attention_layers(graph) - 1)};
 }
 
-// The narrowest type in which the frozen matrices are held, or nothing if none is quantized.
+// The narrowest type in which the frozen matrices are held, or nothing if none is quantized. GGUF's mixes
+// go by their names.
 std::string quantization_of(const Graph& graph) {
+  if (!graph.quantization.empty()) return graph.quantization;
   std::optional<DType> narrowest;
   for (const Parameter& parameter : graph.parameters) {
     if (parameter.quantized && narrowest != DType::int4) narrowest = parameter.quantized;

@@ -9,6 +9,7 @@
 #include "adapters/lora_targets.h"
 #include "core/error.h"
 #include "graph/passes/adapt.h"
+#include "models/block_weights.h"
 #include "ops/nn/linear.h"
 #include "ops/nn/rescale.h"
 
@@ -36,8 +37,12 @@ std::vector<int32_t> replace_saved_modules(Model& model, AdapterFiles& adapter, 
     size_t saved = 0;
     for (const Piece& piece : parameter.pieces) {
       if (!lora.is_saved(module_of(piece))) continue;
-      const StoredTensor& tensor = model.tensors[piece.name] =
-          take_tensor(adapter, piece.name, stored_shape(parameter, piece), model);
+      const StoredTensor tensor = take_tensor(adapter, piece.name, stored_shape(parameter, piece), model);
+      if (use == AdapterUse::merge) {
+        model.tensors[piece.name] = tensor;
+      } else {
+        replace_tensor(parameter, model.tensors, piece.name, tensor);
+      }
       if (use != AdapterUse::merge && tensor.dtype != parameter.stored) parameter.stored = DType::f32;
       ++saved;
     }

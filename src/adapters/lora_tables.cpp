@@ -11,6 +11,7 @@
 #include "core/error.h"
 #include "core/progress.h"
 #include "graph/passes/adapt.h"
+#include "models/block_weights.h"
 #include "models/vocabulary_size.h"
 
 namespace lathe {
@@ -78,10 +79,13 @@ class TableReader {
 
   // A merged model is exported in its base's types.
   void replace(const std::string& name, const StoredTensor& tensor) {
-    model_.tensors[name] = tensor;
     for (Parameter& parameter : a_.graph.parameters) {
-      if (use_ != AdapterUse::merge && parameter.name() == name) parameter.stored = tensor.dtype.value();
+      if (use_ == AdapterUse::merge || parameter.name() != name) continue;
+      parameter.stored = tensor.value_type();
+      replace_tensor(parameter, model_.tensors, name, tensor);
+      if (tensor.format) take_block_formats(parameter, model_.tensors);
     }
+    model_.tensors[name] = tensor;
   }
 
   // With any number of rows.

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
+#include "models/block_weights.h"
 #include "models/vocabulary_size.h"
 #include "text/tokenizer/added_tokens.h"
 #include "text/utf8.h"
@@ -74,7 +75,7 @@ std::vector<TokenId> add_tokens(Model& model, const std::vector<std::string>& to
   for (const int32_t index : std::set{model.architecture.embedding, model.architecture.head}) {
     const auto found = model.tensors.find(model.graph().parameters[index].name());
     if (found == model.tensors.end()) continue;  // a new model's rows are all random
-    StoredTensor& table = found->second;
+    const StoredTensor& table = found->second;
     std::vector<TokenId> ids;
     std::vector<float> values;
     for (size_t i = 0; i < fresh.size(); ++i) {
@@ -82,7 +83,8 @@ std::vector<TokenId> add_tokens(Model& model, const std::vector<std::string>& to
       ids.push_back(tokenizer.find(fresh[i]).value());
       values.insert(values.end(), row.begin(), row.end());
     }
-    table = with_rows(resized(table, rows), ids, std::move(values), table.dtype.value());
+    replace_tensor(model.graph().parameters[index], model.tensors, found->first,
+                   with_rows(resized(table, rows), ids, std::move(values), table.value_type()));
   }
   note(fmt::format("tokens: {} added, {} known already{}", fresh.size(), seen.size() - fresh.size(),
                    rows > old_rows ? fmt::format("; the vocabulary grows from {} to {}",

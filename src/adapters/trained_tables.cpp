@@ -13,7 +13,7 @@ namespace {
 
 // [rows, cols], with ones in the diagonal that starts at row `top`.
 StoredTensor identity_at(const StoredTensor& like, int64_t rows, int64_t cols, int64_t top) {
-  return computed(like, {rows, cols}, like.dtype.value(), [=](int64_t first, int64_t count, float* to) {
+  return computed(like, {rows, cols}, like.value_type(), [=](int64_t first, int64_t count, float* to) {
     std::fill_n(to, count * cols, 0.0f);
     for (int64_t row = std::max(first, top); row < std::min(first + count, top + cols); ++row)
       to[(row - first) * cols + row - top] = 1;
@@ -44,7 +44,7 @@ void train_table(Model& model, int32_t index, const TableChange& change) {
   const TokenRowNames names{stem + kTokenRowsEnding, stem + ".widened", stem + ".own_part",
                             stem + ".new_part"};
   // Only the trained rows needed f32.
-  parameter.stored = change.frozen ? change.frozen->dtype.value() : change.base_type;
+  parameter.stored = change.frozen ? change.frozen->value_type() : change.base_type;
   const DType type = parameter.stored;
   const int64_t width = parameter.cols,
                 extra = train_token_rows(model.graph(), index, std::ssize(change.rows), names);
@@ -100,8 +100,8 @@ void add_table_tensors(const AdapterExtras& extras, std::vector<TensorToWrite>& 
     const StoredTensor& frozen = *table->frozen;
     tensors.push_back(
         {kPeftPrefix + table->module + (table->rows.empty() ? "" : ".token_adapter.base_layer") + ".weight",
-         frozen.dtype.value(), frozen.shape,
-         [&frozen](void* to) { frozen.read(0, frozen.size(), to, *frozen.dtype); }});
+         frozen.value_type(), frozen.shape,
+         [&frozen](void* to) { frozen.read(0, frozen.size(), to, frozen.value_type()); }});
   }
 }
 

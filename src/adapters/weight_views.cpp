@@ -47,6 +47,29 @@ void add_product(float scale, const std::vector<float>& left, const std::vector<
   }
 }
 
+// The weight as its family's floating-point checkpoints have it. Blocks are never transposed.
+StoredTensor oriented(const StoredTensor& weight, bool transposed) {
+  if (!transposed || !weight.format) return weight;
+  if (weight.shape.size() == 2) {
+    return computed(weight, {weight.shape[1], weight.shape[0]}, DType::f32,
+                    [=](int64_t first, int64_t count, float* to) {
+                      each_row(weight, 0, weight.row_count(), [&](int64_t col, auto values) {
+                        for (int64_t row = 0; row < count; ++row)
+                          to[row * weight.row_count() + col] = values[first + row];
+                      });
+                    });
+  }
+  const int64_t out = weight.shape[1], in = weight.shape[2];
+  return computed(weight, {weight.shape[0], in, out}, DType::f32,
+                  [=](int64_t first, int64_t count, float* to) {
+                    std::vector<float> values(out * in);
+                    for (int64_t expert = first; expert < first + count; ++expert, to += out * in) {
+                      weight.read(expert * out * in, out * in, values.data(), DType::f32);
+                      for (int64_t i = 0; i < out * in; ++i) to[i % in * out + i / in] = values[i];
+                    }
+                  });
+}
+
 // weight + scale * left * right, which are B and A, or the transposes of A and B.
 StoredTensor with_update(const StoredTensor& weight, const LoraUpdate& u) {
   return computed(weight, weight.shape, DType::f32, [=](int64_t first, int64_t count, float* to) {
@@ -118,7 +141,8 @@ std::vector<float> values_of(const StoredTensor& tensor) {
 }
 
 StoredTensor dora_gains(const StoredTensor& weight, const LoraUpdate& update) {
-  const StoredTensor sum = with_update(weight, update), magnitude = update.magnitude.value();
+  const StoredTensor sum = with_update(oriented(weight, update.transposed), update),
+                     magnitude = update.magnitude.value();
   if (!update.transposed) {
     return computed(weight, magnitude.shape, DType::f32, [=](int64_t first, int64_t count, float* to) {
       magnitude.read(first, count, to, DType::f32);
@@ -139,6 +163,7 @@ StoredTensor dora_gains(const StoredTensor& weight, const LoraUpdate& update) {
 }
 
 StoredTensor merged(const StoredTensor& weight, const LoraUpdate& update) {
+  if (weight.format && update.transposed) return merged(oriented(weight, true), update);
   if (weight.shape.size() == 3) return with_expert_updates(weight, update);
   StoredTensor sum = with_update(weight, update);
   if (!update.magnitude) return sum;
@@ -157,7 +182,7 @@ StoredTensor resized(const StoredTensor& table, int64_t rows) {
   if (rows < table.row_count()) return row_range(table, 0, rows);
   const std::vector<float> mean = mean_row(table);
   const int64_t width = table.shape[1];
-  return computed(table, {rows, width}, table.dtype.value(), [=](int64_t first, int64_t count, float* to) {
+  return computed(table, {rows, width}, table.value_type(), [=](int64_t first, int64_t count, float* to) {
     const int64_t known = std::clamp<int64_t>(table.row_count() - first, 0, count);
     table.read(first * width, known * width, to, DType::f32);
     for (int64_t row = known; row < count; ++row) std::copy(mean.begin(), mean.end(), to + row * width);

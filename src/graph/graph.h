@@ -142,6 +142,7 @@ struct Graph {
   Value output;              // a model's logits; in a program that trains or scores, the losses
   int64_t cache_window = 0;  // the longest window of the cache's layers of that kind
   float logit_cap = 0;       // if set, specialising turns the model's logits z into cap * tanh(z / cap)
+  std::string quantization;  // the value of --quantize, if that changed any parameter
 
   const ValueInfo& operator[](Value value) const { return values[value.id]; }
   ValueInfo& operator[](Value value) { return values[value.id]; }

@@ -11,7 +11,7 @@ namespace lathe {
 // What the ranks split among them, by ZeRO stage:
 //   0  nothing      1  master weights and moments      2  gradients too      3  every copy of a weight too
 // Each matrix is cut into one shard for each rank. Norm weights and biases are small, so every rank keeps
-// them.
+// them. It keeps weights in block formats too.
 struct Sharding {
   static constexpr int64_t kMultiple = 64;  // of elements, which keeps every shard aligned
 
@@ -19,7 +19,8 @@ struct Sharding {
   int64_t stage = 0;
 
   bool splits(const Parameter& parameter) const {
-    return ranks > 1 && parameter.role != Parameter::Role::vector && stage >= (parameter.trained ? 1 : 3);
+    return ranks > 1 && parameter.role != Parameter::Role::vector && !parameter.in_blocks() &&
+           stage >= (parameter.trained ? 1 : 3);
   }
   // These exist in full only around the instructions that use them.
   bool shards_gradient(const Parameter& parameter) const { return splits(parameter) && stage >= 2; }

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "models/block_weights.h"
 #include "models/wrappers.h"
 
 namespace lathe {
@@ -52,6 +53,17 @@ void read_expert(const StoredTensor& tensor, bool transposed, int64_t expert, co
   const std::string_view stored = tensor.rows(expert, 1, buffer);
   transposed ? read_transposed(stored, *tensor.dtype, to, 0, rows)
              : convert(to.data, to.dtype, stored.data(), *tensor.dtype, to.size());
+}
+
+// Blocks always run along a row of the parameter.
+void unpack_piece(const StoredTensor& tensor, const Tensor& to, ThreadPool& threads) {
+  const int64_t rows = std::max<int64_t>(to.rows / tensor.row_count(), 1);  // of an expert, or else 1
+  threads.for_ranges(to.rows, rows > 1 ? rows : 128, [&](int64_t begin, int64_t end, int) {
+    const int64_t step = to.stride == to.cols ? end - begin : 1;
+    for (int64_t row = begin; row < end; row += step)
+      tensor.read(row * to.cols, step * to.cols, to.address(row, 0), to.dtype);
+  });
+  tensor.release();
 }
 
 void initialize(const Parameter& parameter, uint64_t seed, ThreadPool& threads, const Tensor& to) {
@@ -121,6 +133,7 @@ void match_tensors(std::span<Parameter> parameters, const NamedTensors& tensors,
   std::vector<std::string> missing, unused;
   std::set<std::string_view> used;
   for (Parameter& parameter : parameters) {
+    bool has_blocks = false;
     for (const Piece& piece : parameter.pieces) {
       const auto found = tensors.find(piece.name);
       if (found == tensors.end()) {
@@ -129,19 +142,22 @@ void match_tensors(std::span<Parameter> parameters, const NamedTensors& tensors,
       }
       const StoredTensor& tensor = found->second;
       used.insert(piece.name);
-      if (tensor.shape != stored_shape(parameter, piece)) {
+      Piece as_stored = piece;
+      as_stored.transposed = piece.transposed && !tensor.format;
+      if (tensor.shape != stored_shape(parameter, as_stored)) {
         fail_input("{}: {} has shape {}, where {} is expected. {}", tensor.path.string(), piece.name,
-                   tensor.shape, stored_shape(parameter, piece), remedy);
+                   tensor.shape, stored_shape(parameter, as_stored), remedy);
       }
       if (!tensor.dtype || *tensor.dtype == DType::i32) {
         fail_input(
             "{}: {} is stored as {}. Lathe reads F32, BF16 and F16: use weights that are not quantized.",
             tensor.path.string(), piece.name, tensor.dtype_name);
       }
-      parameter.stored = &piece == &parameter.pieces.front() || parameter.stored == *tensor.dtype
-                             ? *tensor.dtype
-                             : DType::f32;
+      const DType type = tensor.value_type();
+      parameter.stored = &piece == &parameter.pieces.front() || parameter.stored == type ? type : DType::f32;
+      has_blocks = has_blocks || tensor.format;
     }
+    if (has_blocks && missing.empty()) take_block_formats(parameter, tensors);
   }
   for (const auto& entry : tensors) {
     if (!used.contains(entry.first)) unused.push_back(entry.first);
@@ -153,9 +169,9 @@ void match_tensors(std::span<Parameter> parameters, const NamedTensors& tensors,
     fail_input("{}: the tensors do not match the model ({}). {}", origin, fmt::join(faults, "; "), remedy);
 }
 
-ParameterSource make_source(NamedTensors tensors, uint64_t seed, ThreadPool& threads) {
-  return [tensors = std::make_shared<const NamedTensors>(std::move(tensors)), seed, &threads](
-             const Parameter& parameter, void* to) {
+ParameterSource make_source(NamedTensors named, uint64_t seed, ThreadPool& threads) {
+  const auto tensors = std::make_shared<const NamedTensors>(std::move(named));
+  const auto values = [tensors, seed, &threads](const Parameter& parameter, void* to) {
     const Tensor whole = Tensor::dense(to, parameter.rows, parameter.cols, parameter.source_type());
     if (!tensors->contains(parameter.name())) return initialize(parameter, seed, threads, whole);
     // Pieces of a lower rank than their neighbours leave gaps.
@@ -163,6 +179,10 @@ ParameterSource make_source(NamedTensors tensors, uint64_t seed, ThreadPool& thr
     for (const Piece& piece : parameter.pieces) {
       const StoredTensor& tensor = tensors->at(piece.name);
       const Tensor part = whole.row_range(piece.row, piece.rows).col_range(piece.col, piece.cols);
+      if (tensor.format) {
+        unpack_piece(tensor, part, threads);
+        continue;
+      }
       if (parameter.role == Parameter::Role::experts) {
         threads.for_each(piece.experts,
                          [&](int64_t e, int) { read_expert(tensor, piece.transposed, e, part); });
@@ -185,6 +205,10 @@ ParameterSource make_source(NamedTensors tensors, uint64_t seed, ThreadPool& thr
       tensor.release();
     }
   };
+  return {values,
+          [tensors, values, &threads](const Parameter& parameter, const ParameterSource::TakeBlocks& take) {
+            give_blocks(parameter, *tensors, values, threads, take);
+          }};
 }
 
 std::string fingerprint(const NamedTensors& tensors) {

@@ -27,12 +27,13 @@ struct CheckpointLayout {
 NamedTensors rename_for(const Architecture& architecture, NamedTensors tensors, CheckpointLayout& layout);
 
 // Checks that the tensors and the parameters match one to one, in name and shape, and notes each parameter's
-// stored type. `origin` and `remedy` go into the error.
+// stored type and block formats. `origin` and `remedy` go into the error.
 void match_tensors(std::span<Parameter> parameters, const NamedTensors& tensors, const std::string& origin,
                    const std::string& remedy);
 
-// Reads a parameter from `tensors` if it is there, and otherwise samples its initial values from the seed.
-ParameterSource make_source(NamedTensors tensors, uint64_t seed, ThreadPool& threads);
+// Reads a parameter from the `named` tensors if it is there, and otherwise samples its initial values from
+// the seed.
+ParameterSource make_source(NamedTensors named, uint64_t seed, ThreadPool& threads);
 
 // Tells one model's weights from another's by a sample of each tensor. Saving them in bf16 keeps it.
 std::string fingerprint(const NamedTensors& tensors);

@@ -204,5 +204,12 @@ constexpr auto with_codec(BlockType type, Function f) {
   return f(F32{});
 }
 
+// Weights [column, column + count) of a row of blocks.
+constexpr void weights_at(BlockType type, Bytes row, int64_t column, int count, float* values) {
+  with_codec(type, [&]<class Codec>(Codec) {
+    for (int i = 0; i < count; ++i) values[i] = weight_at<Codec>(row, column + i);
+  });
+}
+
 }  // namespace
 }  // namespace lathe::codec

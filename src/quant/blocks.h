@@ -22,6 +22,8 @@ namespace lathe {
 constexpr int64_t kBlockWidth = 32;
 
 static constexpr bool is_quantized(DType type) { return type == DType::int8 || type == DType::int4; }
+// Those, or a format of block_format.h.
+static constexpr bool has_blocks(DType type) { return is_quantized(type) || type == DType::blocks; }
 
 // int8 codes are signed bytes, from -127 to 127. int4 codes run from -8 to 7 and are stored plus 8: column j
 // of the block in the low half of byte j, and column j + 16 in the high half.
@@ -32,7 +34,7 @@ static constexpr int code_at(DType type, const uint8_t* codes, int column) {
   return (column < 16 ? codes[column] & 15 : codes[column - 16] >> 4) - 8;
 }
 
-// The size of a weight of any type in the plain layout.
+// The size of a weight of any type but DType::blocks, in the plain layout.
 static constexpr int64_t plain_bytes(int64_t rows, int64_t cols, DType type) {
   return is_quantized(type) ? rows * (cols / kBlockWidth) * (code_bytes(type) + 2)
                             : rows * cols * size_of(type);

@@ -77,8 +77,9 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
                 last_stage = size > 1 ? options.zero.value_or(3) : 0;
 
   // Whoever quantizes a base is after memory, and the cheap level saves a quarter of the activations.
-  const bool saves_memory = std::any_of(graph.parameters.begin(), graph.parameters.end(),
-                                        [](const Parameter& parameter) { return parameter.quantized; });
+  const bool saves_memory =
+      std::any_of(graph.parameters.begin(), graph.parameters.end(),
+                  [](const Parameter& parameter) { return parameter.quantized || parameter.in_blocks(); });
 
   // In order of their cost in speed: each level of recomputation, with the fewest tokens worth trying at it.
   TrainPlan plan;

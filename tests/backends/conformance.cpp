@@ -1,8 +1,10 @@
 #include "backends/conformance.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <map>
+#include <numeric>
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
@@ -11,6 +13,9 @@
 #include "ops/nn/attention.h"
 #include "ops/parameters/derive.h"
 #include "quant/blocks.h"
+#include "quant/row_formats.h"
+#include "runtime/parameters/parameter_source.h"
+#include "support/random_blocks.h"
 
 namespace lathe {
 
@@ -87,7 +92,27 @@ struct Conformance::Side {
     return result;
   }
 
+  // In parts, as a checkpoint's blocks arrive.
+  Placed place_blocks(const Operand& operand) {
+    const Form form{DType::blocks, owned ? Layout::plain : operand.form.layout, operand.form.formats};
+    Placed result = poisoned(backend.weight_bytes(operand.rows, operand.cols, form));
+    result.tensor = {result.memory.get(), operand.rows, operand.cols, operand.cols,
+                     form.dtype,          form.layout,  form.formats};
+    for (size_t i = 0; i < operand.blocks.size(); ++i) {
+      const Segment& segment = form.formats->segments[i];
+      for (int64_t row = 0; row < segment.rows; row += 2 * kSegmentRowMultiple) {
+        write_block_rows({segment.row + row, std::min(2 * kSegmentRowMultiple, segment.rows - row),
+                          &operand.blocks[i][row * segment.format->row_bytes(operand.cols)],
+                          segment.order < 0 ? nullptr : operand.orders[segment.order].data()},
+                         result.tensor, backend);
+      }
+    }
+    EXPECT_EQ(read(result).substr(result.bytes - kGuard), std::string(kGuard, '\xff')) << "weight overrun";
+    return result;
+  }
+
   Placed place(const Operand& operand) {
+    if (operand.form.formats) return place_blocks(operand);
     if (operand.role == Role::activation)
       return place_plain(operand, operand.dtype.value_or(activation_type));
     if (operand.role != Role::weight)
@@ -150,6 +175,15 @@ struct Conformance::Side {
     return result;
   }
 };
+
+Operand exact_in_blocks(int64_t rows, int64_t cols) {
+  Operand x{Role::activation, rows, cols, std::vector<float>(rows * cols)};
+  for (int64_t i = 0; i < rows * cols; ++i) {
+    const int code = static_cast<int>(random_bits(4, i) % 255) - 127, extreme = code < 0 ? -127 : 127;
+    x.values[i] = std::ldexp(static_cast<float>(i % 2 ? code : extreme), static_cast<int>(i / cols % 2) - 7);
+  }
+  return x;
+}
 
 void expect_close(const std::vector<float>& actual, const std::vector<float>& expected, double tolerance) {
   ASSERT_EQ(actual.size(), expected.size());
@@ -240,7 +274,25 @@ const Operand* Conformance::weight(int64_t rows, int64_t cols, Form form, float 
   return operand;
 }
 
+const Operand* Conformance::block_weight(int64_t cols, const RowFormats* formats, bool plain) {
+  const Layout layout =
+      plain ? Layout::plain : backend().weight_form(WeightUse::matmul, DType::blocks, compute_dtype()).layout;
+  Operand* operand = keep({Role::weight, 0, cols, {}, {}, {DType::blocks, layout, formats}, true});
+  for (const Segment& segment : formats->segments) {
+    operand->rows += segment.rows;
+    operand->blocks.push_back(
+        random_blocks(*segment.format, segment.rows * cols, random_bits(5, rng_counter_++)));
+    if (segment.order < 0) continue;
+    std::vector<int32_t>& order = operand->orders.emplace_back(cols);
+    std::iota(order.begin(), order.end(), 0);
+    const uint64_t key = rng_counter_++;
+    std::ranges::sort(order, {}, [&](int32_t col) { return random_bits(key, col); });
+  }
+  return operand;
+}
+
 const Operand* Conformance::same_weight(const Operand* weight, Form form) {
+  if (weight->form.formats) return weight;  // one copy serves forward and backward
   return keep({Role::weight, weight->rows, weight->cols, weight->values, {}, form, true});
 }
 

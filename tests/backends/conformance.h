@@ -35,9 +35,15 @@ struct Operand {
   std::vector<int32_t> indices;
   Form form;  // of a weight
   bool dense = false;
-  bool opaque = false;         // laid out as the backend likes, so not compared
-  std::optional<DType> dtype;  // of an activation that is not in the backend's usual type
+  bool opaque = false;                       // laid out as the backend likes, so not compared
+  std::optional<DType> dtype;                // of an activation that is not in the backend's usual type
+  std::vector<std::string> blocks;           // of a weight in block formats, by segment
+  std::vector<std::vector<int32_t>> orders;  // of its columns
 };
+
+// Activations that no rounding to int8 changes, in blocks of any width and after any order of columns: a
+// power of two for each row, times integers of which every second is 127 or -127.
+Operand exact_in_blocks(int64_t rows, int64_t cols);
 
 class Conformance : public testing::TestWithParam<Subject> {
  protected:
@@ -51,6 +57,8 @@ class Conformance : public testing::TestWithParam<Subject> {
   const Operand* floats(int64_t rows, int64_t cols, float stddev = 1);
   const Operand* floats(std::vector<float> values);
   const Operand* weight(int64_t rows, int64_t cols, Form form, float stddev);
+  // Random blocks in the given formats. It is plain, or else in the backend's layout.
+  const Operand* block_weight(int64_t cols, const RowFormats* formats, bool plain = false);
   const Operand* same_weight(const Operand* weight, Form form);
   const Operand* indices(std::vector<int32_t> values);
   const Operand* random_indices(int64_t rows, int64_t limit);

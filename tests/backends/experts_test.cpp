@@ -9,6 +9,7 @@
 #include "ops/experts/expert_linear.h"
 #include "ops/nn/attention.h"
 #include "quant/blocks.h"
+#include "quant/row_formats.h"
 
 namespace lathe {
 namespace {
@@ -51,6 +52,7 @@ class Experts : public Conformance {
     DType stored;
     int64_t rank = 0;
     bool trained = false, plain = false;
+    const BlockFormat* format = nullptr;  // of DType::blocks
   };
 
   void check_layer(const Layer& s, bool combines) {
@@ -63,14 +65,17 @@ class Experts : public Conformance {
     const Form small = form(WeightUse::low_rank, DType::f32);
     const int64_t routed = s.tokens * s.top, x_rows = combines ? routed : s.tokens,
                   y_rows = combines ? s.tokens : routed, ranks = s.experts * s.rank;
-    const Operand *x = activation(x_rows, s.in), *gates = combines ? r.gates : nullptr,
-                  *w = weight(s.experts * s.out, s.in, form(WeightUse::matmul, s.stored), 0.2f),
+    const Operand *x = s.format ? keep(exact_in_blocks(x_rows, s.in)) : activation(x_rows, s.in),
+                  *gates = combines ? r.gates : nullptr,
+                  *w = s.format ? block_weight(s.in, RowFormats::of({{s.format, 0, s.experts * s.out}}),
+                                               s.out % kPackedExpertRows != 0)
+                                : weight(s.experts * s.out, s.in, form(WeightUse::matmul, s.stored), 0.2f),
                   *bias = s.trained ? floats(1, s.experts * s.out) : nullptr,
                   *a = s.rank ? weight(ranks, s.in, small, 0.2f) : nullptr,
                   *b = s.rank ? weight(ranks, s.out, small, 0.2f) : nullptr,
                   *low = s.rank ? output(routed, s.rank) : nullptr;
     // Integer matmuls round x to 8 bits. A product of a gate may round to either side in 16 bits.
-    const bool integers = is_quantized(s.stored);
+    const bool integers = has_blocks(s.stored);
     const double rounding = compute_dtype() == DType::f32   ? 0
                             : compute_dtype() == DType::f16 ? 0x1p-11
                                                             : 0x1p-8;
@@ -131,6 +136,17 @@ TEST_P(Experts, QuantizedLinear) {
     check_layer({14, 4, 2, 96, 128, type, 2}, type == DType::int8);
     check_layer({7, 3, 2, 96, 21, type}, type == DType::int4);
   }
+}
+
+TEST_P(Experts, LinearInBlockFormats) {
+  const auto in = [](BlockType type, Layer layer) {
+    layer.format = &block_format(type);
+    return layer;
+  };
+  check_layer(in(BlockType::q4_k, {9, 2, 2, 256, 64, DType::blocks, 2}), true);
+  check_layer(in(BlockType::mxfp4, {5, 3, 2, 96, 128, DType::blocks}), false);
+  check_layer(in(BlockType::fp8, {5, 3, 2, 96, 64, DType::blocks}), true);
+  check_layer(in(BlockType::q6_k, {3, 3, 2, 256, 21, DType::blocks}), false);
 }
 
 // A token's result has the same bits alone and in a batch.

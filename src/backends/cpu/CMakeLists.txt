@@ -22,7 +22,8 @@ function(lathe_vector_kernels name lanes sources)
   target_sources(lathe_backends PRIVATE $<TARGET_OBJECTS:lathe_simd_${name}>)
 endfunction()
 
-set(simd_sources simd/kernels.cpp simd/lstm.cpp simd/quantized.cpp)
+set(integer_sources simd/blocks.cpp simd/quantized.cpp)
+set(simd_sources simd/kernels.cpp simd/lstm.cpp ${integer_sources})
 lathe_vector_kernels(portable 4 "${simd_sources}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
@@ -30,13 +31,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   lathe_vector_kernels(avx2 8 "${simd_sources}" ${avx2})
   lathe_vector_kernels(avx512 16 "${simd_sources}" ${avx512})
   lathe_vector_kernels(avx512_bf16 16 simd/kernels.cpp ${avx512} -mavx512bf16)
-  lathe_vector_kernels(avx512_vnni 16 simd/quantized.cpp ${avx512} -mavx512vnni)
+  lathe_vector_kernels(avx512_vnni 16 "${integer_sources}" ${avx512} -mavx512vnni)
 endif()
 
 if(LATHE_TESTS)
-  # AVX-512's tile shapes on any machine, so that the conformance suite always covers their logic.
-  add_library(lathe_simd_sixteen_lanes OBJECT EXCLUDE_FROM_ALL simd/kernels.cpp)
+  # AVX-512's tile shapes and VNNI's sums on any machine, so that the tests always cover their logic.
+  add_library(lathe_simd_sixteen_lanes OBJECT EXCLUDE_FROM_ALL simd/kernels.cpp simd/blocks.cpp)
   target_include_directories(lathe_simd_sixteen_lanes PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  target_compile_definitions(lathe_simd_sixteen_lanes PRIVATE LATHE_INSTRUCTION_SET=sixteen_lanes LATHE_LANES=16)
+  target_compile_definitions(lathe_simd_sixteen_lanes PRIVATE LATHE_INSTRUCTION_SET=sixteen_lanes LATHE_LANES=16
+                                                              LATHE_EMULATE_VNNI)
   target_compile_options(lathe_simd_sixteen_lanes PRIVATE -O0 -Wno-psabi)
 endif()

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "backends/cpu/matmul/block_weight.h"
 #include "backends/cpu/matmul/matmul.h"
 #include "backends/cpu/matmul/quantized_weight.h"
 #include "backends/cpu/matmul/weight_matmul.h"
@@ -44,7 +45,7 @@ class CpuBackend final : public HostBackend {
 
   Form weight_form(WeightUse use, DType stored, DType compute_dtype) const override {
     if (use == WeightUse::low_rank) return {DType::f32};
-    if (is_quantized(stored)) return {stored, Layout::packed};
+    if (has_blocks(stored)) return {stored, Layout::packed};
     const DType dtype = compute_dtype == DType::f32 ? stored : compute_dtype;
     // One copy of a 16-bit checkpoint serves forward and backward. Backward transposes it on the fly, for 2%
     // of our microkernels' time. AMX is so much faster that it would wait for the transpose.
@@ -55,6 +56,8 @@ class CpuBackend final : public HostBackend {
 
   int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const override {
     if (form == kFp8Weight) return fp8_weight_bytes(rows, cols);
+    if (form.formats && form.layout == Layout::plain) return form.formats->plain_bytes(cols);
+    if (form.formats) return packed_block_bytes(context_.simd, *form.formats, cols);
     if (form.layout == Layout::plain) return plain_bytes(rows, cols, form.dtype);
     if (is_quantized(form.dtype)) return packed_quantized_bytes(rows, cols, form.dtype);
     if (form.layout == Layout::packed_transposed) std::swap(rows, cols);

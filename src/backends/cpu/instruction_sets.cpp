@@ -2,6 +2,7 @@
 #include <string>
 
 #include "backends/cpu/backend.h"
+#include "backends/cpu/matmul/block_kernels.h"
 #include "backends/cpu/matmul/quantized_kernels.h"
 #include "core/error.h"
 
@@ -17,6 +18,10 @@ namespace avx2 { extern const VectorKernels kKernels; extern const QuantizedKern
 namespace avx512 { extern const VectorKernels kKernels; extern const QuantizedKernels kQuantizedKernels; }
 namespace avx512_bf16 { extern const VectorKernels kKernels; }
 namespace avx512_vnni { extern const QuantizedKernels kQuantizedKernels; }
+namespace portable { extern const BlockKernelSet kBlockKernels; }
+namespace avx2 { extern const BlockKernelSet kBlockKernels; }
+namespace avx512 { extern const BlockKernelSet kBlockKernels; }
+namespace avx512_vnni { extern const BlockKernelSet kBlockKernels; }
 // clang-format on
 
 std::vector<const VectorKernels*> instruction_sets() {
@@ -45,6 +50,16 @@ const QuantizedKernels& quantized_kernels([[maybe_unused]] const VectorKernels& 
   if (&simd == &avx2::kKernels) return avx2::kQuantizedKernels;
 #endif
   return portable::kQuantizedKernels;
+}
+
+const BlockKernelSet& block_kernels([[maybe_unused]] const VectorKernels& simd) {
+#if defined(__x86_64__)
+  const QuantizedKernels* chosen = &quantized_kernels(simd);
+  if (chosen == &avx512_vnni::kQuantizedKernels) return avx512_vnni::kBlockKernels;
+  if (chosen == &avx512::kQuantizedKernels) return avx512::kBlockKernels;
+  if (chosen == &avx2::kQuantizedKernels) return avx2::kBlockKernels;
+#endif
+  return portable::kBlockKernels;
 }
 
 bool has_amx() {

@@ -16,6 +16,7 @@
 #include "core/progress.h"
 #include "ops/fp8.h"
 #include "quant/blocks.h"
+#include "quant/row_formats.h"
 
 namespace lathe::cuda {
 namespace {
@@ -91,9 +92,10 @@ class CudaBackend final : public Backend {
 
   // cuBLASLt wants both operands in one type.
   Form weight_form(WeightUse, DType stored, DType compute_dtype) const override {
-    return {is_quantized(stored) ? stored : compute_dtype};
+    return {has_blocks(stored) ? stored : compute_dtype};
   }
   int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const override {
+    if (form.formats) return form.formats->plain_bytes(cols);
     return form == kFp8Weight ? fp8_weight_bytes(rows, cols) : plain_bytes(rows, cols, form.dtype);
   }
 

@@ -3,6 +3,7 @@
 #include "backends/host_backend.h"
 #include "backends/reference/kernels.h"
 #include "quant/blocks.h"
+#include "quant/row_formats.h"
 
 namespace lathe::reference {
 namespace {
@@ -16,6 +17,7 @@ class ReferenceBackend final : public HostBackend {
   Form weight_form(WeightUse, DType stored, DType) const override { return {stored}; }
   int64_t weight_bytes(int64_t rows, int64_t cols, Form form) const override {
     if (form == kFp8Weight) return fp8_weight_bytes(rows, cols);
+    if (form.formats) return form.formats->plain_bytes(cols);
     return plain_bytes(rows, cols, form.dtype);
   }
   int64_t full_speed_tokens() const override { return 64; }

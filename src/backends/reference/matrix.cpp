@@ -1,13 +1,18 @@
 #include "backends/reference/matrix.h"
 
 #include "quant/blocks.h"
+#include "quant/row_formats.h"
 
 namespace lathe::reference {
 
 Matrix::Matrix(const Tensor& tensor, int64_t first, int64_t count) : Matrix(count, tensor.cols) {
   std::vector<float> row(cols);
   for (int64_t i = 0; i < rows; ++i) {
-    if (is_quantized(tensor.dtype)) {
+    if (tensor.formats) {
+      const Segment& segment = tensor.formats->segment_of(first + i);
+      unpack_row(*segment.format, plain_row(tensor, first + i), cols, column_order(tensor, segment),
+                 row.data());
+    } else if (is_quantized(tensor.dtype)) {
       decode_row(BlockMatrix(tensor), first + i, row.data());
     } else {
       convert(row.data(), DType::f32, tensor.address(first + i, 0), tensor.dtype, cols);

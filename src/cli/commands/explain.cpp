@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <map>
+
 #include "checkpoints/load.h"
 #include "checkpoints/model_fields.h"
 #include "cli/command.h"
@@ -8,6 +11,7 @@
 #include "generate/scorer.h"
 #include "graph/passes/quantize.h"
 #include "models/presets.h"
+#include "quant/block_format.h"
 #include "train/fields.h"
 
 namespace lathe::cli {
@@ -122,6 +126,28 @@ Compiled compile_for(const ExplainOptions& o, Model& model, const DeviceContext&
   return {std::move(program), memory};
 }
 
+// A quantized file says how each of its matrices is held, which a config does not.
+void take_stored_formats(std::vector<Parameter>& parameters, const std::vector<Parameter>& stored) {
+  if (std::ranges::none_of(stored, &Parameter::in_blocks)) return;
+  for (Parameter& parameter : parameters) {
+    const auto same = std::ranges::find(stored, parameter.name(), &Parameter::name);
+    if (same == stored.end()) continue;
+    parameter.stored = same->stored;
+    parameter.pieces = same->pieces;
+  }
+}
+
+// The number of weights in each block format.
+std::map<std::string, int64_t> weights_by_format(const Graph& graph) {
+  std::map<std::string, int64_t> counts;
+  for (const Parameter& parameter : graph.parameters) {
+    if (!parameter.in_blocks()) continue;
+    for (const Piece& piece : parameter.pieces)
+      counts[std::string(piece.format->name)] += piece.rows * piece.cols;
+  }
+  return counts;
+}
+
 std::string results_of(const Graph& graph, const Node& node) {
   std::string text;
   node.each_operand([&](Value value, Access access) {
@@ -149,11 +175,14 @@ void print_text(const ExplainOptions& o, const DeviceContext& device, const Mode
     if (!skip)
       text += fmt::format("{:>5}  {:<26}{:<48}{}\n", i, name_of(node.op), node.name, results_of(graph, node));
   }
+  std::string formats;
+  for (const auto& [name, count] : weights_by_format(graph))
+    formats += fmt::format(", {} in {}", format_count(count), name);
   print(fmt::format(
-      "{}\n{}: {} parameters, {} trained\n{} instructions for {}, for up to {} tokens at a time; "
+      "{}\n{}: {} parameters, {} trained{}\n{} instructions for {}, for up to {} tokens at a time; "
       "compiled in {:.1f} ms\n\nMemory ({} available):\n{}{}",
       text, model.name, format_count(model.parameter_count()), format_count(model.parameter_count(true)),
-      format_count(std::ssize(graph.nodes)), device.description(),
+      formats, format_count(std::ssize(graph.nodes)), device.description(),
       format_count(compiled.program.options.capacity.tokens), milliseconds,
       format_bytes(usable_memory(*device.backend)), compiled.memory.table() + cache_table(compiled),
       table_of(costs_on_ranks(o, model, compiled.program, device))));
@@ -173,6 +202,7 @@ void print_json(const ExplainOptions& o, const DeviceContext& device, const Mode
                      {"traffic", cost.traffic}});
   print(to_line({{"parameters", model.parameter_count()},
                  {"trained_parameters", model.parameter_count(true)},
+                 {"block_formats", weights_by_format(compiled.program.graph)},
                  {"instructions", instructions.size()},
                  {"compile_ms", milliseconds},
                  {"device", device.backend->name()},
@@ -217,6 +247,7 @@ int explain(Invocation& call) {
   const Stopwatch clock;
   Model model =
       Model::from_config(*described.config, described.name, described.graph().parameters.front().stored);
+  take_stored_formats(model.graph().parameters, described.graph().parameters);
   const Compiled compiled = compile_for(o, model, device);
   const double milliseconds = clock.seconds() * 1e3;
   o.json ? print_json(o, device, model, compiled, milliseconds)

@@ -50,9 +50,10 @@ int64_t workspace_of(const Program& program, const Node& node, const Backend& ba
   for (size_t i = 0; i < shapes.size(); ++i) {
     if (!node.operands[i]) continue;
     const ValueInfo& info = program.graph[node.operands[i]];
-    shapes[i] = {&present,        info.row_count(program.options.capacity),
-                 info.cols,       info.cols,
-                 info.form.dtype, info.form.layout};
+    shapes[i] = {&present,         info.row_count(program.options.capacity),
+                 info.cols,        info.cols,
+                 info.form.dtype,  info.form.layout,
+                 info.form.formats};
   }
   return round_up(backend.workspace_bytes(node.op, shapes, program.options.limits), kAlignment);
 }

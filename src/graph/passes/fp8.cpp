@@ -55,7 +55,8 @@ class Fp8Pass {
     if (node.block < 0 || !weight) return false;
     const Parameter& parameter = g_.parameters[g_[weight].index];
     const char* obstacle = parameter.role == Parameter::Role::router ? kNoFp8Experts
-                           : parameter.quantized ? "--quantize holds the weights as integers"
+                           : parameter.quantized   ? "--quantize holds the weights as integers"
+                           : parameter.in_blocks() ? "the weights are quantized"
                            : parameter.rows % kFp8Multiple != 0 || parameter.cols % kFp8Multiple != 0
                                ? "FP8 needs widths that are multiples of 16"
                                : nullptr;

@@ -1,3 +1,4 @@
+#include "graph/parameter_formats.h"
 #include "graph/passes/fp8.h"
 #include "graph/passes/passes.h"
 #include "ops/experts/expert_linear.h"
@@ -30,6 +31,7 @@ std::optional<Form> form_for(OperandRole role, const Parameter& parameter, const
                              const Backend& backend) {
   const auto for_matmul = [&](WeightUse use) {
     Form form = backend.weight_form(use, parameter.held_type(), outside_fp8(options.compute_dtype));
+    form.formats = row_formats_of(parameter);
     if (!options.pack_weights) form.layout = Layout::plain;
     if (parameter.role == Parameter::Role::experts &&
         parameter.rows / parameter.pieces.front().experts % kPackedExpertRows != 0)
@@ -46,7 +48,7 @@ std::optional<Form> form_for(OperandRole role, const Parameter& parameter, const
       return backend.weight_form(WeightUse::backward_matmul, activation, activation);
     case OperandRole::table:
       // A quantized table is read in the head's form, so that a tied head needs no second copy.
-      if (is_quantized(parameter.held_type())) return for_matmul(WeightUse::matmul);
+      if (has_blocks(parameter.held_type())) return for_matmul(WeightUse::matmul);
       return {};
     default: return {};
   }

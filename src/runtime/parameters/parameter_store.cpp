@@ -14,7 +14,7 @@ bool is_master(const Parameter& parameter, Form form, const Sharding& sharding) 
   return parameter.trained && form == Form{} && !sharding.splits(parameter);
 }
 
-Form form_of(const Tensor& tensor) { return {tensor.dtype, tensor.layout}; }
+Form form_of(const Tensor& tensor) { return {tensor.dtype, tensor.layout, tensor.formats}; }
 
 }  // namespace
 
@@ -143,8 +143,8 @@ void ParameterStore::provide_for(const Program& program) {
   auto* next = static_cast<std::byte*>(copy_blocks_.emplace_back(backend_.allocate(bytes)).get());
   for (const ParameterForm& copy : missing) {
     const Parameter& parameter = parameters_[copy.parameter];
-    entries_[copy.parameter].copies.push_back(
-        {{next, parameter.rows, parameter.cols, parameter.cols, copy.form.dtype, copy.form.layout}});
+    entries_[copy.parameter].copies.push_back({{next, parameter.rows, parameter.cols, parameter.cols,
+                                                copy.form.dtype, copy.form.layout, copy.form.formats}});
     next += bytes_of(copy);
   }
   provide_for_gathers();
@@ -188,7 +188,11 @@ void ParameterStore::derive_copies(int32_t index, const std::function<Tensor()>&
   Entry& entry = entries_[index];
   for (Copy& copy : entry.copies) {
     if (copy.version == entry.version) continue;
-    backend_.run(DeriveOp{}, {origin(), copy.tensor});
+    if (copy.tensor.formats) {
+      source_.write_blocks(parameters_[index], copy.tensor, backend_);
+    } else {
+      backend_.run(DeriveOp{}, {origin(), copy.tensor});
+    }
     copy.version = entry.version;
     ++refreshes_;
   }

@@ -6,12 +6,10 @@
 #include "backends/backend.h"
 #include "graph/program.h"
 #include "ops/parameters/shard.h"
+#include "runtime/parameters/parameter_source.h"
 #include "runtime/parameters/shards.h"
 
 namespace lathe {
-
-// Writes all of a parameter, dense and in its source_type(), to host memory.
-using ParameterSource = std::function<void(const Parameter& parameter, void* to)>;
 
 struct ParameterForm {
   int32_t parameter = 0;

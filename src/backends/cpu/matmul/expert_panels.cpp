@@ -1,5 +1,6 @@
 #include "backends/cpu/matmul/expert_panels.h"
 
+#include "backends/cpu/matmul/block_weight.h"
 #include "backends/cpu/matmul/quantized_weight.h"
 
 namespace lathe::cpu {
@@ -27,7 +28,12 @@ PackArgs ExpertPanels::dequantized(int64_t expert, const Block& part, float* buf
                                         : Block{expert * out_ + part.row, part.rows, part.col, part.cols};
   // The buffer holds the transpose of `own`.
   const int64_t stride = padded_stride(own.rows);
-  if (stack.layout == Layout::plain) {
+  if (stack.formats) {
+    const BlockSegment segment(c_.simd, stack, 0);
+    for (int64_t i = 0; i < own.rows; i += segment.panel_width())
+      segment.decode(own.row + i, std::min(segment.panel_width(), own.rows - i), own.col, own.cols,
+                     buffer + i, stride);
+  } else if (stack.layout == Layout::plain) {
     const BlockMatrix blocks(stack);
     for (int64_t row = own.row; row < own.row + own.rows; ++row) {
       for (int64_t col = own.col; col < own.col + own.cols; col += kBlockWidth) {
@@ -55,7 +61,7 @@ Panels ExpertPanels::panels(int64_t expert, const Block& part, bool widens, int 
   // The scratch has three parts: what widened() writes, the panels, and dequantized values.
   const int64_t floats = (part.rows + 32) * (kBlockCols + 16);
   float* scratch = c_.scratch(thread, 3 * floats) + floats;
-  const bool is_packed = stack.layout != Layout::plain && !is_quantized(stack.dtype);
+  const bool is_packed = stack.layout != Layout::plain && !has_blocks(stack.dtype);
   const DType dtype = is_packed ? stack.dtype : compute_dtype_;
   Panels panels{reinterpret_cast<char*>(scratch), panel_bytes(simd, part.rows, dtype), dtype};
   if (is_packed && weights_.is_prepacked()) {
@@ -67,7 +73,7 @@ Panels ExpertPanels::panels(int64_t expert, const Block& part, bool widens, int 
   } else {
     const int64_t first = expert * out_;
     const PackArgs from =
-        is_quantized(stack.dtype) ? dequantized(expert, part, scratch + floats, thread)
+        has_blocks(stack.dtype) ? dequantized(expert, part, scratch + floats, thread)
         : weights_.transposed
             ? PackArgs{stack.address(first + part.col, part.row), stack.dtype, 1, stack.stride}
             : PackArgs{stack.address(first + part.row, part.col), stack.dtype, stack.stride, 1};
@@ -80,7 +86,7 @@ Panels ExpertPanels::panels(int64_t expert, const Block& part, bool widens, int 
 PrefetchHint ExpertPanels::after(int64_t expert, const Block& part, int64_t next) const {
   const Tensor& stack = weights_.matrix;
   const int64_t k = weights_.transposed ? in_ : out_, n = weights_.transposed ? out_ : in_;
-  if (stack.layout == Layout::plain) return {};
+  if (stack.layout == Layout::plain || stack.formats) return {};
   if (weights_.is_prepacked()) {
     const bool deeper = part.row + part.rows < k, wider = part.col + part.cols < n;
     const int64_t row = deeper ? part.row + part.rows : 0;

@@ -1,7 +1,9 @@
 #include "backends/cpu/matmul/grouped_matmul.h"
 
+#include <optional>
 #include <utility>
 
+#include "backends/cpu/matmul/block_weight.h"
 #include "backends/cpu/matmul/expert_panels.h"
 #include "backends/cpu/matmul/quantized_weight.h"
 
@@ -20,9 +22,13 @@ class GroupedWorker {
         stack_(weights.matrix),
         panels_(c, weights, experts, compute_dtype),
         compute_dtype_(compute_dtype),
-        in_integers_(is_quantized(stack_.dtype) && weights.is_prepacked()) {}
+        in_integers_(is_quantized(stack_.dtype) && weights.is_prepacked()) {
+    if (!stack_.formats || !weights.is_prepacked()) return;
+    if (const BlockSegment whole(c.simd, stack_, 0); whole.kernels) blocks_.emplace(whole);
+  }
 
   void multiply(const ExpertChunk& chunk, const Block& block, int64_t next_expert, int thread) {
+    if (blocks_) return multiply_blocks(chunk, block, thread);
     if (std::exchange(held_row_, chunk.row) != chunk.row) gather(chunk, thread);
     in_integers_ ? multiply_integers(chunk.expert, block, thread)
                  : multiply_floats(chunk.expert, block, next_expert, thread);
@@ -53,6 +59,21 @@ class GroupedWorker {
                              weight.panel((expert * result_.cols + col) / weight.panel_width, thread),
                              weight.blocks, result_.row(block.row) + col, result_.stride, block.rows,
                              weight.panel_width});
+    }
+  }
+
+  void multiply_blocks(const ExpertChunk& chunk, const Block& block, int thread) {
+    const int64_t k = a_.matrix.cols,
+                  words = chunk.rows * ceil_div(k, kChunkWidth) * int64_t{sizeof(InputChunk)} / 4;
+    auto* inputs = reinterpret_cast<InputChunk*>(c_.left_scratch(thread, words));
+    if (std::exchange(held_row_, chunk.row) != chunk.row) {
+      for (int64_t i = 0; i < chunk.rows; ++i)
+        blocks_->quantize_inputs(a_.row(chunk.row + i), inputs + i, chunk.rows);
+    }
+    for (int64_t col = block.col; col < block.col + block.cols; col += blocks_->panel_width()) {
+      blocks_->kernels->matmul({inputs, chunk.rows, blocks_->panel(chunk.expert * result_.cols + col), k,
+                                result_.row(block.row) + col, result_.stride, block.rows,
+                                blocks_->panel_width()});
     }
   }
 
@@ -91,7 +112,8 @@ class GroupedWorker {
   ExpertPanels panels_;
   DType compute_dtype_;
   bool in_integers_;
-  int64_t held_row_ = -1;  // the first of the chunk that left_ holds
+  std::optional<BlockSegment> blocks_;  // if a block format's integer kernels do the work
+  int64_t held_row_ = -1;               // the first of the chunk that left_ holds
   Tensor left_;
 };
 

@@ -1,5 +1,7 @@
 #include "backends/cpu/matmul/weight_matmul.h"
 
+#include "backends/cpu/matmul/block_matmul.h"
+#include "backends/cpu/matmul/block_weight.h"
 #include "backends/cpu/matmul/quantized_weight.h"
 
 namespace lathe::cpu {
@@ -50,17 +52,32 @@ Tensor dequantize_buffer(const Tensor& weight, void* memory) {
   return {memory, weight.cols, rows, padded_stride(rows)};
 }
 
+// Fills `buffer` with the transpose of the rows from `first` on, as far as they are in one format. Returns
+// how many those are.
+int64_t dequantize_rows(Context& c, const Tensor& matrix, int64_t first, const Tensor& buffer) {
+  if (matrix.formats) {
+    const BlockSegment segment(c.simd, matrix, first);
+    const int64_t rows = std::min(buffer.cols, segment.first_row + segment.rows - first);
+    c.for_ranges(rows, segment.panel_width(), [&](int64_t begin, int64_t end, int) {
+      segment.decode(first + begin, end - begin, 0, matrix.cols, buffer.row(0) + begin, buffer.stride);
+    });
+    return rows;
+  }
+  const QuantizedWeight weight(c, matrix);
+  const int64_t rows = std::min(buffer.cols, matrix.rows - first);
+  c.for_each(ceil_div(rows, weight.panel_width), [&](int64_t i, int thread) {
+    weight.kernels.decode(matrix.dtype, weight.panel(first / weight.panel_width + i, thread), weight.blocks,
+                          buffer.row(0) + i * weight.panel_width, buffer.stride);
+  });
+  return rows;
+}
+
 // dx = dy * weight. This sum runs across blocks, which have a scale each, so it cannot be done in integers.
 void dequantized_matmul(Context& c, const Tensor& dx, const Tensor& dy, const Tensor& matrix,
                         const MatmulOptions& options) {
-  const QuantizedWeight weight(c, matrix);
   const Tensor buffer = dequantize_buffer(matrix, options.workspace);
-  for (int64_t first = 0; first < matrix.rows; first += buffer.cols) {
-    const int64_t rows = std::min(buffer.cols, matrix.rows - first);
-    c.for_each(ceil_div(rows, weight.panel_width), [&](int64_t i, int thread) {
-      weight.kernels.decode(matrix.dtype, weight.panel(first / weight.panel_width + i, thread), weight.blocks,
-                            buffer.row(0) + i * weight.panel_width, buffer.stride);
-    });
+  for (int64_t first = 0, rows = 0; first < matrix.rows; first += rows) {
+    rows = dequantize_rows(c, matrix, first, buffer);
     MatmulOptions part{options.compute_dtype, first > 0};
     if (first + rows == matrix.rows) part.epilogue = options.epilogue;
     matmul(c, dx, {dy.col_range(first, rows)}, {buffer.col_range(0, rows), true}, part);
@@ -70,7 +87,8 @@ void dequantized_matmul(Context& c, const Tensor& dx, const Tensor& dy, const Te
 }  // namespace
 
 int64_t weight_matmul_workspace(const Tensor& a, const MatmulOperand& weight) {
-  if (!is_quantized(weight.matrix.dtype)) return 0;
+  if (!has_blocks(weight.matrix.dtype)) return 0;
+  if (weight.transposed && weight.matrix.formats) return block_matmul_workspace(a);
   if (weight.transposed) return a.size() / kBlockWidth * int64_t{sizeof(InputBlock)};
   const Tensor buffer = dequantize_buffer(weight.matrix, nullptr);
   return buffer.rows * buffer.stride * 4;
@@ -79,6 +97,10 @@ int64_t weight_matmul_workspace(const Tensor& a, const MatmulOperand& weight) {
 WeightPrefetcher::Chunks chunks_of(Context& c, const Tensor& weight) {
   if (weight.layout != Layout::packed) return {};
   const auto* first = static_cast<const char*>(weight.data);
+  if (weight.formats) {
+    const BlockSegment segment(c.simd, weight, 0);
+    return {segment.panel(0), segment.rows / segment.panel_width(), segment.panel_bytes()};
+  }
   if (is_quantized(weight.dtype)) {
     const QuantizedWeight quantized(c, weight);
     return {first, quantized.panels, quantized.panel_bytes};
@@ -89,9 +111,10 @@ WeightPrefetcher::Chunks chunks_of(Context& c, const Tensor& weight) {
 
 void weight_matmul(Context& c, const Tensor& result, const Tensor& a, const MatmulOperand& weight,
                    const MatmulOptions& options) {
-  if (!is_quantized(weight.matrix.dtype)) return matmul(c, result, {a}, weight, options);
+  if (!has_blocks(weight.matrix.dtype)) return matmul(c, result, {a}, weight, options);
   if (result.size() == 0) return;
-  (weight.transposed ? integer_matmul : dequantized_matmul)(c, result, a, weight.matrix, options);
+  if (!weight.transposed) return dequantized_matmul(c, result, a, weight.matrix, options);
+  (weight.matrix.formats ? block_matmul : integer_matmul)(c, result, a, weight.matrix, options);
 }
 
 }  // namespace lathe::cpu

@@ -2,7 +2,7 @@
 
 #include "backends/cpu/matmul/matmul.h"
 
-// matmul() for a B that is a weight, and so may be int8 or int4. Those need a workspace.
+// matmul() for a B that is a weight, and so may be int8, int4 or in a block format. Those need a workspace.
 namespace lathe::cpu {
 
 int64_t weight_matmul_workspace(const Tensor& a, const MatmulOperand& weight);

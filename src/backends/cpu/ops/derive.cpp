@@ -1,3 +1,4 @@
+#include "backends/cpu/matmul/block_weight.h"
 #include "backends/cpu/matmul/matmul.h"
 #include "backends/cpu/matmul/quantized_weight.h"
 #include "backends/cpu/ops/kernels.h"
@@ -7,6 +8,17 @@ namespace lathe::cpu {
 void run(const DeriveOp&, const Args<DeriveOp>& t, Context& c) {
   if (is_fp8(t.copy.dtype)) return run(Fp8CastOp{}, {t.weight, fp8_parts(t.copy)}, c);
   const Tensor& weight = t.weight;
+  if (t.copy.formats) {
+    for (const Segment& part : weight.formats->segments) {
+      const BlockSegment copy(c.simd, t.copy, part.row);
+      const int64_t row_bytes = part.format->row_bytes(weight.cols);
+      const uint8_t* blocks = plain_row(weight, part.row);
+      c.for_ranges(part.rows, copy.panel_width(), [&](int64_t begin, int64_t end, int) {
+        copy.pack(part.row + begin, end - begin, blocks + begin * row_bytes);
+      });
+    }
+    return;
+  }
   if (is_quantized(t.copy.dtype)) {
     const QuantizedWeight copy(c, t.copy);
     c.for_each(copy.panels, [&](int64_t panel, int thread) { copy.encode_panel(panel, weight, thread); });

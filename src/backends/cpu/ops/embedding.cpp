@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backends/cpu/matmul/block_weight.h"
 #include "backends/cpu/matmul/matmul.h"
 #include "backends/cpu/matmul/quantized_weight.h"
 #include "backends/cpu/ops/kernels.h"
@@ -23,6 +24,13 @@ void read_packed_row(Context& c, int thread, const Tensor& table, int64_t id, fl
 }  // namespace
 
 void run(const EmbeddingOp&, const Args<EmbeddingOp>& t, Context& c) {
+  if (t.table.formats) {
+    c.for_each(t.y.rows, [&](int64_t row, int) {
+      const int64_t id = index_at(t.ids, row);
+      BlockSegment(c.simd, t.table, id).unpack(id, t.y.row(row));
+    });
+    return;
+  }
   if (is_quantized(t.table.dtype)) {
     const QuantizedWeight table(c, t.table);
     c.for_each(t.y.rows, [&](int64_t row, int thread) {

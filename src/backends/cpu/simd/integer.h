@@ -6,6 +6,11 @@
 namespace lathe::cpu {
 namespace {
 
+#define LATHE_UNROLL _Pragma("GCC unroll 16")
+#define LATHE_KEEP_LOOP _Pragma("GCC unroll 1")
+
+LATHE_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
+
 LATHE_INLINE Bits low_nibbles(Bits bytes) { return bytes & 0x0f0f0f0f; }
 LATHE_INLINE Bits high_nibbles(Bits bytes) { return (bytes >> 4) & 0x0f0f0f0f; }
 
@@ -19,6 +24,62 @@ LATHE_INLINE void store_low_bytes(int8_t* to, Bits x) {
   store(to + 4, gathered[4]);
 #else
   for (int i = 0; i < kLanes; ++i) to[i] = static_cast<int8_t>(x[i]);
+#endif
+}
+
+// One byte for each lane, with its sign.
+LATHE_INLINE Halves widen_signed_bytes(const void* from) {
+#if defined(__AVX512BW__)
+  return Halves(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+#elif defined(__AVX2__)
+  return Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from))));
+#else
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Bytes>(from), Halves);
+#endif
+}
+
+using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
+
+// Each result is the sum of two neighbouring products.
+LATHE_INLINE Shorts multiply_byte_pairs(Bits weights, Bits x) {
+#if defined(__AVX512BW__)
+  return Shorts(_mm512_maddubs_epi16(__m512i(weights), __m512i(x)));
+#elif defined(__AVX2__)
+  return Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
+#else
+  const Shorts even = Shorts(x << 8) >> 8, odd = Shorts(x) >> 8;
+  return Shorts(weights & 0x00ff00ff) * even + Shorts((weights >> 8) & 0x00ff00ff) * odd;
+#endif
+}
+
+// The same for 16-bit integers.
+LATHE_INLINE Ints multiply_short_pairs(Bits a, Bits b) {
+#if defined(__AVX512BW__)
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  return (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+#endif
+}
+
+LATHE_INLINE Ints add_pairs(Shorts pairs, int16_t factor) {
+  return multiply_short_pairs(Bits(pairs), Bits(Shorts{} + factor));
+}
+
+// Replaces each byte, which is below 16, by that byte of `table`. The table is repeated in every four lanes.
+LATHE_INLINE Bits look_up_bytes(Bits table, Bits indices) {
+#if defined(__AVX512BW__)
+  return Bits(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+#elif defined(__AVX2__)
+  return Bits(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+#else
+  uint8_t entries[sizeof(Bits)], bytes[sizeof(Bits)];
+  store(entries, table);
+  store(bytes, indices);
+  for (uint8_t& byte : bytes) byte = entries[byte];
+  return load<Bits>(bytes);
 #endif
 }
 
@@ -40,30 +101,6 @@ class ByteSum {
 };
 
 #else
-
-using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
-
-// Each result is the sum of two neighbouring products.
-LATHE_INLINE Shorts multiply_byte_pairs(Bits weights, Bits x) {
-#if defined(__AVX512BW__)
-  return Shorts(_mm512_maddubs_epi16(__m512i(weights), __m512i(x)));
-#elif defined(__AVX2__)
-  return Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
-#else
-  const Shorts even = Shorts(x << 8) >> 8, odd = Shorts(x) >> 8;
-  return Shorts(weights & 0x00ff00ff) * even + Shorts((weights >> 8) & 0x00ff00ff) * odd;
-#endif
-}
-
-LATHE_INLINE Ints add_pairs(Shorts pairs, int16_t factor) {
-#if defined(__AVX512BW__)
-  return Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(factor)));
-#elif defined(__AVX2__)
-  return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(factor)));
-#else
-  return ((Ints(Bits(pairs) << 16) >> 16) + (Ints(pairs) >> 16)) * factor;
-#endif
-}
 
 // The sum over one block. Two products of whole bytes would overflow 16 bits, but the 16 products of nibbles
 // that a block adds to each half of a lane do not: 16 * 15 * 127 < 2^15. So a byte is taken as two nibbles.

@@ -1,8 +1,6 @@
 #include "backends/cpu/matmul/quantized_kernels.h"
 #include "backends/cpu/simd/integer.h"
 
-#define LATHE_UNROLL _Pragma("GCC unroll 16")
-
 namespace lathe::cpu {
 namespace {
 
@@ -18,8 +16,6 @@ struct PanelBlock {
   uint16_t scales[kVectors][kLanes];
   uint32_t words[kWords][kVectors][kLanes];
 };
-
-LATHE_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 
 void quantize_inputs(DType type, const float* x, int64_t blocks, InputBlock* to) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits

@@ -141,6 +141,7 @@ void encode_blocks(const Tensor& weight, const Tensor& blocks, Context& c) {
 
 void decode_blocks(const Tensor& blocks, const Tensor& ids, int64_t first_row, int64_t first_col,
                    const Tensor& to, Context& c) {
+  if (blocks.formats) return unpack_segments(blocks, ids, first_row, first_col, to, c);
   const Packs packs(to.rows, to.cols / kHalfWidth * kPack);
   with_blocks(blocks.dtype, [&]<class Type>(Type) {
     with_type(to.dtype, [&]<class T>(T) {
@@ -151,14 +152,15 @@ void decode_blocks(const Tensor& blocks, const Tensor& ids, int64_t first_row, i
 }
 
 int64_t dequantize_workspace_bytes(const Tensor& weight, DType dtype, const Device& device) {
-  if (!is_quantized(weight.dtype)) return 0;
+  if (!has_blocks(weight.dtype)) return 0;
   return size_of(dtype) * std::max(chunk_outputs(weight.rows, weight.cols, dtype, device) * weight.cols,
                                    chunk_outputs(weight.cols, weight.rows, dtype, device) * weight.rows);
 }
 
 void quantized_matmul(const MatmulArgs& p, Context& c) {
   const bool forward = p.kind == MatmulKind::forward;
-  if (forward && p.a.rows <= kFusedRows && p.a.dtype != DType::f32 && has_aligned_rows(p.a))
+  if (forward && p.b.formats && p.a.rows <= kBlockMatvecRows) return block_matvec(p, c);
+  if (forward && !p.b.formats && p.a.rows <= kFusedRows && p.a.dtype != DType::f32 && has_aligned_rows(p.a))
     return fused_dequantize_matmul(p, c);
   const int64_t depth = p.a.cols, step = chunk_outputs(p.out.cols, depth, p.a.dtype, c.device);
   for (int64_t first = 0; first < p.out.cols; first += step) {

@@ -174,7 +174,7 @@ class CublasLt {
 };
 
 void matmul(const MatmulArgs& args, Context& c) {
-  if (is_quantized(args.b.dtype)) return quantized_matmul(args, c);
+  if (has_blocks(args.b.dtype)) return quantized_matmul(args, c);
   const int64_t outputs = outputs_of(args), rest = outputs % kFastMultiple;
   const bool aligned = has_aligned_rows(args.a) && has_aligned_rows(args.b) && has_aligned_rows(args.out);
   if (rest == 0 || rest == outputs || size_of(args.a.dtype) != 2 || args.bias || !aligned)

@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kMatvecWarps* kWarp, kBlocksPerSm + 1)
 }  // namespace
 
 bool suits_matvec(const Tensor& x, const Tensor& weight, const Device& device) {
-  if (is_quantized(weight.dtype) && x.dtype == DType::f32) return false;
+  if (weight.formats || (is_quantized(weight.dtype) && x.dtype == DType::f32)) return false;
   return x.rows <= kMaxRows && x.cols % kPack == 0 && has_aligned_rows(x) && has_aligned_rows(weight) &&
          x.size() * size_of(x.dtype) <= device.shared_bytes / kBlocksPerSm;
 }

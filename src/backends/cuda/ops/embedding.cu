@@ -62,7 +62,7 @@ __global__ void scatter_rows_kernel(Packs packs, View<int32_t> rows, int count, 
 }  // namespace
 
 void run(const EmbeddingOp&, const Args<EmbeddingOp>& t, Context& c) {
-  if (is_quantized(t.table.dtype)) return decode_blocks(t.table, t.ids, 0, 0, t.y, c);
+  if (has_blocks(t.table.dtype)) return decode_blocks(t.table, t.ids, 0, 0, t.y, c);
   const Packs packs(t.y.rows, t.y.cols);
   with_type(t.table.dtype, [&]<class Stored>(Stored) {
     with_type(t.y.dtype, [&]<class T>(T) {

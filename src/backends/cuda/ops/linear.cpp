@@ -14,7 +14,7 @@ void matmul_with_epilogue(const Lora& lora, const Args<LinearOp>& t, MatmulArgs 
   // cuBLASLt's own bias has the output's type, and only its kernels for plain, aligned cases are sure to have
   // one.
   const bool plain = t.y.dtype == t.x.dtype && has_aligned_rows(args.a) && has_aligned_rows(args.b) &&
-                     has_aligned_rows(t.y) && t.y.cols % kFastMultiple == 0 && !is_quantized(args.b.dtype);
+                     has_aligned_rows(t.y) && t.y.cols % kFastMultiple == 0 && !has_blocks(args.b.dtype);
   if (!lora.slices.empty() || (t.bias && !plain)) {
     begin_output(lora, t, c);
     args.write = Write::add;

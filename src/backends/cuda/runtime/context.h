@@ -76,8 +76,9 @@ class BumpAllocator {
 
 // Whether every row starts on a multiple of 16 bytes.
 inline bool has_aligned_rows(const Tensor& tensor) {
-  // A quantized row is whole blocks, whose codes take a multiple of 16 bytes.
-  const int64_t row_bytes = is_quantized(tensor.dtype) ? 0 : tensor.stride * size_of(tensor.dtype);
+  // An int8 or int4 row is whole blocks, whose codes take a multiple of 16 bytes. Other blocks are read by
+  // bytes.
+  const int64_t row_bytes = has_blocks(tensor.dtype) ? 0 : tensor.stride * size_of(tensor.dtype);
   return (reinterpret_cast<uintptr_t>(tensor.data) | row_bytes) % 16 == 0;
 }
 

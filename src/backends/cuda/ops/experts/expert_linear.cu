@@ -15,6 +15,7 @@ class ExpertOperands {
     m.start = m.rows = static_cast<int>(tensor.rows / op_.experts);
     m.step = 1;
     if (is_quantized(tensor.dtype)) m.scales = BlockMatrix(tensor).all_scales;
+    if (tensor.formats) m.blocks = SegmentRows(tensor, tensor.formats->segments.front());
     return m;
   }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cuda/common/tiles.cuh"
+#include "backends/cuda/matmul/block_formats.cuh"
 #include "backends/cuda/matmul/blocks.cuh"
 #include "backends/cuda/ops/attention/cache.cuh"
 
@@ -16,6 +17,7 @@ struct ExpertMatrices {
   // Of a stack: each expert has `rows`, and its row i is row expert * start + i * step.
   int rows = 0, start = 0, step = 0;
   const uint16_t* scales = nullptr;  // of int8 and int4
+  SegmentRows blocks = {};           // of DType::blocks
   // Of routed rows, which have `bounds`. With a `top`, the tensor has a row for each token.
   const int32_t *bounds = nullptr, *slots = nullptr;
   int top = 0;
@@ -33,6 +35,7 @@ struct ExpertMatrices {
   __device__ Floats read(int expert, int i, int col) const {
     Floats values;
     if (i >= row_count(expert) || col >= cols) return values;
+    if (blocks.first) return blocks.read(row_of(expert, i), col);
     const int64_t index = row_of(expert, i) * stride + col;
     if (scales) {
       const uint8_t* codes = static_cast<const uint8_t*>(data) + index / kBlockWidth * code_bytes(dtype);

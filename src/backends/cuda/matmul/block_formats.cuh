@@ -1,0 +1,34 @@
+#pragma once
+
+#include "backends/cuda/common/launch.cuh"
+#include "quant/block_codecs.h"
+#include "quant/row_formats.h"
+
+// How kernels read weights of type DType::blocks, which lie on the device in their formats' own bytes.
+namespace lathe::cuda {
+
+// One segment of such a weight.
+struct SegmentRows {
+  const uint8_t* first = nullptr;
+  const int32_t* order = nullptr;
+  int64_t row = 0, rows = 0, row_bytes = 0;
+  BlockType type = BlockType::f32;
+
+  SegmentRows() = default;
+  SegmentRows(const Tensor& weight, const Segment& segment)
+      : first(plain_row(weight, segment.row)),
+        order(column_order(weight, segment)),
+        row(segment.row),
+        rows(segment.rows),
+        row_bytes(segment.format->row_bytes(weight.cols)),
+        type(segment.format->type) {}
+
+  // A pack of row `index` of the weight, in the order in which it is held. Rows are whole packs.
+  __device__ Floats read(int64_t index, int64_t col) const {
+    Floats pack;
+    codec::weights_at(type, first + (index - row) * row_bytes, col / kPack * kPack, kPack, pack.values);
+    return pack;
+  }
+};
+
+}  // namespace lathe::cuda
