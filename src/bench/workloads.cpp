@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "bench/statistics.h"
+#include "checkpoints/load.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
@@ -21,8 +22,9 @@
 namespace lathe {
 namespace {
 
-// Frozen weights are stored in bf16, as published checkpoints are.
-Model random_model(const BenchOptions& options) {
+// Random frozen weights are stored in bf16, as published checkpoints are.
+Model model_to_time(const BenchOptions& options) {
+  if (!options.model.empty()) return load_model(options.model);
   return Model::from_config(config_of(options.shape), options.shape, DType::bf16);
 }
 
@@ -102,7 +104,7 @@ int64_t weight_bytes_read(const Program& program, const Backend& backend) {
 // Every prompt is new, so none finds its pages in the cache.
 Figures measure_sampling(DeviceContext& device, const BenchOptions& options, int64_t prompt_length,
                          int64_t new_tokens, int64_t counted) {
-  Model model = random_model(options);
+  Model model = model_to_time(options);
   if (options.quantize) quantize(model.graph(), *options.quantize);
   const int64_t length = prompt_length + new_tokens - 1;
   model.check_length(length, "a sequence");
@@ -152,13 +154,13 @@ std::vector<int64_t> example_lengths(const BenchOptions& options) {
 }  // namespace
 
 Figures bench_finetune(DeviceContext& device, const BenchOptions& options) {
-  Model model = random_model(options);
+  Model model = model_to_time(options);
   apply_method(model, options.method, {}, options.quantize);
   return measure_training(device, model, options, example_lengths(options), 1);
 }
 
 Figures bench_pretrain(DeviceContext& device, const BenchOptions& options) {
-  Model model = random_model(options);
+  Model model = model_to_time(options);
   train_everything(model.graph());
   return measure_training(device, model, options, {options.sequence_length}, 2);
 }

@@ -24,6 +24,7 @@ struct BenchOptions {
   std::optional<Recompute> recompute;
   Path lengths;  // of the examples to fine-tune on, separated by white space; default: seeded, 16 to 512
   uint64_t seed = 0;
+  std::string model;  // whose own weights take the place of random ones in `shape`
 };
 
 using Figures = std::vector<std::pair<std::string, double>>;

@@ -19,10 +19,10 @@ struct Workload {
 };
 
 const std::vector<std::pair<std::string, Workload>> kWorkloads = {
-    {"finetune", {bench_finetune, "--lengths --method --quantize"}},
+    {"finetune", {bench_finetune, "--lengths --method --quantize --model"}},
     {"pretrain", {bench_pretrain}},
-    {"generate", {bench_generate, "--quantize"}},
-    {"prefill", {bench_prefill, "--quantize"}},
+    {"generate", {bench_generate, "--quantize --model"}},
+    {"prefill", {bench_prefill, "--quantize --model"}},
     {"extend", {bench_extend, "--cache --new"}},
     {"lstm", {bench_lstm, "--hidden"}},
     {"machine", {bench_machine}},
@@ -70,6 +70,8 @@ int bench(Invocation& call) {
   flags.choice("workload", workload, kWorkloads, "What to time");
   flags.required();
   flags.add("--shape", o.shape, "A preset or a config.json");
+  flags.add("--model", o.model, "A model to time in place of --shape, for finetune, generate and prefill")
+      .path_like();
   flags.add("--batch", o.batch, {1, 65536}, "Sequences a step; extend takes 2 unless this is given");
   flags.add("--seq", o.sequence_length, kSize, "Their length, for pretrain, prefill and lstm");
   flags.add("--lengths", o.lengths, "A file of their lengths, for finetune");
@@ -82,11 +84,12 @@ int bench(Invocation& call) {
   flags.add("--steps", o.steps, kPositive, "Timed steps, after warm-up; lstm takes 50 unless this is given");
   add_memory_fields(flags, o.max_tokens, o.recompute);
   if (!call.parse()) return kDone;
-  for (const char* flag : {"--lengths", "--hidden", "--cache", "--new", "--method", "--quantize"})
+  for (const char* flag : {"--lengths", "--hidden", "--cache", "--new", "--method", "--quantize", "--model"})
     flags.only_if(workload.own_flags.find(flag) != std::string_view::npos, {flag}, "on this workload");
   flags.only_if(workload.run != bench_extend, {"--shape", "--seq", "--max-tokens", "--recompute"},
                 "on this workload");
   flags.only_if(workload.run != bench_lstm, {"--shape", "--max-tokens", "--recompute"}, "on this workload");
+  flags.only_if(o.model.empty(), {"--shape"}, "with --model");
   if (workload.run == bench_lstm && !flags.given("--steps")) o.steps = 50;
   o.seed = call.seed;
 
