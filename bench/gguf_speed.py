@@ -1,4 +1,4 @@
-"""Compare Lathe with llama.cpp on one GGUF file: decoding, prefill, peak memory and the time to the first token.
+"""Compare Lathe with llama.cpp on one GGUF file: decoding, prefill, memory and the time to the first token.
 
 Without --gguf it writes a Q4_K_M file of random weights. Use a native build of llama.cpp.
 """
@@ -30,12 +30,23 @@ ROWS = {
 }
 LATHE_FLAGS = {"generate": [], "prefill": ["--seq", "512"]}
 # In a process of its own, because a child's peak memory starts from its parent's.
-READ = "import sys, time; t = time.perf_counter(); x = open(sys.argv[1], 'rb').read(); print(time.perf_counter() - t)"
+READ = """
+import sys, time
+started = time.perf_counter()
+contents = open(sys.argv[1], "rb").read()
+print(time.perf_counter() - started)
+"""
 
 
 class Comparison:
     def __init__(self, args: argparse.Namespace, file: Path) -> None:
         self.args, self.file = args, file
+        self.llama_bench = str(args.llama_cpp / "llama-bench")
+        # A mapped file would count as memory beside the repacked weights. The flag has changed its name.
+        usage = subprocess.run(
+            [self.llama_bench, "--help"], capture_output=True, text=True, check=False
+        ).stdout
+        self.unmapped = "-lm none" if "--load-mode" in usage else "-mmp 0"
 
     def lathe_line(self, *words: str) -> list[str]:
         flags = ["--model", self.file, "--device", "cpu", "--threads", self.args.threads]
@@ -47,9 +58,9 @@ class Comparison:
         return {command: json.loads(text)["tokens_per_s"], "peak_gib": usage["peak_gib"]}
 
     def llama_cpp(self, command: str) -> Figures:
-        """With the faster of its attention kernels. A mapped file would count beside the repacked weights."""
-        flags = f"{FLAGS[command]} -t {self.args.threads} -ngl 0 -fa 0,1 -mmp 0 -r 1 -o json".split()
-        text, usage = time_output([str(self.args.llama_cpp / "llama-bench"), "-m", str(self.file), *flags])
+        """With the faster of its attention kernels."""
+        flags = f"{FLAGS[command]} -t {self.args.threads} -ngl 0 -fa 0,1 {self.unmapped} -r 1 -o json".split()
+        text, usage = time_output([self.llama_bench, "-m", str(self.file), *flags])
         return {command: max(one["avg_ts"] for one in json.loads(text)), "peak_gib": usage["peak_gib"]}
 
     def first_token(self) -> float:

@@ -36,17 +36,6 @@ PromptPlan usual_prompts(const Graph& graph) {
   return {.first_layer = std::min(PromptPlan{}.first_layer, attention_layers(graph) - 1)};
 }
 
-// The narrowest type in which the frozen matrices are held, or nothing if none is quantized. GGUF's mixes
-// go by their names.
-std::string quantization_of(const Graph& graph) {
-  if (!graph.quantization.empty()) return graph.quantization;
-  std::optional<DType> narrowest;
-  for (const Parameter& parameter : graph.parameters) {
-    if (parameter.quantized && narrowest != DType::int4) narrowest = parameter.quantized;
-  }
-  return narrowest ? std::string(name_of(*narrowest)) : "";
-}
-
 Json lora_settings(const Graph& graph, const LoraOptions& options) {
   const bool transposed =
       std::any_of(graph.parameters.begin(), graph.parameters.end(), [](const Parameter& p) {
@@ -142,7 +131,7 @@ void save_adapter(const Model& model, const LoraOptions& options, const Paramete
   extras.has_tokenizer ? model.text.tokenizer->save(folder) : save_prompt_style(model.text, folder);
   std::map<std::string, std::string> metadata{
       {kBaseKey, extras.base_fingerprint.empty() ? fingerprint(model.tensors) : extras.base_fingerprint}};
-  if (const std::string type = quantization_of(graph); !type.empty()) metadata[kQuantizationKey] = type;
+  if (!graph.quantization.empty()) metadata[kQuantizationKey] = graph.quantization;
   std::vector<TensorToWrite> tensors = tensors_to_write(store.parameters(), true, DType::f32,
                                                         [&](int32_t index) { return store.read(index); });
   add_table_tensors(extras, tensors);
@@ -206,7 +195,7 @@ AdapterExtras attach_adapter(Model& model, AdapterFiles adapter, AdapterUse use,
         model.name);
   }
   if (const auto type = metadata.find(kQuantizationKey);
-      type != metadata.end() && type->second != quantization_of(model.graph())) {
+      type != metadata.end() && type->second != model.graph().quantization) {
     note(fmt::format("{} was trained with --quantize {}, so its results differ a little without that.",
                      adapter.origin.string(), type->second));
   }

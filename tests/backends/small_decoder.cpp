@@ -8,6 +8,7 @@
 #include "graph/passes/llama_adapter.h"
 #include "graph/passes/quantize.h"
 #include "graph/passes/token_rows.h"
+#include "support/random_blocks.h"
 
 namespace lathe {
 namespace {
@@ -62,7 +63,10 @@ Graph build(DecoderStyle style, int64_t width, std::optional<DType> quantized) {
   } else if (!quantized) {
     train_everything(graph);
   }
-  if (quantized) quantize(graph, quantized == DType::int8 ? Quantization::int8 : Quantization::int4);
+  if (quantized) {
+    using enum Quantization;
+    quantize(graph, quantized == DType::int8 ? int8 : quantized == DType::int4 ? int4 : q4_k_m);
+  }
   return graph;
 }
 
@@ -74,6 +78,12 @@ void fill(const Parameter& parameter, void* to) {
   for (int64_t i = 0; i < parameter.size() && is_norm_weight; ++i) values[i] += 1;
 }
 
+void give_random_blocks(const Parameter& parameter, const ParameterSource::TakeBlocks& take) {
+  for (const Piece& piece : parameter.pieces)
+    take({piece.row, piece.rows,
+          random_blocks(*piece.format, piece.rows * piece.cols, hash_text(piece.name)).data()});
+}
+
 }  // namespace
 
 SmallDecoder::SmallDecoder(Backend& backend, DType compute_dtype, DecoderStyle style, Purpose purpose,
@@ -83,7 +93,7 @@ SmallDecoder::SmallDecoder(Backend& backend, DType compute_dtype, DecoderStyle s
   Program program =
       compile(build(style, width, quantized),
               {purpose, compute_dtype, {kTokens, kSequences, kTokens, kPages}, {kLongest}}, backend);
-  store_.emplace(backend, program.graph.parameters, fill);
+  store_.emplace(backend, program.graph.parameters, ParameterSource(fill, give_random_blocks));
   cache_.emplace(backend, program, CacheCapacity{kPages, kSequences});
   sequences_.assign(kSequences, KvCache::Sequence(*cache_));
   executor_.emplace(std::move(program), *store_, arena_, nullptr, cache_->layers());

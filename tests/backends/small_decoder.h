@@ -23,7 +23,7 @@ class SmallDecoder {
  public:
   static constexpr int64_t kBlocks = 2, kSequences = 12, kLongest = 192;
 
-  // With `quantized`, it is frozen apart from LoRA.
+  // With `quantized`, it is frozen apart from LoRA. DType::blocks stands for the formats of q4_k_m.
   SmallDecoder(Backend& backend, DType compute_dtype, DecoderStyle style, Purpose purpose, int64_t width = 72,
                std::optional<DType> quantized = {});
 

@@ -20,6 +20,15 @@ def test_weight_bytes_follow_the_type_that_is_held():
     assert elements / 2 < weight_bytes("int4") < elements < weight_bytes("int8") < 1.2 * elements
 
 
+def test_a_model_is_timed_with_its_own_weights(tiny):
+    def weight_bytes(**flags):
+        done = lathe("bench", "prefill", model=tiny("llama"), seq=8, steps=1, **flags)
+        return rows_of(done.stdout)[0]["weight_bytes"]
+
+    assert weight_bytes(quantize="q4_0") < weight_bytes(quantize="q8_0") < weight_bytes() / 3
+    assert "--shape" in refusal("bench", "prefill", model=tiny("llama"), shape="llama-tiny")
+
+
 def test_lstm_takes_a_width():
     [figures] = rows_of(lathe("bench", "lstm", batch=2, seq=3, hidden=8, steps=1).stdout)
     assert figures["forward_ms"] > 0

@@ -32,7 +32,8 @@ std::optional<Form> form_for(OperandRole role, const Parameter& parameter, const
   const auto for_matmul = [&](WeightUse use) {
     Form form = backend.weight_form(use, parameter.held_type(), outside_fp8(options.compute_dtype));
     form.formats = row_formats_of(parameter);
-    if (!options.pack_weights) form.layout = Layout::plain;
+    // Blocks take no more memory packed, and have their tuned kernels only then.
+    if (!options.pack_weights && !form.formats) form.layout = Layout::plain;
     if (parameter.role == Parameter::Role::experts &&
         parameter.rows / parameter.pieces.front().experts % kPackedExpertRows != 0)
       form.layout = Layout::plain;

@@ -24,7 +24,10 @@ void quantize(Graph& graph, Quantization quantization) {
     if (parameter.trained || parameter.in_blocks()) continue;
     if (parameter.cols % kBlockWidth != 0) {
       uneven.push_back(&parameter);
-    } else if (is_format_mix(quantization)) {
+      continue;
+    }
+    graph.quantization = name_of(quantization);
+    if (is_format_mix(quantization)) {
       for (Piece& piece : parameter.pieces) piece.format = &mix.format_of(index, piece);
     } else {
       // The head's errors go straight into the logits, and an embedding costs no time.
@@ -38,6 +41,7 @@ void quantize(Graph& graph, Quantization quantization) {
 }
 
 void dequantize(Graph& graph) {
+  graph.quantization.clear();
   for (Parameter& parameter : graph.parameters) {
     parameter.quantized.reset();
     for (Piece& piece : parameter.pieces) {

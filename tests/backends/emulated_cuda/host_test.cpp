@@ -85,18 +85,32 @@ TEST_F(CudaHost, QuantizedStepsAreFusedAlikeAndFollowTheReference) {
   }
 }
 
+TEST_F(CudaHost, StepsOnBlockFormatsFollowTheReference) {
+  const std::unique_ptr<Backend> reference = reference::open();
+  SmallDecoder model(*backend_, DType::bf16, DecoderStyle::low_rank, Purpose::decode, 64, DType::blocks);
+  SmallDecoder expected(*reference, DType::bf16, DecoderStyle::low_rank, Purpose::decode, 64, DType::blocks);
+  // Unpacked to memory, and in registers.
+  for (const std::vector<int32_t>& counts : {std::vector{30, 4}, {1, 1, 1}, {1}}) {
+    model.extend(counts);
+    expected.extend(counts);
+    expect_close(model.output(), expected.output(), 8 * 0x1p-8);
+  }
+}
+
 TEST_F(CudaHost, DequantizingAWeightInChunksChangesNothing) {
-  const auto gradients = [](size_t memory_bytes) {
+  const auto gradients = [](size_t memory_bytes, DType type) {
     emulation::gpus.memory_bytes = memory_bytes;
     const std::unique_ptr<Backend> backend = cuda::open(false);
-    SmallDecoder model(*backend, DType::bf16, DecoderStyle::adapted, Purpose::train, 160, DType::int4);
+    SmallDecoder model(*backend, DType::bf16, DecoderStyle::adapted, Purpose::train, 160, type);
     counters = {};
     model.train({35});
     return std::pair{model.gradients(), counters.kernels};
   };
-  const auto whole = gradients(size_t{8} << 30), in_chunks = gradients(1 << 20);
-  EXPECT_TRUE(in_chunks.first == whole.first);
-  EXPECT_GT(in_chunks.second, whole.second);
+  for (const DType type : {DType::int4, DType::blocks}) {
+    const auto whole = gradients(size_t{8} << 30, type), in_chunks = gradients(1 << 20, type);
+    EXPECT_TRUE(in_chunks.first == whole.first);
+    EXPECT_GT(in_chunks.second, whole.second);
+  }
 }
 
 TEST_F(CudaHost, Fp8AtNewLengthsNeitherAllocatesNorWaitsNorPlans) {
