@@ -58,7 +58,7 @@ TEST_P(BlockFormats, EveryFormatInBothLayouts) {
     SCOPED_TRACE(format.name);
     for (const bool plain : {false, true}) {
       const Operand* w =
-          block_weight(format.width == 256 ? (plain ? 256 : 512) : 288, only(format, plain ? 5 : 19), plain);
+          block_weight(format.width == 256 ? (plain ? 256 : 512) : 288, only(format, 35), plain);
       check_embedding(w);
       check_linear(w, pick({1, 2, 3, 4}));
       if (!plain) check_linear(w, 9);
