@@ -1,6 +1,9 @@
 #include "graph/parameter_formats.h"
 
+#include <algorithm>
+
 #include "core/error.h"
+#include "quant/blocks.h"
 
 namespace lathe {
 
@@ -11,7 +14,7 @@ const RowFormats* row_formats_of(const Parameter& parameter) {
   int64_t rows = 0;
   for (const Piece& piece : parameter.pieces) {
     if (!piece.format || piece.row != rows || piece.cols != parameter.cols ||
-        piece.cols % piece.format->width != 0)
+        piece.cols % std::max(piece.format->width, kBlockWidth) != 0)
       fail("{} is not made of whole rows of blocks", piece.name);
     rows += piece.rows;
     Segment* last = segments.empty() ? nullptr : &segments.back();

@@ -172,14 +172,6 @@ struct BF16 : Float<2> {
   static constexpr float code(Bytes b, int) { return from_bits(u16_at(b) << 16); }
 };
 
-// Weight `column` of a row of blocks.
-template <class Codec>
-constexpr float weight_at(Bytes row, int64_t column) {
-  const Bytes b = row + column / Codec::kWidth * Codec::kBytes;
-  const int i = static_cast<int>(column % Codec::kWidth);
-  return Codec::scale(b, i) * static_cast<float>(Codec::code(b, i)) - Codec::offset(b, i);
-}
-
 // Returns f(Codec{}).
 template <class Function>
 constexpr auto with_codec(BlockType type, Function f) {
@@ -204,10 +196,19 @@ constexpr auto with_codec(BlockType type, Function f) {
   return f(F32{});
 }
 
-// Weights [column, column + count) of a row of blocks.
-constexpr void weights_at(BlockType type, Bytes row, int64_t column, int count, float* values) {
+// kCount weights of a row of blocks, from the `index`th such run. kCount divides 16.
+template <int kCount>
+constexpr void weights_at(BlockType type, Bytes row, uint32_t index, float* values) {
   with_codec(type, [&]<class Codec>(Codec) {
-    for (int i = 0; i < count; ++i) values[i] = weight_at<Codec>(row, column + i);
+    const uint32_t column = index * kCount;
+    const Bytes b = row + column / Codec::kWidth * Codec::kBytes;
+    const int first = static_cast<int>(column % Codec::kWidth);
+    const float scale = Codec::scale(b, first), offset = Codec::offset(b, first);
+    for (int i = 0; i < kCount; ++i) {
+      const auto code =
+          Codec::kWidth == 1 ? Codec::code(b + i * Codec::kBytes, 0) : Codec::code(b, first + i);
+      values[i] = scale * static_cast<float>(code) - offset;
+    }
   });
 }
 

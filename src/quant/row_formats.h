@@ -7,7 +7,8 @@
 #include "quant/block_format.h"
 
 // Weights of type DType::blocks. Such a weight is frozen, and serves wherever an int8 or int4 one does, with
-// the freedoms that blocks.h lists. A block of x is as wide as one of the weight's.
+// the freedoms that blocks.h lists. Its width is a multiple of 32, and a block of x is as wide as one of the
+// weight's.
 namespace lathe {
 
 // Rows of a weight that are in one format, such as V's in a fused QKV.

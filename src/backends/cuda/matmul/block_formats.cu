@@ -1,6 +1,5 @@
 #include "backends/cuda/matmul/block_formats.cuh"
 #include "backends/cuda/matmul/blocks.h"
-#include "core/error.h"
 
 namespace lathe::cuda {
 namespace {
@@ -53,16 +52,10 @@ __global__ void __launch_bounds__(kSegmentWarps* kWarp)
   }
 }
 
-void require_whole_packs(const Tensor& weight) {
-  if (weight.cols % kPack != 0)
-    fail("a weight in blocks has {} columns, which is not a multiple of {}", weight.cols, kPack);
-}
-
 }  // namespace
 
 void unpack_segments(const Tensor& weight, const Tensor& ids, int64_t first_row, int64_t first_col,
                      const Tensor& to, Context& c) {
-  require_whole_packs(weight);
   for (const Segment& segment : weight.formats->segments) {
     const int64_t begin = ids ? 0 : std::max<int64_t>(segment.row - first_row, 0);
     const int64_t end = ids ? to.rows : std::min(segment.row + segment.rows - first_row, to.rows);
@@ -76,7 +69,6 @@ void unpack_segments(const Tensor& weight, const Tensor& ids, int64_t first_row,
 }
 
 void block_matvec(const MatmulArgs& p, Context& c) {
-  require_whole_packs(p.b);
   for (const Segment& segment : p.b.formats->segments) {
     const Grid grid{
         .x = ceil_div(segment.rows, kSegmentWarps), .threads = kSegmentWarps * kWarp, .pdl = true};

@@ -7,6 +7,14 @@
 // How kernels read weights of type DType::blocks, which lie on the device in their formats' own bytes.
 namespace lathe::cuda {
 
+// It has a case for each format, so a copy at each use would make kernels large and slow to compile.
+__device__ __attribute__((noinline)) inline Floats read_block_pack(BlockType type, const uint8_t* row,
+                                                                   uint32_t index) {
+  Floats pack;
+  codec::weights_at<kPack>(type, row, index, pack.values);
+  return pack;
+}
+
 // One segment of such a weight.
 struct SegmentRows {
   const uint8_t* first = nullptr;
@@ -25,9 +33,7 @@ struct SegmentRows {
 
   // A pack of row `index` of the weight, in the order in which it is held. Rows are whole packs.
   __device__ Floats read(int64_t index, int64_t col) const {
-    Floats pack;
-    codec::weights_at(type, first + (index - row) * row_bytes, col / kPack * kPack, kPack, pack.values);
-    return pack;
+    return read_block_pack(type, first + (index - row) * row_bytes, static_cast<uint32_t>(col / kPack));
   }
 };
 
