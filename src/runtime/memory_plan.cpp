@@ -60,7 +60,9 @@ void require_fit(const MemoryPlan& plan, const Backend& backend, std::string_vie
 
 MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backend& backend) {
   MemoryPlan plan;
-  const std::vector<Parameter>& parameters = programs.front()->graph.parameters;
+  // A program may have more parameters than the others, after those that all share.
+  const auto count = [](const Program* program) { return program->graph.parameters.size(); };
+  const std::vector<Parameter>& parameters = std::ranges::max(programs, {}, count)->graph.parameters;
   const Sharding& sharding = programs.front()->options.sharding;
   int64_t masters = 0, whole_gradients = 0;
   for (const Parameter& parameter : parameters) {

@@ -16,7 +16,15 @@ bool run_steps(Trainer& trainer, const BatchSource& source, int64_t first, int64
   for (int64_t step = first; step <= last; ++step) {
     if (callbacks.before_step && !callbacks.before_step(step)) return false;
     const Stopwatch clock;
-    if (source.on_policy) fetch(step);
+    try {
+      if (source.on_policy) {
+        trainer.refresh_weights();
+        fetch(step);
+      }
+    } catch (const StepStopped&) {
+      return false;
+    }
+    if (callbacks.before_update) callbacks.before_update();
     StepReport report{step, callbacks.learning_rate(step), next.counts};
     if (!trainer.launch(std::exchange(next, {}), report.learning_rate, callbacks.stop)) return false;
     // If the next batch cannot be read, this step still ends, so that it can be saved.

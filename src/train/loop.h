@@ -21,6 +21,7 @@ struct LoopCallbacks {
   std::function<double(int64_t step)> learning_rate;
   std::function<bool(int64_t step)> before_step;  // false stops the loop
   StopSignal stop;
+  std::function<void()> before_update;  // the batch is ready, and from here on the weights may change
   std::function<void(const StepReport&)> after_step;
 };
 

@@ -26,6 +26,8 @@ double default_learning_rate(Method method) {
   return 2e-5;
 }
 
+double post_training_rate(Method method) { return method == Method::full ? 1e-6 : 1e-5; }
+
 void check_method(Method method, std::optional<Quantization> quantize) {
   if (method == Method::full && quantize)
     fail_input(

@@ -17,6 +17,9 @@ const std::vector<std::pair<std::string, Method>>& method_names();
 const std::string& name_of(Method method);
 
 double default_learning_rate(Method method);
+// For the objectives other than cross-entropy, and in words for the help.
+double post_training_rate(Method method);
+constexpr const char* kPostTrainingRates = "1e-6 for full, else 1e-5";
 
 // Refuses to quantize what is to be trained.
 void check_method(Method method, std::optional<Quantization> quantize);

@@ -33,13 +33,15 @@ std::string TrainPlan::summary() const {
 
 TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const TrainOptions& options,
                         int64_t longest, bool validates, std::optional<int64_t> ranks,
-                        const PlanBeside& beside) {
+                        const PlanBeside& beside, const ObjectiveNeeds& needs, const Graph* reference) {
   const Backend& backend = *device.backend;
-  if (options.max_tokens > 0 && options.max_tokens < longest) {
+  const int64_t largest = std::max(longest, needs.longest_group),
+                examples = options.batch * needs.examples_per_row;
+  if (options.max_tokens > 0 && options.max_tokens < largest) {
     fail_input(
-        "--max-tokens {} cannot hold the longest example, which has {} tokens. Raise it, or shorten the "
+        "--max-tokens {} cannot hold the longest {}, which has {} tokens. Raise it, or shorten the "
         "examples with --max-length or --seq.",
-        options.max_tokens, longest);
+        options.max_tokens, largest > longest ? "prompt with its answers" : "example", largest);
   }
   // Ranks on one host share its memory, and all of them have to come to the same plan.
   const int sharers = backend.is_host() && device.ranks->size() > 1 ? local_ranks() : 1;
@@ -49,14 +51,20 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
   const auto plan_with = [&](int64_t tokens, Recompute recompute, int64_t stage, bool pack) {
     CompileOptions how{Purpose::train,
                        device.compute_dtype,
-                       {tokens, std::min(tokens, options.batch), tokens},
+                       // A shared prompt is a sequence of its own.
+                       {tokens, std::min(tokens, needs.shares_prompts ? 2 * examples : examples), tokens},
                        {longest},
                        options.recompute.value_or(recompute),
                        pack,
                        {size, stage}};
+    how.shares_prompts = needs.shares_prompts;
+    how.weighs_tokens = needs.weighs_tokens;
+    how.temperature = static_cast<float>(needs.temperature);
     TrainPlan plan{.program = compile(graph, how, backend), .usable_memory = usable};
     std::vector<const Program*> programs{&plan.program};
     how.purpose = Purpose::score;
+    how.weighs_tokens = false;
+    if (reference) programs.push_back(&plan.reference.emplace(compile(*reference, how, backend)));
     if (validates) programs.push_back(&plan.validation.emplace(compile(graph, how, backend)));
     const SideProgram side = beside ? beside(plan.program.options, backend) : SideProgram();
     if (beside) programs.push_back(&side.program);
@@ -69,9 +77,9 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
   const bool recurs = graph.is_recurrent();
   const int64_t wanted = options.max_tokens > 0 ? options.max_tokens
                                                 : std::max(sparsity_of(graph) * backend.full_speed_tokens(),
-                                                           (recurs ? 64 : 1) * longest);
-  const int64_t most = std::min(wanted, ceil_div(options.batch, size) * longest);
-  const int64_t least = options.max_tokens > 0 ? most : longest;
+                                                           (recurs ? 64 : 1) * largest);
+  const int64_t most = std::min(wanted, ceil_div(options.batch, size) * needs.examples_per_row * longest);
+  const int64_t least = options.max_tokens > 0 ? most : largest;
 
   const int64_t first_stage = size > 1 ? options.zero.value_or(1) : 0,
                 last_stage = size > 1 ? options.zero.value_or(3) : 0;

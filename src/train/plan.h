@@ -13,9 +13,9 @@ namespace lathe {
 
 struct TrainPlan {
   Program program;
-  std::optional<Program> validation;
-  MemoryPlan memory;          // of one rank
-  int64_t usable_memory = 0;  // on the rank that has least
+  std::optional<Program> validation, reference;  // both score
+  MemoryPlan memory;                             // of one rank
+  int64_t usable_memory = 0;                     // on the rank that has least
 
   bool fits() const { return memory.total() <= usable_memory; }
 
@@ -30,12 +30,23 @@ struct SideProgram {
 };
 using PlanBeside = std::function<SideProgram(const CompileOptions& training, const Backend& backend)>;
 
+// What an objective asks of the plan. The defaults are those of cross-entropy.
+struct ObjectiveNeeds {
+  int64_t examples_per_row = 1;  // a step has up to this many times TrainOptions::batch
+  int64_t longest_group = 0;     // the most rows of a group that has to stay in one micro-batch
+  bool shares_prompts = false;   // its batches have groups
+  bool weighs_tokens = false;    // it sets the tokens' weights between the forward and the backward pass
+  double temperature = 1;        // divides the logits
+};
+
 // Chooses the fastest token budget, activation checkpointing and ZeRO stage that fit the device, or else the
 // leanest. `longest` is the most rows that an example takes. It plans for the device's ranks, or for `ranks`
-// devices like this one. It leaves room for what `beside` gives. Allocates nothing.
+// devices like this one. It leaves room for what `beside` gives, and for scoring with `reference`, if there
+// is one. Allocates nothing.
 TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const TrainOptions& options,
                         int64_t longest, bool validates, std::optional<int64_t> ranks = {},
-                        const PlanBeside& beside = {});
+                        const PlanBeside& beside = {}, const ObjectiveNeeds& needs = {},
+                        const Graph* reference = nullptr);
 
 // Throws InputError with the bytes needed and the flags that would help.
 void require_fit(const TrainPlan& plan, const DeviceContext& device);

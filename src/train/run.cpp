@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/os/folders.h"
 #include "train/checkpoint/room.h"
+#include "train/objectives/reference.h"
 #include "train/training_run.h"
 
 namespace lathe {
@@ -37,11 +38,15 @@ void check_for_new_result(const Path& out, bool may_replace) {
 
 // A resumed run makes the choices that it made before, if they still fit, so that it rounds as before.
 TrainPlan plan_for(const ResumePoint& resume, const Model& model, const DeviceContext& device,
-                   const TrainingData& data, const TrainOptions& options) {
+                   const TrainingData& data, const TrainOptions& options, const Graph* reference) {
+  const std::optional<ObjectiveSetup>& objective = data.objective;
+  const PlanBeside beside = objective && objective->beside ? objective->beside
+                            : data.metric                  ? data.metric->plan
+                                                           : nullptr;
+  const ObjectiveNeeds needs = objective ? objective->needs : ObjectiveNeeds();
   const auto plan_with = [&](const TrainOptions& settings) {
     return plan_training(model.graph(), device, settings, data.longest,
-                         !data.validation.empty() || !data.test.empty(), {},
-                         data.metric ? data.metric->plan : nullptr);
+                         objective || data.validates() || !data.test.empty(), {}, beside, needs, reference);
   };
   if (!resume.checkpoint || resume.checkpoint->state.step == 0) return plan_with(options);
   const PlanChoices& before = resume.checkpoint->plan;
@@ -49,7 +54,8 @@ TrainPlan plan_for(const ResumePoint& resume, const Model& model, const DeviceCo
     warn(fmt::format("the run began in {}, and goes on in {}", before.dtype, name_of(device.compute_dtype)));
   if (std::ssize(resume.checkpoint->checksums) != device.ranks->size()) return plan_with(options);
   TrainOptions same = options;
-  if (same.max_tokens == 0) same.max_tokens = std::max(before.max_tokens, data.longest);
+  if (same.max_tokens == 0)
+    same.max_tokens = std::max({before.max_tokens, data.longest, needs.longest_group});
   same.recompute = options.recompute.value_or(before.recompute);
   same.zero = options.zero.value_or(before.zero);
   TrainPlan plan = plan_with(same);
@@ -63,11 +69,11 @@ int64_t usual_validation_interval(const Schedule& schedule) {
 }
 
 void check_validation(const RunOptions& options, const TrainingData& data, bool adapter) {
-  if (data.validation.empty() && (options.train.validate_every > 0 || options.patience > 0)) {
+  if (!data.validates() && (options.train.validate_every > 0 || options.patience > 0)) {
     fail_input("{} needs something to validate on. Add --val-data or --val-split.",
                options.train.validate_every > 0 ? "--val-every" : "--patience");
   }
-  if (!data.validation.empty() && !options.dry_run && !has_best_step(options.out))
+  if (data.validates() && !options.dry_run && !has_best_step(options.out))
     check_result_folder(best_folder(options.out), adapter, options.overwrite);
 }
 
@@ -78,15 +84,11 @@ void check_start(const Path& start, const Path& out) {
                start.string());
 }
 
-BatchSource dataset_source(const TrainingData& data, const Schedule& schedule) {
-  return {[&](int64_t step) {
-    const std::vector<SampleIndex> samples = schedule.examples_of(step);
-    return StepBatch{std::ssize(samples), [&data, samples](int64_t index) { return data.at(samples[index]); },
-                     data.is_uneven};
-  }};
-}
-
 }  // namespace
+
+std::string TrainingData::validation_identity() const {
+  return objective ? objective->validation_identity : identity_of(validation);
+}
 
 void check_output(const RunOptions& options, bool adapter) {
   if (options.dry_run) return;
@@ -124,7 +126,10 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
     check_for_new_result(options.out, options.overwrite || has_checkpoint(options.out));
   }
   ResumePoint resume = find_resume_point(options, settings, model.graph(), schedule.steps(), ranks);
-  TrainPlan plan = plan_for(resume, model, device, data, options.train);
+  const std::optional<Graph> reference = data.objective && data.objective->needs_reference
+                                             ? std::optional(reference_graph(model))
+                                             : std::nullopt;
+  TrainPlan plan = plan_for(resume, model, device, data, options.train, reference ? &*reference : nullptr);
   const std::string summary = data_summary + describe(device, model, schedule, plan, options.train);
   require_fit(plan, device);
   if (options.dry_run) return {.report = summary + "\n" + plan.memory.table()};
@@ -140,18 +145,18 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
       if (const FileGroup files = result_files(folder, adapter); !is_half_published(files))
         finish_publishing(files);
     }
-    check_room(options, model.parameter_count(true), adapter, !data.validation.empty(), ranks.size());
+    check_room(options, model.parameter_count(true), adapter, data.validates(), ranks.size());
   }
   ranks.barrier();
   if (!resume.is_own) clear_earlier_run(options.out, options.overwrite, ranks);
   if (resume.branches)
     resume.best_from = set_later_steps_aside(options.out, resume.checkpoint->state.step, ranks);
-  Session session = model.make_session(device, options.train.seed, plan.program.options.sharding.stage);
-  const BatchSource source = dataset_source(data, schedule);
+  Session session(device, (reference ? *reference : model.graph()).parameters,
+                  make_source(model.tensors, options.train.seed, device.threads),
+                  plan.program.options.sharding.stage);
   const bool replaces_base = ranks.any(is_same_folder(model.name, options.out) ||
                                        is_same_folder(options.first_adapter, options.out));
-  TrainingRun run({model, session, source, data, schedule, options, settings, save, replaces_base},
-                  std::move(plan));
+  TrainingRun run({model, session, data, schedule, options, settings, save, replaces_base}, std::move(plan));
   try {
     return run.run(resume);
   } catch (const std::exception& error) {

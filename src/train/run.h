@@ -8,11 +8,12 @@
 #include "data/examples/example_store.h"
 #include "data/examples/packing.h"
 #include "models/model.h"
+#include "train/objectives/setup.h"
 #include "train/plan.h"
 #include "train/schedule.h"
 #include "train/trainer.h"
 
-// What finetune and pretrain share: planning, resuming, the log and the output folder.
+// What all jobs share: planning, resuming, the log and the output folder.
 namespace lathe {
 
 struct CheckpointOptions {
@@ -48,7 +49,8 @@ struct RunOptions {
 struct ValidationMetric {
   std::string name;  // logged as val_NAME
   bool higher_is_better = true;
-  // Every rank calls it, and must get the same answer. Nothing if it was told to stop.
+  // Every rank calls it, and must get the same answer. Nothing if it was told to stop. If it is empty, the
+  // objective's validation reports a metric of this name.
   std::function<std::optional<double>(Session& session, const CompileOptions& training,
                                       const StopSignal& stop)>
       score;
@@ -66,6 +68,11 @@ struct TrainingData {
   std::string identity;
   bool is_uneven = false;  // in length, so each rank looks at all of a step's examples to take a fair share
   std::optional<ValidationMetric> metric;  // scored after each validation loss
+  // In place of cross-entropy. It brings the examples, so `at` and `validation` are not used.
+  std::optional<ObjectiveSetup> objective;
+
+  bool validates() const { return objective ? !objective->validation_identity.empty() : !validation.empty(); }
+  std::string validation_identity() const;
 };
 
 struct Validation {

@@ -7,15 +7,19 @@
 namespace lathe {
 
 bool TrainingRun::validate() {
-  if (p_.data.validation.empty() || (latest_ && latest_->step == state_.step)) return true;
-  const StopSignal stop = [&] { return stop_between_micro_batches(); };
-  const std::optional<double> loss = trainer_.evaluate(p_.data.validation, stop);
-  if (!loss) return false;
-  Validation found{state_.step, *loss};
+  if (!p_.data.validates() || (latest_ && latest_->step == state_.step)) return true;
+  store_.refresh();  // on all ranks together, though some may have nothing to run
+  const std::optional<Outcome> outcome = objective_.validate(state_.step);
+  if (!outcome) return false;
+  Validation found{state_.step, outcome->loss};
   Json row{{"step", found.step}, {"val_loss", found.loss}};
-  std::string line = fmt::format("step {}: validation loss {:.4f}", found.step, found.loss);
-  if (const std::optional<ValidationMetric>& metric = p_.data.metric) {
-    found.metric = std::isfinite(*loss) ? metric->score(p_.session, compiled_with_, stop) : NAN;
+  for (const auto& [name, value] : outcome->metrics) row["val_" + name] = value;
+  std::string line = fmt::format("step {}: validation {}{}loss {:.4f}", found.step, outcome->headline,
+                                 outcome->headline.empty() ? "" : "  ", found.loss);
+  if (const std::optional<ValidationMetric>& metric = p_.data.metric; metric && !metric->score) {
+    found.metric = outcome->metric(metric->name).value_or(NAN);
+  } else if (metric) {
+    found.metric = std::isfinite(found.loss) ? metric->score(p_.session, compiled_with_, context_.stop) : NAN;
     if (!found.metric) return false;
     row["val_" + metric->name] = *found.metric;
     line += fmt::format(", {} {:.4f}", metric->name, *found.metric);
@@ -33,8 +37,9 @@ bool TrainingRun::validate() {
 
 bool TrainingRun::test() {
   if (p_.data.test.empty()) return true;
-  result_.test_loss = trainer_.evaluate(p_.data.test, [&] { return stop_between_micro_batches(); });
-  if (!result_.test_loss) return false;
+  const std::optional<Outcome> outcome = trainer_.evaluate(batch_of_examples(p_.data.test), context_.stop);
+  if (!outcome) return false;
+  result_.test_loss = outcome->loss;
   if (log_) log_->write({{"step", state_.step}, {"test_loss", *result_.test_loss}});
   note(fmt::format("step {}: test loss {:.4f}", state_.step, *result_.test_loss));
   return true;

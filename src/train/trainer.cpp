@@ -1,49 +1,28 @@
 #include "train/trainer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "core/error.h"
-#include "core/random.h"
-#include "data/examples/packing.h"
 #include "ops/experts/route.h"
+#include "train/objectives/log_prob_collector.h"
 
 namespace lathe {
 namespace {
 
-struct IndexedExample {
-  Example example;
-  int64_t index;  // in the step
-};
-
-Example weighted_example(const StepBatch& batch, int64_t index) {
-  Example example = batch.at(index);
-  if (batch.weights.empty()) return example;
-  example.weights.resize(example.ids.size(), 1);
-  for (float& weight : example.weights) weight *= static_cast<float>(batch.weights[index]);
-  return example;
-}
-
-std::vector<IndexedExample> share_of_rank(const StepBatch& batch, const Ranks& ranks) {
-  std::vector<IndexedExample> share;
-  if (!batch.is_uneven) {
-    for (int64_t index = ranks.rank(); index < batch.size; index += ranks.size())
-      share.push_back({weighted_example(batch, index), index});
-    return share;
-  }
-  // Longest first, each to the rank that has the fewest tokens so far.
-  std::vector<Example> examples;
-  std::vector<std::pair<int64_t, int64_t>> sorted;  // (minus the length, index)
-  for (int64_t index = 0; index < batch.size; ++index)
-    sorted.emplace_back(-rows_needed(examples.emplace_back(weighted_example(batch, index))), index);
-  std::sort(sorted.begin(), sorted.end());
-  std::vector<int64_t> loads(ranks.size());
-  for (const auto& [minus_length, index] : sorted) {
-    const auto lightest = std::min_element(loads.begin(), loads.end());
-    *lightest -= minus_length;
-    if (lightest - loads.begin() == ranks.rank()) share.push_back({std::move(examples[index]), index});
-  }
-  return share;
+Weigh weigher(Objective* objective, const Batch& batch, int64_t pass) {
+  if (!objective) return {};
+  return [objective, &batch, pass](std::span<const float> log_probs, std::span<float> weights) {
+    std::vector<ScoredExample> examples;
+    examples.reserve(batch.examples.size());
+    for (const Batch::Member& member : batch.examples) {
+      examples.push_back({member.index, log_probs.subspan(member.first_scored, member.scored),
+                          weights.subspan(member.first_scored, member.scored)});
+    }
+    std::ranges::sort(examples, {}, &ScoredExample::index);
+    objective->weigh(examples, pass);
+  };
 }
 
 }  // namespace
@@ -55,52 +34,31 @@ Trainer::Trainer(Session& session, TrainPlan plan, const TrainOptions& options)
       executor_(session.bind(std::move(plan.program))),
       optimizer_(session, options) {
   if (plan.validation) validator_ = session.bind(std::move(*plan.validation));
+  if (plan.reference) reference_ = session.bind(std::move(*plan.reference));
   refreshes_before_ = store_.refreshes();
 }
 
 PackedStep Trainer::pack_step(const StepBatch& batch, int64_t step) const {
-  if (batch.size < 1 || (!batch.weights.empty() && std::ssize(batch.weights) != batch.size)) {
-    fail(
-        "pack_step: step {} has {} examples and {} weights. It needs an example, and a weight for each or "
-        "for none.",
-        step, batch.size, batch.weights.size());
-  }
-  const std::vector<IndexedExample> share = share_of_rank(batch, ranks_);
-  std::vector<int64_t> lengths;
-  double tokens = 0, trained = 0, squares = 0;
-  for (const IndexedExample& entry : share) {
-    const auto length = static_cast<double>(lengths.emplace_back(rows_needed(entry.example)));
-    tokens += length;
-    squares += length * length;
-    trained += static_cast<double>(trained_tokens(entry.example));
-  }
-  PackedStep packed;
-  const RowCounts& capacity = executor_->program().options.capacity;
-  for (const std::vector<int64_t>& members : pack(lengths, capacity.tokens, capacity.sequences)) {
-    Batch& micro_batch = packed.batches.emplace_back();
-    for (const int64_t member : members)
-      micro_batch.add(share[member].example, random_bits(seed_, step, share[member].index));
-  }
-  const auto batches = static_cast<double>(packed.batches.size());
-  for (const std::vector<double>& theirs :
-       ranks_.all_gather(std::vector{tokens, trained, squares, batches})) {
-    packed.counts.tokens += static_cast<int64_t>(theirs[0]);
-    packed.counts.trained_tokens += static_cast<int64_t>(theirs[1]);
-    packed.counts.squared_lengths += theirs[2];
-    packed.batches.resize(std::max(packed.batches.size(), static_cast<size_t>(theirs[3])));
-  }
-  return packed;
+  return lathe::pack_step(batch, executor_->program().options, ranks_, seed_, step);
 }
 
 bool Trainer::launch(PackedStep step, double learning_rate, const StopSignal& stop) {
-  trained_tokens_ = step.counts.trained_tokens;
-  for (Batch& batch : step.batches) {
-    if (stop && &batch != &step.batches.front() && stop()) return false;
-    // One divisor for the whole step, so the gradient does not depend on how the step was split.
-    batch.loss_scale = optimizer_.loss_scale() / static_cast<float>(trained_tokens_);
-    executor_->run(batch, &batch == &step.batches.back());
+  const int64_t trained = std::max<int64_t>(step.counts.trained_tokens, 1);
+  objective_ = step.objective;
+  trained_tokens_ = trained * step.passes;
+  earlier_passes_fault_ = 0;
+  for (int64_t pass = 0; pass < step.passes; ++pass) {
+    if (const double norm = pass > 0 ? optimizer_.finish() : 0; !std::isfinite(norm))
+      earlier_passes_fault_ = norm;
+    for (Batch& batch : step.batches) {
+      if (stop && pass == 0 && &batch != &step.batches.front() && stop()) return false;
+      // One divisor for the whole step, so the gradient does not depend on how the step was split.
+      batch.loss_scale = optimizer_.loss_scale() / static_cast<float>(step.divisor);
+      if (objective_) batch.balance_scale = optimizer_.loss_scale() / static_cast<float>(trained);
+      executor_->run(batch, &batch == &step.batches.back(), weigher(objective_.get(), batch, pass));
+    }
+    optimizer_.launch(learning_rate);
   }
-  optimizer_.launch(learning_rate);
   return true;
 }
 
@@ -108,28 +66,49 @@ StepResult Trainer::finish() {
   // A refresh that validation brought forward is counted with the step that would have made it.
   const int64_t refreshes = store_.refreshes() - std::exchange(refreshes_before_, store_.refreshes());
   const double loss = ranks_.sum(executor_->take_loss_sum()) / static_cast<double>(trained_tokens_);
-  StepResult result{.loss = loss,
+  Outcome outcome = objective_ ? std::exchange(objective_, {})->finish() : Outcome{loss};
+  StepResult result{.loss = outcome.loss,
                     .weight_refreshes = refreshes,
                     .loss_scale = optimizer_.loss_scale(),
-                    .could_lower_scale = optimizer_.can_lower_scale()};
+                    .could_lower_scale = optimizer_.can_lower_scale(),
+                    .metrics = std::move(outcome.metrics),
+                    .headline = std::move(outcome.headline)};
   const std::vector<Node>& nodes = executor_->program().graph.nodes;
   if (std::any_of(nodes.begin(), nodes.end(), [](const Node& node) { return node.is<BalanceLossOp>(); }))
     result.balance_loss =
         ranks_.sum(executor_->take_loss_sum(Loss::balance)) / static_cast<double>(trained_tokens_);
-  result.gradient_norm = optimizer_.finish();  // may change the loss scale
+  result.gradient_norm = optimizer_.finish() + earlier_passes_fault_;  // may change the loss scale
   return result;
 }
 
-std::optional<double> Trainer::evaluate(std::span<const Example> examples, const StopSignal& stop) {
-  if (!validator_) fail("evaluate: the trainer was planned without validation");
-  const PackedStep packed = pack_step(batch_of_examples(examples), 0);
+std::optional<double> Trainer::score(const PackedStep& step, Weights weights, const StopSignal& stop) {
+  Executor* scorer = (weights == Weights::policy ? validator_ : reference_).get();
+  if (!scorer)
+    fail("the trainer was planned without {}", weights == Weights::policy ? "validation" : "a reference");
   double sum = 0;
-  for (const Batch& batch : packed.batches) {
-    if (stop && &batch != &packed.batches.front() && stop()) return {};
-    validator_->run(batch);
-    sum += validator_->take_loss_sum();
+  for (const Batch& batch : step.batches) {
+    if (stop && &batch != &step.batches.front() && stop()) return {};
+    scorer->run(batch, true, weigher(step.objective.get(), batch, 0));
+    sum += scorer->take_loss_sum();
   }
-  return ranks_.sum(sum) / static_cast<double>(packed.counts.trained_tokens);
+  return sum;
+}
+
+std::optional<Outcome> Trainer::evaluate(const StepBatch& batch, const StopSignal& stop) {
+  const PackedStep packed = pack_step(batch, 0);
+  const std::optional<double> sum = score(packed, Weights::policy, stop);
+  if (!sum) return {};
+  if (batch.objective) return batch.objective->finish();
+  return Outcome{ranks_.sum(*sum) / static_cast<double>(packed.counts.trained_tokens)};
+}
+
+std::optional<std::vector<std::vector<float>>> Trainer::log_probs(const StepBatch& batch, Weights weights,
+                                                                  const StopSignal& stop) {
+  const auto collector = std::make_shared<LogProbCollector>();
+  StepBatch observed = batch;
+  observed.objective = collector;
+  if (!score(pack_step(observed, 0), weights, stop)) return {};
+  return collector->gather(batch.size, ranks_);
 }
 
 }  // namespace lathe

@@ -35,20 +35,26 @@ TrainingRun::TrainingRun(const Parts& parts, TrainPlan plan)
       choices_{plan.program.options.capacity.tokens, plan.program.options.recompute,
                plan.program.options.sharding.stage, std::string(name_of(device_.compute_dtype))},
       trainer_(parts.session, std::move(plan), parts.options.train),
+      context_{parts.session, trainer_, parts.schedule, compiled_with_,
+               [this] { return stop_between_micro_batches(); }},
       saver_(parts.model, store_, trainer_.optimizer(), ranks_, parts.options, parts.save,
              blank_checkpoint(choices_, parts)),
       best_(parts.options.out, parts.data, parts.model.adapter != AdapterKind::none, ranks_) {}
 
 RunResult TrainingRun::run(const ResumePoint& resume) {
   restore(resume);
+  context_.first_step = state_.step;
   try {
+    objective_ = p_.data.objective ? p_.data.objective->start(context_) : cross_entropy();
     const bool has_trained = advance();
     result_.stopped_early = !has_trained || (state_.diverging == 0 && (!validate() || !test()));
+  } catch (const SharedFailure& failure) {
+    save_progress();
+    if (failure.cause) std::rethrow_exception(failure.cause);
+    throw;
   } catch (const std::exception&) {
     // Other ranks may not have failed, and cannot be asked to save.
-    if (ranks_.size() == 1 && !is_within_step_ && state_.step > result_.first_step && state_.diverging == 0 &&
-        saver_.save_checkpoint(state_, /*is_ending=*/true).empty())
-      note(fmt::format("saved a checkpoint after step {}", state_.step));
+    if (ranks_.size() == 1 && !is_within_step_) save_progress();
     throw;
   }
   result_.steps = state_.step;
@@ -56,6 +62,24 @@ RunResult TrainingRun::run(const ResumePoint& resume) {
   result_.best = best_.best();
   result_.stopped_early ? end_stopped() : end_finished();
   return result_;
+}
+
+RunningObjective TrainingRun::cross_entropy() {
+  const TrainingData& data = p_.data;
+  const auto batch_for = [this, &data](int64_t step) {
+    const std::vector<SampleIndex> samples = p_.schedule.examples_of(step);
+    return StepBatch{std::ssize(samples), [&data, samples](int64_t index) { return data.at(samples[index]); },
+                     data.is_uneven};
+  };
+  return {{batch_for}, [this, &data](int64_t) {
+            return trainer_.evaluate(batch_of_examples(data.validation), context_.stop);
+          }};
+}
+
+void TrainingRun::save_progress() {
+  if (state_.step > result_.first_step && state_.diverging == 0 &&
+      saver_.save_checkpoint(state_, /*is_ending=*/true).empty())
+    note(fmt::format("saved a checkpoint after step {}", state_.step));
 }
 
 void TrainingRun::restore(const ResumePoint& resume) {
@@ -82,10 +106,11 @@ bool TrainingRun::advance() {
   if (state_.step >= p_.schedule.steps()) return true;
   Progress progress("train", p_.schedule.steps(), state_.step);
   return run_steps(
-             trainer_, p_.source, state_.step + 1, p_.schedule.steps(),
+             trainer_, objective_.source, state_.step + 1, p_.schedule.steps(),
              {.learning_rate = [&](int64_t step) { return p_.schedule.learning_rate(step, state_.skipped); },
               .before_step = [&](int64_t) { return before_step(); },
-              .stop = [&] { return stop_between_micro_batches(); },
+              .stop = context_.stop,
+              .before_update = [&] { is_within_step_ = true; },
               .after_step = [&](const StepReport& report) { after_step(report, progress); }}) ||
          result_.out_of_patience;
 }
@@ -112,12 +137,11 @@ bool TrainingRun::before_step() {
   // A diverging run must not push the checkpoints from before it out.
   if (has_moved && state_.diverging == 0 && (vote == kSave || is_due(state_.step, options.checkpoints.every)))
     checkpoint_and_go_on();
-  is_within_step_ = true;
   return true;
 }
 
 bool TrainingRun::is_validation_due() const {
-  return !p_.data.validation.empty() && !state_.validated &&
+  return p_.data.validates() && !state_.validated &&
          (!best_.first() || state_.step == 0 || is_due(state_.step, p_.options.train.validate_every));
 }
 
@@ -150,7 +174,8 @@ void TrainingRun::after_step(const StepReport& report, Progress& progress) {
   state_.skipped += !std::isfinite(done.gradient_norm);
   state_.loss = done.loss;
   state_.validated = false;
-  if (std::isfinite(done.loss)) {
+  // Other objectives may start at zero or below, so a rise in their loss says little.
+  if (std::isfinite(done.loss) && !p_.data.objective) {
     state_.first_loss = state_.first_loss.value_or(done.loss);
     state_.recent_loss = std::lerp(state_.recent_loss.value_or(done.loss), done.loss, kWeightOfNewLoss);
   }
@@ -166,9 +191,11 @@ void TrainingRun::after_step(const StepReport& report, Progress& progress) {
            {"tokens_per_s", speed},
            {"tflops", flops_on_each / 1e12},
            {"skipped_steps", state_.skipped}};
-  std::string line = fmt::format("step {}/{}  loss {:.4f}  norm {:.2f}  {} tokens/s  {:.3g} TFLOP/s", step,
-                                 p_.schedule.steps(), done.loss, done.gradient_norm,
-                                 format_count(std::llround(speed)), flops_on_each / 1e12);
+  std::string line =
+      fmt::format("step {}/{}  {}{}loss {:.4f}  norm {:.2f}  {} tokens/s  {:.3g} TFLOP/s", step,
+                  p_.schedule.steps(), done.headline, done.headline.empty() ? "" : "  ", done.loss,
+                  done.gradient_norm, format_count(std::llround(speed)), flops_on_each / 1e12);
+  for (const auto& [name, value] : done.metrics) row[name] = value;
   if (done.balance_loss) {
     row["balance_loss"] = *done.balance_loss;
     line += fmt::format("  balance {:.3f}", *done.balance_loss);

@@ -11,14 +11,13 @@
 
 namespace lathe {
 
-// What finetune and pretrain put around the training loop: validation, the log and checkpoints. All ranks go
+// What every job puts around the training loop: validation, the log and checkpoints. All ranks go
 // through it together.
 class TrainingRun {
  public:
   struct Parts {
     const Model& model;
     Session& session;
-    const BatchSource& source;
     const TrainingData& data;
     const Schedule& schedule;
     const RunOptions& options;
@@ -33,6 +32,9 @@ class TrainingRun {
 
  private:
   void restore(const ResumePoint& resume);
+  RunningObjective cross_entropy();
+  // After a failure. Every rank calls it, or the only one.
+  void save_progress();
 
   // Each bool here is false if the run was told to stop.
   bool advance();
@@ -63,6 +65,8 @@ class TrainingRun {
   const CompileOptions compiled_with_;
   const PlanChoices choices_;
   Trainer trainer_;
+  RunContext context_;
+  RunningObjective objective_;
   RunSaver saver_;
   BestStep best_;
   std::optional<RunLog> log_;  // on the first rank

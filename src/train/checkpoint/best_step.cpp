@@ -90,8 +90,8 @@ BestStep::BestStep(const Path& out, const TrainingData& data, bool adapter, Rank
     : out_(out),
       adapter_(adapter),
       metric_(data.metric),
-      measure_(identity_of(data.validation) + (metric_ ? " " + metric_->name + metric_->variant : "")) {
-  if (data.validation.empty() || !ranks.any(ranks.rank() == 0 && has_best_step(out))) return;
+      measure_(data.validation_identity() + (metric_ ? " " + metric_->name + metric_->variant : "")) {
+  if (!data.validates() || !ranks.any(ranks.rank() == 0 && has_best_step(out))) return;
   if (ranks.rank() == 0) finish_publishing(best_files(out, adapter));
   if (const std::optional<Record> record = read_record(out, ranks)) {
     first_ = record->first;

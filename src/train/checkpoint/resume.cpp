@@ -161,7 +161,7 @@ void require_agreement(Settings settings, const TrainingData& data, const Device
   if (ranks.size() == 1) return;
   // A resumed run may change these, but its ranks may not differ in them. The device and the
   // dtype are those in use, since their defaults depend on the machine.
-  settings.insert(settings.end(), {{"[the validation data]", identity_of(data.validation)},
+  settings.insert(settings.end(), {{"[the validation data]", data.validation_identity()},
                                    {"[the test data]", identity_of(data.test)},
                                    {"--device", device.backend->name()},
                                    {"--dtype", std::string(name_of(device.compute_dtype))}});

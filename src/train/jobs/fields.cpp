@@ -130,6 +130,14 @@ void add_finetune_fields(Fields& f, FinetuneOptions& o) {
   add_run_fields(f, o.run, "2e-4 for lora, 2e-5 for full, 3e-3 for adapter, 1e-3 for adapter-v2");
 }
 
+void add_finetune_fields(Fields& f, FinetuneOptions& o, const std::string& default_rate) {
+  add_own_fields(f, o);
+  add_run_fields(f, o.run, default_rate);
+  f.find("--warmup")->help = "Steps of linear warm-up (default: 0)";
+  if (o.run.train.decay == Decay::linear)
+    f.find("--schedule")->help = "Learning-rate decay after the warm-up (default: linear)";
+}
+
 void add_pretrain_fields(Fields& f, PretrainOptions& o, Shape& shape) {
   add_own_fields(f, o, shape);
   add_run_fields(f, o.run, "1e-3, or 1e-4 with --model");

@@ -8,6 +8,8 @@
 namespace lathe {
 
 void add_finetune_fields(Fields& fields, FinetuneOptions& options);
+// The same for a job with another objective, whose options start as post_training_defaults().
+void add_finetune_fields(Fields& fields, FinetuneOptions& options, const std::string& default_rate);
 // If any of the shape's options is given, Fields::resolve() makes `shape` the model.
 void add_pretrain_fields(Fields& fields, PretrainOptions& options, Shape& shape);
 
