@@ -10,6 +10,7 @@
 #include "core/progress.h"
 #include "data/examples/row_report.h"
 #include "data/examples/unused_keys.h"
+#include "data/preferences/preference_rows.h"
 #include "data/readers/data_files.h"
 #include "data/readers/records.h"
 #include "formats/fields.h"
@@ -94,8 +95,8 @@ class NamedKeys {
       if (key.path.empty()) continue;
       if (!key.is_found) fail_input("{}: no row has \"{}\". Check {}.", file.string(), key.path, key.flag);
       if (shape.kind == "text")
-        fail_input("{}: {} does not go with rows of plain text. Pass --prompt-key and --completion-key too.",
-                   file.string(), key.flag);
+        fail_input("{}: {} does not go with rows of plain text. Pass --prompt-key {}too.", file.string(),
+                   key.flag, shape.rival.empty() ? "and --completion-key " : "");
     }
   }
 
@@ -122,8 +123,9 @@ std::string add_file(const Path& path, const ReadOptions& options, const TextFor
   Dataset& dataset = loading.dataset;
   // Small, because a block of short rows takes twenty times its size until they are stored.
   constexpr size_t kBlockBytesPerThread = 128 << 10;
-  const bool names_keys =
-      !keys.prompt.empty() || !keys.completion.empty() || !keys.text.empty() || !keys.weight.empty();
+  const bool are_preferences = options.use != RowUse::examples;
+  const bool names_keys = are_preferences || !keys.prompt.empty() || !keys.completion.empty() ||
+                          !keys.text.empty() || !keys.weight.empty();
   RecordFile file(path, names_keys, options, kBlockBytesPerThread * threads.size());
   const size_t earlier = dataset.examples.size();
   dataset.files[earlier] = path.string();
@@ -135,7 +137,9 @@ std::string add_file(const Path& path, const ReadOptions& options, const TextFor
   }
 
   RowShape shape;
-  file.visit(0, [&](const Json& row) { shape = find_example_shape(row, keys); });
+  file.visit(0, [&](const Json& row) {
+    shape = are_preferences ? find_preference_shape(row, keys, options.use) : find_example_shape(row, keys);
+  });
   shape.may_be_padded = format_by_name(path) == DataFormat::columns;
   RowReport report(path, max_length);
   NamedKeys named_keys(keys);
@@ -143,7 +147,7 @@ std::string add_file(const Path& path, const ReadOptions& options, const TextFor
     std::vector<EncodedRow> rows(file.size());
     file.visit_all(threads, [&](int64_t index, const Json& json) {
       named_keys.look_in(json);
-      rows[index] = encode_row(json, shape, format, max_length);
+      rows[index] = (are_preferences ? encode_preference_row : encode_row)(json, shape, format, max_length);
     });
     for (int64_t index = 0; index < file.size(); ++index, ++loading.rows) {
       EncodedRow& row = rows[index];
@@ -162,7 +166,7 @@ std::string add_file(const Path& path, const ReadOptions& options, const TextFor
   loading.unused_keys.warn_of(path.string(), shape);
   dataset.truncated += report.truncated();
   report.finish();
-  return shape.kind;
+  return are_preferences ? preference_kind(shape) : shape.kind;
 }
 
 }  // namespace

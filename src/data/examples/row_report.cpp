@@ -37,7 +37,7 @@ void RowReport::add(const EncodedRow& row, int64_t line) {
   if (laid_out.examples.empty()) return (laid_out.has_answer ? cut_away_ : unanswered_).add(line);
   ++kept_;
   if (laid_out.length > max_length_) cut_short_.add(line);
-  if (laid_out.examples.size() > 1) split_.add(line);
+  if (laid_out.examples.size() > 1 && !row.is_pair) split_.add(line);
   if (row.prompt_is_blank) unprompted_.add(line);
   if (row.answer_is_blank) blank_.add(line);
 }

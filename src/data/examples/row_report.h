@@ -14,6 +14,7 @@ struct EncodedRow {
   std::string mark;  // see TrainingRow
   std::vector<std::string> unused_keys;
   bool prompt_is_blank = false, answer_is_blank = false;
+  bool is_pair = false;  // so two examples are expected
 };
 
 // Says what happened to the rows of a file that are not trained just as they stand.

@@ -114,7 +114,9 @@ std::string flags_for_chosen(const Json& row, const Json& chosen) {
 void refuse_preferences(const Json& row) {
   if (const Json* chosen = find_any(row, {"chosen"}); chosen && has(row, "rejected")) {
     fail_input(
-        "this is preference data, and Lathe trains on single answers. To train on the chosen ones, pass {}.",
+        "this is preference data, which `lathe dpo` and `lathe kto` train on. To use only the chosen "
+        "answers, "
+        "pass {}.",
         flags_for_chosen(row, *chosen));
   }
 }
@@ -130,8 +132,8 @@ void refuse_other_shapes(const Json& row) {
   refuse_preferences(row);
   if (has(row, "preferred_output")) {
     fail_input(
-        "this is preference data, and Lathe trains on single answers. To train on the preferred ones, pass "
-        "--prompt-key input.messages --completion-key preferred_output.");
+        "this is preference data, which `lathe dpo` and `lathe kto` train on. To use only the preferred "
+        "answers, pass --prompt-key input.messages --completion-key preferred_output.");
   }
   if (has(row, "role") && has(row, "content"))
     fail_input("this row is a single message. Write each chat as {{\"messages\": [...]}}.");

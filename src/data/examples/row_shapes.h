@@ -18,7 +18,8 @@ struct RowShape {
   std::string second;
   bool detected = true;  // `first` is; only then are fields such as "system" read without being named
   RowKeys named = {};
-  bool may_be_padded = false;  // Arrow gives the objects of a column the same keys, and fills in null
+  bool may_be_padded = false;          // Arrow gives the objects of a column the same keys, and fills in null
+  std::string rival = {}, label = {};  // in a preference row, the other answer, or the verdict on this one
 
   bool is_chat() const { return kind == "messages" || kind == "sharegpt"; }
 };

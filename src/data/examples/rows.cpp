@@ -84,10 +84,7 @@ class RowReader {
     if (!first_is_list) pair.prompt = first.is_object() ? text(&first) : text_of(first, shape_.first);
     pair.input = input(first_is_list);
     if (second && !second_is_list) pair.completion = text(second, shape_.second);
-    // Preference sets may start each answer with its prompt.
-    if (shape_.second == "chosen" && pair.completion.size() > pair.prompt.size() &&
-        pair.completion.starts_with(pair.prompt))
-      pair.completion.erase(0, pair.prompt.size());
+    if (repeats_prompt(pair)) pair.completion.erase(0, pair.prompt.size());
     const std::string thought = text(optional(keys_.reasoning, {}));
     const Json history = parsed(find_history(), "history");
     const Json* tools = find_tools();
@@ -128,6 +125,9 @@ class RowReader {
   }
 
   void read_marks(TrainingRow& row) {
+    for (const std::string& key : {shape_.rival, shape_.label}) {
+      if (!key.empty()) use(require_field(row_, key));
+    }
     if (!keys_.weight.empty() && (!keys_.weight_is_optional || find_field(row_, keys_.weight)))
       row.weight = weight_of(use(require_field(row_, keys_.weight)), keys_.weight);
     if (row.weight == 0) row.mark = keys_.weight + " is 0";
@@ -152,6 +152,16 @@ class RowReader {
 
   bool is_used(const Json& value) const {
     return std::find(used_.begin(), used_.end(), &value) != used_.end();
+  }
+
+  // Preference sets may start each answer with its prompt.
+  bool repeats_prompt(const Pair& pair) const {
+    const auto repeats = [&](const std::string& answer) {
+      return answer.size() > pair.prompt.size() && answer.starts_with(pair.prompt);
+    };
+    if (shape_.rival.empty()) return shape_.second == "chosen" && repeats(pair.completion);
+    const Json& rival = require_field(row_, shape_.rival);
+    return repeats(pair.completion) && rival.is_string() && repeats(rival.get_ref<const std::string&>());
   }
 
   // The named field, or else the first of the usual ones that holds something.

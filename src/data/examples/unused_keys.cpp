@@ -51,7 +51,10 @@ std::string advice_by_name(const std::string& key, const RowShape& shape) {
   if (shape.kind == "text") return "";
   // Added to the prompt, these would give the answer away.
   if (is_one_of(plain, {"rejected", "nonpreferredoutput", "rejectedresponse"}))
-    return "Only one answer is trained.";
+    return shape.rival.empty() ? "Only one answer is trained. To learn from both, use `lathe dpo`." : "";
+  if (!shape.rival.empty() || !shape.label.empty()) {
+    if (is_one_of(plain, {"chosen", "text", "label"})) return "";
+  }
   if (plain == "chosen" && !shape.is_chat()) return pass("To train on it as the answer", "--completion-key");
   if (plain == "chosen" || plain == "text")
     return pass("To train on it alone, without other key flags", "--text-key");
@@ -80,6 +83,8 @@ std::string general_advice(const std::vector<std::string>& keys, const RowShape&
   const char* it = keys.size() == 1 ? "it" : "one";
   if (is_pretraining)
     return fmt::format("To train on {} in place of \"{}\", pass --text-key {}.", it, shape.first, key);
+  if (shape.kind == "text" && !shape.rival.empty())
+    return fmt::format("If {} holds the prompt, pass --prompt-key {}.", it, key);
   if (shape.kind == "text") {
     return fmt::format("To train on {} as the answer, pass --prompt-key {} --completion-key {}{}.", it,
                        shell_word(shape.first), key,

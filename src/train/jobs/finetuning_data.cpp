@@ -8,6 +8,7 @@
 #include "core/random.h"
 #include "data/examples/key_fields.h"
 #include "data/examples/packing.h"
+#include "data/preferences/preference_rows.h"
 #include "data/readers/data_files.h"
 #include "text/utf8.h"
 
@@ -51,14 +52,16 @@ std::vector<Example> hold_out(ExampleStore& examples, double share, uint64_t see
 }
 
 std::string first_row_shown(const ExampleStore& examples, const std::string& place,
-                            const Tokenizer& tokenizer) {
+                            const Tokenizer& tokenizer, bool are_preferences) {
   constexpr size_t kMostShown = 4;
   size_t count = 1;
   while (count < examples.size() && examples.row(0) >= 0 && examples.row(count) == examples.row(0)) ++count;
   std::string text = fmt::format("The {} {}, with trained tokens in ⟦ ⟧:\n\n",
                                  count == 1 ? "example" : fmt::format("{} examples", count), place);
-  for (size_t i = 0; i < std::min(count, kMostShown); ++i)
+  for (size_t i = 0; i < std::min(count, kMostShown); ++i) {
+    if (are_preferences) text += is_preferred(examples[i]) ? "Preferred:\n" : "Not preferred:\n";
     text += marked_text(examples[i], tokenizer) + "\n\n";
+  }
   return text;
 }
 
@@ -126,7 +129,7 @@ FinetuningData load_finetuning_data(const FinetuningSources& sources, const Mode
   if (run.dry_run) {
     const std::string place =
         fmt::format("on {} {}", unit_of_places(dataset.files.begin()->second), examples->line(0));
-    summary = first_row_shown(*examples, place, *text.tokenizer);
+    summary = first_row_shown(*examples, place, *text.tokenizer, reading.use != RowUse::examples);
   }
   summary += fmt::format("data: {} rows; {}; {} cut at {} tokens, {} dropped\n", dataset.kind,
                          counts_of(*examples), dataset.truncated, max_length, dataset.dropped_lines.size());
