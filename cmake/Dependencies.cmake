@@ -59,6 +59,7 @@ else()
 endif()
 
 include(${CMAKE_CURRENT_LIST_DIR}/Arrow.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/XGrammar.cmake)
 
 if(LATHE_TESTS)
   enable_testing()

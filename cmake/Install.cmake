@@ -15,6 +15,7 @@ if(TARGET lathe_http)
 endif()
 set(doc_folder ${CMAKE_INSTALL_DATADIR}/doc/lathe)
 lathe_install_arrow(${module_folder} ${doc_folder}/arrow)
+lathe_install_xgrammar_licences(${doc_folder}/xgrammar)
 
 # liblathe.so holds all that the public headers need, so its users link none of our dependencies. The static
 # libraries hide every symbol, so the sources that define the interface are compiled again.

@@ -35,6 +35,7 @@ if(SKBUILD)
   install(PROGRAMS $<TARGET_FILE:lathe> DESTINATION ${SKBUILD_SCRIPTS_DIR})
   # One copy of Arrow serves the program, in bin/, and the package, in lib/pythonX.Y/site-packages/lathe/.
   lathe_install_arrow(${SKBUILD_DATA_DIR}/lib/lathe ${SKBUILD_METADATA_DIR}/licenses/arrow)
+  lathe_install_xgrammar_licences(${SKBUILD_METADATA_DIR}/licenses/xgrammar)
   set_property(TARGET lathe_python APPEND PROPERTY BUILD_RPATH $ORIGIN/../../../lathe)
   # The program and the server are defined after this folder.
   function(lathe_finish_wheel)

@@ -1,6 +1,7 @@
 // Every op, forward and backward, on every backend and instruction set present, at awkward sizes.
 #include "backends/conformance.h"
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -395,14 +396,26 @@ TEST_P(Conformance, Sample) {
                                   hundredths({0, 50}),
                                   hundredths({0, 20}),
                                   0,
-                                  i % 4};
+                                  i % 5,
+                                  static_cast<int32_t>(pick({-1, -1, 0, 1, 2}))};
       std::memcpy(&all_params->indices[i * SamplingParams::kWords], &params, sizeof params);
     }
     Operand* logits = keep(*floats(3, vocabulary, 3));
     logits->values[1] = logits->values[4] = 20;  // a tie for the first place
-    const Operand* seen = keep({Role::index, 3, 2, {}, {1, 0, 4, 2, 0, 1}, {}, true});
+    const auto bias = [](float value) { return std::bit_cast<int32_t>(value); };
+    const Operand* seen =
+        keep({Role::index, 4, 3, {}, {1, 0, 0, 4, 2, bias(-1.5f), 0, 1, 0, 3, -1, bias(19)}, {}, true});
+    // Half of the tokens at random; only the last one; and all but the tie.
+    const int64_t words = ceil_div(vocabulary, int64_t{32});
+    Operand* masks = keep({Role::index, 3, words, {}, std::vector<int32_t>(3 * words), {}, true});
+    for (int64_t w = 0; w < words; ++w) {
+      masks->indices[w] = static_cast<int32_t>(random_bits(vocabulary, w, 1) | 1);
+      masks->indices[2 * words + w] = w == 0 ? ~0b10010 : -1;
+    }
+    masks->indices[2 * words - 1] = static_cast<int32_t>(1u << (vocabulary - 1) % 32);
     const Operand* tokens = keep({.role = Role::index, .rows = kSamples, .cols = 1, .dense = true});
-    check(SampleOp{}, {logits, all_params, seen, tokens, output(kSamples, 3, Role::f32)}, sum_of(1024));
+    check(SampleOp{}, {logits, all_params, seen, masks, tokens, output(kSamples, 3, Role::f32)},
+          sum_of(1024));
   }
 }
 

@@ -1,4 +1,4 @@
-"""Talks to tests/text/probe, which runs the tokenizers and chat templates."""
+"""Talks to tests/text/probe, which runs the tokenizers and chat templates, or to a program like it."""
 
 import json
 import subprocess
@@ -28,7 +28,7 @@ class Probe:
 
 
 @contextmanager
-def start_probe() -> Iterator[Probe]:
-    program = PROGRAM.parent / "tests/text_probe"
+def start_probe(name: str = "text_probe") -> Iterator[Probe]:
+    program = PROGRAM.parent / "tests" / name
     with subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield Probe(process)

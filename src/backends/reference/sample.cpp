@@ -49,8 +49,12 @@ void run(const SampleOp&, const Args<SampleOp>& t) {
     const Row raw(t.logits.row(params.row), t.logits.row(params.row) + t.logits.cols);
     Row logits = raw;
     for (int64_t k = params.seen_begin; k < params.seen_end; ++k) {
-      const int32_t* pair = t.seen.row<int32_t>(k);
-      logits[pair[0]] = params.penalised(static_cast<float>(raw[pair[0]]), pair[1]);
+      SeenToken seen;
+      std::memcpy(static_cast<void*>(&seen), t.seen.address(k, 0), sizeof seen);
+      logits[seen.token] = params.adjusted(static_cast<float>(raw[seen.token]), seen);
+    }
+    for (int64_t j = 0; j < t.logits.cols && params.mask >= 0; ++j) {
+      if ((t.masks.row<uint32_t>(params.mask)[j / 32] >> (j % 32) & 1) == 0) logits[j] = -HUGE_VAL;
     }
     int64_t token = std::max_element(logits.begin(), logits.end()) - logits.begin();
     if (params.temperature > 0) {

@@ -5,61 +5,84 @@
 #include <cmath>
 
 namespace lathe {
-namespace {
-
-// `results` holds all the tokens, then all the log-probabilities, so that one download fetches both.
-Args<SampleOp> operands(const Tensor& logits, void* params, int64_t count, void* seen, int64_t seen_count,
-                        void* results) {
-  return {logits, Tensor::dense(params, count, SamplingParams::kWords, DType::i32),
-          Tensor::dense(seen, seen_count, 2, DType::i32), Tensor::dense(results, count, 1, DType::i32),
-          Tensor::dense(static_cast<float*>(results) + count, count, 3)};
-}
-
-}  // namespace
 
 Sampler::Sampler(DeviceContext& device, int64_t capacity, int64_t length, int64_t vocabulary)
-    : device_(device), index_in_seen_(vocabulary) {
+    : device_(device), mask_words_((vocabulary + 31) / 32), mask_(mask_words_), index_in_seen_(vocabulary) {
   Backend& backend = *device.backend;
-  const int64_t seen = capacity * std::min(length, vocabulary);
+  const int64_t seen = capacity * std::min(length + kMaxTokenBiases, vocabulary);
   device_params_ = backend.allocate(capacity * static_cast<int64_t>(sizeof(SamplingParams)));
-  device_seen_ = backend.allocate(seen * 8);
+  device_seen_ = backend.allocate(seen * static_cast<int64_t>(sizeof(SeenToken)));
+  device_masks_ = backend.allocate(4 * (mask_room_ = mask_words_));
   results_ = backend.allocate(capacity * 16);
   const Args<SampleOp> largest =
-      operands(Tensor::dense(results_.get(), capacity, vocabulary), device_params_.get(), capacity,
-               device_seen_.get(), seen, results_.get());
+      operands(Tensor::dense(results_.get(), capacity, vocabulary), capacity, seen, 1);
   workspace_ = backend.allocate(backend.workspace_bytes(SampleOp{}, as_list<SampleOp, Tensor>(largest), {}));
 }
 
-void Sampler::add(SamplingParams params, std::span<const TokenId> tokens, int64_t prompt_length) {
+// The results hold all the tokens, then all the log-probabilities, so that one download fetches both.
+Args<SampleOp> Sampler::operands(const Tensor& logits, int64_t count, int64_t seen, int64_t masks) const {
+  void* results = results_.get();
+  return {logits,
+          Tensor::dense(device_params_.get(), count, SamplingParams::kWords, DType::i32),
+          Tensor::dense(device_seen_.get(), seen, SeenToken::kWords, DType::i32),
+          Tensor::dense(device_masks_.get(), masks, mask_words_, DType::i32),
+          Tensor::dense(results, count, 1, DType::i32),
+          Tensor::dense(static_cast<float*>(results) + count, count, 3)};
+}
+
+// Among the entries from `first` on.
+SeenToken& Sampler::entry_of(TokenId token, int32_t first) {
+  int32_t& index = index_in_seen_[token];
+  if (index < first || index >= std::ssize(seen_) || seen_[index].token != token) {
+    index = static_cast<int32_t>(seen_.size());
+    seen_.push_back({token});
+  }
+  return seen_[index];
+}
+
+void Sampler::add(SamplingParams params, std::span<const TokenId> tokens, int64_t prompt_length,
+                  Constraint* constraint) {
+  if (constraint && constraint->fill_mask(mask_)) {
+    params.mask = static_cast<int32_t>(std::ssize(masks_) / mask_words_);
+    masks_.insert(masks_.end(), mask_.begin(), mask_.end());
+  }
   params.seen_begin = static_cast<int32_t>(seen_.size());
   if (params.repetition_penalty != 1 || params.presence_penalty != 0 || params.frequency_penalty != 0) {
     for (int64_t i = 0; i < std::ssize(tokens); ++i) {
-      int32_t& index = index_in_seen_[tokens[i]];
-      if (index < params.seen_begin || index >= std::ssize(seen_) || seen_[index][0] != tokens[i]) {
-        index = static_cast<int32_t>(seen_.size());
-        seen_.push_back({tokens[i], 0});
-      }
-      seen_[index][1] += i >= prompt_length;
+      SeenToken& entry = entry_of(tokens[i], params.seen_begin);
+      entry.count = std::max(entry.count, 0) + (i >= prompt_length);
     }
+  }
+  if (constraint) {
+    for (const auto& [token, bias] : constraint->biases()) entry_of(token, params.seen_begin).bias += bias;
   }
   params.seen_end = static_cast<int32_t>(seen_.size());
   queued_.push_back(params);
 }
 
-std::vector<SampledToken> Sampler::sample(const Tensor& logits) {
-  Backend& backend = *device_.backend;
-  const int64_t count = std::ssize(queued_);
-  if (count == 0) return {};
-  backend.upload(device_params_.get(), queued_.data(), count * static_cast<int64_t>(sizeof(SamplingParams)));
-  backend.upload(device_seen_.get(), seen_.data(), std::ssize(seen_) * 8);
-  Trace::record(device_.trace.get(), SampleOp::kName, "", [&] {
-    backend.run(
-        SampleOp{},
-        operands(logits, device_params_.get(), count, device_seen_.get(), std::ssize(seen_), results_.get()),
-        {workspace_.get()});
-  });
+void Sampler::clear() {
   queued_.clear();
   seen_.clear();
+  masks_.clear();
+}
+
+std::vector<SampledToken> Sampler::sample(const Tensor& logits) {
+  Backend& backend = *device_.backend;
+  const int64_t count = std::ssize(queued_), mask_size = std::ssize(masks_);
+  if (count == 0) return {};
+  backend.upload(device_params_.get(), queued_.data(), count * static_cast<int64_t>(sizeof(SamplingParams)));
+  backend.upload(device_seen_.get(), seen_.data(),
+                 std::ssize(seen_) * static_cast<int64_t>(sizeof(SeenToken)));
+  // Most runs have no masks, so their room grows with need.
+  if (mask_size > mask_room_) {
+    device_masks_ = backend.allocate(8 * mask_size);
+    mask_room_ = 2 * mask_size;
+  }
+  if (mask_size > 0) backend.upload(device_masks_.get(), masks_.data(), 4 * mask_size);
+  const Args<SampleOp> arguments = operands(logits, count, std::ssize(seen_), mask_size / mask_words_);
+  clear();
+  Trace::record(device_.trace.get(), SampleOp::kName, "",
+                [&] { backend.run(SampleOp{}, arguments, {workspace_.get()}); });
 
   std::vector<float> words(4 * count);
   backend.download(words.data(), results_.get(), 16 * count);

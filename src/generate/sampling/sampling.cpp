@@ -1,5 +1,6 @@
 #include "generate/sampling/sampling.h"
 
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/progress.h"
 
@@ -9,6 +10,29 @@ namespace {
 
 Config generation_config(const Model& model) {
   return {*model.generation_config, model.name + "/generation_config.json"};
+}
+
+TokenBias parse_token_bias(std::string_view word) {
+  const size_t sign = std::min(word.find('='), word.size());
+  const auto token = parse_number<TokenId>(word.substr(0, sign));
+  const auto bias = parse_number<float>(word.substr(std::min(sign + 1, word.size())));
+  if (!token || !bias || !(*bias >= -100 && *bias <= 100))
+    fail_input("--logit-bias {}: expected a token's id and a bias from -100 to 100, such as 42=-5.", word);
+  return {*token, *bias};
+}
+
+Field::Custom token_bias_variable(std::vector<TokenBias>& biases) {
+  const auto set = [&biases](const std::vector<std::string>& words) {
+    biases.clear();
+    for (const std::string& word : words) biases.push_back(parse_token_bias(word));
+  };
+  const auto text = [&biases] {
+    std::string joined;
+    for (const auto& [token, bias] : biases)
+      joined += fmt::format("{}{}={}", joined.empty() ? "" : " ", token, bias);
+    return joined;
+  };
+  return {set, text};
 }
 
 }  // namespace
@@ -29,6 +53,11 @@ void add_sampling_fields(Fields& f, Sampling& s) {
   f.add("--stop", s.stop, "End a sample before this text; may be repeated");
   f.add("--ignore-eos", s.ignore_eos, "Continue past the model's EOS tokens");
   f.add("--seed", s.seed, "Seeds the sampling (default: 0)");
+  f.add("--min-tokens", s.min_tokens, {0, kSize.most}, "Sample no EOS token before this many others");
+  f.add_list("--logit-bias", token_bias_variable(s.logit_bias), "ID=BIAS",
+             "Add to the logits of these tokens")
+      .style = ListStyle::commas;
+  add_constraint_fields(f, s.constraint);
 }
 
 void add_generation_fields(Fields& f, int64_t& samples, int64_t& batch, Sampling& s) {

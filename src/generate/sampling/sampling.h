@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/options/fields.h"
+#include "generate/constraint/options.h"
 #include "models/model.h"
 #include "ops/sample.h"
 
@@ -21,6 +22,13 @@ enum class LogProbKind : uint8_t {
 constexpr std::array<std::string_view, 3> kLogProbKinds{"raw", "tempered", "filtered"};
 constexpr std::string_view name_of(LogProbKind kind) { return kLogProbKinds[static_cast<size_t>(kind)]; }
 
+struct TokenBias {
+  TokenId token;
+  float bias;  // added to its logit
+};
+
+constexpr int64_t kMaxTokenBiases = 1024;
+
 // Settings left empty follow the model's generation_config.json.
 struct Sampling {
   int64_t max_new_tokens = 256;
@@ -33,6 +41,9 @@ struct Sampling {
   LogProbKind log_probs = LogProbKind::raw;
   bool do_sample = false;    // sample at random even if nothing else calls for it
   int64_t top_logprobs = 0;  // how many of the most probable tokens to report at each position
+  int64_t min_tokens = 0;    // no stop token is sampled before this many others
+  std::vector<TokenBias> logit_bias;
+  ConstraintOptions constraint;
 };
 
 void add_sampling_fields(Fields& fields, Sampling& sampling);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -45,21 +46,37 @@ int64_t argmax(const VectorKernels& simd, const float* logits, int64_t count, fl
   return std::find(logits + first, logits + count - 1, max_logit) - logits;
 }
 
+// A grammar allows nearly all tokens or nearly none, so most words are whole and the rest have few zeros.
+void apply_token_mask(const uint32_t* mask, int64_t count, float* logits) {
+  for (int64_t first = 0; first < count; first += 32) {
+    const uint32_t word = mask[first / 32];
+    const int64_t width = std::min<int64_t>(32, count - first);
+    if (word == 0) {
+      std::fill_n(logits + first, width, -INFINITY);
+      continue;
+    }
+    for (uint32_t banned = ~word; banned != 0 && std::countr_zero(banned) < width; banned &= banned - 1)
+      logits[first + std::countr_zero(banned)] = -INFINITY;
+  }
+}
+
 void sample_one(Context& c, int thread, const Args<SampleOp>& t, int64_t index) {
   const VectorKernels& simd = c.simd;
   SamplingParams params;
   std::memcpy(static_cast<void*>(&params), t.params.address(index, 0), sizeof params);
   const int64_t count = t.logits.cols;
-  float *weights = c.scratch(thread, 3 * count), *spare = weights + count, *penalised = spare + count;
+  float *weights = c.scratch(thread, 3 * count), *spare = weights + count, *adjusted = spare + count;
   const float *raw = t.logits.row(params.row), *logits = raw;
   const float raw_max = simd.largest(raw, count);
-  if (params.seen_end > params.seen_begin) {
-    logits = penalised;
-    std::copy_n(raw, count, penalised);
+  if (params.changes_logits()) {
+    logits = adjusted;
+    std::copy_n(raw, count, adjusted);
     for (int64_t k = params.seen_begin; k < params.seen_end; ++k) {
-      const int32_t* pair = t.seen.row<int32_t>(k);
-      penalised[pair[0]] = params.penalised(raw[pair[0]], pair[1]);
+      SeenToken seen;
+      std::memcpy(static_cast<void*>(&seen), t.seen.address(k, 0), sizeof seen);
+      adjusted[seen.token] = params.adjusted(raw[seen.token], seen);
     }
+    if (params.mask >= 0) apply_token_mask(t.masks.row<uint32_t>(params.mask), count, adjusted);
   }
   const float max_logit = logits == raw ? raw_max : simd.largest(logits, count);
   int64_t token = argmax(simd, logits, count, max_logit);

@@ -155,24 +155,31 @@ __device__ int find_token(const float* logits, int count, const SoftmaxWeights& 
   return begin;
 }
 
-// Row b of `memory` is block b's: penalised logits, then candidates.
+// Row b of `memory` is block b's: adjusted logits, then candidates.
 __global__ void __launch_bounds__(kMaxThreads)
     sample_kernel(View<float> all_logits, int count, View<int32_t> all_params, int sample_count,
-                  View<int32_t> seen, View<float> memory, View<int32_t> tokens, View<float> log_probs) {
-  float *penalised = memory.at(blockIdx.x), *candidates = penalised + memory.stride / 2;
+                  View<int32_t> seen, View<int32_t> masks, View<float> memory, View<int32_t> tokens,
+                  View<float> log_probs) {
+  float *adjusted = memory.at(blockIdx.x), *candidates = adjusted + memory.stride / 2;
   for (int index = static_cast<int>(blockIdx.x); index < sample_count; index += static_cast<int>(gridDim.x)) {
     const SamplingParams params = *reinterpret_cast<const SamplingParams*>(all_params.at(index));
     const float *raw = all_logits.at(params.row), *logits = raw;
     const Argmax raw_top = find_argmax(raw, count);
     Argmax top = raw_top;
-    if (params.seen_end > params.seen_begin) {
+    if (params.changes_logits()) {
       __syncthreads();
-      each_own_pack(count, [&](int at, int left) { store(penalised + at, left, load(raw + at, left)); });
+      each_own_pack(count, [&](int at, int left) { store(adjusted + at, left, load(raw + at, left)); });
       __syncthreads();
-      for (int k = params.seen_begin + thread_index(); k < params.seen_end; k += thread_count())
-        penalised[seen[k]] = params.penalised(raw[seen[k]], *seen.at(k, 1));
+      for (int k = params.seen_begin + thread_index(); k < params.seen_end; k += thread_count()) {
+        const SeenToken entry = *reinterpret_cast<const SeenToken*>(seen.at(k));
+        adjusted[entry.token] = params.adjusted(raw[entry.token], entry);
+      }
       __syncthreads();
-      logits = penalised;
+      for (int at = thread_index(); at < count && params.mask >= 0; at += thread_count()) {
+        if ((*masks.at(params.mask, at / 32) >> (at % 32) & 1) == 0) adjusted[at] = -INFINITY;
+      }
+      __syncthreads();
+      logits = adjusted;
       top = find_argmax(logits, count);
     }
 
@@ -209,7 +216,7 @@ void run(const SampleOp&, const Args<SampleOp>& t, Context& c) {
   const int64_t floats = 2 * round_up(t.logits.cols, threads * kPack);
   const Tensor memory = Tensor::dense(c.scratch, std::min(t.params.rows, kScratchFloats / floats), floats);
   launch(c, sample_kernel, {.x = memory.rows, .threads = threads}, t.logits, t.logits.cols, t.params,
-         t.params.rows, t.seen, memory, t.tokens, t.log_probs);
+         t.params.rows, t.seen, t.masks, memory, t.tokens, t.log_probs);
 }
 
 }  // namespace lathe::cuda
