@@ -35,7 +35,11 @@ bool use_adapter_text(Model& model, const Path& folder) {
     model.required_text();
   if (model.text.tokenizer) add_base_files(files, model.text);
   // The model's type may decide the tokenizer's class, as it did when the adapter was trained.
-  files.contents[tokenizer_files::kModelConfig] = to_line(*model.config);
+  // The base's own settings have been through that, or come from a GGUF file, where the type has no say.
+  const std::string* settings = files.find(tokenizer_files::kConfig);
+  if (!model.text.tokenizer || !settings ||
+      *settings != model.text.tokenizer->files().contents.at(tokenizer_files::kConfig))
+    files.contents[tokenizer_files::kModelConfig] = to_line(*model.config);
   std::optional<ChatTemplate> chat = ChatTemplate::load(files);
   std::shared_ptr<const Tokenizer> tokenizer = Tokenizer::load(std::move(files));
   const std::optional<TokenId> base_end = model.text.end_of_text;

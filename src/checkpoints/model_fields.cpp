@@ -3,7 +3,8 @@
 namespace lathe {
 
 void add_model_fields(Fields& f, ModelChoice& choice) {
-  f.add("--model", choice.model, "A folder, a hub name or a program (default: the adapter's base)")
+  f.add("--model", choice.model,
+        "A folder, a hub name, a GGUF file or a program (default: the adapter's base)")
       .path_like();
   add_quantize_field(f, choice.quantize, "Quantize the model's weight matrices");
   f.add("--any-base", choice.any_base, "Accept an adapter that was trained on other weights");

@@ -90,7 +90,8 @@ class HubModel {
     fail_input(
         "{}: no such folder here, and the hub has no such model with {}{} at \"{}\". Check the spelling{}.",
         name_.repository.name, name_.subfolder, is_adapter ? "adapter_config.json" : "config.json",
-        name_.revision, is_adapter ? "; a whole model goes with --model" : "");
+        name_.revision,
+        is_adapter ? "; a whole model goes with --model" : ". For GGUF files, add a type such as :Q4_K_M");
   }
 
   void fetch(RepositoryFiles needed, const std::string& commit, const std::optional<RemoteFile>& first) {

@@ -4,13 +4,12 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "models/end_of_turn.h"
 #include "models/registry.h"
 #include "models/wrappers.h"
 
 namespace lathe {
-namespace {
 
-// The special token with which the template closes an answer. Base models often list another as their EOS.
 std::optional<TokenId> end_of_turn(const TextFormat& text) {
   if (!text.chat) return {};
   try {
@@ -24,8 +23,6 @@ std::optional<TokenId> end_of_turn(const TextFormat& text) {
   }
   return {};
 }
-
-}  // namespace
 
 Model Model::from_config(const Json& config, const std::string& origin, DType stored) {
   const Config settings(config, origin);
@@ -59,6 +56,9 @@ void Model::add_stop_token(TokenId id) {
 }
 
 const TextFormat& Model::required_text() const {
+  if (!text.tokenizer && name.ends_with(".gguf"))
+    fail_input("{}: holds no tokenizer. Give token ids, or convert the model again with its tokenizer.",
+               name);
   if (!text.tokenizer)
     fail_input("{}: holds no tokenizer.json or tokenizer.model. Copy the model's tokenizer files there.",
                tokenizer_folder.empty() ? name : tokenizer_folder.string());

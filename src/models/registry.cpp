@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/json.h"
+#include "models/quantization_config.h"
 #include "models/wrappers.h"
 
 namespace lathe {
@@ -30,17 +31,8 @@ std::string family_names() {
   return fmt::format("{} and {}", fmt::join(names.begin(), names.end() - 1, ", "), names.back());
 }
 
-void refuse_quantized(const Config& config) {
-  if (!config.is_set("quantization_config")) return;
-  if (config.text("model_type") == "gpt_oss" &&
-      config.section("quantization_config").text("quant_method") == "mxfp4")
-    return;
-  config.refuse("quantization_config",
-                "Lathe cannot read weights quantized by other tools. Use the original model.");
-}
-
 Architecture read_text_model(const Config& config) {
-  refuse_quantized(config);
+  read_quantization_config(config);  // for its refusals
   // With "vision", only the tokens of an image see ahead.
   if (config.json().value("use_bidirectional_attention", Json()) != "vision")
     config.refuse_if_set({"use_bidirectional_attention"});
@@ -62,7 +54,7 @@ Architecture read_text_model(const Config& config) {
 Architecture read_architecture(const Config& config) {
   Architecture architecture = read_text_model(text_config(config));
   if (is_wrapper(config)) {
-    refuse_quantized(config);
+    read_quantization_config(config);  // for its refusals
     wrap(architecture, config);
   }
   return architecture;

@@ -150,7 +150,7 @@ def test_a_byte_level_tokenizer(chatty):
     assert settings["merges"] == [" ".join(pair) for pair in model["merges"]]
     kinds = [TokenType.CONTROL] * 5 + [TokenType.NORMAL] * 695 + [TokenType.USER_DEFINED]
     assert settings["token_type"] == kinds + [TokenType.UNUSED] * 3
-    assert [settings[f"{role}_token_id"] for role in ("bos", "eos", "eot", "eom")] == [1, 2, 0, 4]
+    assert [settings[f"{role}_token_id"] for role in ("bos", "eos", "eot", "eom")] == [1, 2, 4, 0]
     assert (settings["add_bos_token"], settings["add_eos_token"]) == (True, False)
     assert settings["tokenizer.chat_template"] == TURNS
 

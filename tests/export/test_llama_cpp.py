@@ -9,17 +9,15 @@ import json
 import math
 import re
 import socket
-import struct
 import subprocess
 import time
 from http.client import HTTPConnection
 
 import gguf_families
-import numpy as np
 import pytest
 from gguf_files import BYTE_LEVEL, PROSE, TURNS, export, save_byte_level, save_gemma, save_sentencepiece
+from llama_cpp_runs import EXACT, assert_tokenizes_alike, our_scores, program, run, their_scores
 from lora import tune
-from prerequisites import find_program, require
 from program import ROOT, lathe
 from published import GPT2, GRANITE, PYTHIA, SMOLLM2, hub_model, shared_data
 from scoring import assert_close, lathe_log_probs, reference_log_probs
@@ -40,42 +38,7 @@ RUNNABLE = {name: VARIANTS[name] for name in VARIANTS if name not in REFUSED} | 
     | {"model_type": "qwen3", "head_dim": 32}
 }
 WINDOWED = {"mistral", "qwen2-upper-windows", "qwen2-layer-types"}
-EXACT = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
 TEXTS = [PROSE.strip(), "a<|turn|>word<|done|> two  spaces<think it>\n\n1 22 333 4444 ½ 👩\u200d💻"]
-
-
-def program(name):
-    require("ollama" if name == "ollama" else "llama.cpp")
-    return find_program(name)
-
-
-def run(*words, **options):
-    done = subprocess.run([str(word) for word in words], capture_output=True, errors="replace", **options)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done
-
-
-def assert_tokenizes_alike(model, file, text, folder):
-    (folder / "text").write_bytes(text.encode())
-    theirs = run(program("llama-tokenize"), "-m", file, "-f", folder / "text", "--ids", "--no-escape").stdout
-    assert json.loads(theirs) == json.loads(lathe("tokenize", model=model, input=folder / "text").stdout)
-
-
-def their_scores(file, text, window, count, folder, *flags):
-    """The windows llama-perplexity read, the log-probabilities of their second halves, and its log."""
-    line = ["-m", file, "-f", text, "-c", window, "-b", window, "--chunks", count, *flags]
-    done = run(program("llama-perplexity"), *line, "--save-all-logits", folder / "logits")
-    with (folder / "logits").open("rb") as logits:
-        _, _, vocabulary, _ = struct.unpack("=8s3i", logits.read(20))
-        windows = np.fromfile(logits, "i4", count * window).reshape(count, window)
-        row = np.dtype([("scale", "f4"), ("least", "f4"), ("codes", "u2", vocabulary + vocabulary % 2)])
-        rows = np.fromfile(logits, row)
-    codes = rows["codes"][np.arange(len(rows)), windows[:, window // 2 + 1 :].ravel()]
-    return windows.tolist(), rows["least"] + rows["scale"] * codes, done.stdout + done.stderr
-
-
-def our_scores(windows, **flags):
-    return lathe_log_probs(windows, **flags).reshape(len(windows), -1)[:, len(windows[0]) // 2 :].flatten()
 
 
 @pytest.mark.parametrize("name", RUNNABLE)

@@ -10,8 +10,8 @@ namespace lathe::fuzz {
 namespace {
 
 constexpr std::string_view kSeparator = "\n\x1e\x1e\x1e\n";
-constexpr const Target* kTargets[] = {&kSafetensors, &kPickle,    &kIndexes, &kPrograms,    &kCheckpoints,
-                                      &kTokenizers,  &kTemplates, &kRows,    &kDatasetCards};
+constexpr const Target* kTargets[] = {&kSafetensors, &kPickle,    &kIndexes, &kPrograms,     &kCheckpoints,
+                                      &kTokenizers,  &kTemplates, &kRows,    &kDatasetCards, &kGguf};
 
 const Target* chosen = nullptr;
 

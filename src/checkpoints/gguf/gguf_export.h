@@ -12,8 +12,10 @@ namespace lathe {
 void add_network(GgufFile& file, const Model& model, std::optional<DType> dtype, ParameterReader read,
                  Backend& host);
 
-// Adds the tokenizer, its special tokens and the chat template.
+// Adds the tokenizer, its special tokens, the chat template and, through add_sampling(), the model's
+// defaults.
 void add_tokenizer(GgufFile& file, const Model& model);
+void add_sampling(GgufFile& file, const Model& model);
 
 // The text of an Ollama Modelfile for the file `gguf` in the same folder.
 std::string modelfile_for(const Model& model, const Path& gguf);

@@ -5,11 +5,14 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/error.h"
+#include "models/model.h"
+
 namespace lathe {
 
-GgufNetwork::GgufNetwork(GgufFile& file, Config config, const DecoderSpec& spec,
+GgufNetwork::GgufNetwork(GgufFile& file, Config config, DecoderSpec description,
                          std::string_view architecture)
-    : file(file), config(std::move(config)), spec(spec), architecture(architecture) {
+    : file(file), config(std::move(config)), spec(std::move(description)), architecture(architecture) {
   rename({{"embed_tokens", "token_embd"},
           {"norm", "output_norm"},
           {"lm_head", "output"},
@@ -46,21 +49,16 @@ void GgufNetwork::rename(std::initializer_list<std::pair<const char*, const char
 
 void GgufNetwork::add_one_to_norms() {
   for (auto& [ending, rule] : rules) {
-    if (!ending.ends_with("norm")) continue;
-    rule.edits.emplace_back([](std::span<float> values) {
-      for (float& value : values) value += 1;
-    });
+    if (ending.ends_with("norm")) rule.change.offset = 1;
   }
 }
 
 void GgufNetwork::interleave_rotary_rows() {
-  const Heads all = heads();
-  for (const auto& [ending, rows] :
-       {std::pair{"q_proj", all.query_width()}, std::pair{"k_proj", all.key_value_width()}}) {
-    edit(ending, [all, rows = rows](std::span<float> values) {
-      swap_axes(values, 2, all.width / 2, std::ssize(values) / rows);
-    });
-  }
+  for (const char* ending : {"q_proj", "k_proj"}) rules.at(ending).rows = {2, heads().width / 2};
+}
+
+void GgufNetwork::allow_missing_biases(std::initializer_list<const char*> endings) {
+  for (const char* ending : endings) rules.at(ending).optional_bias = true;
 }
 
 int64_t GgufNetwork::period_of(const std::function<bool(const LayerSpec&)>& marked) const {
@@ -81,7 +79,8 @@ void GgufNetwork::add_periodic_windows() {
 }
 
 void GgufNetwork::refuse(const std::string& setting, std::string_view behaviour) const {
-  config.refuse(setting, fmt::format("llama.cpp {}. Use --format hf.", behaviour));
+  config.refuse(setting, fmt::format("llama.cpp {}. {}", behaviour,
+                                     is_loading ? "Use the original model." : "Use --format hf."));
 }
 
 void GgufNetwork::require_silu() const {
@@ -101,21 +100,23 @@ void GgufNetwork::require_heads_to_fill_width() const {
     refuse("head_dim", "needs this family's heads to fill the hidden size");
 }
 
-void swap_axes(std::span<float> values, int64_t first, int64_t second, int64_t run) {
-  // It follows the permutation's cycles, because a copy of a layer's experts could take gigabytes.
-  const int64_t runs = first * second;
-  const auto place_of = [&](int64_t index) { return index % second * first + index / second; };
-  for (float* group = values.data(); group != values.data() + values.size(); group += runs * run) {
-    std::vector<bool> placed(runs);
-    for (int64_t start = 0; start < runs; ++start) {
-      float* held = group + start * run;
-      for (int64_t to = place_of(start); to != start && !placed[to]; to = place_of(to)) {
-        std::swap_ranges(held, held + run, group + to * run);
-        placed[to] = true;
-      }
-      placed[start] = true;
-    }
+std::optional<TensorPlace> GgufNetwork::find_place(const std::string& name) const {
+  const bool has_suffix = name.ends_with(".weight") || name.ends_with(".bias");
+  const std::string module = has_suffix ? name.substr(0, name.rfind('.')) : name;
+  const size_t dot = module.find_first_of("0123456789") - 1;
+  const bool in_block = dot < module.size() && module[dot] == '.';
+  const std::string block = in_block ? "blk" + module.substr(dot, module.find('.', dot + 1) + 1 - dot) : "";
+  for (size_t start = 0;; ++start) {
+    if (const auto rule = rules.find(module.substr(start)); rule != rules.end())
+      return TensorPlace{block, name.substr(module.size()), rule->second};
+    start = module.find('.', start);
+    if (start == module.npos) return {};
   }
+}
+
+TensorPlace GgufNetwork::place_of(const std::string& name, const Model& model) const {
+  if (std::optional<TensorPlace> place = find_place(name)) return *std::move(place);
+  fail_input("{}: llama.cpp has no place for the tensor {}. Use --format hf.", model.name, name);
 }
 
 }  // namespace lathe

@@ -2,33 +2,26 @@
 
 #include <functional>
 #include <map>
-#include <span>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "checkpoints/gguf/tensor_rule.h"
 #include "formats/gguf.h"
 #include "models/config.h"
 #include "models/description.h"
 
 namespace lathe {
 
-// Changes a tensor's values in place. They come in the checkpoint's order, with any transposition undone.
-using TensorEdit = std::function<void(std::span<float> values)>;
-
-// What becomes of a module's tensors.
-struct TensorRule {
-  std::vector<std::string> names;   // GGUF's, without "blk.N."; each of several takes an equal part
-  std::vector<int64_t> shape = {};  // under each name, if it is not the checkpoint's
-  std::vector<TensorEdit> edits = {};
-};
+struct Model;
 
 // A family states here how llama.cpp must be told about a model. It starts with LLaMA's tensor names.
 struct GgufNetwork {
-  GgufNetwork(GgufFile& file, Config config, const DecoderSpec& spec, std::string_view architecture);
+  GgufNetwork(GgufFile& file, Config config, DecoderSpec description, std::string_view architecture);
 
   GgufFile& file;
   const Config config;  // of the text model
-  const DecoderSpec& spec;
+  const DecoderSpec spec;
   const std::string_view architecture;
 
   // By how a module's name ends. The longest ending that matches counts.
@@ -36,6 +29,11 @@ struct GgufNetwork {
   std::vector<int32_t> key_value_heads;  // by layer
   bool needs_head = false;               // llama.cpp cannot tie this family's head to the embedding
   bool has_windows = false;              // the file tells llama.cpp of the sliding windows
+  bool is_loading = false;               // only the rules are wanted, and `file` is never written
+
+  // Of a piece of the graph. The second refuses one that has no place.
+  std::optional<TensorPlace> find_place(const std::string& name) const;
+  TensorPlace place_of(const std::string& name, const Model& model) const;
 
   // Those of the last layer, which has full attention where the kinds of layer differ in their heads.
   const Heads& heads() const { return spec.layers.back().attention.heads; }
@@ -48,7 +46,7 @@ struct GgufNetwork {
   void add_zeros_to_each_block(std::string_view name, int64_t width) const;
 
   void rename(std::initializer_list<std::pair<const char*, const char*>> endings_and_names);
-  void edit(const std::string& ending, TensorEdit edit) { rules.at(ending).edits.push_back(std::move(edit)); }
+  void allow_missing_biases(std::initializer_list<const char*> endings);
   // For norms of 1 + w. It applies to the rules that exist so far.
   void add_one_to_norms();
   // Lathe rotates rows j and j + half of a head together. Some of llama.cpp's families rotate 2j and 2j + 1.
@@ -65,7 +63,8 @@ struct GgufNetwork {
   void require_heads_to_fill_width() const;
 };
 
-// Views the values as [any, first, second, run], and exchanges the two middle axes.
-void swap_axes(std::span<float> values, int64_t first, int64_t second, int64_t run);
+// Adds the model's architecture and settings, and gives the rules for its tensors. Refuses by name a setting
+// that llama.cpp would run differently. `model` must outlive the result.
+GgufNetwork describe_network(GgufFile& file, const Model& model);
 
 }  // namespace lathe

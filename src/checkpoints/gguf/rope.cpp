@@ -71,6 +71,7 @@ bool add_usual_yarn(const GgufNetwork& network, const RopeSupport& support) {
   if (!matches(true)) {
     if (!support.untruncated || !matches(false)) return false;
     warn("llama.cpp ignores YaRN's \"truncate\": false, so some of its RoPE frequencies differ a little.");
+    network.file.add_flag(network.key("rope.scaling.yarn_truncate"), false);
   }
   // llama.cpp applies YaRN's usual attention factor itself.
   add_rope_basics(network, base, op.scale / (1 + 0.1 * std::log(factor)));
@@ -82,6 +83,7 @@ bool add_usual_yarn(const GgufNetwork& network, const RopeSupport& support) {
 }  // namespace
 
 double add_rope(const GgufNetwork& network, const RopeSupport& support) {
+  if (network.is_loading) return stated_base(network);
   const RopeTableOp& op = *network.spec.rope;
   if (support.original_length > 0)
     network.add_count("rope.scaling.original_context_length", support.original_length);

@@ -1,9 +1,12 @@
 #include <algorithm>
 
+#include "checkpoints/gguf/end_tokens.h"
 #include "checkpoints/gguf/gguf_export.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
+#include "models/end_of_turn.h"
+#include "models/wrappers.h"
 #include "text/tokenizer/gguf_vocabulary.h"
 #include "text/tokenizer/stages/stage.h"
 
@@ -34,6 +37,28 @@ void add_tokens(GgufFile& file, const Model& model, const GgufVocabulary& vocabu
                                    : file.add_list(key("merges"), vocabulary.merges);
 }
 
+// After EOS, which is the first of `ends`, llama.cpp has room for the end of a turn and for one more.
+void add_other_ends(GgufFile& file, const Model& model, const GgufVocabulary& vocabulary,
+                    const std::vector<TokenId>& ends) {
+  if (ends.empty()) return;
+  std::optional<TokenId> turn = end_of_turn(model.text);
+  if (turn && std::ranges::count(ends, *turn) == 0) turn.reset();
+  std::vector<TokenId> rest;
+  for (const TokenId id : ends) {
+    const bool is_known = id < std::ssize(vocabulary.tokens) &&
+                          std::ranges::count(kGgufEndSpellings, vocabulary.tokens[id].spelling) > 0;
+    if (id != ends.front() && id != turn && !is_known) rest.push_back(id);
+  }
+  if (rest.size() > 1 && turn.value_or(ends.front()) == ends.front()) {
+    turn = rest.back();
+    rest.pop_back();
+  }
+  if (turn) file.add_count(key("eot_token_id"), *turn);
+  if (!rest.empty()) file.add_count(key("eom_token_id"), rest.front());
+  if (rest.size() > 1)
+    warn(fmt::format("llama.cpp may run past {} of the end tokens: it has room for three.", rest.size() - 1));
+}
+
 void add_special_ids(GgufFile& file, const Model& model, const GgufVocabulary& vocabulary) {
   const auto fits = [&](TokenId id) { return id >= 0 && id < model.architecture.vocabulary(); };
   const auto add_id = [&](const char* name, std::optional<TokenId> id) {
@@ -46,15 +71,16 @@ void add_special_ids(GgufFile& file, const Model& model, const GgufVocabulary& v
   const std::optional<TokenId> eos = around.after ? around.after : model.text.end_of_text;
   std::stable_partition(ends.begin(), ends.end(), [&](TokenId id) { return id == eos; });
   if (ends.empty()) warn("the model has no end token, so llama.cpp will take an ordinary token for one.");
-  if (ends.size() > 3)
-    warn(fmt::format("llama.cpp may run past {} of the end tokens: it has room for three.", ends.size() - 3));
   if (around.after && (ends.empty() || ends[0] != around.after))
     fail_input("{}: llama.cpp can add only an end token after a text. Use --format hf.", model.name);
 
-  const char* end_names[] = {"eos_token_id", "eot_token_id", "eom_token_id"};
-  for (size_t i = 0; i < std::min(ends.size(), std::size(end_names)); ++i) add_id(end_names[i], ends[i]);
+  if (!ends.empty()) add_id("eos_token_id", ends.front());
+  add_other_ends(file, model, vocabulary, ends);
   if (ends.size() > 1) file.add_list(key("eos_token_ids"), ends);  // Ollama's
-  const std::optional<TokenId> bos = around.before ? around.before : model.text.tokenizer->bos();
+  std::optional<TokenId> bos = around.before ? around.before : model.text.tokenizer->bos();
+  // Qwen's tokenizer names none, but its config does.
+  const std::vector<TokenId> stated = text_config(Config(*model.config, model.name)).ids("bos_token_id");
+  if (!bos && !stated.empty() && fits(stated.front())) bos = stated.front();
   add_id("bos_token_id", bos ? bos : eos);
   add_id("unknown_token_id", vocabulary.unknown);
   add_id("padding_token_id", vocabulary.padding);
@@ -110,6 +136,7 @@ AddedIds ids_around_text(const Model& model) {
 }
 
 void add_tokenizer(GgufFile& file, const Model& model) {
+  add_sampling(file, model);
   if (!model.text.tokenizer) {
     warn(fmt::format("{} has no tokenizer, so llama.cpp will take only token ids.", model.name));
     return file.add_text(key("model"), "no_vocab");
@@ -121,6 +148,7 @@ void add_tokenizer(GgufFile& file, const Model& model) {
   add_tokens(file, model, vocabulary);
   add_special_ids(file, model, vocabulary);
   file.add_flag(key("clean_spaces"), false);
+  if (vocabulary.composes) file.add_flag(key("normalizer.nfc"), true);
   if (sentencepiece) add_space_setting(file, model.text, vocabulary);
   std::vector<std::string> other_templates;
   for (const auto& [name, source] : vocabulary.chat_templates) {

@@ -1,5 +1,7 @@
 #include "checkpoints/hf/hf.h"
 
+#include "checkpoints/gguf/gguf_import.h"
+#include "checkpoints/hf/quantized.h"
 #include "checkpoints/training_checkpoint.h"
 #include "core/error.h"
 #include "core/json.h"
@@ -16,13 +18,14 @@ Model load_hf_model(const std::string& name, ModelFiles needed) {
       resolve_model(name, ModelFiles::config, needed == ModelFiles::config ? needed : ModelFiles::weights));
   if (!fs::is_directory(folder))
     fail_input(
-        "{}: is a file. Name the folder that holds config.json and the weights, a .pth or an exported "
-        "program.",
+        "{}: is a file. Name the folder that holds config.json and the weights, a .gguf, a .pth or an "
+        "exported program.",
         name);
   if (!fs::exists(folder / "config.json")) {
     fail_input("{}: holds no config.json. {}", name,
-               fs::exists(folder / "adapter_config.json") ? "It is an adapter: pass it as --adapter."
-                                                          : "Name a model's folder, or its .pth file.");
+               fs::exists(folder / "adapter_config.json")
+                   ? "It is an adapter: pass it as --adapter."
+                   : "Name a model's folder, or its .gguf or .pth file.");
   }
   const Json config = read_json_object(folder / "config.json");
   const Config settings(config, (folder / "config.json").string());
@@ -52,15 +55,20 @@ Model load_hf_model(const std::string& name, ModelFiles needed) {
 void load_weights(Model& model) {
   if (!model.tensors.empty()) return;  // a model in a file came whole
   const Path folder = resolve_model(model.pinned_name, ModelFiles::weights);
-  model.tensors = is_training_checkpoint(folder)
-                      ? read_checkpoint_weights(folder, model.graph().parameters)
-                      : rename_for(model.architecture, read_model_weights(folder).tensors, model.checkpoint);
-  if (!is_training_checkpoint(folder)) stack_experts(model.graph().parameters, model.tensors);
+  if (is_training_checkpoint(folder)) {
+    model.tensors = read_checkpoint_weights(folder, model.graph().parameters);
+  } else {
+    NamedTensors stored = read_model_weights(folder).tensors;
+    join_quantized_tensors(model, stored);
+    model.tensors = rename_for(model.architecture, std::move(stored), model.checkpoint);
+    stack_experts(model.graph().parameters, model.tensors);
+  }
   match_tensors(model.graph().parameters, model.tensors, folder.string(),
                 "Check that config.json belongs to these weights.");
 }
 
 TextFormat load_text_format(const std::string& name) {
+  if (names_gguf(name)) return load_gguf_text(name);
   TextFormat format;
   if (name == "bytes") {
     format.tokenizer = Tokenizer::bytes();

@@ -23,6 +23,11 @@ void save_weights(const Model& model, std::vector<TensorToWrite> tensors, const 
       warn(fmt::format("{} is left out, because Lathe does not write its type, {}.", name, other.dtype_name));
       continue;
     }
+    if (other.dtype == DType::blocks) {
+      tensors.push_back({name, DType::f32, other.shape,
+                         [tensor = other](void* to) { tensor.read(0, tensor.size(), to, DType::f32); }});
+      continue;
+    }
     tensors.push_back({name, *other.dtype, other.shape, [tensor = other](void* to) {
                          std::string buffer;
                          const std::string_view bytes = tensor.rows(0, tensor.row_count(), buffer);
@@ -38,11 +43,12 @@ void save_weights(const Model& model, std::vector<TensorToWrite> tensors, const 
 
 Json saved_config(const Model& model, DType weights) {
   Json config = *model.config;
-  config.erase("quantization_config");  // MXFP4 is unpacked on loading
+  config.erase("quantization_config");  // weights are saved unpacked
   config["dtype"] = config["torch_dtype"] = weights == DType::bf16  ? "bfloat16"
                                             : weights == DType::f16 ? "float16"
                                                                     : "float32";
   if (is_wrapper(Config(config, model.name))) {
+    config["text_config"].erase("quantization_config");
     for (const char* key : {"dtype", "torch_dtype"}) {
       if (config["text_config"].contains(key)) config["text_config"][key] = Json(config["dtype"]);
     }

@@ -89,6 +89,14 @@ int64_t rotary_width(const Config& config, const RopeSettings& r, int64_t head_w
   return width;
 }
 
+std::vector<double> divided_by(const Config& rope, const char* key, const std::vector<double>& frequencies) {
+  std::vector<double> values = rope.numbers(key);
+  if (values.size() != frequencies.size() || std::count(values.begin(), values.end(), 0.0) > 0)
+    rope.refuse(key, fmt::format("expected {} numbers above 0.", frequencies.size()));
+  for (size_t j = 0; j < values.size(); ++j) values[j] = frequencies[j] / values[j];
+  return values;
+}
+
 RopeTableOp scaled_rope(const RopeSettings& r, int64_t width, int64_t context_length) {
   const Config& rope = r.rope;
   const auto trained_length = static_cast<double>(r.trained_length);
@@ -103,6 +111,11 @@ RopeTableOp scaled_rope(const RopeSettings& r, int64_t width, int64_t context_le
   } else if (r.type == "yarn") {
     apply_yarn(op, rope, r.theta,
                rope.positive("factor", static_cast<double>(context_length) / trained_length), trained_length);
+  } else if (r.type == "longrope" && rope.has("short_factor") &&
+             rope.numbers("short_factor") == rope.numbers("long_factor")) {
+    // A divisor for each frequency, at any length. GGUF files hold their scaling in this way.
+    op.frequencies = divided_by(rope, "short_factor", op.frequencies);
+    op.scale = static_cast<float>(rope.number("attention_factor"));
   } else if (r.type != "default") {
     rope.refuse(r.type_key, "Lathe supports default, linear, llama3 and yarn.");
   }
@@ -138,15 +151,8 @@ RopeTableOp read_longrope(const Config& config, int64_t head_width, int64_t cont
   // The last two are its earlier names.
   if (r.type != "longrope" && r.type != "su" && r.type != "yarn")
     r.rope.refuse(r.type_key, "this family has default and longrope.");
-  const auto divided_by = [&](const char* key) {
-    std::vector<double> values = r.rope.numbers(key);
-    if (values.size() != op.frequencies.size() || std::count(values.begin(), values.end(), 0.0) > 0)
-      r.rope.refuse(key, fmt::format("expected {} numbers above 0.", op.frequencies.size()));
-    for (size_t j = 0; j < values.size(); ++j) values[j] = op.frequencies[j] / values[j];
-    return values;
-  };
-  op.long_frequencies = divided_by("long_factor");
-  op.frequencies = divided_by("short_factor");
+  op.long_frequencies = divided_by(r.rope, "long_factor", op.frequencies);
+  op.frequencies = divided_by(r.rope, "short_factor", op.frequencies);
   op.short_length = r.trained_length;
   if (r.trained_length < 2) config.refuse("original_max_position_embeddings", "expected at least 2.");
   const auto trained_length = static_cast<double>(r.trained_length);

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
 #include "text/tokenizer/file_names.h"
+#include "text/tokenizer/gguf_pre_tokenizers.h"
 #include "text/tokenizer/sentencepiece/fields.h"
-#include "text/tokenizer/stages/word_patterns.h"
+#include "text/tokenizer/stages/rewriters.h"
 #include "text/tokenizer/tokenizer_file.h"
 #include "text/tokenizer/tokenizer_parts.h"
 
@@ -40,18 +42,21 @@ Words probe_with(StageList stages) {
   return words;
 }
 
-struct KnownPreTokenizer {
-  const char* name;
-  std::vector<std::string_view> patterns;
-  bool ignores_merges = false;  // a word that is in the vocabulary is one token
+Words probe_of(const GgufPreTokenizer& rule) {
+  StageList stages;
+  for (const std::string& pattern : rule.patterns)
+    stages.push_back(splitter(Pattern::regex(pattern), SplitBehavior::isolated));
+  return probe_with(std::move(stages));
+}
 
-  Words probe() const {
-    StageList stages;
-    for (const std::string_view pattern : patterns)
-      stages.push_back(splitter(Pattern::regex(pattern), SplitBehavior::isolated));
-    return probe_with(std::move(stages));
-  }
-};
+// Qwen does not mark its <|fim_prefix|> and the like as special. llama.cpp's converter goes by their form
+// too.
+bool looks_like_control(std::string_view token) {
+  return (token.starts_with("<|") && token.ends_with("|>") && token != "<|\"|>") ||
+         (token.starts_with("<\uff5c") && token.ends_with("\uff5c>")) ||
+         (token.starts_with("<unused") && token.ends_with('>')) ||
+         is_one_of(token, {"<pad>", "<mask>", "<2mass>", "[@BOS@]"});
+}
 
 class VocabularyReader {
  public:
@@ -101,24 +106,20 @@ class VocabularyReader {
     if (!parts_.decoder.byte_level) return score_by_merges(words, merges);
     for (size_t rank = 0; rank < merges.size(); ++rank)
       result_.merges.push_back(fmt::format("{} {}", merges[rank].left, merges[rank].right));
+    result_.composes = rewritten(parts_.normalizers, "e\u0301") == "\u00e9";
     // With nothing to merge, it makes no difference where words end.
     const bool any_rule = merges.size() == 0 && !ignores_merges && words == Words{std::string(kProbe)};
     result_.pre_tokenizer = any_rule ? "gpt-2" : find_pre_tokenizer(words, ignores_merges);
   }
 
-  const char* find_pre_tokenizer(const Words& words, bool ignores_merges) const {
-    const std::string llama3 = replace_all(kQwen2Words, R"(|\p{N}|)", R"(|\p{N}{1,3}|)");
-    const KnownPreTokenizer rules[] = {{"gpt-2", {kGpt2Words}},    {"smollm", {R"(\p{N})", kGpt2Words}},
-                                       {"qwen2", {kQwen2Words}},   {"llama-bpe", {llama3}, true},
-                                       {"smaug-bpe", {llama3}},    {"tekken", {kTekkenWords}, true},
-                                       {"qwen35", {kQwen35Words}}, {"gpt-4o", {kO200kWords}}};
-    const char* nearest = nullptr;
-    for (const KnownPreTokenizer& rule : rules) {
-      if (rule.probe() != words) continue;
-      if (rule.ignores_merges == ignores_merges) return rule.name;
-      nearest = rule.name;
+  std::string_view find_pre_tokenizer(const Words& words, bool ignores_merges) const {
+    std::string_view nearest;
+    for (const GgufPreTokenizer& rule : gguf_pre_tokenizers()) {
+      if (probe_of(rule) != words) continue;
+      if (rule.ignores_merges == ignores_merges) return rule.names.front();
+      nearest = rule.names.front();
     }
-    if (!nearest)
+    if (nearest.empty())
       refuse(
           "has a normalizer or pre_tokenizer unlike those of GPT-2, SmolLM, Qwen2, Qwen3.5, Llama 3, Tekken "
           "and o200k");
@@ -164,7 +165,7 @@ class VocabularyReader {
     for (const AddedToken& token : added) {
       const auto id = tokenizer_.find(token.content);
       if (!id) continue;
-      const bool special = tokenizer_.is_special(*id);
+      const bool special = tokenizer_.is_special(*id) || looks_like_control(token.content);
       // Gemma lists its runs of spaces. llama.cpp would print their marks, unless they stay ordinary tokens.
       const bool has_space_marks =
           result_.pre_tokenizer.empty() && token.content.find(kSpaceMark) != std::string::npos;

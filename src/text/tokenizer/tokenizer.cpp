@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
 
 #include "core/error.h"
 #include "core/limits.h"
@@ -24,8 +25,12 @@ std::vector<AddedToken> sorted_by_id(std::vector<AddedToken> tokens) {
 
 class StagedTokenizer : public Tokenizer {
  public:
-  StagedTokenizer(TokenizerParts parts, TokenizerConfig config, FileSet files, const std::string& file_name)
-      : parts_(std::move(parts)), files_(std::move(files)), size_(parts_.vocabulary->size()) {
+  StagedTokenizer(TokenizerParts parts, TokenizerConfig config, FileSet files, const std::string& file_name,
+                  std::function<std::string()> make_json = {})
+      : parts_(std::move(parts)),
+        files_(std::move(files)),
+        make_json_(std::move(make_json)),
+        size_(parts_.vocabulary->size()) {
     add_listed_tokens(config);
     for (const char* content : kUsualEndTokens) {
       if (config.original.empty() && added_ids_.contains(content))
@@ -92,7 +97,11 @@ class StagedTokenizer : public Tokenizer {
   std::optional<TokenId> bos() const override { return bos_; }
   std::optional<TokenId> eos() const override { return eos_; }
 
-  const FileSet& files() const override { return files_; }
+  const FileSet& files() const override {
+    if (make_json_)
+      std::call_once(json_made_, [&] { files_.contents[tokenizer_files::kJson] = make_json_(); });
+    return files_;
+  }
 
  private:
   std::optional<TokenId> id_of_token(std::string_view token) const {
@@ -147,7 +156,9 @@ class StagedTokenizer : public Tokenizer {
   }
 
   TokenizerParts parts_;
-  FileSet files_;
+  mutable FileSet files_;
+  std::function<std::string()> make_json_;
+  mutable std::once_flag json_made_;
   StageList stages_;
   std::map<TokenId, AddedToken> added_;
   std::map<std::string, TokenId, std::less<>> added_ids_;
@@ -210,6 +221,14 @@ std::vector<Path> Tokenizer::file_names() {
 
 std::shared_ptr<const Tokenizer> Tokenizer::bytes() {
   return assemble(byte_tokenizer_json(), tokenizer_files::kJson, {});
+}
+
+std::shared_ptr<const Tokenizer> tokenizer_with_later_json(TokenizerParts parts, TokenizerConfig config,
+                                                           FileSet files,
+                                                           std::function<std::string()> make_json) {
+  const std::string name = files.origin.string();
+  return std::make_shared<StagedTokenizer>(std::move(parts), std::move(config), std::move(files), name,
+                                           std::move(make_json));
 }
 
 std::shared_ptr<const Tokenizer> load_merge_files(const Path& vocabulary, const Path& merges) {

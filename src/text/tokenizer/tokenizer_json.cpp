@@ -226,8 +226,10 @@ BpeOptions use_class_steps(const TokenizerConfig& config, TokenizerParts& parts)
   return {.byte_level = true};
 }
 
-TokenizerParts build(const Json& file, const std::shared_ptr<const Vocabulary>& vocabulary,
-                     const MergeList& merges, TokenizerConfig& config) {
+}  // namespace
+
+TokenizerParts tokenizer_parts_of(const Json& file, const std::shared_ptr<const Vocabulary>& vocabulary,
+                                  const MergeList& merges, TokenizerConfig& config) {
   if (!file.contains("model")) fail_input("there is no \"model\", so this is not a tokenizer.json");
   check_model(file["model"]);
   if (vocabulary->size() == 0) fail_input("the vocabulary is empty");
@@ -254,14 +256,12 @@ TokenizerParts build(const Json& file, const std::shared_ptr<const Vocabulary>& 
   return parts;
 }
 
-}  // namespace
-
 TokenizerParts read_tokenizer_json(std::string_view text, const std::string& file, TokenizerConfig& config) {
   const auto vocabulary = std::make_shared<Vocabulary>();
   MergeList merges;
   const Json settings = parse_tokenizer_file(text, file, *vocabulary, merges);
   try {
-    return build(settings, vocabulary, merges, config);
+    return tokenizer_parts_of(settings, vocabulary, merges, config);
   } catch (const InputError& error) {
     fail_input("{}: {}", file, error.what());
   } catch (const Json::exception& error) {

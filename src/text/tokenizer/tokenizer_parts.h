@@ -1,10 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "text/tokenizer/stages/bpe.h"
 #include "text/tokenizer/stages/splitters.h"
 #include "text/tokenizer/stages/stage.h"
 #include "text/tokenizer/tokenizer_config.h"
@@ -44,6 +46,15 @@ struct TokenizerParts {
 // Each reader may complete `config` with what the file itself tells, and throws InputError naming `file`.
 TokenizerParts read_tokenizer_json(std::string_view text, const std::string& file, TokenizerConfig& config);
 TokenizerParts read_sentencepiece(std::string_view bytes, const std::string& file, TokenizerConfig& config);
+
+// From a tokenizer.json whose vocabulary and merges have been taken out.
+TokenizerParts tokenizer_parts_of(const Json& file, const std::shared_ptr<const Vocabulary>& vocabulary,
+                                  const MergeList& merges, TokenizerConfig& config);
+
+// Writing a tokenizer.json takes longer than loading one, so `make_json` is called only if files() is.
+std::shared_ptr<const Tokenizer> tokenizer_with_later_json(TokenizerParts parts, TokenizerConfig config,
+                                                           FileSet files,
+                                                           std::function<std::string()> make_json);
 
 // A tokenizer.json with one token for each byte, then <|endoftext|>.
 std::string byte_tokenizer_json();

@@ -37,14 +37,29 @@ void describe_gpt_neox(GgufNetwork& network) {
                   {"dense_h_to_4h", "ffn_up"},
                   {"dense_4h_to_h", "ffn_down"}});
   // The checkpoint has each head's query, key and value in turn. llama.cpp has all the queries first.
-  network.edit("query_key_value", [heads = network.heads().query](std::span<float> values) {
-    swap_axes(values, heads, 3, std::ssize(values) / (3 * heads));
-  });
+  network.rules.at("query_key_value").rows = {network.heads().query, 3, network.heads().width};
   if (!layer.attention.qkv.bias) {
     network.add_zeros_to_each_block("attn_qkv.bias", 3 * network.spec.width);
     network.add_zeros_to_each_block("attn_output.bias", network.spec.width);
   }
   add_rope(network);
+}
+
+void import_gpt2(GgufConfigReader& reader) {
+  reader.config["architectures"] = Json::array({"GPT2LMHeadModel"});
+  for (const auto& [from, to] : {std::pair{"hidden_size", "n_embd"},
+                                 {"intermediate_size", "n_inner"},
+                                 {"num_hidden_layers", "n_layer"},
+                                 {"num_attention_heads", "n_head"},
+                                 {"max_position_embeddings", "n_positions"},
+                                 {"layer_norm_eps", "layer_norm_epsilon"}})
+    reader.rename(from, to);
+  for (const char* key : {"num_key_value_heads", "head_dim"}) reader.config.erase(key);
+}
+
+void import_gpt_neox(GgufConfigReader& reader) {
+  reader.config["use_parallel_residual"] = reader.settings.flag("use_parallel_residual", true);
+  reader.config["rope_parameters"] = reader.rope(/*is_partial=*/true);
 }
 
 }  // namespace lathe

@@ -1,6 +1,5 @@
 // The families that have recurrent layers beside attention.
 #include <algorithm>
-#include <cmath>
 
 #include "checkpoints/gguf/families/families.h"
 #include "checkpoints/gguf/rope.h"
@@ -9,20 +8,15 @@ namespace lathe {
 namespace {
 
 // In the checkpoint, a key head serves consecutive value heads. In llama.cpp the key heads take turns.
-void deal_value_heads(GgufNetwork& network, const DeltaHeads& heads) {
-  const int64_t group = heads.value / heads.key;
-  const auto deal = [=](std::span<float> values) {
-    swap_axes(values, heads.key, group, std::ssize(values) / heads.value);
-  };
-  for (const char* ending : {"in_proj_z", "in_proj_b", "in_proj_a", "A_log", "dt_bias"})
-    network.edit(ending, deal);
-  for (const char* ending : {"in_proj_qkv", "conv1d"}) {
-    network.edit(ending, [=](std::span<float> values) {
-      deal(values.last(values.size() / heads.qkv_width() * heads.values_width()));
-    });
-  }
-  network.edit("out_proj",
-               [=](std::span<float> values) { swap_axes(values, heads.key, group, heads.value_width); });
+void deal_value_heads(GgufNetwork& network, const DeltaHeads& heads, int64_t taps) {
+  const int64_t group = heads.value / heads.key, run = heads.value_width,
+                values_start = heads.qkv_width() - heads.values_width();
+  auto& rules = network.rules;
+  for (const char* ending : {"in_proj_b", "in_proj_a", "A_log", "dt_bias"})
+    rules.at(ending).rows = {heads.key, group};
+  rules.at("in_proj_z").rows = rules.at("out_proj").columns = {heads.key, group, run};
+  rules.at("in_proj_qkv").rows = {heads.key, group, run, values_start};
+  rules.at("conv1d").rows = {heads.key, group, run * taps, values_start * taps};  // it is a vector
 }
 
 void describe_delta_net(GgufNetwork& network, const DeltaNetSpec& net) {
@@ -44,10 +38,8 @@ void describe_delta_net(GgufNetwork& network, const DeltaNetSpec& net) {
                   {"linear_attn.norm", "ssm_norm"},
                   {"out_proj", "ssm_out"}});
   network.rules["conv1d"] = {{"ssm_conv1d"}, {heads.qkv_width(), net.taps}};
-  network.edit("A_log", [](std::span<float> values) {
-    for (float& value : values) value = -std::exp(value);
-  });
-  deal_value_heads(network, heads);
+  network.rules.at("A_log").change.negative_exp = true;
+  deal_value_heads(network, heads, net.taps);
 }
 
 }  // namespace
@@ -96,6 +88,32 @@ void describe_lfm2(GgufNetwork& network) {
                   {"w2", "ffn_down"}});
   network.rules["conv.conv"] = {{"shortconv.conv"}, {spec.width, conv->taps}};
   add_rope(network);
+}
+
+void import_qwen3_5(GgufConfigReader& reader) {
+  GgufSettings& s = reader.settings;
+  const int64_t period = s.count("full_attention_interval", 4), width = s.count("ssm.state_size"),
+                value_heads = s.count("ssm.time_step_rank");
+  reader.set_layer_types(s.layer_pattern("attention.recurrent_layers", reader.layers, period),
+                         "linear_attention");
+  s.expect("ssm.inner_size", value_heads * width);
+  s.ignore({"rope.dimension_sections"});  // in text, the three streams of positions are equal
+  reader.config.update({{"linear_conv_kernel_dim", s.count("ssm.conv_kernel")},
+                        {"linear_key_head_dim", width},
+                        {"linear_value_head_dim", width},
+                        {"linear_num_key_heads", s.count("ssm.group_count")},
+                        {"linear_num_value_heads", value_heads},
+                        {"rope_parameters", reader.rope(/*is_partial=*/true)}});
+}
+
+void import_lfm2(GgufConfigReader& reader) {
+  std::vector<bool> convolves;
+  for (const int64_t heads : reader.key_value_heads) convolves.push_back(heads == 0);
+  reader.set_layer_types(convolves, "conv");
+  reader.rename("rms_norm_eps", "norm_eps");
+  reader.config.update({{"conv_L_cache", reader.settings.count("shortconv.l_cache")},
+                        {"block_auto_adjust_ff_dim", false},
+                        {"rope_parameters", reader.rope()}});
 }
 
 }  // namespace lathe

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <future>
 #include <limits>
 #include <queue>
 
@@ -26,7 +27,7 @@ struct Merged {
 // An open-addressed map from a pair of ids to what they merge into.
 class MergeTable {
  public:
-  explicit MergeTable(size_t count) : slots_(std::bit_ceil(2 * count + 2)) {}
+  explicit MergeTable(size_t count) : slots_(std::bit_ceil(count * 3 / 2 + 2)) {}
 
   void add(TokenId left, TokenId right, Merged merged) {
     slots_[slot_of(left, right)] = {left, right, merged};
@@ -69,10 +70,10 @@ class Bpe : public Stage {
       fallback_ids_[byte] = options.byte_fallback ? id_of(fallback_spelling(byte)) : kNoToken;
     }
     word_start_ = id_of(kSpaceMark);
+    const std::vector<MergeIds> ids = ids_of(merges);
     for (size_t rank = 0; rank < merges.size(); ++rank) {
       const MergeList::Merge merge = merges[rank];
-      merges_.add(required_id(merge.left), required_id(merge.right),
-                  {static_cast<uint32_t>(rank), required_id(merge.joined)});
+      merges_.add(ids[rank].left, ids[rank].right, {static_cast<uint32_t>(rank), ids[rank].joined});
       if (merge.right.starts_with(kSpaceMark) && !merge.left.ends_with(kSpaceMark)) word_start_ = kNoToken;
     }
   }
@@ -110,6 +111,27 @@ class Bpe : public Stage {
     const TokenId id = id_of(token);
     if (id == kNoToken) fail_input("the model uses the token '{}', which is not in its vocabulary", token);
     return id;
+  }
+
+  struct MergeIds {
+    TokenId left, right, joined;
+  };
+
+  // These lookups are most of the time that loading takes, so a long list is shared with a second thread.
+  std::vector<MergeIds> ids_of(const MergeList& merges) const {
+    std::vector<MergeIds> ids(merges.size());
+    const auto look_up = [&](size_t begin, size_t end) {
+      for (size_t rank = begin; rank < end; ++rank) {
+        const MergeList::Merge merge = merges[rank];
+        ids[rank] = {required_id(merge.left), required_id(merge.right), required_id(merge.joined)};
+      }
+    };
+    const auto launch =
+        ids.size() > 10'000 ? std::launch::async | std::launch::deferred : std::launch::deferred;
+    std::future<void> second_half = std::async(launch, look_up, ids.size() / 2, ids.size());
+    look_up(0, ids.size() / 2);
+    second_half.get();
+    return ids;
   }
 
   TokenId id_of_word(std::string_view word) const {
