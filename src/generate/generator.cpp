@@ -52,13 +52,26 @@ RequestId Generator::submit(Request request) {
 
   const auto active = std::make_shared<ActiveRequest>(ActiveRequest{std::move(request)});
   active->params = resolve_defaults(active->sampling, *active->model, active->samples);
+  SampleJob job{
+      active,
+      active->samples,
+      active->prompt,
+      KvCache::Sequence(decoder_.cache(), active->adapter),
+      SampleText(active->sampling.stop),
+      Constraint(active->sampling, *active->model, active->prompt, active->starts_text, active->stop_tokens)};
+  // Offline, how long a compiler takes must not decide what runs together.
+  if (!interactive_) job.constraint.wait();
+  const bool is_ready = job.constraint.is_ready();
   active->id = ++submitted_;
-  scheduler_.add({active, active->samples, active->prompt,
-                  KvCache::Sequence(decoder_.cache(), active->adapter), SampleText(active->sampling.stop)});
+  is_ready ? scheduler_.add(std::move(job)) : compiling_.push_back(std::move(job));
   return submitted_;
 }
 
-void Generator::cancel(RequestId first, RequestId last) { scheduler_.cancel(first, last); }
+void Generator::cancel(RequestId first, RequestId last) {
+  compiling_.remove_if(
+      [&](const SampleJob& job) { return job.request->id >= first && job.request->id <= last; });
+  scheduler_.cancel(first, last);
+}
 
 void Generator::fail_request(const SampleJob& job, const std::exception_ptr& error) {
   ActiveRequest& request = *job.request;
@@ -72,8 +85,28 @@ void Generator::fail_request(const SampleJob& job, const std::exception_ptr& err
   }
 }
 
+void Generator::schedule_compiled() {
+  for (auto job = compiling_.begin(); job != compiling_.end();) {
+    try {
+      if (!job->constraint.is_ready()) {
+        ++job;
+        continue;
+      }
+    } catch (...) {
+      const SampleJob refused = std::move(*job);
+      compiling_.erase(job);
+      fail_request(refused, std::current_exception());
+      job = compiling_.begin();  // on_error may have cancelled others
+      continue;
+    }
+    scheduler_.add(std::move(*job));
+    job = compiling_.erase(job);
+  }
+}
+
 bool Generator::step() {
   unhandled_ = nullptr;
+  schedule_compiled();
   std::vector<SampleJob*> jobs = scheduler_.schedule();
   const auto by_adapter = [](const SampleJob* a, const SampleJob* b) {
     return a->request->adapter < b->request->adapter;
@@ -86,12 +119,14 @@ bool Generator::step() {
   }
   scheduler_.drop_ended();
   if (unhandled_) std::rethrow_exception(std::exchange(unhandled_, nullptr));
-  return !jobs.empty();
+  if (jobs.empty() && !compiling_.empty()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return !jobs.empty() || !compiling_.empty();
 }
 
 GeneratorLoad Generator::load() {
   GeneratorLoad load = totals_;
   scheduler_.report(load);
+  for (const SampleJob& job : compiling_) load.waiting += job.copies;
   const KvCache& cache = decoder_.cache();
   load.pages = cache.total_pages();
   load.held_pages = load.pages - cache.free_pages();

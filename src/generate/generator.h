@@ -57,6 +57,7 @@ class Generator {
   };
 
   // generator.cpp
+  void schedule_compiled();
   void fail_request(const SampleJob& job, const std::exception_ptr& error);
 
   // step.cpp
@@ -76,6 +77,7 @@ class Generator {
   Sampler sampler_;
   // Jobs hold pages of the caches above, so they come after them.
   Scheduler scheduler_;
+  std::list<SampleJob> compiling_;  // their grammars are not ready
   RequestId submitted_ = 0;
   GeneratorLoad totals_;
   std::exception_ptr unhandled_;  // the first error of this step that no on_error took

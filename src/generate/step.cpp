@@ -17,12 +17,14 @@ void require_numbers(const SampledToken& sampled, const Request& request) {
 
 bool is_decoding(const SampleJob& job) { return job.unwritten() == 1 && !job.sample.ids.empty(); }
 
-// Cuts a draft before a token that would end the sample.
+// Cuts a draft before a token that would end the sample, or that the constraint forbids.
 void cut_to_allowed(Draft& draft) {
   SampleJob& job = *draft.job;
-  const auto end = std::find_if(draft.tokens.begin(), draft.tokens.end(),
-                                [&](TokenId token) { return job.request->is_stop_token(token); });
+  const auto end = std::find_if(draft.tokens.begin(), draft.tokens.end(), [&](TokenId token) {
+    return job.request->is_stop_token(token) || !job.constraint.accept(token);
+  });
   draft.tokens.erase(end, draft.tokens.end());
+  job.constraint.rollback(std::ssize(draft.tokens));
 }
 
 }  // namespace
@@ -89,7 +91,7 @@ void Generator::verify(std::span<Outcome> outcomes, const Tensor& logits) {
       SampleJob& job = *outcome->job;
       try {
         sampler_.add(job.params_at(job.length(), outcome->row + round), job.tokens,
-                     std::ssize(job.request->prompt));
+                     std::ssize(job.request->prompt), &job.constraint);
         queued.push_back(outcome);
       } catch (...) {
         outcome->error = std::current_exception();
@@ -103,6 +105,8 @@ void Generator::verify(std::span<Outcome> outcomes, const Tensor& logits) {
       const TokenId token = sampled[i].token;
       try {
         require_numbers(sampled[i], request);
+        if (!request.is_stop_token(token) && !job.constraint.accept(token))
+          fail("token {} was sampled, though the constraint forbids it", token);
       } catch (...) {
         outcome.error = std::current_exception();
         continue;

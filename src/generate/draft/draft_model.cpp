@@ -51,6 +51,7 @@ class ModelDrafter final : public Drafter {
   };
 
   bool start(Chain& chain, bool must_pay);
+  Constraint* constraint_of(SampleJob& job) const;
   int64_t sample_next(std::vector<Chain>& chains, std::vector<SampledToken>& sampled);
   bool extend(Chain& chain, const SampledToken& sampled, double least_chance) const;
 
@@ -81,6 +82,11 @@ bool ModelDrafter::start(Chain& chain, bool must_pay) {
   return true;
 }
 
+// A constraint's masks are as wide as the target's vocabulary.
+Constraint* ModelDrafter::constraint_of(SampleJob& job) const {
+  return job.request->model->architecture.vocabulary() == vocabulary_ ? &job.constraint : nullptr;
+}
+
 // One run. It drops the chains that got no token, such as those with more prompt to prefill, and returns the
 // number of tokens that it computed.
 int64_t ModelDrafter::sample_next(std::vector<Chain>& chains, std::vector<SampledToken>& sampled) {
@@ -94,7 +100,11 @@ int64_t ModelDrafter::sample_next(std::vector<Chain>& chains, std::vector<Sample
     SampleJob& job = chain.job();
     SamplingParams params = job.params_at(std::ssize(chain.tokens), row++);
     params.top_k = static_cast<int32_t>(std::min<int64_t>(params.top_k, vocabulary_));
-    sampler_.add(params, chain.tokens, std::ssize(job.request->prompt));
+    try {
+      sampler_.add(params, chain.tokens, std::ssize(job.request->prompt), constraint_of(job));
+    } catch (const InputError&) {
+      continue;  // the constraint is at a dead end, which the target may never reach
+    }
     kept.push_back(std::move(chain));
   }
   chains = std::move(kept);
@@ -114,7 +124,9 @@ bool ModelDrafter::extend(Chain& chain, const SampledToken& sampled, double leas
   job.draft.guesses.push_back({sampled.token, confidence});
   chain.chance *= job.draft.by_confidence[confidence].estimate(kAcceptedByProbability[confidence],
                                                                kProbabilityPriorWeight);
-  if (chain.chance < least_chance || request.is_stop_token(sampled.token)) return false;
+  if (chain.chance < least_chance || request.is_stop_token(sampled.token) ||
+      !job.constraint.accept(sampled.token))
+    return false;
   chain.tokens.push_back(sampled.token);
   chain.draft->tokens.push_back(sampled.token);
   return std::ssize(chain.draft->tokens) < chain.draft->most_tokens;
@@ -169,6 +181,7 @@ void ModelDrafter::propose(std::span<Draft> drafts, const std::optional<DraftCos
     }
     chains = std::move(growing);
   }
+  for (const Draft& draft : drafts) draft.job->constraint.rollback(std::ssize(draft.tokens));
 }
 
 }  // namespace

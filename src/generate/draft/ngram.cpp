@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <utility>
 
 #include "generate/draft/drafter.h"
 
@@ -14,40 +15,58 @@ struct MatchClass {
   double prior;
 };
 constexpr std::array<MatchClass, 7> kMatchClasses{
-    {{1, 0.15}, {2, 0.35}, {3, 0.5}, {4, 0.65}, {6, 0.78}, {9, 0.87}, {16, 0.94}}};
-constexpr double kMatchPriorWeight = 4;
-// A match this long is taken for a passage that is being copied, and an edit shifts a copy by about so much.
-constexpr int64_t kPassageLength = 6, kEditLength = 16;
+    {{1, 0.12}, {2, 0.3}, {3, 0.55}, {4, 0.75}, {6, 0.88}, {9, 0.94}, {16, 0.97}}};
+constexpr double kMatchPriorWeight = 8;
+// A copy of this many tokens is a passage. After a short edit it is likely to resume, however short the
+// match.
+constexpr int64_t kPassageLength = 10, kEditLength = 8;
+// A match that resumes a passage counts as this much longer. One of a single token has a class of its own.
+constexpr int64_t kResumedLength = 16;
+constexpr size_t kResumedClass = kMatchClasses.size();
+constexpr double kResumedPrior = 0.75;
 
-size_t class_of_match(int64_t length) {
+size_t class_of_match(int64_t length, bool resumes) {
+  if (resumes && length == 1) return kResumedClass;
+  if (resumes) length += kResumedLength;
   size_t index = 0;
   while (index + 1 < kMatchClasses.size() && kMatchClasses[index + 1].length <= length) ++index;
   return index;
 }
 
-struct NgramMatch {
-  int64_t length = 0;
-  int64_t distance = 0;  // from its end to the end of the tokens
-};
+bool resumes_passage(const CopiedText& match, const CopiedText& passage) {
+  const int64_t inserted = match.end - passage.end, skipped = inserted - (match.distance - passage.distance);
+  return passage.length > 0 && inserted <= kEditLength && skipped > 0 && skipped <= kEditLength;
+}
 
-// Of equally long matches it takes one that goes on with the last copied passage, or else the latest.
-NgramMatch longest_match(std::span<const TokenId> tokens, int64_t copy_distance) {
+// The longest earlier match of the last tokens. Of equals it takes the smallest edit, or else the latest.
+CopiedText best_match(std::span<const TokenId> tokens, const CopiedText& passage) {
   const int64_t last = std::ssize(tokens) - 1;
-  const auto shift = [&](int64_t distance) {
-    return copy_distance > 0 ? std::min(std::abs(distance - copy_distance), kEditLength) : 0;
-  };
-  NgramMatch best;
+  CopiedText best;
+  std::pair<int64_t, int64_t> best_rank;
   for (int64_t end = last - 1; end >= 0; --end) {
     if (tokens[end] != tokens[last]) continue;
-    NgramMatch match{1, last - end};
+    CopiedText match{1, last + 1, last - end};
     while (match.length < kLongestMatch && match.length <= end &&
            tokens[end - match.length] == tokens[last - match.length])
       ++match.length;
-    if (match.length > best.length ||
-        (match.length == best.length && shift(match.distance) < shift(best.distance)))
-      best = match;
+    std::pair<int64_t, int64_t> rank{match.length, 0};
+    if (resumes_passage(match, passage))
+      rank = {match.length + kResumedLength, -std::abs(match.distance - passage.distance)};
+    if (rank <= best_rank) continue;
+    best = match;
+    best_rank = rank;
   }
   return best;
+}
+
+// Follows the last match over the tokens that have come since.
+void follow_match(std::span<const TokenId> tokens, DraftState& state) {
+  CopiedText& match = state.match;
+  if (match.length == 0) return;
+  for (; match.end < std::ssize(tokens) && tokens[match.end] == tokens[match.end - match.distance];
+       ++match.end)
+    ++match.length;
+  if (match.length >= kPassageLength) state.passage = match;
 }
 
 class NgramDrafter final : public Drafter {
@@ -64,18 +83,20 @@ class NgramDrafter final : public Drafter {
     const std::vector<TokenId>& tokens = draft.job->tokens;
     DraftState& state = draft.job->draft;
     state.learn(tokens);
-    const NgramMatch match = longest_match(tokens, state.copy_distance);
+    follow_match(tokens, state);
+    const CopiedText match = state.match = best_match(tokens, state.passage);
     if (match.length == 0) return;
-    if (match.length >= kPassageLength) state.copy_distance = match.distance;
+    const bool resumes = resumes_passage(match, state.passage);
 
     // A token is drafted while it raises the expected tokens for each unit of cost.
     double chance = 1, gain = 1, spent = 1;
     for (int64_t i = 0; i < draft.most_tokens; ++i) {
       // A copy that overtakes its source repeats itself.
       const TokenId token = tokens[std::ssize(tokens) - match.distance + i % match.distance];
-      const size_t confidence = class_of_match(match.length + i);
+      const size_t confidence = class_of_match(match.length + i, resumes);
+      const double prior = confidence == kResumedClass ? kResumedPrior : kMatchClasses[confidence].prior;
       state.guesses.push_back({token, confidence});
-      chance *= state.by_confidence[confidence].estimate(kMatchClasses[confidence].prior, kMatchPriorWeight);
+      chance *= state.by_confidence[confidence].estimate(prior, kMatchPriorWeight);
       if (chance * spent < row_cost * gain) break;
       draft.tokens.push_back(token);
       gain += chance;

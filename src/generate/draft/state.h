@@ -29,6 +29,11 @@ class AcceptanceRate {
   double right_ = 0, count_ = 0;
 };
 
+// The `length` tokens before index `end` repeat those that lie `distance` earlier.
+struct CopiedText {
+  int64_t length = 0, end = 0, distance = 0;
+};
+
 // What a drafter keeps for one sample.
 struct DraftState {
   struct Guess {
@@ -52,7 +57,7 @@ struct DraftState {
   size_t position = 0;
   std::array<AcceptanceRate, 8> by_confidence;
   AcceptanceRate overall;
-  int64_t copy_distance = 0;               // n-grams: how far back the last long match was
+  CopiedText match, passage;               // n-grams: the last match, and the last one that grew long
   std::optional<KvCache::Sequence> cache;  // a draft model's
 };
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "generate/constraint/constraint.h"
 #include "generate/draft/state.h"
 #include "generate/request.h"
 #include "generate/sampling/sample_text.h"
@@ -31,6 +32,7 @@ struct SampleJob {
   std::vector<TokenId> tokens;  // the prompt and the sample
   KvCache::Sequence sequence;   // a prefix of `tokens`, between steps
   SampleText text;
+  Constraint constraint;
   Sample sample;
   DraftState draft;
   bool has_text = false;
