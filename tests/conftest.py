@@ -11,7 +11,7 @@ import sys
 import pytest
 from program import PROGRAM
 
-pytest_plugins = ["prerequisites", "pytester"]
+pytest_plugins = ["prerequisites", "pytester", "rewards"]
 
 # `import lathe` finds the package in the build folder, here and in the processes that tests start.
 PACKAGES = str(PROGRAM.parent / "python")

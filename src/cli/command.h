@@ -72,6 +72,7 @@ int explain(Invocation& call);
 int export_weights(Invocation& call);
 int finetune(Invocation& call);
 int generate(Invocation& call);
+int grpo(Invocation& call);
 int info(Invocation& call);
 int kto(Invocation& call);
 int pretrain(Invocation& call);

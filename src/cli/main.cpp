@@ -14,6 +14,10 @@ namespace {
 constexpr Command kCommands[] = {
     {"finetune", finetune, "Train a LoRA adapter, or a whole model, on a file of examples",
      "lathe finetune --model HuggingFaceTB/SmolLM2-135M-Instruct --data examples.jsonl --out adapter", true},
+    {"grpo", grpo, "Train a model on its own samples, by their rewards",
+     "lathe grpo --model HuggingFaceTB/SmolLM2-135M-Instruct --data problems.jsonl --reward number --out "
+     "adapter",
+     true},
     {"pretrain", pretrain, "Train a model on text",
      "lathe pretrain --data book.txt --arch llama --layers 4 --hidden 256 --steps 500 --out model", true},
     {"dpo", dpo, "Train on pairs of a chosen and a rejected answer",

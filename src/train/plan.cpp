@@ -69,7 +69,7 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
     const SideProgram side = beside ? beside(plan.program.options, backend) : SideProgram();
     if (beside) programs.push_back(&side.program);
     plan.memory = plan_memory(programs, backend);
-    plan.memory.kv_cache = CachePlan(side.program, side.cache).bytes();
+    plan.memory.kv_cache = CachePlan(side.program, side.cache).bytes() + side.draft_bytes;
     return plan;
   };
   // A recurrence multiplies one row of each sequence at a time, so it needs many of them to run at full

@@ -27,6 +27,7 @@ struct TrainPlan {
 struct SideProgram {
   Program program;
   CacheCapacity cache;
+  int64_t draft_bytes = 0;  // all that a draft model takes, which the plan counts with the cache
 };
 using PlanBeside = std::function<SideProgram(const CompileOptions& training, const Backend& backend)>;
 

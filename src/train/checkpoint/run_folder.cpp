@@ -49,7 +49,7 @@ Path set_aside(const Path& out, int64_t step, Ranks& ranks) {
     if (has_best_step(out))
       step<0 || best_step_in(out)> step ? move_best_step(out, aside) : copy_best_step(out, aside);
     std::error_code ignored;
-    fs::copy_file(out / "metrics.jsonl", aside / "metrics.jsonl", ignored);
+    for (const char* log : {"metrics.jsonl", "samples.jsonl"}) fs::copy_file(out / log, aside / log, ignored);
   }
   // The oldest go first, so that a kill cannot bring one back as the newest.
   std::for_each(steps.rbegin(), steps.rend(), [&](int64_t later) {

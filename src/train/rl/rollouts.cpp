@@ -15,8 +15,6 @@ constexpr int64_t kMostRolloutsAtOnce = 256;
 // The cache may take one part in this many of the memory. The weights and training need the rest.
 constexpr int64_t kMemoryPerCache = 4;
 
-DecodePlan decode_plan_of(SideProgram side) { return {std::move(side.program), side.cache}; }
-
 }  // namespace
 
 void add_rollout_fields(Fields& f, RolloutOptions& o) {
@@ -36,6 +34,7 @@ void add_rollout_fields(Fields& f, RolloutOptions& o) {
   f.add("--rollout-batch", o.at_once, {1, 65536},
         "Samples that each rank decodes at a time (default: a step's, as far as memory allows)")
       .resume(Resume::ranks_agree);
+  add_draft_fields(f, o.draft);
 }
 
 Example RolloutGroup::example(int64_t sample) const {
@@ -47,10 +46,11 @@ Example RolloutGroup::example(int64_t sample) const {
 
 RolloutPlan::RolloutPlan(const Model& model, const DeviceContext& device, const RolloutOptions& options,
                          const TrainOptions& train, int64_t longest_prompt)
-    : model_(&model), options_(options) {
+    : model_(&model), device_(&device), options_(options) {
   Ranks& ranks = *device.ranks;
   const int64_t new_tokens = options.sampling.max_new_tokens;
   options_.sampling.seed = train.seed;
+  options_.draft.model = load_draft_model(options.draft, model);
   longest_ = std::min(longest_prompt + new_tokens - 1, model.architecture.position_limit());
   const int64_t of_step = ceil_div(train.batch, ranks.size()) * options.samples;
   sequences_ = options.at_once > 0 ? options.at_once : std::min(of_step, kMostRolloutsAtOnce);
@@ -63,16 +63,27 @@ RolloutPlan::RolloutPlan(const Model& model, const DeviceContext& device, const 
       options.at_once > 0 ? INT64_MAX : static_cast<int64_t>(ranks.min(static_cast<double>(share)));
 }
 
-SideProgram RolloutPlan::operator()(const CompileOptions& training, const Backend& backend) const {
-  const int64_t pages_each = ceil_div(longest_, kPageTokens);
-  CompileOptions how = training;
-  how.purpose = Purpose::decode;
-  how.capacity = {std::max(training.capacity.tokens, sequences_), sequences_, sequences_,
-                  sequences_ * pages_each};
-  how.limits = {longest_};
-  Program program = compile(model_->graph(), how, backend);
-  const CacheCapacity cache = fit_cache(program, {pages_each, 1}, {pages_, sequences_}, cache_bytes_);
-  return {std::move(program), cache};
+DecodePlan RolloutPlan::decoding(const CompileOptions& training) const {
+  const int64_t logits = logit_rows({.sequences = sequences_, .draft = options_.draft});
+  // The weights are read in the layouts that training chose, so that there is no second copy.
+  DecodePlan plan{compile(model_->graph(),
+                          {.purpose = Purpose::decode,
+                           .compute_dtype = training.compute_dtype,
+                           .capacity = {std::max(training.capacity.tokens, logits), sequences_, logits,
+                                        sequences_ * ceil_div(longest_, kPageTokens)},
+                           .limits = {longest_},
+                           .pack_weights = training.pack_weights,
+                           .sharding = training.sharding},
+                          *device_->backend)};
+  plan.add_draft(*model_, *device_, options_.draft);
+  plan.size_cache({pages_, sequences_}, cache_bytes_);
+  return plan;
+}
+
+SideProgram RolloutPlan::operator()(const CompileOptions& training, const Backend&) const {
+  DecodePlan plan = decoding(training);
+  const int64_t draft_bytes = plan.memory.total() - CachePlan(plan.program, plan.cache).bytes();
+  return {std::move(plan.program), plan.cache, draft_bytes};
 }
 
 Rollouts::Rollouts(Session& session, const RolloutPlan& plan, const CompileOptions& training,
@@ -82,7 +93,7 @@ Rollouts::Rollouts(Session& session, const RolloutPlan& plan, const CompileOptio
       prompts_(prompts),
       options_(plan.options_),
       starts_text_(plan.model_->text.chat.has_value()),
-      generator_(session, *plan.model_, decode_plan_of(plan(training, session.backend()))) {}
+      generator_(session, *plan.model_, plan.decoding(training)) {}
 
 std::optional<std::vector<RolloutGroup>> Rollouts::sample(std::span<const SampleIndex> rows,
                                                           const StopSignal& stop) {
@@ -103,6 +114,8 @@ std::optional<std::vector<RolloutGroup>> Rollouts::run(const std::vector<Task>& 
                                                        const StopSignal& stop) {
   std::vector<RolloutGroup> groups(tasks.size());
   int64_t unfinished = 0;
+  // A resumed run has no prefixes from an earlier validation, and has to round as this one does.
+  generator_.forget_prefixes();
   for (int64_t index = 0; index < std::ssize(tasks); ++index) {
     RolloutGroup& group = groups[index] = {tasks[index].prompt, std::vector<Rollout>(samples)};
     if (rank_of_group(index, ranks_) != ranks_.rank()) continue;

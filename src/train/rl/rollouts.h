@@ -23,6 +23,7 @@ struct RolloutOptions {
                     .repetition_penalty = 1,
                     .top_k = 0,
                     .log_probs = LogProbKind::tempered};
+  DraftOptions draft;
 };
 
 // The seed is the run's, so there is no field for it.
@@ -61,7 +62,10 @@ class RolloutPlan {
  private:
   friend class Rollouts;
 
+  DecodePlan decoding(const CompileOptions& training) const;
+
   const Model* model_;
+  const DeviceContext* device_;
   RolloutOptions options_;
   int64_t longest_, sequences_, pages_, cache_bytes_;
 };

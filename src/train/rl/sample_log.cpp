@@ -1,0 +1,50 @@
+#include "train/rl/sample_log.h"
+
+#include <fstream>
+
+#include "core/ascii.h"
+#include "core/json.h"
+#include "core/json_numbers.h"
+
+namespace lathe {
+namespace {
+
+constexpr const char* kSampleFile = "samples.jsonl";
+
+// The file may be large, so only the start of each line is parsed. A kill may have left half a line.
+uintmax_t bytes_up_to(const Path& path, int64_t last_step) {
+  constexpr std::string_view kStart = "{\"step\":";
+  uintmax_t bytes = 0;
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line) && !file.eof() && line.starts_with(kStart);) {
+    const auto step = parse_number<int64_t>(line.substr(kStart.size(), line.find(',') - kStart.size()));
+    if (!step || *step > last_step) break;
+    bytes += line.size() + 1;
+  }
+  return bytes;
+}
+
+}  // namespace
+
+SampleLog::SampleLog(const Path& out, int64_t last_step) : file_(out / kSampleFile, last_step > 0) {
+  const Path path = out / kSampleFile;
+  std::error_code ignored;  // the flush warns of a file that cannot be written
+  if (last_step > 0 && std::filesystem::is_regular_file(path, ignored))
+    std::filesystem::resize_file(path, bytes_up_to(path, last_step), ignored);
+  flush();
+}
+
+void SampleLog::add(int64_t step, int64_t index, const RolloutGroup& group, int64_t sample,
+                    const Json& more) {
+  const Rollout& answer = group.samples[sample];
+  Json row{{"step", step}, {"index", index}, {"sample", sample}};
+  row["prompt"] = parse_json_keeping_digits(group.prompt->row, group.prompt->place)["prompt"];
+  row["completion"] = answer.text;
+  for (const auto& [key, value] : more.items()) row[key] = value;
+  row["finish_reason"] = answer.is_truncated ? "length" : "stop";
+  row["prompt_ids"] = group.prompt->ids;
+  row["ids"] = answer.ids;
+  file_.add(to_line(row) + "\n");
+}
+
+}  // namespace lathe
