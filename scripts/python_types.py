@@ -5,25 +5,31 @@ Usage: PYTHONPATH=build/python python scripts/python_types.py
 
 import re
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 
 from lathe import _native
 
 FILE = Path(__file__).resolve().parents[1] / "python/lathe/_types.py"
 MARK = "# scripts/python_types.py writes the rest of this file from the tables of options.\n"
+TUNING_JOBS = ["Finetuning", "Dpo", "Kto", "Grpo"]
 BASES = {
     "Loading": "Hardware",
     "Training": "Hardware",
-    "Finetuning": "Training",
+    "Tuning": "Training",
+    **dict.fromkeys(TUNING_JOBS, "Tuning"),
     "Pretraining": "Hardware",
     "Evaluation": "Loading",
 }
 POSITIONAL = {"data", "out"}
 # By the words that stand for a value in the help.
 TYPES = {"N": "int", "X": "float", "[WEIGHT]": "float", "TEXT": "str", "PATH": "StrPath"}
+MAPPINGS = {"SCHEMA": "StrPath | Mapping[str, Any]", "ID=BIAS": "Mapping[int, float]"}
 
 
 def annotation(value_name: str, choices: list[str], is_list: bool, is_path: bool) -> str:
+    if value_name in MAPPINGS:
+        return MAPPINGS[value_name]
     if choices:
         words = ", ".join(f'"{word}"' for word in choices)
         return f"Literal[{words}]" + (" | bool" if value_name.startswith("[") else "")
@@ -39,11 +45,20 @@ def comment(help_text: str) -> list[str]:
     return textwrap.wrap(text, 110, initial_indent="    # ", subsequent_indent="    # ")
 
 
+def tables() -> Iterator[tuple[str, list[tuple[str, str, list[str], bool, bool, str]]]]:
+    """The package's own, and before the first of the tuning jobs one of the options that they share."""
+    described = _native.describe_options()
+    for name, rows in described.items():
+        if name == TUNING_JOBS[0]:
+            yield "Tuning", [row for row in rows if all(row in described[job] for job in TUNING_JOBS)]
+        yield name, rows
+
+
 def current_text() -> str:
     """What the file should hold."""
     lines = [FILE.read_text().partition(MARK)[0] + MARK.rstrip()]
     keywords: dict[str, set[str]] = {"TypedDict": POSITIONAL}
-    for name, rows in _native.describe_options().items():
+    for name, rows in tables():
         base = BASES.get(name, "TypedDict")
         keywords[name] = keywords[base] | {row[0] for row in rows}
         lines += ["", "", f"class {name}({base}, total=False):"]

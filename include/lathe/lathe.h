@@ -6,5 +6,6 @@
 #include "lathe/evaluation.h"
 #include "lathe/model.h"
 #include "lathe/options.h"
+#include "lathe/post_training.h"
 #include "lathe/training.h"
 #include "lathe/version.h"

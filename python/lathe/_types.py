@@ -1,7 +1,7 @@
 """The types of arguments. An option that is left out, or None, has the command line's default."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 
@@ -33,7 +33,7 @@ class Hardware(TypedDict, total=False):
 
 class Loading(Hardware, total=False):
     # Quantize the model's weight matrices
-    quantize: Literal["int8", "int4", "off"] | None
+    quantize: Literal["int8", "int4", "q8_0", "q4_0", "iq4_nl", "q4_k_m", "q5_k_m", "q6_k", "off"] | None
     # Accept an adapter that was trained on other weights
     any_base: bool | None
     # Format prompts as alpaca, or by a template file (default: the saved style or template)
@@ -75,6 +75,22 @@ class Sampling(TypedDict, total=False):
     ignore_eos: bool | None
     # Seeds the sampling (default: 0)
     seed: int | None
+    # Sample no EOS token before this many others
+    min_tokens: int | None
+    # Add to the logits of these tokens
+    logit_bias: Mapping[int, float] | None
+    # Answer with JSON that satisfies this schema: a file, or JSON
+    json_schema: StrPath | Mapping[str, Any] | None
+    # Answer with any JSON object
+    json_object: bool | None
+    # Answer with text that matches this regular expression
+    regex: str | None
+    # Answer with one of these texts
+    choices: str | Sequence[str] | None
+    # Draft tokens from earlier text (ngram), or with a smaller model that has the same tokenizer
+    draft: StrPath | None
+    # Tokens in each draft (default: as many as are likely to pay, which may be none)
+    draft_tokens: int | None
 
 
 class Training(Hardware, total=False):
@@ -93,7 +109,7 @@ class Training(Hardware, total=False):
     # Layers to adapt, such as q_proj,v_proj (default: every linear layer and expert in the blocks)
     lora_targets: str | Sequence[str] | None
     # Quantize the frozen weight matrices (QLoRA)
-    quantize: Literal["int8", "int4", "off"] | None
+    quantize: Literal["int8", "int4", "q8_0", "q4_0", "iq4_nl", "q4_k_m", "q5_k_m", "q6_k", "off"] | None
     # Go on from this adapter; a run that trains every weight merges it first
     adapter: StrPath | None
     # Accept an adapter that was trained on other weights
@@ -132,21 +148,9 @@ class Training(Hardware, total=False):
     hysteresis: int | None
 
 
-class Finetuning(Training, total=False):
-    # Examples to report a validation loss on
-    val_data: StrPath | Sequence[StrPath] | None
+class Tuning(Training, total=False):
     # Or hold out this fraction of data
     val_split: float | None
-    # Also measure this, as lathe eval does; it then picks the best step
-    val_metric: Literal["loss", "exact", "number", "choice"] | None
-    # The most tokens in an answer (default: by the longest reference)
-    val_max_new_tokens: int | None
-    # End an answer before this text; may be repeated
-    val_stop: str | Sequence[str] | None
-    # The key of a row's list of choices, or a key for each (default: choices, options, endings or A,B...)
-    val_choices_key: str | Sequence[str] | None
-    # Or a classifier's labels (default: the distinct answers)
-    val_choices: str | Sequence[str] | None
     # The key of a row's prompt, such as question or turns.0
     prompt_key: str | None
     # The key of a text that follows the prompt, after a blank line
@@ -155,14 +159,6 @@ class Finetuning(Training, total=False):
     system_key: str | None
     # The key of the turns before the prompt
     history_key: str | None
-    # The key of a row's completion
-    completion_key: str | None
-    # The key of the reasoning that leads to it
-    reasoning_key: str | None
-    # Or the key of a text or a chat that is trained whole
-    text_key: str | None
-    # The key of a row's weight in the loss; 0 leaves the row out
-    weight_key: str | None
     # Of text, JSON and CSV files, such as windows-1252 (default: UTF-8)
     encoding: str | None
     # A system message for every prompt that has none
@@ -177,10 +173,6 @@ class Finetuning(Training, total=False):
     steps: int | None
     # Or passes over the data (default: 1)
     epochs: float | None
-    # Or the total number of examples
-    samples: int | None
-    # Global batch size: examples per step, over all ranks
-    batch: int | None
     # Grow to batch: the first size, the increment, and over how many samples
     batch_ramp: Sequence[int] | None
     # ZeRO stage: 1 shards optimizer state, 2 gradients too, 3 weights too (default: from 1, as fits)
@@ -191,14 +183,10 @@ class Finetuning(Training, total=False):
     no_shuffle: bool | None
     # The learning rate that the decay ends at (default: 0)
     min_lr: float | None
-    # Steps of linear warm-up (default: 5% of the run)
-    warmup: int | None
     # Or the warm-up in samples
     warmup_samples: int | None
     # Or the warm-up as a fraction of decay_steps
     warmup_fraction: float | None
-    # Learning-rate decay after the warm-up (default: cosine)
-    schedule: Literal["cosine", "linear", "constant", "inverse-square-root", "wsd"] | None
     # Steps until the decay ends, warm-up included (default: the run)
     decay_steps: int | None
     # Or samples until the decay ends
@@ -229,6 +217,37 @@ class Finetuning(Training, total=False):
     resume_from: StrPath | None
     # Resume with another schedule or other optimizer settings
     allow_changes: bool | None
+
+
+class Finetuning(Tuning, total=False):
+    # Examples to report a validation loss on
+    val_data: StrPath | Sequence[StrPath] | None
+    # Also measure this, as lathe eval does; it then picks the best step
+    val_metric: Literal["loss", "exact", "number", "choice"] | None
+    # The most tokens in an answer (default: by the longest reference)
+    val_max_new_tokens: int | None
+    # End an answer before this text; may be repeated
+    val_stop: str | Sequence[str] | None
+    # The key of a row's list of choices, or a key for each (default: choices, options, endings or A,B...)
+    val_choices_key: str | Sequence[str] | None
+    # Or a classifier's labels (default: the distinct answers)
+    val_choices: str | Sequence[str] | None
+    # The key of a row's completion
+    completion_key: str | None
+    # The key of the reasoning that leads to it
+    reasoning_key: str | None
+    # Or the key of a text or a chat that is trained whole
+    text_key: str | None
+    # The key of a row's weight in the loss; 0 leaves the row out
+    weight_key: str | None
+    # Or the total number of examples
+    samples: int | None
+    # Global batch size: examples per step, over all ranks
+    batch: int | None
+    # Steps of linear warm-up (default: 5% of the run)
+    warmup: int | None
+    # Learning-rate decay after the warm-up (default: cosine)
+    schedule: Literal["cosine", "linear", "constant", "inverse-square-root", "wsd"] | None
 
 
 class Pretraining(Hardware, total=False):
@@ -433,3 +452,142 @@ class Evaluation(Loading, total=False):
     choices: str | Sequence[str] | None
     # List a row's choices in its prompt as A, B..., and score the letters
     letters: bool | None
+
+
+class Dpo(Tuning, total=False):
+    # Examples to report a validation loss on
+    val_data: StrPath | Sequence[StrPath] | None
+    # The key of a row's weight in the loss; 0 leaves the row out
+    weight_key: str | None
+    # Or the total number of examples
+    samples: int | None
+    # Global batch size: pairs per step, over all ranks
+    batch: int | None
+    # Steps of linear warm-up (default: 0)
+    warmup: int | None
+    # Learning-rate decay after the warm-up (default: linear)
+    schedule: Literal["cosine", "linear", "constant", "inverse-square-root", "wsd"] | None
+    # The key of a pair's better answer
+    chosen_key: str | None
+    # The key of its worse answer
+    rejected_key: str | None
+    # The higher, the closer the model stays to the reference
+    beta: float | None
+    # The loss of a pair; sigmoid_norm divides by the answers' lengths (default: sigmoid)
+    loss: Literal["sigmoid", "ipo", "hinge", "robust", "sigmoid_norm"] | None
+    # The share of pairs that are taken to be mislabelled
+    label_smoothing: float | None
+
+
+class Kto(Tuning, total=False):
+    # Examples to report a validation loss on
+    val_data: StrPath | Sequence[StrPath] | None
+    # The key of a row's completion
+    completion_key: str | None
+    # The key of a row's weight in the loss; 0 leaves the row out
+    weight_key: str | None
+    # Or the total number of examples
+    samples: int | None
+    # Global batch size: answers per step, over all ranks
+    batch: int | None
+    # Steps of linear warm-up (default: 0)
+    warmup: int | None
+    # Learning-rate decay after the warm-up (default: linear)
+    schedule: Literal["cosine", "linear", "constant", "inverse-square-root", "wsd"] | None
+    # The key of a pair's better answer
+    chosen_key: str | None
+    # The key of its worse answer
+    rejected_key: str | None
+    # The key that is true for a good answer, and false for a bad one
+    label_key: str | None
+    # The higher, the closer the model stays to the reference
+    beta: float | None
+    # apo_zero_unpaired leaves out the KL estimate (default: kto)
+    loss: Literal["kto", "apo_zero_unpaired"] | None
+    # Multiplies the loss of good answers
+    desirable_weight: float | None
+    # Multiplies the loss of bad answers
+    undesirable_weight: float | None
+
+
+class Grpo(Tuning, total=False):
+    # Held-out prompts to validate on
+    val_data: StrPath | Sequence[StrPath] | None
+    # The key of a row's reference answer
+    completion_key: str | None
+    # Or the total number of prompts
+    samples: int | None
+    # Prompts in a step, over all ranks
+    batch: int | None
+    # Steps of linear warm-up (default: 0)
+    warmup: int | None
+    # Learning-rate decay after the warm-up (default: linear)
+    schedule: Literal["cosine", "linear", "constant", "inverse-square-root", "wsd"] | None
+    # exact, number, length, length:N, regex:PATTERN or schema:FILE; may be repeated
+    reward: str | Sequence[str] | None
+    # A shell command that reads a JSON line for each sample, and prints a number or null; may be repeated
+    reward_command: str | Sequence[str] | None
+    # One for each reward, with the commands last (default: 1)
+    reward_weights: Sequence[float] | None
+    # Seconds that a reward may take for a step; 0 is no limit
+    reward_timeout: float | None
+    # Samples for each prompt
+    n: int | None
+    # The most tokens in a sample
+    max_new_tokens: int | None
+    # Divides the logits; 0 is greedy
+    temperature: float | None
+    # Keep the k most probable tokens; 0 is off
+    top_k: int | None
+    # Keep the fewest tokens whose probability reaches this
+    top_p: float | None
+    # Keep tokens with at least this fraction of the top probability
+    min_p: float | None
+    # Divides the logits of tokens already seen; 1 is off
+    repetition_penalty: float | None
+    # Subtracted from the logits of tokens already sampled
+    presence_penalty: float | None
+    # Subtracted from a token's logit once for each time it was sampled
+    frequency_penalty: float | None
+    # End a sample before this text; may be repeated
+    stop: str | Sequence[str] | None
+    # Continue past the model's EOS tokens
+    ignore_eos: bool | None
+    # Sample no EOS token before this many others
+    min_tokens: int | None
+    # Add to the logits of these tokens
+    logit_bias: Mapping[int, float] | None
+    # Answer with JSON that satisfies this schema: a file, or JSON
+    json_schema: StrPath | Mapping[str, Any] | None
+    # Answer with any JSON object
+    json_object: bool | None
+    # Answer with text that matches this regular expression
+    regex: str | None
+    # Answer with one of these texts
+    choices: str | Sequence[str] | None
+    # Samples for each held-out prompt (default: -n)
+    val_n: int | None
+    # Samples that each rank decodes at a time (default: a step's, as far as memory allows)
+    rollout_batch: int | None
+    # Draft tokens from earlier text (ngram), or with a smaller model that has the same tokenizer
+    draft: StrPath | None
+    # Tokens in each draft (default: as many as are likely to pay, which may be none)
+    draft_tokens: int | None
+    # Divide by the step's tokens, by each answer's, or by the most allowed (default: dapo)
+    loss: Literal["dapo", "grpo", "dr_grpo"] | None
+    # Weight of the KL divergence from the starting model (default: 0)
+    beta: float | None
+    # Divide advantages by the rewards' standard deviation there (default: group)
+    scale_rewards: Literal["group", "batch", "none"] | None
+    # Do not train answers that reach max_new_tokens
+    mask_truncated_completions: bool | None
+    # Optimizer updates that a step makes on its samples
+    num_iterations: int | None
+    # Clip probability ratios this far from 1
+    epsilon: float | None
+    # Or this far above 1 (default: epsilon)
+    epsilon_high: float | None
+    # Also cap the ratios of answers with a negative advantage
+    delta: float | None
+    # A ratio for each token, or one for each answer as in GSPO (default: token)
+    importance_sampling_level: Literal["token", "sequence"] | None

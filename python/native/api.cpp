@@ -76,26 +76,6 @@ nb::tuple step(const api::Trainer& trainer, const nb::list& rows, std::optional<
   return nb::make_tuple(done.loss, done.grad_norm);
 }
 
-nb::tuple as_tuple(const api::Finetuned& done) {
-  return nb::make_tuple(done.steps, done.loss, done.val_loss, done.test_loss, done.stopped_early, done.report,
-                        done.val_metric, done.best_step, done.best_val_loss, done.best_val_metric,
-                        done.out_of_patience, done.got_worse);
-}
-
-nb::tuple finetune_from(const std::string& model, const nb::dict& options) {
-  api::Finetuning run;
-  api::Hardware hardware;
-  run.options = read_keywords(options, api::OptionsOf::finetune, &hardware);
-  return as_tuple(without_gil([&] { return api::finetune(model, run, {}, hardware, signal_poll()); }));
-}
-
-nb::tuple pretrain_from(const nb::dict& options) {
-  api::Pretraining run;
-  api::Hardware hardware;
-  run.options = read_keywords(options, api::OptionsOf::pretrain, &hardware);
-  return as_tuple(without_gil([&] { return api::pretrain(run, hardware, signal_poll()); }));
-}
-
 nb::dict as_dict(const std::map<std::string, api::Estimate>& estimates) {
   nb::dict tuples;
   for (const auto& [name, e] : estimates) tuples[name.c_str()] = nb::make_tuple(e.value, e.low, e.high);
@@ -141,8 +121,6 @@ const Bindings kApi([](nb::module_& module) {
       .def("model", &api::Trainer::model)
       .def("step", step, nb::arg("rows"), nb::arg("lr").none())
       .def("save", &api::Trainer::save, WithoutGil());
-  module.def("finetune", finetune_from);
-  module.def("pretrain", pretrain_from);
   module.def("evaluate", evaluate_from);
 });
 

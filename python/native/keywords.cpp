@@ -40,6 +40,18 @@ std::optional<api::Option::Value> list_for(const Field& field, nb::handle value)
   return words;
 }
 
+// A schema becomes JSON text, and biases become a list of ID=BIAS.
+std::optional<api::Option::Value> mapping_for(const Field& field, nb::handle value) {
+  const auto mapping = nb::cast<nb::dict>(nb::module_::import_("builtins").attr("dict")(value));
+  if (field.value_name == "SCHEMA")
+    return nb::cast<std::string>(nb::module_::import_("json").attr("dumps")(mapping));
+  if (field.value_name != "ID=BIAS") return {};
+  std::vector<std::string> words;
+  for (const auto [id, bias] : mapping)
+    words.push_back(fmt::format("{}={}", nb::str(id).c_str(), nb::str(bias).c_str()));
+  return words;
+}
+
 // Nothing if the field cannot take a value of that type.
 std::optional<api::Option::Value> value_for(const Field& field, nb::handle value) {
   if (field.type == FieldType::boolean || (!field.bare.empty() && nb::isinstance<nb::bool_>(value)))
@@ -48,6 +60,8 @@ std::optional<api::Option::Value> value_for(const Field& field, nb::handle value
   if (field.type == FieldType::integer) return cast_to<int64_t>(value);
   if (field.type == FieldType::real) return cast_to<double>(value);
   if (const std::optional<std::string> text = text_for(field, value)) return *text;
+  if (nb::isinstance(value, nb::module_::import_("collections.abc").attr("Mapping")))
+    return mapping_for(field, value);
   return field.type == FieldType::list ? list_for(field, value) : std::nullopt;
 }
 
@@ -61,7 +75,10 @@ nb::dict describe_options() {
                                    {"Training", OptionsOf::trainer},
                                    {"Finetuning", OptionsOf::finetune},
                                    {"Pretraining", OptionsOf::pretrain},
-                                   {"Evaluation", OptionsOf::evaluate}}) {
+                                   {"Evaluation", OptionsOf::evaluate},
+                                   {"Dpo", OptionsOf::dpo},
+                                   {"Kto", OptionsOf::kto},
+                                   {"Grpo", OptionsOf::grpo}}) {
     api::OptionTable table(part);
     nb::list rows;
     for (const Field* field : table.offered()) {

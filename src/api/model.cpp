@@ -91,7 +91,7 @@ std::vector<Sample> Model::generate(const std::vector<Tokens>& prompts, const Sa
 
   const SharedSession::Lock lock(*shared_, poll);
   Generator& generator = shared_->programs.generator(
-      std::ssize(samples), longest + wanted.sampling.max_new_tokens - 1, wanted.batch);
+      std::ssize(samples), longest + wanted.sampling.max_new_tokens - 1, wanted.batch, wanted.draft);
   try {
     for (int64_t index = 0; index < std::ssize(prompts); ++index) {
       request.prompt = prompts[index];

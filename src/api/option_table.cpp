@@ -69,14 +69,27 @@ OptionTable::OptionTable(OptionsOf part) : part_(part) {
     case OptionsOf::loading: add_model_fields(fields_, model); break;
     case OptionsOf::sampling:
       add_generation_fields(fields_, generation.samples, generation.batch, generation.sampling);
+      add_draft_fields(fields_, generation.draft);
       break;
     case OptionsOf::trainer:
     case OptionsOf::finetune: add_finetune_fields(fields_, finetune); break;
     case OptionsOf::pretrain: add_pretrain_fields(fields_, pretrain, shape_); break;
     case OptionsOf::evaluate: add_eval_fields(fields_, evaluation); break;
+    case OptionsOf::dpo: add_dpo_fields(fields_, dpo); break;
+    case OptionsOf::kto: add_kto_fields(fields_, kto); break;
+    case OptionsOf::grpo: add_grpo_fields(fields_, grpo); break;
   }
   // The other calls take the model as an argument.
   if (part != OptionsOf::pretrain) fields_.remove("--model");
+}
+
+FinetuneOptions& OptionTable::tuning() {
+  switch (part_) {
+    case OptionsOf::dpo: return dpo.tuning;
+    case OptionsOf::kto: return kto.tuning;
+    case OptionsOf::grpo: return grpo.tuning;
+    default: return finetune;
+  }
 }
 
 Field* OptionTable::find(std::string_view name) {

@@ -35,11 +35,10 @@ Options typed_options(const Training& t) {
   return typed;
 }
 
-FinetuneOptions tuning_options(OptionsOf part, const std::string& model, const Options& typed,
-                               const Options& named) {
-  OptionTable table(part);
+FinetuneOptions& set_tuning_options(OptionTable& table, const std::string& model, const Options& typed,
+                                    const Options& named) {
   table.set(typed, named);
-  FinetuneOptions& o = table.finetune;
+  FinetuneOptions& o = table.tuning();
   if (model.empty() && o.start.adapter.empty()) fail_input("name a model: a folder or a hub name.");
   o.model = model;
   check_method(o.method, o.quantize);
@@ -85,25 +84,31 @@ Generation generation_options(const Sampling& s) {
 }
 
 FinetuneOptions trainer_options(const std::string& model, const Training& training) {
-  return tuning_options(OptionsOf::trainer, model, typed_options(training), training.options);
+  OptionTable table(OptionsOf::trainer);
+  return set_tuning_options(table, model, typed_options(training), training.options);
 }
 
-FinetuneOptions finetune_options(const std::string& model, const Training& training, const Finetuning& run) {
+FinetuneOptions& set_job_options(OptionTable& table, const std::string& model, const Training& training,
+                                 const Finetuning& run) {
   Options typed = typed_options(training), named = training.options;
   typed.insert(typed.end(), {{"data", run.data.string()},
                              {"out", run.out.string()},
                              {"val-data", run.val_data.string()},
-                             {"prompt-key", run.prompt_key},
-                             {"completion-key", run.completion_key},
-                             {"text-key", run.text_key},
                              {"batch", run.batch},
-                             {"schedule", run.schedule},
                              {"overwrite", run.overwrite}});
+  // Jobs differ in their default.
+  if (run.schedule != Finetuning().schedule) typed.emplace_back("schedule", run.schedule);
+  // Not every job has them.
+  for (const auto& [name, key] : {std::pair{"prompt-key", run.prompt_key},
+                                  {"completion-key", run.completion_key},
+                                  {"text-key", run.text_key}}) {
+    if (!key.empty()) typed.emplace_back(name, key);
+  }
   add_if_set(typed, "steps", run.steps);
   add_if_set(typed, "epochs", run.epochs);
   add_if_set(typed, "warmup", run.warmup);
   named.insert(named.end(), run.options.begin(), run.options.end());
-  FinetuneOptions o = tuning_options(OptionsOf::finetune, model, typed, named);
+  FinetuneOptions& o = set_tuning_options(table, model, typed, named);
   if (o.sources.data.empty()) fail_input("name the file of examples with data.");
   return o;
 }

@@ -9,11 +9,14 @@
 #include "core/error.h"
 #include "core/options/fields.h"
 #include "eval/job.h"
+#include "generate/draft/options.h"
 #include "generate/sampling/sampling.h"
 #include "lathe/evaluation.h"
 #include "lathe/training.h"
 #include "runtime/device_context.h"
 #include "train/jobs/finetune.h"
+#include "train/jobs/grpo.h"
+#include "train/jobs/preferences.h"
 #include "train/jobs/pretrain.h"
 
 // Checks the public options, and turns them into the engine's.
@@ -34,9 +37,21 @@ std::optional<T> in_range(std::string_view name, std::optional<T> value, double 
 struct Generation {
   lathe::Sampling sampling;
   int64_t samples = 1, batch = 64;
+  DraftOptions draft;
 };
 
-enum class OptionsOf : uint8_t { hardware, loading, sampling, trainer, finetune, pretrain, evaluate };
+enum class OptionsOf : uint8_t {
+  hardware,
+  loading,
+  sampling,
+  trainer,
+  finetune,
+  pretrain,
+  evaluate,
+  dpo,
+  kto,
+  grpo
+};
 
 // The options that one part of the API takes, and the engine's struct that they fill.
 class OptionTable {
@@ -52,12 +67,18 @@ class OptionTable {
   // `typed` are the typed fields of the public structs, which count as given only if they change something.
   void set(const Options& typed, const Options& named);
 
+  // What this part shares with finetune.
+  FinetuneOptions& tuning();
+
   DeviceOptions device;
   ModelChoice model;
   Generation generation;
   FinetuneOptions finetune;
   PretrainOptions pretrain;
   EvalOptions evaluation;
+  DpoOptions dpo;
+  KtoOptions kto;
+  GrpoOptions grpo;
 
  private:
   Field& require(const std::string& name);
@@ -71,7 +92,9 @@ DeviceOptions device_options(const Hardware& hardware);
 ModelChoice model_choice(const std::string& name, const Loading& loading);
 Generation generation_options(const Sampling& sampling);
 FinetuneOptions trainer_options(const std::string& model, const Training& training);
-FinetuneOptions finetune_options(const std::string& model, const Training& training, const Finetuning& run);
+// For finetune, or a job that takes its options. Returns table.tuning().
+FinetuneOptions& set_job_options(OptionTable& table, const std::string& model, const Training& training,
+                                 const Finetuning& run);
 PretrainOptions pretrain_options(const Pretraining& run);
 EvalOptions eval_options(const std::string& model, const Loading& loading, const Evaluation& run);
 

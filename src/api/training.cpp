@@ -1,5 +1,6 @@
 #include "lathe/training.h"
 
+#include "api/job.h"
 #include "api/options.h"
 #include "api/shared_session.h"
 #include "checkpoints/load.h"
@@ -29,45 +30,20 @@ lathe::Example joined(const Example& example, const lathe::Model& model, int64_t
   return whole;
 }
 
-template <class JobOptions>
-Finetuned run_job(RunResult (*job)(DeviceContext&, JobOptions), JobOptions options, const Hardware& hardware,
-                  const Poll& poll) {
-  DeviceContext device(device_options(hardware));
-  // Until the loop first asks, there is nothing to save, and an exception may pass straight through.
-  std::optional<InterruptionScope> downloads(std::in_place, poll);
-  std::exception_ptr interruption;
-  options.run.should_stop = [&] {
-    downloads.reset();
-    try {
-      if (poll && !interruption) poll();
-    } catch (...) {
-      interruption = std::current_exception();
-    }
-    return interruption != nullptr;
-  };
-  const RunResult result = job(device, std::move(options));
-  if (interruption) std::rethrow_exception(interruption);
-  Finetuned done{result.steps,         result.loss,   result.validation_loss,  result.test_loss,
-                 result.stopped_early, result.report, result.validation_metric};
-  if (result.best) {
-    done.best_step = result.best->step;
-    done.best_val_loss = result.best->loss;
-    done.best_val_metric = result.best->metric;
-  }
-  done.out_of_patience = result.out_of_patience;
-  done.got_worse = result.got_worse;
-  return done;
-}
-
 }  // namespace
 
 Finetuned finetune(const std::string& model, const Finetuning& run, const Training& training,
                    const Hardware& hardware, const Poll& poll) {
-  return run_job(lathe::finetune, finetune_options(model, training, run), hardware, poll);
+  OptionTable table(OptionsOf::finetune);
+  FinetuneOptions& o = set_job_options(table, model, training, run);
+  return run_job(
+      o.run, [&](DeviceContext& device) { return lathe::finetune(device, o); }, hardware, poll);
 }
 
 Pretrained pretrain(const Pretraining& run, const Hardware& hardware, const Poll& poll) {
-  return run_job(lathe::pretrain, pretrain_options(run), hardware, poll);
+  PretrainOptions o = pretrain_options(run);
+  return run_job(
+      o.run, [&](DeviceContext& device) { return lathe::pretrain(device, o); }, hardware, poll);
 }
 
 struct Trainer::State {
