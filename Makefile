@@ -38,7 +38,7 @@ deb: configure ## Pack the same as build/lathe_VERSION_ARCH.deb
 	cmake --build $(BUILD) --target installed_files
 	cd $(BUILD) && cpack
 
-demo: all ## Pretrain a small model, tune it and sample from it
+demo: all ## Pretrain a small model, tune it, reward it and sample from it
 	scripts/demo $(LATHE) $(BUILD)/demo
 
 test: configure ## Run the C++ tests
