@@ -11,6 +11,7 @@ from typing import get_args
 
 import charts
 import cliffs
+import post_training
 import resident_peer
 import scaling
 import start
@@ -22,8 +23,8 @@ from runner import Rival, Runner
 from tables import note
 from workloads import AVX2, DEFAULT_MODEL, GROUPS, TARGET_SHAPE, WORKLOADS
 
-PARTS = [*GROUPS["speed"], *GROUPS["avx2"], "start", "scaling", "cliffs", "loss"]
-DEFAULT_PARTS = ["speed", "avx2", "start", "scaling", "loss"]
+PARTS = [*GROUPS["speed"], *GROUPS["avx2"], "start", "scaling", "cliffs", "loss", *post_training.WORKLOADS]
+DEFAULT_PARTS = ["speed", "avx2", "start", "scaling", "loss", "dpo=1", "grpo=1"]
 DEFAULT_ROUNDS = 3
 
 
@@ -150,6 +151,10 @@ def measure(args: argparse.Namespace, runner: Runner, results: Results, folder: 
         "scaling": scaling.measure(runner, folder, args.parts.get("scaling", 0)),
         "cliffs": cliffs.measure(runner, args.parts.get("cliffs", 0)),
     }
+    for name in post_training.WORKLOADS:
+        others[name] = post_training.measure(
+            runner, name, args.model, args.parts.get(name, 0), args.steps or 1
+        )
     for name, rounds in others.items():
         for one in rounds if args.parts.get(name) else ():
             results.add(name, one)
@@ -169,6 +174,7 @@ def report(args: argparse.Namespace, results: Results) -> None:
     for name, part in (("start", start), ("scaling", scaling), ("cliffs", cliffs)):
         if name in parts:
             part.print_results(parts[name])
+    post_training.print_results(parts)
     print(
         f"\nFigures are medians over the rounds, ± half their range. {args.json} holds each round's.",
         flush=True,

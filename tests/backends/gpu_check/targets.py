@@ -4,6 +4,7 @@ scripts/gpu-check runs it, and sets the import path. On the CPU it is a dry run 
 """
 
 import argparse
+import functools
 import json
 import os
 import random
@@ -16,11 +17,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from program import DEVICE, PROGRAM, command_line
+import post_training
+from program import DEVICE, PROGRAM, ROOT, command_line, lathe
 from rounds import limits_of
 from runner import Runner, run
 from tables import verdict
-from workloads import WORKLOADS
+from workloads import DEFAULT_MODEL, GPU_STEPS, TARGET_SHAPE, WORKLOADS
 
 DRY_RUN = DEVICE == "cpu"
 SHARED = Path(os.environ["SHARED"]) if "SHARED" in os.environ else None
@@ -198,6 +200,21 @@ def start_row():
     ]
 
 
+@functools.cache
+def post_training_rows(name):
+    """On the weights that MODEL names. A dry run makes a tiny model."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = folder if DRY_RUN else os.environ.get("MODEL", DEFAULT_MODEL)
+        if DRY_RUN:
+            shape = {"layers": 1, "hidden": 32, "heads": 2, "seq": 64, "max_positions": 2048, "steps": 1}
+            lathe("pretrain", data=ROOT / "examples/island.txt", out=folder, **shape)
+            Path(folder, "chat_template.jinja").write_text(
+                "{% for m in messages %}{{ m.content }}\n{% endfor %}"
+            )
+        rounds = post_training.measure(runner_for(TARGET_SHAPE), name, model, 1, 1 if DRY_RUN else GPU_STEPS)
+        return post_training.table_rows(name, list(rounds))
+
+
 PARTS = {
     # The 7B model comes last, as its weights take the longest to make.
     "quick": [
@@ -235,6 +252,8 @@ PARTS = {
     "fp8-llama-1b": [lambda: speed_row("pretrain", "llama-1b", least_ratio=1.5, dtype="fp8")],
     "odd-vocabulary": [lambda: odd_vocabulary_row("pretrain"), lambda: odd_vocabulary_row("generate-64")],
     "attention": [lambda: attention_row(2048), lambda: attention_row(8192)],
+    "dpo": [lambda row=row: post_training_rows("dpo")[row] for row in range(2)],
+    "grpo": [lambda row=row: post_training_rows("grpo")[row] for row in range(3)],
 }
 
 
