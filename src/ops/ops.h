@@ -12,6 +12,7 @@
 #include "ops/nn/convolution.h"
 #include "ops/nn/cross_entropy.h"
 #include "ops/nn/delta_rule.h"
+#include "ops/nn/distillation.h"
 #include "ops/nn/dropout.h"
 #include "ops/nn/embedding.h"
 #include "ops/nn/gather_columns.h"
@@ -52,7 +53,8 @@ using AllOps =
            CastingOp<ActivationBackwardOp>, Fp8LinearOp, Fp8LinearBackwardOp, SampleOp, SumOp, AdamWOp,
            DeriveOp, ShardOp, LstmOp, LstmBackwardOp, PrefixAttentionOp, PrefixAttentionBackwardOp, RescaleOp,
            RescaleBackwardOp, RouteOp, RouteBackwardOp, ExpertLoadOp, BalanceLossOp, ExpertLinearOp,
-           ExpertLinearBackwardOp, ClampedSwigluOp, ClampedSwigluBackwardOp, SinksBackwardOp, AccumulateOp>;
+           ExpertLinearBackwardOp, ClampedSwigluOp, ClampedSwigluBackwardOp, SinksBackwardOp, AccumulateOp,
+           DistillationOp>;
 
 template <class Kind, class Result, class Function>
 Result call_as(const Function& function, const Op& op) {

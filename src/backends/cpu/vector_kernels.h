@@ -81,6 +81,12 @@ struct ScoreRow {
   int64_t first, end, count;
 };
 
+// A row of DistillationOp. The logits are capped already, and `cap` is the student's.
+struct DivergenceRow {
+  float beta, temperature, cap;
+  int64_t count;
+};
+
 struct AdamWStep {
   float clip, beta1, beta2, epsilon;
   float step_size;       // learning rate over the mean's bias correction
@@ -155,6 +161,8 @@ struct VectorKernels {
   double (*exponentiate)(const float* x, float shift, float factor, int64_t count, float* y);
   // Returns the loss. With `scale`, logits become the gradient of *scale times it.
   float (*cross_entropy)(float* logits, float temperature, int64_t count, int64_t target, const float* scale);
+  // The same for a divergence from the teacher's logits, which are overwritten.
+  float (*divergence)(const DivergenceRow&, float* logits, float* teacher, const float* scale);
 
   // y = the sum of `count` chosen rows of x, in order, each times its factor. `factors` may be null.
   void (*sum_rows)(const float* x, int64_t x_row, const int32_t* rows, const float* factors, int64_t count,

@@ -48,6 +48,7 @@ void run(const ClampedSwigluOp& op, const Args<ClampedSwigluOp>& t);
 void run(const ClampedSwigluBackwardOp& op, const Args<ClampedSwigluBackwardOp>& t);
 void run(const SinksBackwardOp& op, const Args<SinksBackwardOp>& t);
 void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t);
+void run(const DistillationOp& op, const Args<DistillationOp>& t);
 void run(const Fp8CastOp& op, const Args<Fp8CastOp>& t);
 void run(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t);
 void run(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t);

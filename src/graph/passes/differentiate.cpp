@@ -80,12 +80,19 @@ class Differentiator {
   void rule(const SumOp&, const Values<SumOp>&) {}
 
   void rule(const LinearCrossEntropyOp& op, Values<LinearCrossEntropyOp> t) {
+    t.d_logit_scale = g_.gradient_of(t.logit_scale);
+    t.d_logit_bias = g_.gradient_of(t.logit_bias);
+    fused_loss_rule(op, t);
+  }
+  void rule(const DistillationOp& op, const Values<DistillationOp>& t) { fused_loss_rule(op, t); }
+
+  // A head that is fused with its loss makes its gradients in the forward pass.
+  template <class Kind>
+  void fused_loss_rule(const Kind& op, Values<Kind> t) {
     t.backward_weight = again(t.weight);
     t.scale = g_.input(Input::loss_scale);
     t.dx = g_.like(t.x);
     t.d_weight = g_.gradient_of(t.weight);
-    t.d_logit_scale = g_.gradient_of(t.logit_scale);
-    t.d_logit_bias = g_.gradient_of(t.logit_bias);
     *node_ = node_->with(op, t);
     contribute(t.x, t.dx);
   }

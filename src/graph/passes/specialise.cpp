@@ -2,6 +2,7 @@
 
 #include "graph/passes/passes.h"
 #include "ops/nn/cross_entropy.h"
+#include "ops/nn/distillation.h"
 #include "ops/nn/linear.h"
 #include "ops/nn/rescale.h"
 #include "ops/nn/scale.h"
@@ -29,6 +30,10 @@ void end_in_losses(Graph& graph, float temperature) {
                                       .losses = graph.output,
                                       .logit_scale = rescale.scale,
                                       .logit_bias = rescale.bias});
+}
+
+void sum_losses(Graph& graph) {
+  const Node head = graph.nodes[graph.producer_of(graph.output)];
   const Value total =
       graph.add(ValueInfo{.storage = Storage::loss_sum, .rows = Rows::fixed, .cols = 1, .fixed_rows = 1});
   graph.nodes.push_back(head.with(SumOp{}, {graph.output, total}));
@@ -62,7 +67,9 @@ void remove_dropout(Graph& graph) {
 
 void specialise(Graph& graph, Purpose purpose, float temperature) {
   if (purpose != Purpose::train) remove_dropout(graph);
-  purpose == Purpose::decode ? cap_logits(graph) : end_in_losses(graph, temperature);
+  if (purpose == Purpose::decode) return cap_logits(graph);
+  if (!graph.nodes[graph.producer_of(graph.output)].is<DistillationOp>()) end_in_losses(graph, temperature);
+  sum_losses(graph);
 }
 
 }  // namespace lathe

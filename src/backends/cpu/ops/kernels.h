@@ -48,6 +48,7 @@ void run(const ClampedSwigluOp& op, const Args<ClampedSwigluOp>& t, Context& c);
 void run(const ClampedSwigluBackwardOp& op, const Args<ClampedSwigluBackwardOp>& t, Context& c);
 void run(const SinksBackwardOp& op, const Args<SinksBackwardOp>& t, Context& c);
 void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, Context& c);
+void run(const DistillationOp& op, const Args<DistillationOp>& t, Context& c);
 void run(const Fp8CastOp& op, const Args<Fp8CastOp>& t, Context& c);
 void run(const Fp8LinearOp& op, const Args<Fp8LinearOp>& t, Context& c);
 void run(const Fp8LinearBackwardOp& op, const Args<Fp8LinearBackwardOp>& t, Context& c);
@@ -88,6 +89,7 @@ int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, c
 int64_t workspace(const ExpertLinearOp& op, const Args<ExpertLinearOp>& t, const VectorKernels& simd);
 int64_t workspace(const ExpertLinearBackwardOp& op, const Args<ExpertLinearBackwardOp>& t,
                   const VectorKernels& simd);
+int64_t workspace(const DistillationOp& op, const Args<DistillationOp>& t, const VectorKernels& simd);
 int64_t workspace(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t,
                   const VectorKernels& simd);
 int64_t workspace(const PrefixAttentionBackwardOp& op, const Args<PrefixAttentionBackwardOp>& t,

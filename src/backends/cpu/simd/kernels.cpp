@@ -1,4 +1,5 @@
 #include "backends/cpu/simd/convolution.h"
+#include "backends/cpu/simd/divergence.h"
 #include "backends/cpu/simd/elementwise.h"
 #include "backends/cpu/simd/experts.h"
 #include "backends/cpu/simd/layout.h"
@@ -50,6 +51,7 @@ extern constinit const VectorKernels kKernels = {
     .largest = largest,
     .exponentiate = exponentiate,
     .cross_entropy = cross_entropy,
+    .divergence = divergence,
     .sum_rows = sum_rows,
     .clamped_swiglu = clamped_swiglu,
     .clamped_swiglu_backward = clamped_swiglu_backward,

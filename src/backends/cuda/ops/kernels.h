@@ -47,6 +47,7 @@ void run(const ClampedSwigluOp& op, const Args<ClampedSwigluOp>& t, Context& c);
 void run(const ClampedSwigluBackwardOp& op, const Args<ClampedSwigluBackwardOp>& t, Context& c);
 void run(const SinksBackwardOp& op, const Args<SinksBackwardOp>& t, Context& c);
 void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, Context& c);
+void run(const DistillationOp& op, const Args<DistillationOp>& t, Context& c);
 void run(const Fp8CastOp& op, const Args<Fp8CastOp>& t, Context& c);
 void run(const CastingOp<NormOp>& op, const Args<CastingOp<NormOp>>& t, Context& c);
 void run(const CastingOp<NormBackwardOp>& op, const Args<CastingOp<NormBackwardOp>>& t, Context& c);
@@ -85,6 +86,7 @@ int64_t workspace(const LinearOp& op, const Args<LinearOp>& t, const Context& c)
 int64_t workspace(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, const Context& c);
 int64_t workspace(const ExpertLinearOp& op, const Args<ExpertLinearOp>& t, const Context& c);
 int64_t workspace(const ExpertLinearBackwardOp& op, const Args<ExpertLinearBackwardOp>& t, const Context& c);
+int64_t workspace(const DistillationOp& op, const Args<DistillationOp>& t, const Context& c);
 int64_t workspace(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, const Context& c);
 int64_t workspace(const PrefixAttentionBackwardOp& op, const Args<PrefixAttentionBackwardOp>& t,
                   const Context& c);

@@ -53,7 +53,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
              values = tiles.template part<kWidth>(2);
 
   // A sequence's last tiles see the most keys, so they start first.
-  const auto location = batch.locate(static_cast<int>(gridDim.x - 1 - blockIdx.x), batch.group, kRows);
+  const auto location =
+      batch.template locate<Shape>(static_cast<int>(gridDim.x - 1 - blockIdx.x), batch.group);
   const int query_count = location.length * batch.group;
   if (location.first >= query_count) return pdl_wait();
   const int past = cache.memory ? cache.positions[location.first_row] : location.prompt.length;
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
     fill_from(values, key_rows + to_values, begin);
   }
   DropoutMask masks[2];
-  if constexpr (Shape::kDropout) {
+  if constexpr (Shape::kGeneral) {
     masks[0] = masks[1] = batch.op.dropout.mask(0);
     masks[0].stream = batch.mask(own_query(0)).stream;
     masks[1].stream = batch.mask(own_query(1)).stream;
@@ -129,7 +130,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
       });
     }
     softmax.update(scores, result);
-    if constexpr (Shape::kDropout)
+    if (Shape::kGeneral && batch.op.dropout)
       scores.each(
           [&](int half, int col, float& score) { score *= dropout_factor(masks[half], first + col); });
     Shape::multiply_scores(result, scores, values, next);
@@ -225,7 +226,7 @@ void run(const AttentionOp& op, const Args<AttentionOp>& t, Context& c) {
              {op, t.qkv, t.offsets, t.prompts}, t.y, t.logsumexp, t.sinks);
     });
   }
-  with_tiling(t.qkv.dtype, op, [&]<class Shape>(Shape) {
+  with_tiling(t.qkv.dtype, op, t.prompts, [&]<class Shape>(Shape) {
     launch(c, attention_kernel<Shape>, forward_grid<Shape>(op, t.qkv, t.offsets),
            {op, t.qkv, t.offsets, t.prompts, t.row_keys}, {}, t.qkv.rows, t.y, {}, t.logsumexp, t.sinks);
   });
@@ -239,7 +240,7 @@ void paged_attention(const AttentionOp& op, const Args<CachedAttentionOp>& t, Co
              {op, t.qkv, t.offsets, {}, {op.heads, t}}, t.y, {}, t.sinks);
     });
   }
-  with_tiling(t.qkv.dtype, op, [&]<class Shape>(Shape) {
+  with_tiling(t.qkv.dtype, op, {}, [&]<class Shape>(Shape) {
     using T = typename Shape::T;
     Grid grid = forward_grid<Shape>(op, t.qkv, t.offsets);
     // Few queries cannot saturate memory bandwidth, so their keys are split until each SM has two blocks.

@@ -17,11 +17,12 @@ constexpr float kLog2E = 1.44269504f;
 constexpr int kSharedBytesOfOneBlock = 97 << 10, kSharedBytesOfTwoBlocks = 49 << 10;
 
 // Heads are padded with zeros to kWidth. A tile holds 16 KiB at most, so that five fit the smallest GPUs.
-template <class Type, int kPaddedWidth, bool kWithDropout>
+// Only the general kernels have dropout and shared prompts, since the others have no register to spare.
+template <class Type, int kPaddedWidth, bool kIsGeneral>
 struct Tiling {
   using T = Type;
   static constexpr int kWidth = kPaddedWidth;
-  static constexpr bool kDropout = kWithDropout;
+  static constexpr bool kGeneral = kIsGeneral;
   static constexpr int kRows = std::min<int>(kPageTokens, (16 << 10) / (kWidth * sizeof(T)));
   static constexpr int kThreads = kRows / kWarpRows * kWarp;
   static constexpr bool kTensorCores = sizeof(T) == 2;
@@ -52,17 +53,17 @@ struct Tiling {
 };
 
 template <class Function>
-void with_tiling(DType dtype, const AttentionOp& op, Function f) {
+void with_tiling(DType dtype, const AttentionOp& op, const Tensor& prompts, Function f) {
   require_at_most(op.heads.width, kWidestTiledHead, "columns in a head");
-  const auto with_width = [&]<class T, bool kDropout>(T, std::bool_constant<kDropout>) {
-    if (op.heads.width <= 64) return f(Tiling<T, 64, kDropout>{});
-    if (op.heads.width <= 128) return f(Tiling<T, 128, kDropout>{});
-    f(Tiling<T, 256, kDropout>{});
+  const auto with_width = [&]<class T, bool kGeneral>(T, std::bool_constant<kGeneral>) {
+    if (op.heads.width <= 64) return f(Tiling<T, 64, kGeneral>{});
+    if (op.heads.width <= 128) return f(Tiling<T, 128, kGeneral>{});
+    f(Tiling<T, 256, kGeneral>{});
   };
   with_type(dtype, [&]<class T>(T type) {
     // Beside f32's scalar products, a mask that drops nothing costs too little to be worth more kernels.
     if constexpr (sizeof(T) == 2) {
-      if (!op.dropout) return with_width(type, std::false_type{});
+      if (!op.dropout && !prompts) return with_width(type, std::false_type{});
     }
     with_width(type, std::true_type{});
   });
@@ -152,14 +153,18 @@ struct VarlenBatch {
     SharedPrompt prompt;
   };
 
+  template <class Shape>
   __device__ TileLocation sequence(int s, int first = 0) const {
-    return {s, offsets[s], offsets[s + 1] - offsets[s], first, SharedPrompt::of(offsets, prompts, s)};
+    return {s, offsets[s], offsets[s + 1] - offsets[s], first,
+            Shape::kGeneral ? SharedPrompt::of(offsets, prompts, s) : SharedPrompt{}};
   }
 
-  __device__ TileLocation locate(int tile, int per_token, int tile_rows) const {
-    const auto start = [&](int s) { return offsets[s] * per_token / tile_rows + s; };
+  template <class Shape>
+  __device__ TileLocation locate(int tile, int per_token) const {
+    constexpr int kRows = Shape::kRows;
+    const auto start = [&](int s) { return offsets[s] * per_token / kRows + s; };
     const int s = last_at_or_before(tile, sequences, start);
-    return sequence(s, (tile - start(s)) * tile_rows);
+    return sequence<Shape>(s, (tile - start(s)) * kRows);
   }
 
   struct Query {
@@ -210,11 +215,13 @@ struct VarlenBatch {
   template <class Shape, class Vectors>
   __device__ void fill_keys(Vectors tile, const StridedRows<T>& rows, const TileLocation& location,
                             int first) const {
-    const SharedPrompt& prompt = location.prompt;
-    const int split = prompt.length - first;
-    if (split <= 0 || split >= Shape::kRows) return Shape::fill(tile, rows, width);
-    const int64_t gap = (location.first_row - prompt.row - prompt.length) * qkv.stride;
-    Shape::fill(tile, SplitRows<T>{rows, split, gap}, width);
+    if constexpr (Shape::kGeneral) {
+      const SharedPrompt& prompt = location.prompt;
+      const int split = prompt.length - first;
+      const int64_t gap = (location.first_row - prompt.row - prompt.length) * qkv.stride;
+      if (split > 0 && split < Shape::kRows) return Shape::fill(tile, SplitRows<T>{rows, split, gap}, width);
+    }
+    Shape::fill(tile, rows, width);
   }
 };
 

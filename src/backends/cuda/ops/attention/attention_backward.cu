@@ -28,11 +28,11 @@ struct QueryState {
 };
 
 // Turns the logarithm of a weight into the weight after dropout, and the weight's gradient into the score's.
-template <bool kDropout>
+template <bool kGeneral>
 __device__ void softmax_backward(const QueryState& q, DropoutMask mask, int key, float& score,
                                  float& gradient) {
   mask.stream = q.mask_stream;
-  const float weight = exp2_flushed(score), factor = kDropout ? dropout_factor(mask, key) : 1;
+  const float weight = exp2_flushed(score), factor = kGeneral ? dropout_factor(mask, key) : 1;
   gradient = weight * (factor * gradient - q.delta);
   score = weight * factor;
 }
@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(Shape::kThreads)
   // Rows that go on to registers only pass through a tile, so they borrow one.
   const auto query_tile = kQueriesInRegisters<Shape> ? keys : Shape::Vectors::take(next, kRows);
   const auto upstream_tile = kQueriesInRegisters<Shape> ? values : Shape::Vectors::take(next, kRows);
-  const auto location = batch.locate(static_cast<int>(gridDim.x - 1 - blockIdx.x), batch.group, kRows);
+  const auto location =
+      batch.template locate<Shape>(static_cast<int>(gridDim.x - 1 - blockIdx.x), batch.group);
   const int query_count = location.length * batch.group;
   if (location.first >= query_count) return;
   Shape::fill(query_tile, batch.queries(batch.qkv, location, location.first), batch.width);
@@ -121,7 +122,7 @@ __global__ void __launch_bounds__(Shape::kThreads)
       });
     }
     scores.each_with(gradients, [&](int half, int col, float& score, float& gradient) {
-      softmax_backward<Shape::kDropout>(states[half], mask, first + col, score, gradient);
+      softmax_backward<Shape::kGeneral>(states[half], mask, first + col, score, gradient);
     });
     Shape::multiply_scores(d_queries, gradients, keys, next);
   }
@@ -144,7 +145,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   std::byte* next = shared_memory();
   const auto keys = Shape::Vectors::take(next, kRows), values = Shape::Vectors::take(next, kRows),
              queries = Shape::Vectors::take(next, kRows), upstream = Shape::Vectors::take(next, kRows);
-  const auto location = batch.locate(static_cast<int>(blockIdx.x), 1, kRows);
+  const auto location = batch.template locate<Shape>(static_cast<int>(blockIdx.x), 1);
   if (location.first >= location.length) return;
   const int past = location.prompt.length;
   Shape::fill(keys, batch.keys(location, past + location.first), batch.width);
@@ -156,10 +157,12 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   const DropoutMask mask = batch.op.dropout.mask(0);
   Accumulator<kCols> d_keys, d_values;
   // The keys are seen by their own sequence, and by its continuations if it is a shared prompt.
-  const int end_sequence = end_of_continuations(batch.prompts, location.sequence, batch.sequences);
+  const int end_sequence = Shape::kGeneral
+                               ? end_of_continuations(batch.prompts, location.sequence, batch.sequences)
+                               : location.sequence + 1;
 #pragma unroll 1
   for (int s = location.sequence; s < end_sequence; ++s) {
-    const auto seer = batch.sequence(s);
+    const auto seer = batch.template sequence<Shape>(s);
     // Positions count from the start of the keys' sequence here.
     const int start = s == location.sequence ? 0 : location.length;
     const int64_t reach = int64_t{location.first} + kRows - 1 + batch.window - start;
@@ -176,7 +179,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
       QueryState state{};
       if (const auto q = batch.query(seer, first + thread_index()); q.exists && thread_index() < kRows) {
         state = {*logsumexps.at(q.row, q.head) * kLog2E, *delta.at(q.row, q.head),
-                 Shape::kDropout ? batch.mask(q).stream : 0};
+                 Shape::kGeneral ? batch.mask(q).stream : 0};
       }
       Accumulator<kRows> scores, gradients;
       warp_matmul<kWidth, Major::k, Major::k>(gradients, values.from(warp_row), upstream);
@@ -194,7 +197,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
         });
       }
       scores.each_with(gradients, [&](int half, int col, float& score, float& gradient) {
-        softmax_backward<Shape::kDropout>(states[col], mask, past + own_key(half), score, gradient);
+        softmax_backward<Shape::kGeneral>(states[col], mask, past + own_key(half), score, gradient);
       });
       Shape::multiply_scores(d_values, scores, upstream.from(0, first_col), next);
 
@@ -231,7 +234,7 @@ void run(const AttentionBackwardOp& backward, const Args<AttentionBackwardOp>& t
              t.dy, delta, t.d_qkv);
     });
   }
-  with_tiling(t.qkv.dtype, op, [&]<class Shape>(Shape) {
+  with_tiling(t.qkv.dtype, op, t.prompts, [&]<class Shape>(Shape) {
     const VarlenBatch<typename Shape::T> batch(op, t.qkv, t.offsets, t.prompts, t.row_keys);
     Grid grid{.x = tile_count(t.qkv, t.offsets, op.heads.group(), Shape::kRows),
               .y = op.heads.key_value,

@@ -21,7 +21,7 @@ struct SharedPrompt {
 
   // In a sequence whose own rows start at `first_row`.
   __device__ int row_of(int position, int first_row) const {
-    return position < length ? row + position : first_row + position - length;
+    return length > 0 && position < length ? row + position : first_row + position - length;
   }
 };
 
