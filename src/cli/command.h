@@ -66,6 +66,7 @@ int bench(Invocation& call);
 int chat(Invocation& call);
 int completion(Invocation& call);
 int corpus(Invocation& call);
+int distill(Invocation& call);
 int dpo(Invocation& call);
 int eval(Invocation& call);
 int explain(Invocation& call);

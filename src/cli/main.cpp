@@ -24,6 +24,8 @@ constexpr Command kCommands[] = {
      "lathe dpo --model HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl --out adapter", true},
     {"kto", kto, "Train on answers that are labelled good or bad",
      "lathe kto --model HuggingFaceTB/SmolLM2-135M-Instruct --data labelled.jsonl --out adapter", true},
+    {"distill", distill, "Train a model to predict as a teacher does",
+     "lathe distill --model small --teacher large --data prompts.jsonl --out adapter", true},
     {"generate", generate, "Sample from a model",
      "lathe generate --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Why is the sky blue?'", true},
     {"chat", chat, "Talk to a model in the terminal",

@@ -4,6 +4,7 @@
 
 #include "checkpoints/load.h"
 #include "core/error.h"
+#include "text/tokenizer/same_tokens.h"
 
 namespace lathe {
 namespace {
@@ -16,18 +17,12 @@ std::shared_ptr<const Model> open_draft_model(const std::string& name) {
   }
 }
 
-// Models of one family often name their spare special tokens differently, which does no harm.
 void require_same_tokens(const Model& draft, const Model& target) {
-  const Tokenizer *ours = target.text.tokenizer.get(), *theirs = draft.text.tokenizer.get();
-  if (!ours || !theirs) return;
-  for (TokenId id = 0; id < std::min(ours->size(), theirs->size()); ++id) {
-    if (ours->is_special(id) || theirs->is_special(id) ||
-        ours->token_bytes(id, false) == theirs->token_bytes(id, false))
-      continue;
+  if (const auto id = first_differing_token(target.text.tokenizer.get(), draft.text.tokenizer.get())) {
     fail_input(
         "--draft {} has another tokenizer than {}: they differ at token {}. Use a smaller model of the same "
         "family, or --draft ngram.",
-        draft.name, target.name, id);
+        draft.name, target.name, *id);
   }
 }
 

@@ -57,7 +57,7 @@ RunResult run_tuning_job(DeviceContext& device, FinetuneOptions options, const T
   load_weights(model);
   const bool lora = options.method == Method::lora;
   if (adapts && loaded.examples) warn_of_untrained_tokens(model, *loaded.examples, extras, lora);
-  if (loaded.data.objective) prepare_for_objective(model, options);
+  if (loaded.data.objective || job.add_teacher) prepare_for_objective(model, options);
   make_trainable(model, options, extras);
 
   Settings method = job_settings(options, extras);
@@ -67,7 +67,8 @@ RunResult run_tuning_job(DeviceContext& device, FinetuneOptions options, const T
   const auto save = [&](const ParameterStore& store, const Path& folder) {
     save_result(options, model, extras, store, folder);
   };
-  return train(device, model, loaded.data, options.run, loaded.summary, save, method);
+  const std::optional<Model> taught = job.add_teacher ? std::optional(job.add_teacher(model)) : std::nullopt;
+  return train(device, taught ? *taught : model, loaded.data, options.run, loaded.summary, save, method);
 }
 
 }  // namespace lathe

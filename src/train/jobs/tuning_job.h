@@ -22,6 +22,9 @@ struct TuningJob {
   // and the model gains its weights and adapter in the meantime.
   std::function<JobData(const Model& model, const FinetuneOptions& options)> load;
   double (*default_rate)(Method method) = default_learning_rate;
+  // If set, the run trains on the model that this returns, whose list of parameters starts with the given
+  // one's. The given one is what it saves.
+  std::function<Model(Model model)> add_teacher = {};
 };
 
 // TRL's, where they differ from finetune's: the rate decays linearly. No job with an objective has a warm-up
