@@ -1,5 +1,8 @@
 #include "data/preferences/preference_rows.h"
 
+#include <fmt/ranges.h>
+#include <rapidcheck.h>
+
 #include "data/loading.h"
 
 namespace lathe {
@@ -111,6 +114,53 @@ TEST(PreferenceRows, APairIsKeptOrDroppedWhole) {
   EXPECT_THAT(loaded.log, HasSubstr("whose answer starts after 12 tokens (line 1)"));
   EXPECT_THAT(loaded.log, HasSubstr("nothing to train on (line 2)"));
   EXPECT_THAT(loaded.log, HasSubstr("the same tokens"));
+}
+
+// Whatever a row holds, it is refused or dropped, or else gives answers that train something.
+TEST(PreferenceRows, AnyRowIsRefusedOrWellFormed) {
+  const std::vector<std::string> values{R"("")",
+                                        R"("é")",
+                                        R"("è a")",
+                                        R"("é aa")",
+                                        R"("é aaaa aaaa aaaa")",
+                                        "3",
+                                        "true",
+                                        "null",
+                                        "[]",
+                                        "{}",
+                                        "[3]",
+                                        "USER(a)",
+                                        "[ANSWER(b)]",
+                                        "[USER(a)]",
+                                        "[USER(a), ANSWER(b)]",
+                                        "[USER(a), ANSWER(c)]",
+                                        "[USER(a), ANSWER(b), USER(c)]",
+                                        "[USER(a), ANSWER(b), USER(c), ANSWER(d)]"};
+  int kept = 0;
+  for (int round = 0; round < 5; ++round) {
+    EXPECT_TRUE(rc::check([&](bool is_pair) {
+      std::vector<std::string> members{R"("label": false)"};
+      const auto add = [&](const char* key) {
+        members.push_back(fmt::format("\"{}\": {}", key, *rc::gen::elementOf(values)));
+      };
+      if (*rc::gen::arbitrary<bool>())
+        add(*rc::gen::element<const char*>("prompt", "messages", "instruction"));
+      add(is_pair ? "chosen" : "completion");
+      if (is_pair) add("rejected");
+      try {
+        const Loaded loaded = load_preferences(fmt::format("{{{}}}", fmt::join(members, ", ")),
+                                               RowUse::verdicts, {}, *rc::gen::element(4, 14, 100));
+        RC_ASSERT(loaded.examples.size() == (is_pair ? 2U : 1U));
+        RC_ASSERT(loaded.examples.front().starts_with(is_pair ? "+<s>" : "-<s>"));
+        RC_ASSERT(loaded.examples.back().starts_with("-<s>"));
+        for (const std::string& example : loaded.examples) RC_ASSERT(example.find("«") != std::string::npos);
+        ++kept;
+      } catch (const InputError&) {
+        RC_SUCCEED("refused");
+      }
+    }));
+  }
+  EXPECT_GT(kept, 20);
 }
 
 TEST(PreferenceRows, FaultsNameTheLineAndTheRemedy) {

@@ -188,7 +188,7 @@ Dataset load_dataset(const std::vector<Path>& paths, const ReadOptions& options,
   std::string& kinds = loading.dataset.kind;
   for (const Path& path : data_files(paths)) {
     const std::string kind = add_file(path, options, format, max_length, threads, loading);
-    if (kind == "text" && !format.system.empty() && kinds.find(kind) == std::string::npos)
+    if (kind.ends_with("text") && !format.system.empty() && kinds.find(kind) == std::string::npos)
       warn(fmt::format("{}: --system is not used for plain text, which has no prompt.", path.string()));
     if (kinds.find(kind) == std::string::npos) kinds += (kinds.empty() ? "" : " and ") + kind;
   }

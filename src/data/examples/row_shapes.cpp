@@ -154,7 +154,8 @@ void refuse_other_shapes(const Json& row) {
 
 bool is_known_key(std::string_view plain) {
   if (plain.empty()) return false;
-  return is_one_of(plain, {"content", "ids", "inputids", "instances", "chosen", "rejected"}) ||
+  return is_one_of(plain, {"content", "ids", "inputids", "instances", "chosen", "rejected", "chosenresponse",
+                           "rejectedresponse", "responsechosen", "responserejected"}) ||
          std::any_of(std::begin(kKnownShapes), std::end(kKnownShapes),
                      [&](const KnownShape& known) { return plain == known.first || plain == known.second; });
 }

@@ -50,11 +50,11 @@ std::string advice_by_name(const std::string& key, const RowShape& shape) {
     return pass("To weight each row's loss by it", "--weight-key");
   if (shape.kind == "text") return "";
   // Added to the prompt, these would give the answer away.
-  if (is_one_of(plain, {"rejected", "nonpreferredoutput", "rejectedresponse"}))
-    return shape.rival.empty() ? "Only one answer is trained. To learn from both, use `lathe dpo`." : "";
-  if (!shape.rival.empty() || !shape.label.empty()) {
-    if (is_one_of(plain, {"chosen", "text", "label"})) return "";
-  }
+  const bool is_preference = !shape.rival.empty() || !shape.label.empty();
+  const bool is_rejected = is_one_of(plain, {"rejected", "nonpreferredoutput", "rejectedresponse"});
+  if (is_preference && (is_rejected || is_one_of(plain, {"chosen", "text", "label", "messages"})))
+    return "The answers are read from other keys.";
+  if (is_rejected) return "Only one answer is trained. To learn from both, use `lathe dpo`.";
   if (plain == "chosen" && !shape.is_chat()) return pass("To train on it as the answer", "--completion-key");
   if (plain == "chosen" || plain == "text")
     return pass("To train on it alone, without other key flags", "--text-key");
@@ -65,7 +65,8 @@ std::string advice_by_name(const std::string& key, const RowShape& shape) {
   if (plain == "history") return pass("To put those turns before the prompt", "--history-key");
   if (is_one_of(plain,
                 {"reasoning", "reasoningcontent", "thinking", "thought", "cot", "complexcot", "rationale"}))
-    return pass("To train it as the answer's reasoning", "--reasoning-key");
+    return is_preference ? "To train it, put it in the answer that it leads to."
+                         : pass("To train it as the answer's reasoning", "--reasoning-key");
   return "";
 }
 

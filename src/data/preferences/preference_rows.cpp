@@ -123,11 +123,13 @@ EncodedRow encode_preference_row(const Json& row, const RowShape& shape, const T
   if (!encoded.mark.empty()) return encoded;
   const auto* pair = std::get_if<Pair>(&read.content);
   encoded.prompt_is_blank = pair && trimmed(pair->prompt).empty() && trimmed(pair->input).empty();
+  const bool is_good = encoded.is_pair || verdict_of(row, shape.label);
+  encoded.answer_is_blank = is_good && pair && trimmed(pair->completion).empty();
   LaidOutRow& laid_out = encoded.laid_out;
   if (!encoded.is_pair) {
     if (shape.second.empty()) keep_last_answer(std::get<Conversation>(read.content));
     add_answer(laid_out, lay_out_row(std::move(read.content), format, max_length),
-               verdict_of(row, shape.label) ? read.weight : -read.weight);
+               is_good ? read.weight : -read.weight);
     return encoded;
   }
 

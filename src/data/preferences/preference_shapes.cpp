@@ -105,6 +105,9 @@ RowShape find_preference_shape(const Json& row, const RowKeys& keys, RowUse use)
   return shape;
 }
 
-std::string preference_kind(const RowShape& shape) { return shape.rival.empty() ? "labelled" : "paired"; }
+std::string preference_kind(const RowShape& shape) {
+  if (shape.rival.empty()) return "labelled";
+  return shape.kind == "text" ? "paired text" : "paired";
+}
 
 }  // namespace lathe

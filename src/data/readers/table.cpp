@@ -30,8 +30,9 @@ std::string as_name(std::string_view cell) {
 // `test` gets each path that the user named.
 template <class Test>
 bool any_named(const RowKeys& keys, const Test& test) {
-  for (const std::string* path : {&keys.prompt, &keys.completion, &keys.text, &keys.weight, &keys.system,
-                                  &keys.input, &keys.history, &keys.reasoning}) {
+  for (const std::string* path :
+       {&keys.prompt, &keys.completion, &keys.text, &keys.weight, &keys.system, &keys.input, &keys.history,
+        &keys.reasoning, &keys.chosen, &keys.rejected, &keys.label}) {
     if (!path->empty() && test(plain_name(*path))) return true;
   }
   return false;
