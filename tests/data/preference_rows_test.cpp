@@ -12,22 +12,28 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
-// Each example has a sign before it. In `rows`, USER(x) and ANSWER(x) stand for messages.
-Loaded load_preferences(std::string rows, RowUse use = RowUse::pairs, const RowKeys& keys = {},
-                        int64_t max_length = 1000) {
+// USER(x) and ANSWER(x) stand for messages.
+std::string with_messages(std::string rows) {
   for (const auto& [word, role] : {std::pair{"USER(", "user"}, {"ANSWER(", "assistant"}}) {
     for (size_t at = rows.find(word); at != std::string::npos; at = rows.find(word)) {
       rows.replace(rows.find(')', at), 1, "\"}");
       rows.replace(at, std::string_view(word).size(), fmt::format(R"({{"role": "{}", "content": ")", role));
     }
   }
+  return rows;
+}
+
+// Each example has a sign before it.
+Loaded load_preferences(const std::string& rows, RowUse use = RowUse::pairs, const RowKeys& keys = {},
+                        int64_t max_length = 1000) {
   const TempFolder folder;
   ThreadPool threads(1);
   Loaded loaded;
   testing::internal::CaptureStderr();
   try {
-    const Dataset dataset = load_dataset({folder.write("rows.jsonl", rows)}, {.keys = keys, .use = use},
-                                         chat_format(kMarkerTemplate), max_length, threads);
+    const Dataset dataset =
+        load_dataset({folder.write("rows.jsonl", with_messages(rows))}, {.keys = keys, .use = use},
+                     chat_format(kMarkerTemplate), max_length, threads);
     for (const Example& example : dataset.examples)
       loaded.examples.push_back((is_preferred(example) ? "+" : "-") + spelled(example));
   } catch (...) {
@@ -136,6 +142,7 @@ TEST(PreferenceRows, AnyRowIsRefusedOrWellFormed) {
                                         "[USER(a), ANSWER(c)]",
                                         "[USER(a), ANSWER(b), USER(c)]",
                                         "[USER(a), ANSWER(b), USER(c), ANSWER(d)]"};
+  const TextFormat format = chat_format(kMarkerTemplate);
   int kept = 0;
   for (int round = 0; round < 5; ++round) {
     EXPECT_TRUE(rc::check([&](bool is_pair) {
@@ -148,13 +155,18 @@ TEST(PreferenceRows, AnyRowIsRefusedOrWellFormed) {
       add(is_pair ? "chosen" : "completion");
       if (is_pair) add("rejected");
       try {
-        const Loaded loaded = load_preferences(fmt::format("{{{}}}", fmt::join(members, ", ")),
-                                               RowUse::verdicts, {}, *rc::gen::element(4, 14, 100));
-        RC_ASSERT(loaded.examples.size() == (is_pair ? 2U : 1U));
-        RC_ASSERT(loaded.examples.front().starts_with(is_pair ? "+<s>" : "-<s>"));
-        RC_ASSERT(loaded.examples.back().starts_with("-<s>"));
-        for (const std::string& example : loaded.examples) RC_ASSERT(example.find("«") != std::string::npos);
-        ++kept;
+        const Json row = Json::parse(with_messages(fmt::format("{{{}}}", fmt::join(members, ", "))));
+        const std::vector<Example> examples =
+            encode_preference_row(row, find_preference_shape(row, {}, RowUse::verdicts), format,
+                                  *rc::gen::element(4, 14, 100))
+                .laid_out.examples;
+        RC_ASSERT(examples.empty() || examples.size() == (is_pair ? 2U : 1U));
+        for (size_t i = 0; i < examples.size(); ++i) {
+          RC_ASSERT(prompt_length(examples[i]) > 0U);
+          RC_ASSERT(prompt_length(examples[i]) < examples[i].ids.size());
+          RC_ASSERT(is_preferred(examples[i]) == (is_pair && i == 0));
+        }
+        kept += !examples.empty();
       } catch (const InputError&) {
         RC_SUCCEED("refused");
       }
