@@ -36,6 +36,27 @@ TemplatedChat::TemplatedChat(Conversation chat, const TextFormat& format)
   if (has_style_fields_) part_request(chat_.messages, chat_.input);
   drop_end_tokens(format);
   fit_tool_messages();
+  fit_tools();
+}
+
+// Tools that the template ignores go before the first message, as in a chat with no template.
+void TemplatedChat::fit_tools() {
+  if (chat_.tools.is_null()) return;
+  const auto is_context = [](const Json& message) {
+    return message["role"] == "system" || message["role"] == "user";
+  };
+  const auto first = std::find_if(chat_.messages.begin(), chat_.messages.end(), is_context);
+  if (first == chat_.messages.end()) return;
+  Json opening = Json::array({{{"role", "user"}, {"content", "Hello"}}});
+  if ((*first)["role"] == "system") opening.insert(opening.begin(), *first);
+  try {
+    tools_are_text_ = template_.render(opening, chat_.tools, true) == template_.render(opening, Json(), true);
+  } catch (const InputError&) {
+    // It needs the tools, or else it refuses the real chat too.
+  }
+  if (tools_are_text_)
+    (*first)["content"].get_ref<std::string&>().insert(0,
+                                                       fmt::format("Tools:\n{}\n\n", to_line(chat_.tools)));
 }
 
 // An answer that spells out its own end gets no second one.

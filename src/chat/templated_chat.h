@@ -25,6 +25,7 @@ class TemplatedChat {
 
  private:
   void fit_tool_messages();
+  void fit_tools();
   void drop_end_tokens(const TextFormat& format);
   bool shows_probe(const Json& messages, std::string_view form) const;
   // Of the prompt that follows the first `count` messages.
@@ -33,7 +34,7 @@ class TemplatedChat {
 
   Conversation chat_;
   ChatTemplate template_;
-  bool calls_are_text_ = false, has_style_fields_ = false;
+  bool calls_are_text_ = false, tools_are_text_ = false, has_style_fields_ = false;
 };
 
 }  // namespace lathe
