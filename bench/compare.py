@@ -14,6 +14,7 @@ import cliffs
 import post_training
 import resident_peer
 import scaling
+import serving
 import start
 from llama_bench import LlamaBench
 from report import print_contest
@@ -23,8 +24,17 @@ from runner import Rival, Runner
 from tables import note
 from workloads import AVX2, DEFAULT_MODEL, GROUPS, TARGET_SHAPE, WORKLOADS
 
-PARTS = [*GROUPS["speed"], *GROUPS["avx2"], "start", "scaling", "cliffs", "loss", *post_training.WORKLOADS]
-DEFAULT_PARTS = ["speed", "avx2", "start", "scaling", "loss", "dpo=1", "grpo=1"]
+PARTS = [
+    *GROUPS["speed"],
+    *GROUPS["avx2"],
+    "start",
+    "serving",
+    "scaling",
+    "cliffs",
+    "loss",
+    *post_training.WORKLOADS,
+]
+DEFAULT_PARTS = ["speed", "avx2", "start", "serving", "scaling", "loss", "dpo=1", "grpo=1"]
 DEFAULT_ROUNDS = 3
 
 
@@ -148,6 +158,7 @@ def measure(args: argparse.Namespace, runner: Runner, results: Results, folder: 
         play_contest(args, runner, results, folder, prefix)
     others = {
         "start": start.measure(runner, args.model, args.parts.get("start", 0)),
+        "serving": serving.measure(runner, args.model, args.llama_cpp, folder, args.parts.get("serving", 0)),
         "scaling": scaling.measure(runner, folder, args.parts.get("scaling", 0)),
         "cliffs": cliffs.measure(runner, args.parts.get("cliffs", 0)),
     }
@@ -171,7 +182,7 @@ def report(args: argparse.Namespace, results: Results) -> None:
     print_contest(title, parts, counted, judged=counted and args.device == "cpu")
     held = {name.removeprefix(AVX2): rounds for name, rounds in parts.items() if name.startswith(AVX2)}
     print_contest(f"{args.shape} in f32 with AVX2", held, counted, judged=counted)
-    for name, part in (("start", start), ("scaling", scaling), ("cliffs", cliffs)):
+    for name, part in (("start", start), ("serving", serving), ("scaling", scaling), ("cliffs", cliffs)):
         if name in parts:
             part.print_results(parts[name])
     post_training.print_results(parts)
