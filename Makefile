@@ -56,9 +56,9 @@ tsan: configure ## Run the thread pool, the loader and the server under ThreadSa
 	scripts/install-python test
 	cmake --build $(BUILD) --target tsan
 	RC_PARAMS=seed=1 $(BUILD)/tsan/tsan_tests --gtest_brief=1 --gtest_filter='Threads.*:Blocks.*'
-	TSAN_OPTIONS="halt_on_error=1 suppressions='$(CURDIR)/tests/races/suppressions.txt'" \
-	  LATHE_BUILD="$(abspath $(BUILD))/tsan" "$(PYTHON)" -m pytest \
-	  tests/data/test_loading_threads.py tests/server/test_serve.py $(PYTEST_FLAGS)
+	TSAN_OPTIONS=halt_on_error=1 LATHE_BUILD="$(abspath $(BUILD))/tsan" "$(PYTHON)" -m pytest \
+	  tests/data/test_loading_threads.py $(patsubst %,tests/server/test_serve_%.py,connections errors load sampling) \
+	  $(PYTEST_FLAGS)
 
 # The short pass would spend longer on optimising than it could gain.
 FUZZ_BUILD = $(BUILD)/fuzz$(if $(SECONDS),-long)

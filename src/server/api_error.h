@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <string>
 
 #include "core/error.h"
@@ -15,6 +16,11 @@ struct ApiError : Error {
   std::string code, param;  // may be empty
 };
 
+constexpr int kClientClosed = 499;  // as in nginx's logs
+
 inline ApiError shutting_down() { return {503, "the server is shutting down.", "shutting_down"}; }
+
+// Bad input is the client's fault. Anything else is the server's, and is printed as a warning too.
+ApiError as_api_error(const std::exception_ptr& thrown);
 
 }  // namespace lathe::server

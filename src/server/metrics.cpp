@@ -43,6 +43,8 @@ std::string Metrics::text() const {
   number("lathe_generated_tokens_total", generated_tokens, "Tokens sampled.");
   number("lathe_computed_tokens_total", load.computed_tokens, "Tokens run through the model.");
   number("lathe_reused_tokens_total", load.reused_tokens, "Tokens found in the KV cache.");
+  number("lathe_drafted_tokens_total", load.drafted_tokens, "Tokens that drafts proposed.");
+  number("lathe_accepted_tokens_total", load.accepted_tokens, "Those that the model accepted.");
   number("lathe_preemptions_total", load.preemptions, "Samples set aside for lack of pages.");
   number("lathe_kv_pages", load.pages, "Pages in the KV cache.");
   number("lathe_kv_pages_used", load.held_pages, "Pages that running samples hold.");

@@ -2,9 +2,12 @@
 
 #include <atomic>
 #include <ctime>
+#include <memory>
+#include <mutex>
 
-#include "server/completion.h"
-#include "server/http.h"
+#include "server/access.h"
+#include "server/request_log.h"
+#include "server/requests/completion.h"
 #include "server/shared_generator.h"
 
 namespace lathe::server {
@@ -12,24 +15,31 @@ namespace lathe::server {
 // The OpenAI API over a shared generator. Threads share one.
 class Routes {
  public:
-  // An empty `api_key` lets everyone in. `seed` decides those of calls that bring none.
-  Routes(SharedGenerator& generator, Catalog catalog, std::string api_key, uint64_t seed)
-      : generator_(generator), catalog_(std::move(catalog)), api_key_(std::move(api_key)), seed_(seed) {}
+  // `seed` decides those of calls that bring none.
+  Routes(SharedGenerator& generator, Catalog catalog, Access access, uint64_t seed, bool logs)
+      : generator_(generator),
+        catalog_(std::move(catalog)),
+        access_(std::move(access)),
+        seed_(seed),
+        logs_(logs) {}
 
   // Every failure becomes an answer.
   HttpAnswer answer(const HttpCall& call);
 
  private:
-  void check_key(const HttpCall& call) const;
-  HttpAnswer route(const HttpCall& call);
-  HttpAnswer complete(const HttpCall& call, bool chat);
+  HttpAnswer route(const HttpCall& call, const std::shared_ptr<LogLine>& log);
+  HttpAnswer complete(const HttpCall& call, Api api, const std::shared_ptr<LogLine>& log);
+  // Reading a large body takes many times its size, so such calls do it one at a time.
+  std::unique_lock<std::mutex> turn_to_read(const HttpCall& call);
 
   SharedGenerator& generator_;
   const Catalog catalog_;
-  const std::string api_key_;
+  const Access access_;
   const uint64_t seed_;
+  const bool logs_;
   const int64_t started_ = std::time(nullptr);
   std::atomic<uint64_t> completions_ = 0;
+  std::mutex large_body_;
 };
 
 }  // namespace lathe::server

@@ -35,7 +35,7 @@ std::vector<ServedModel> adapters_of(const ServerOptions& options) {
     const ServedModel adapter = flag.empty() ? ServedModel{} : adapter_of(flag);
     if (adapter.name.empty() || adapter.source.empty())
       fail_input("--adapter {}: expected DIR or NAME=DIR.", flag);
-    if (adapter.name == options.model.model ||
+    if (adapter.name == options.model.model || adapter.name == options.served_model_name ||
         std::any_of(adapters.begin(), adapters.end(),
                     [&](const ServedModel& other) { return other.name == adapter.name; }))
       fail_input("--adapter {}: the name {} is taken. Give it another, as NAME=DIR.", flag, adapter.name);
@@ -62,7 +62,9 @@ DecodePlan plan_serving(const AdaptedModel& model, const DeviceContext& device, 
   if (options.cache_tokens > 0 && options.cache_tokens < context)
     fail_input("--cache-tokens {} is less than the context, {}. Raise it, or lower --context.",
                options.cache_tokens, context);
-  const DecodeOptions decoding{options.batch, context, 0, ceil_div(options.cache_tokens, kPageTokens)};
+  DecodeOptions decoding{options.batch, context, 0, ceil_div(options.cache_tokens, kPageTokens)};
+  decoding.interactive = true;
+  decoding.draft = options.draft;
   DecodePlan plan = plan_decoding(model.base, device, decoding, model.adapted);
   if (options.cache_tokens == 0 && device.backend->is_host()) {
     const int64_t share = (usable_memory(*device.backend) - plan.memory.total() + plan.memory.kv_cache) / 4;
@@ -80,6 +82,7 @@ void serve(DeviceContext& device, const ServerOptions& options,
            const std::function<void(const std::string&)>& on_ready,
            const std::function<bool()>& should_stop) {
   std::vector<ServedModel> served = adapters_of(options);
+  Access access(options.api_key, options.cors);
   // Better to learn that the port is taken before loading than after.
   std::unique_ptr<Listener> bound = make_listener();
   const std::string url = bind_to_url(*bound, options);
@@ -89,8 +92,10 @@ void serve(DeviceContext& device, const ServerOptions& options,
   const AdaptedModel loaded = load_with_adapters(options.model, sources);
   const Model& model = loaded.base;
   for (size_t i = 0; i < served.size(); ++i) served[i].model = &loaded.adapted[i];
-  served.insert(served.begin(),
-                {options.model.model.empty() ? model.name : options.model.model, model.name, &model});
+  const std::string given = options.model.model.empty() ? model.name : options.model.model;
+  served.insert(served.begin(), options.served_model_name.empty()
+                                    ? ServedModel{given, model.name, &model}
+                                    : ServedModel{options.served_model_name, given, &model});
   if (!model.required_text().chat && !served.back().model->text.chat)
     warn("this model has no chat template, so it may not be tuned for conversation");
   const int64_t context = resolve_context(options.context, model);
@@ -102,10 +107,11 @@ void serve(DeviceContext& device, const ServerOptions& options,
   generator.claim_memory();  // or it would seem to leak for as long as prefixes fill the cache
 
   SharedGenerator shared(generator, options.queue);
-  Routes routes(shared, {model, std::move(served), context}, options.api_key, options.seed);
+  Routes routes(shared, {std::move(served), context}, std::move(access), options.seed, options.logs_requests);
   const std::unique_ptr<Listener> listener = std::move(bound);  // its threads end before what they use
-  listener->start(static_cast<int>(options.queue) + kSpareThreads,
-                  [&](const HttpCall& call) { return routes.answer(call); });
+  if (!listener->start(static_cast<int>(options.queue) + kSpareThreads,
+                       [&](const HttpCall& call) { return routes.answer(call); }))
+    fail("cannot start the HTTP server: {}.", std::strerror(errno));
   on_ready(url);
   shared.run(should_stop, kGraceSeconds);
 }

@@ -6,6 +6,7 @@
 
 #include "adapters/adapter.h"
 #include "checkpoints/load.h"
+#include "generate/draft/options.h"
 #include "runtime/device_context.h"
 
 namespace lathe::server {
@@ -21,6 +22,10 @@ struct ServerOptions {
   int64_t cache_tokens = 0;  // default: by the device's memory
   int64_t queue = 256;       // requests, running or waiting
   uint64_t seed = 0;
+  std::string served_model_name;  // default: the one that the model was given by
+  std::vector<std::string> cors;  // origins
+  bool logs_requests = true;
+  DraftOptions draft;
 };
 
 // Loads the model, tells `on_ready` its URL, and answers until `should_stop`.

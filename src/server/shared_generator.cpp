@@ -22,6 +22,7 @@ struct SharedGenerator::PendingRequest {
   // For the thread in run() alone, so that a step takes no lock.
   std::vector<RequestId> ids;
   std::vector<Event> fresh;
+  std::exception_ptr thrown;
   int64_t unfinished = 0;
   bool begun = false;
 
@@ -61,7 +62,7 @@ std::vector<Event> SharedGenerator::RequestHandle::take(const std::function<bool
   std::unique_lock lock(owner_.mutex_);
   while (!pending.changed.wait_for(lock, kPoll, is_ready)) {
     lock.unlock();
-    if (is_gone()) throw ApiError(499, "the client closed the connection.");
+    if (is_gone()) throw ApiError(kClientClosed, "the client closed the connection.");
     lock.lock();
   }
   if (pending.failure) throw ApiError(*pending.failure);
@@ -70,12 +71,19 @@ std::vector<Event> SharedGenerator::RequestHandle::take(const std::function<bool
 
 void SharedGenerator::submit(PendingRequest& pending) {
   for (Request& request : std::exchange(pending.requests, {})) {
-    request.on_token = [&pending, first = pending.unfinished](const Sample& sample, std::string_view chunk) {
-      pending.fresh.push_back({first + sample.number, sample.ids.back(), sample.log_probs.back(),
-                               sample.top_logprobs, std::string(chunk), sample.finish, sample.stop_token,
-                               sample.stop_string});
+    const auto prompt = std::make_shared<PromptResult>();
+    request.on_prompt = [prompt](const PromptResult& result) { *prompt = result; };
+    request.on_token = [&pending, prompt, first = pending.unfinished](const Sample& sample,
+                                                                      std::string_view chunk) {
+      const bool has_token = !sample.ids.empty();
+      pending.fresh.push_back({first + sample.number, prompt,
+                               has_token ? std::optional(sample.ids.back()) : std::nullopt,
+                               has_token ? sample.log_probs.back() : 0, sample.top_logprobs,
+                               std::string(chunk), sample.finish, sample.stop_token, sample.stop_string});
       pending.unfinished -= sample.finish != Finish::running;
     };
+    request.on_error = [&pending](std::exception_ptr thrown) { pending.thrown = std::move(thrown); };
+    if (!pending.ids.empty()) request.group = pending.ids.front();  // many prompts get one call's share
     pending.unfinished += request.samples;
     metrics_.prompt_tokens += std::ssize(request.prompt);
     pending.ids.push_back(generator_.submit(std::move(request)));
@@ -108,14 +116,15 @@ void SharedGenerator::poll_requests() {
   for (const std::shared_ptr<PendingRequest>& pending : requests_) {
     if (pending->ended) continue;
     publish(*pending);
+    if (pending->thrown) end(*pending, as_api_error(pending->thrown));
     if (pending->abandoned) {
       metrics_.cancelled_requests += !pending->ended;
       end(*pending, {});
     }
     try {
       if (!pending->ended) submit(*pending);
-    } catch (const InputError& error) {
-      end(*pending, ApiError(400, error.what()));
+    } catch (const std::exception&) {
+      end(*pending, as_api_error(std::current_exception()));
     }
   }
   requests_.remove_if([](const std::shared_ptr<PendingRequest>& pending) { return pending->abandoned; });
@@ -145,7 +154,7 @@ void SharedGenerator::run(const std::function<bool()>& should_stop, double grace
     }
     lock.lock();
     for (const std::shared_ptr<PendingRequest>& pending : requests_) {
-      // The step broke off midway, so no request that was in the generator can go on.
+      // This failure was not one request's, so none that was in the generator can go on.
       if (failure && !pending->ids.empty()) end(*pending, failure);
     }
   }

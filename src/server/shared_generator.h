@@ -14,7 +14,8 @@ namespace lathe::server {
 // One token of one sample.
 struct Event {
   int64_t choice = 0;  // samples are numbered through a call's requests
-  TokenId token = 0;
+  std::shared_ptr<const PromptResult> prompt;
+  std::optional<TokenId> token;  // none if the sample ends without any
   float log_prob = 0;
   std::vector<TopLogprob> top_logprobs;
   std::string text;  // that the token completed

@@ -76,7 +76,9 @@ def test_a_server_keeps_each_adapters_own(tiny, adapter, tmp_path):
     save_peft_adapter(base, tmp_path)
     AutoTokenizer.from_pretrained(base, eos_token="o").save_pretrained(tmp_path)
     with Server("--adapter", f"own={adapter}", "--adapter", f"other={tmp_path}", model=base) as server:
-        reply = server.chat("Hi", model="own", temperature=0, max_tokens=9, logprobs=True)
+        reply = server.chat(
+            "Hi", {"skip_special_tokens": False}, model="own", temperature=0, max_tokens=9, logprobs=True
+        )
         assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("ok<spare3>", "stop")
         assert reply.choices[0].logprobs.content[2].token == "<spare3>"
         assert reply.usage.prompt_tokens == len(prompt_ids(adapter))

@@ -120,7 +120,7 @@ def test_the_library_exports_only_what_the_headers_declare(prefix):
 
 def test_the_package_names_its_needs_and_holds_the_manual(deb):
     needs = run("dpkg-deb", "--field", deb, "Depends")
-    assert all(name in needs for name in ("libcurl4", "libcpp-httplib", "libsentencepiece", "libstdc++6"))
+    assert all(name in needs for name in ("libcurl4", "libmicrohttpd", "libsentencepiece", "libstdc++6"))
     assert "-dev" not in needs
     files = run("dpkg-deb", "--contents", deb)
     for name in ("LICENSE", "docs/install.md", "examples/questions.jsonl"):

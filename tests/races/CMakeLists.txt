@@ -9,7 +9,7 @@ add_link_options(-fsanitize=thread)
 # Whole folders, because the libraries hold an object for each folder.
 set(patterns core/*.cpp core/*/*.cpp formats/*.cpp text/*.cpp text/jinja/*.cpp text/jinja/builtins/*.cpp
              text/tokenizer/*.cpp text/tokenizer/*/*.cpp chat/*.cpp data/*/*.cpp generate/*.cpp generate/*/*.cpp
-             server/*.cpp)
+             server/*.cpp server/requests/*.cpp server/replies/*.cpp)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/src/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns})
 list(FILTER sources EXCLUDE REGEX "/version.cpp$")
@@ -17,11 +17,11 @@ add_library(tsan_objects OBJECT)
 lathe_add_sources(tsan_objects ${sources})
 target_link_libraries(tsan_objects PUBLIC lathe_server)
 
-pkg_check_modules(httplib REQUIRED QUIET IMPORTED_TARGET cpp-httplib)
-add_library(tsan_http MODULE ${PROJECT_SOURCE_DIR}/src/server/httplib/listener.cpp)
+pkg_check_modules(microhttpd REQUIRED QUIET IMPORTED_TARGET libmicrohttpd)
+find_package(ZLIB REQUIRED)
+add_library(tsan_http MODULE ${PROJECT_SOURCE_DIR}/src/server/microhttpd/listener.cpp)
 target_include_directories(tsan_http PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_compile_definitions(tsan_http PRIVATE $<TARGET_PROPERTY:lathe_http,COMPILE_DEFINITIONS>)
-target_link_libraries(tsan_http PRIVATE PkgConfig::httplib)
+target_link_libraries(tsan_http PRIVATE PkgConfig::microhttpd ZLIB::ZLIB)
 set_target_properties(tsan_http PROPERTIES OUTPUT_NAME lathe_http)
 
 # Of the copies of an inline function, the linker keeps the first, so the checked objects come first.

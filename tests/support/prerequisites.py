@@ -40,6 +40,7 @@ PREREQUISITES = {
     "mount": ("permission to mount", can_mount),
     "netns": ("permission to make network namespaces", can_make_networks),
     "llama.cpp": ("llama.cpp, in LLAMA_CPP or on the PATH", lambda: find_program("llama-perplexity")),
+    "chromium": ("chromium, on the PATH", lambda: shutil.which("chromium")),
     "ollama": ("Ollama, in LLAMA_CPP or on the PATH", lambda: find_program("ollama")),
 }
 INSTALLED_IN_CI = ["mpirun", "ip", "zsh", "fish"]

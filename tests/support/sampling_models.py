@@ -45,10 +45,10 @@ def save_tokenizer(folder, template):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def save_llama(folder, width, template, weight_of):
+def save_llama(folder, width, template, weight_of, vocabulary=VOCABULARY):
     """weight_of(name, shape) gives each matrix."""
     layer = "model.layers.0."
-    shapes = {"model.embed_tokens": (VOCABULARY, width), "lm_head": (VOCABULARY, width)}
+    shapes = {"model.embed_tokens": (vocabulary, width), "lm_head": (vocabulary, width)}
     shapes |= {f"{layer}self_attn.{name}_proj": (64, width) for name in "qkv"}
     shapes |= {f"{layer}mlp.{name}_proj": (64, width) for name in ["gate", "up"]}
     shapes |= {layer + name: (width, 64) for name in ["self_attn.o_proj", "mlp.down_proj"]}
@@ -60,7 +60,7 @@ def save_llama(folder, width, template, weight_of):
     )
     config = {
         "model_type": "llama",
-        "vocab_size": VOCABULARY,
+        "vocab_size": vocabulary,
         "hidden_size": width,
         "intermediate_size": 64,
         "num_hidden_layers": 1,
@@ -89,3 +89,23 @@ def save_scripted(folder):
     given["model.embed_tokens"][ord("N")] = np.nan
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     return save_llama(folder, VOCABULARY, template, lambda name, shape: given.get(name, np.zeros(shape)))
+
+
+def save_speaker(folder, template, lines, specials=()):
+    """It answers a prompt that ends in a key of `lines` with those pieces, each a token that comes once."""
+    pieces = [piece for line in lines.values() for piece in line]
+    first = len(PIECES) + len(SPECIALS)
+    size = -(-(first + len(pieces)) // 16) * 16
+    assert len(set(pieces)) == len(pieces)
+    head = np.zeros((size, size))
+    for letter, line in lines.items():
+        ids = [ord(letter), *(first + pieces.index(piece) for piece in line), END]
+        head[ids[1:], ids[:-1]] = 2
+    given = {"model.embed_tokens": np.eye(size), "lm_head": head}
+    save_llama(folder, size, template, lambda name, shape: given.get(name, np.zeros(shape)), size)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    for piece in pieces:
+        (tokenizer.add_special_tokens if piece in specials else tokenizer.add_tokens)([piece])
+    assert tokenizer.get_vocab_size() == first + len(pieces)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder

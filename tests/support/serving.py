@@ -9,20 +9,47 @@ import time
 from pathlib import Path
 
 import openai
-from program import command_line
+import pytest
+from program import command_line, lathe, rows_of
+
+CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+HELLO = [{"role": "user", "content": "Hello"}]
+AS_GENERATE = {"skip_special_tokens": False}
+# Logits of different batchings differ by the order of f32 sums only.
+ACROSS_BATCHINGS = 1e-4
+
+
+def near(values):
+    return pytest.approx(values, abs=ACROSS_BATCHINGS)
+
+
+def run_on(command, rows, **flags):
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    return rows_of(
+        lathe(command, input="/dev/stdin", stdin=lines, json=command == "generate" or None, **flags).stdout
+    )
+
+
+def adapter_flags(adapters):
+    return ["--adapter", adapters["wide"], "--adapter", f"narrow={adapters['narrow']}"]
+
+
+def check_refusal(answer, status, named):
+    error = json.loads(answer[1])["error"]
+    assert (answer[0], set(error)) == (status, {"message", "type", "param", "code"})
+    assert named in error["message"]
 
 
 class Server:
-    def __init__(self, *words, **flags):
-        self.process = subprocess.Popen(
-            command_line("serve", *words, port=0, **flags), stdout=subprocess.PIPE, text=True
-        )
+    def __init__(self, *words, launcher=(), stderr=None, **flags):
+        line = [*launcher, *command_line("serve", *words, port=0, **flags)]
+        self.process = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=stderr, text=True)
         self.key = flags.get("api_key", "none")
         ready = re.fullmatch(r"listening on (http://127\.0\.0\.1:(\d+))\n", self.process.stdout.readline())
         if not ready:
             self.process.kill()
             raise AssertionError("the server did not say that it listens on loopback")
-        self.port = int(ready[2])
+        self.url, self.port = ready[1], int(ready[2])
         direct = openai.DefaultHttpxClient(trust_env=False)  # not through a proxy
         self.client = openai.OpenAI(
             base_url=ready[1] + "/v1", api_key=self.key, max_retries=0, timeout=60, http_client=direct
@@ -63,6 +90,18 @@ class Server:
             answer = connection.getresponse()
             return answer.status, answer.read().decode()
 
+    def post(self, path, body):
+        status, text = self.call(path, body)
+        assert status == 200, text
+        return json.loads(text)
+
+    def prompt_text(self, text="Hello", extra=None, **settings):
+        """What the model is shown for a chat."""
+        [choice] = self.chat(
+            text, {"return_token_ids": True} | (extra or {}), max_tokens=0, **settings
+        ).choices
+        return self.post("/detokenize", {"tokens": choice.prompt_token_ids})["prompt"]
+
     def endless(self, **settings):
         """A request that would take minutes."""
         return self.send(
@@ -81,7 +120,7 @@ class Server:
             assert time.monotonic() < deadline, f"{wanted} never showed in {metrics}"
             time.sleep(0.01)
 
-    def resident_bytes(self):
+    def resident_bytes(self, field="VmRSS"):
         return 1024 * int(
-            re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]
+            re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]
         )

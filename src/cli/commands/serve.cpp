@@ -25,12 +25,16 @@ int serve(Invocation& call) {
   flags.add("--host", o.host, "The address to listen on");
   flags.add("--port", o.port, {0, 65535}, "0 takes a free one");
   flags.add("--api-key", key, "Clients must send it as a bearer token (default: $LATHE_API_KEY, if set)");
-  // Each request holds a socket, and the usual limit on open files is 1,024.
-  flags.add("--queue", o.queue, {1, 900}, "Requests to hold, running or waiting; more are refused");
+  flags.add("--cors", o.cors, "An origin whose pages may call the server, or * for all; may be repeated");
+  flags.add("--served-model-name", o.served_model_name, "The model's name in the API (default: --model)");
+  flags.add_negated("--disable-log-requests", o.logs_requests, "Print no line for each request");
+  // Each request holds a thread and a connection.
+  flags.add("--queue", o.queue, {1, 4096}, "Requests to hold, running or waiting; more are refused");
   flags.add("--batch", o.batch, {1, 65536}, "Samples to run at a time");
   add_context_flag(flags, o.context, "The most tokens in a prompt and its answer");
   flags.add("--cache-tokens", o.cache_tokens, {1, 1e9},
             "Size of the KV cache (default: by the device's memory)");
+  add_draft_fields(flags, o.draft);
   if (!call.parse()) return kDone;
   if (const char* from_environment = std::getenv("LATHE_API_KEY"); from_environment && !key)
     key = from_environment;

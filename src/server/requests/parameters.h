@@ -4,9 +4,11 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "core/json.h"
 #include "server/api_error.h"
+#include "server/catalog.h"
 
 namespace lathe::server {
 
@@ -34,16 +36,23 @@ class Parameters {
     return *value;
   }
 
-  bool flag(const std::string& name) {
+  bool flag(const std::string& name, bool fallback = false) {
     const Json* value = find(name);
     if (value && !value->is_boolean()) refuse(name, "expected true or false.");
-    return value && value->get<bool>();
+    return value ? value->get<bool>() : fallback;
   }
 
   std::optional<std::string> text(const std::string& name) {
     const Json* value = find(name);
     if (value && !value->is_string()) refuse(name, "expected a string.");
     return value ? std::optional(value->get<std::string>()) : std::nullopt;
+  }
+
+  // The parameters inside an object.
+  std::optional<Parameters> object(const std::string& name) {
+    const Json* value = find(name);
+    if (value && !value->is_object()) refuse(name, "expected an object.");
+    return value ? std::optional(Parameters(*value, prefix_ + name + ".")) : std::nullopt;
   }
 
   template <class T>
@@ -64,6 +73,19 @@ class Parameters {
       refuse(name, fmt::format("Lathe supports only {}.", to_line(neutral)), "unsupported_value");
   }
 
+  // For parameters that change no token.
+  void ignore(std::initializer_list<const char*> names) { known_.insert(names.begin(), names.end()); }
+
+  // Runs `read`, and blames the parameter for any InputError.
+  template <class Read>
+  auto blaming(const std::string& name, const Read& read) const {
+    try {
+      return read();
+    } catch (const InputError& error) {
+      throw ApiError(400, error.what(), "invalid_value", prefix_ + name);
+    }
+  }
+
   // Refuses whatever nobody has asked for, since it might have been meant to change the result.
   void refuse_the_rest() const {
     for (const auto& item : object_.items()) {
@@ -78,5 +100,15 @@ class Parameters {
   std::string prefix_;
   std::set<std::string> known_;
 };
+
+// A JSON object within the limits. Throws InputError.
+Json parse_body(const std::string& body);
+
+// The number of the adapter that "model" names.
+int32_t read_adapter(Parameters& parameters, const Catalog& catalog);
+
+// `given` is the parameter `name`, or one of its items.
+std::vector<TokenId> read_ids(const Parameters& parameters, const std::string& name, const Json& given,
+                              const Model& model);
 
 }  // namespace lathe::server

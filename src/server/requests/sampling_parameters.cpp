@@ -1,14 +1,17 @@
-#include "server/sampling_parameters.h"
+#include "server/requests/sampling_parameters.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
+#include "core/ascii.h"
+#include "server/requests/output_parameters.h"
+
 namespace lathe::server {
 namespace {
 
-constexpr size_t kMaxListItems = 32, kLongestListItem = 256;
+constexpr size_t kMaxListItems = 32, kLongestListItem = 256, kMaxListedTokens = 1024;
 
 // Where the server differs from the command line, to follow OpenAI's API or to bound a request's work.
 struct Difference {
@@ -19,7 +22,7 @@ struct Difference {
 
 constexpr Difference kDifferences[] = {
     {"-n", "n", Range{1, 128}},
-    {"--max-new-tokens", "max_tokens"},
+    {"--max-new-tokens", "max_tokens", Range{0, kSize.most}},
     {"--logprobs", "logprobs_kind"},
     {"--temperature", "temperature", Range{0, 2}},
     {"--top-k", "top_k", Range{-1, INT32_MAX}},
@@ -70,15 +73,29 @@ void read_field(Parameters& p, const std::string& name, const Field& field) {
   }
 }
 
-}  // namespace
+std::vector<TokenBias> read_logit_bias(Parameters& p, const Model& model) {
+  std::optional<Parameters> entries = p.object("logit_bias");
+  if (!entries) return {};
+  const Json& given = p.require("logit_bias");
+  if (given.size() > kMaxListedTokens)
+    p.refuse("logit_bias", fmt::format("expected up to {} tokens.", kMaxListedTokens));
+  const int64_t vocabulary = model.architecture.vocabulary();
+  std::vector<TokenBias> biases;
+  for (const auto& entry : given.items()) {
+    const auto id = parse_number<TokenId>(entry.key());
+    if (!id || *id < 0 || *id >= vocabulary)
+      p.refuse("logit_bias", fmt::format("expected ids from 0 to {} as its keys.", vocabulary - 1));
+    if (const auto bias = entries->number<float>(entry.key(), -100, 100)) biases.push_back({*id, *bias});
+  }
+  return biases;
+}
 
-void read_sampling(Parameters& p, bool chat, int64_t& samples, Sampling& sampling) {
-  sampling.do_sample = true;
-  sampling.max_new_tokens = chat ? static_cast<int64_t>(kSize.most) : 16;
+void read_table(Parameters& p, Api api, int64_t& samples, Sampling& sampling) {
   int64_t batch = 0;
   Fields fields;
   add_generation_fields(fields, samples, batch, sampling);
-  fields.remove("--batch");  // it belongs to the server, and not to a request
+  fields.remove("--batch");       // it belongs to the server, and not to a request
+  fields.remove("--logit-bias");  // which is an object here
   for (Field& field : fields) {
     if (field.is_path || field.is_internal) continue;  // a client may not name the server's files
     std::string name = field.keyword();
@@ -91,9 +108,34 @@ void read_sampling(Parameters& p, bool chat, int64_t& samples, Sampling& samplin
     if (p.find(name)) field.origin = Origin::direct;
     field.given_as = name;
   }
-  if (chat) read_field(p, "max_completion_tokens", *fields.find("--max-new-tokens"));
+  if (api != Api::text) {
+    read_field(p, api == Api::chat ? "max_completion_tokens" : "max_output_tokens",
+               *fields.find("--max-new-tokens"));
+  }
   if (sampling.top_k == -1) sampling.top_k = 0;  // vLLM's way to say "off"
   fields.resolve();
+}
+
+}  // namespace
+
+void read_sampling(Parameters& p, Api api, Request& request) {
+  Sampling& sampling = request.sampling;
+  sampling.do_sample = true;
+  sampling.max_new_tokens = api == Api::text ? 16 : static_cast<int64_t>(kSize.most);
+  read_table(p, api, request.samples, sampling);
+  sampling.logit_bias = read_logit_bias(p, *request.model);
+  if (const auto format = p.object("response_format")) read_format(*format, sampling.constraint);
+  read_structured_outputs(p, sampling.constraint);
+
+  if (const Json* ids = p.find("stop_token_ids")) {
+    request.stop_tokens = read_ids(p, "stop_token_ids", *ids, *request.model);
+    if (ids->size() > kMaxListedTokens)
+      p.refuse("stop_token_ids", fmt::format("expected up to {} tokens.", kMaxListedTokens));
+  }
+  request.skip_special_tokens = p.flag("skip_special_tokens", true);
+  p.allow_only("include_stop_str_in_output", false);
+  if (const Json* best_of = p.find("best_of"); best_of && *best_of != 1 && *best_of != request.samples)
+    p.refuse("best_of", "Lathe supports only a value equal to n.", "unsupported_value");
 }
 
 }  // namespace lathe::server
