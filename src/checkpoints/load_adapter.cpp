@@ -5,6 +5,7 @@
 #include "adapters/weight_views.h"
 #include "checkpoints/lit_llama/adapter.h"
 #include "checkpoints/load.h"
+#include "checkpoints/read_adapter.h"
 #include "checkpoints/training_checkpoint.h"
 #include "core/error.h"
 #include "core/json.h"
@@ -15,22 +16,6 @@
 
 namespace lathe {
 namespace {
-
-// `name` is a folder, a hub name or a file of lit-llama.
-AdapterFiles read_adapter(const std::string& name) {
-  namespace fs = std::filesystem;
-  if (is_lit_llama_adapter(name)) return read_lit_llama_adapter(name);
-  const Path folder = resolve_adapter(name), config = folder / kAdapterConfigFile,
-             weights = folder / kAdapterWeightFile, older_weights = folder / "adapter_model.bin";
-  if (!fs::exists(config) && is_training_checkpoint(folder))
-    return read_sharded_adapter(folder, read_adapter);
-  if (!fs::exists(config))
-    fail_input("{}: holds no {}. Name an adapter's folder; a whole model goes with --model.", name,
-               kAdapterConfigFile);
-  return {folder, config.string(), std::make_shared<const Json>(read_json_object(config)),
-          !fs::exists(weights) && fs::exists(older_weights) ? read_torch_file(older_weights)
-                                                            : read_safetensors(weights)};
-}
 
 std::string base_of(const Config& config) {
   if (!config.is_set("base_model_name_or_path"))
@@ -93,6 +78,21 @@ void share_tokenizer(TextFormat& text, const TextFormat& other) {
 }
 
 }  // namespace
+
+AdapterFiles read_adapter(const std::string& name) {
+  namespace fs = std::filesystem;
+  if (is_lit_llama_adapter(name)) return read_lit_llama_adapter(name);
+  const Path folder = resolve_adapter(name), config = folder / kAdapterConfigFile,
+             weights = folder / kAdapterWeightFile, older_weights = folder / "adapter_model.bin";
+  if (!fs::exists(config) && is_training_checkpoint(folder))
+    return read_sharded_adapter(folder, read_adapter);
+  if (!fs::exists(config))
+    fail_input("{}: holds no {}. Name an adapter's folder; a whole model goes with --model.", name,
+               kAdapterConfigFile);
+  return {folder, config.string(), std::make_shared<const Json>(read_json_object(config)),
+          !fs::exists(weights) && fs::exists(older_weights) ? read_torch_file(older_weights)
+                                                            : read_safetensors(weights)};
+}
 
 Model load_with_adapter(const ModelChoice& choice, AdapterUse use, AdapterExtras* extras) {
   const std::optional<AdapterFiles> adapter =

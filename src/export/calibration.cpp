@@ -2,17 +2,14 @@
 
 #include <algorithm>
 #include <cstring>
-#include <set>
 
 #include "core/error.h"
-#include "core/interruption.h"
 #include "core/progress.h"
 #include "data/examples/packing.h"
-#include "export/gptq.h"
+#include "export/rounding.h"
 #include "graph/passes/passes.h"
+#include "graph/passes/quantize.h"
 #include "ops/nn/linear.h"
-#include "ops/nn/rope.h"
-#include "runtime/session.h"
 #include "text/text_file.h"
 #include "text/tokenizer/plain_text.h"
 
@@ -23,9 +20,19 @@ constexpr int64_t kWindow = 512;
 // Of a longer text, only this much is looked at.
 constexpr size_t kMaxTextBytes = 32 << 20;
 
-// Windows from all over the text, each with the BOS that the model expects.
-std::vector<Batch> read_batches(const Model& model, const CalibrationOptions& options,
-                                DeviceContext& device) {
+// The graph that the text runs through. It reads rounded weights as floats.
+Graph graph_in_floats(Graph graph, DType stored) {
+  specialise(graph, Purpose::score);  // which also takes the head out of the linear ops
+  dequantize(graph);
+  for (Parameter& parameter : graph.parameters)
+    parameter.stored = parameter.role == Parameter::Role::vector ? DType::f32 : stored;
+  return graph;
+}
+
+}  // namespace
+
+std::vector<Batch> read_calibration_batches(const Model& model, const CalibrationOptions& options,
+                                            DeviceContext& device) {
   const Tokenizer& tokenizer = *model.required_text().tokenizer;
   const std::vector<TokenId> opening = encode_opening(tokenizer, "").ids;
   const std::vector<TokenId> ids =
@@ -47,178 +54,103 @@ std::vector<Batch> read_batches(const Model& model, const CalibrationOptions& op
   return batches;
 }
 
-// The text waits on the host, as the one activation that is alive between two parts of a block. For each
-// layer, a short program runs from there to the layer's input, so only its weights are ever on the device.
-class Calibrator {
- public:
-  Calibrator(ParameterReader read, const Model& model, DType stored, std::vector<Batch> batches,
-             DeviceContext& device, Backend& host)
-      : read_(std::move(read)),
-        graph_(model.graph()),
-        stored_(stored),
-        batches_(std::move(batches)),
-        streams_(batches_.size()),
-        device_(device),
-        backend_(*device.backend),
-        host_(host),
-        compute_dtype_(stored == DType::f32 ? stored : backend_.default_compute_dtype()) {
-    specialise(graph_, Purpose::score);  // which also takes the head out of the linear ops
-    for (size_t i = 0; i < graph_.nodes.size(); ++i) {
-      const Node& node = graph_.nodes[i];
-      node.each_operand([&](Value value, Access) { last_use_[value.id] = i; });
-      if (!node.is<LinearOp>()) continue;
-      const int32_t weight = graph_[node.get<LinearOp>().weight].index;
-      if (graph_.parameters[weight].quantized) layers_.emplace(weight, i);
-    }
-    if (layers_.empty())
-      fail_input("{}: has no linear layer that is quantized, so leave --calibration out.", model.name);
-    check_amount();
+Calibrator::Calibrator(ParameterReader read, const Model& model, DType stored, std::vector<Batch> batches,
+                       DeviceContext& device, Backend& host, ColumnPlaces column_places)
+    : read_(std::move(read)),
+      parameters_(model.graph().parameters),
+      stored_(stored),
+      device_(device),
+      host_(host),
+      column_places_(std::move(column_places)),
+      run_(graph_in_floats(model.graph(), stored), std::move(batches),
+           stored == DType::f32 ? stored : device.backend->default_compute_dtype(), device) {
+  const Graph& graph = run_.graph();
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    if (!graph.nodes[i].is<LinearOp>()) continue;
+    const int32_t weight = graph[graph.nodes[i].get<LinearOp>().weight].index;
+    if (parameters_[weight].quantized || parameters_[weight].in_blocks()) layers_.emplace(weight, i);
   }
+  if (layers_.empty())
+    fail_input("{}: has no linear layer that is quantized, so leave --calibration out.", model.name);
+  check_amount(run_.tokens());
+}
 
-  std::vector<float> read(int32_t index) {
-    const auto layer = layers_.find(index);
-    if (layer == layers_.end()) return read_(index);
-    const Parameter& parameter = graph_.parameters[index];
-    if (layer->second < start_) fail("{} was asked for after a later layer", parameter.name());
-    const Gptq gptq(advance_to(layer->second), parameter.cols, parameter.name(), host_, device_.threads);
-    std::vector<float> values = read_(index);
-    gptq.round(Tensor::dense(values.data(), parameter.rows, parameter.cols), *parameter.quantized, stored_);
-    std::vector<std::byte>& kept = rounded_[index];
-    kept.resize(values.size() * size_of(stored_));
-    convert(kept.data(), stored_, values.data(), DType::f32, parameter.size());
-    return values;
+void Calibrator::check_amount(int64_t tokens) const {
+  int64_t widest = 0;
+  for (const auto& layer : layers_) widest = std::max(widest, parameters_[layer.first].cols);
+  note(fmt::format("calibrating on {} tokens", format_count(tokens)));
+  if (tokens < 2 * widest) {
+    warn(
+        fmt::format("that is few for layers with {} inputs, and may do worse than plain rounding. Give more "
+                    "text, or raise --calibration-tokens.",
+                    widest));
   }
+}
 
- private:
-  void check_amount() const {
-    int64_t tokens = 0, widest = 0;
-    for (const Batch& batch : batches_) tokens += std::ssize(batch.ids);
-    for (const auto& layer : layers_) widest = std::max(widest, graph_.parameters[layer.first].cols);
-    note(fmt::format("calibrating on {} tokens", format_count(tokens)));
-    if (tokens < 2 * widest) {
-      warn(fmt::format(
-          "that is few for layers with {} inputs, and may do worse than plain rounding. Give more "
-          "text, or raise --calibration-tokens.",
-          widest));
+std::vector<float> Calibrator::read(int32_t index) {
+  blocks_.clear();
+  const auto layer = layers_.find(index);
+  if (layer == layers_.end()) return read_(index);
+  const Parameter& parameter = parameters_[index];
+  if (layer->second < run_.start()) fail("{} was asked for after a later layer", parameter.name());
+  const Gptq gptq(advance_to(layer->second), parameter.cols, parameter.name(), host_, device_.threads);
+  std::vector<float> values = read_(index);
+  const Tensor weight = Tensor::dense(values.data(), parameter.rows, parameter.cols);
+  if (parameter.quantized) {
+    round_on_plain_grid(gptq, weight, *parameter.quantized, stored_, host_);
+  } else {
+    for (const Piece& piece : parameter.pieces) {
+      blocks_[piece.name] = round_to_blocks(gptq, weight.row_range(piece.row, piece.rows), *piece.format,
+                                            column_places_(piece), device_.threads);
     }
   }
+  std::vector<std::byte>& kept = rounded_[index];
+  kept.resize(values.size() * size_of(stored_));
+  convert(kept.data(), stored_, values.data(), DType::f32, parameter.size());
+  return values;
+}
 
-  // The last node in [start_, end) after which its result is all that later ones need, if there is one.
-  std::optional<std::pair<size_t, Value>> last_cut_point(size_t end) const {
-    std::optional<std::pair<size_t, Value>> cut_point;
-    std::set<int32_t> alive;
-    if (stream_) alive.insert(stream_.id);
-    for (size_t i = start_; i < end; ++i) {
-      if (graph_.nodes[i].is<RopeTableOp>()) continue;
-      graph_.nodes[i].each_operand([&](Value value, Access access) {
-        if (access == Access::write) alive.insert(value.id);
-      });
-      std::erase_if(alive, [&](int32_t id) { return last_use_.at(id) <= i; });
-      if (alive.size() == 1 && Value{*alive.begin()} != stream_) cut_point = {i, {*alive.begin()}};
-    }
-    return cut_point;
+const std::string* Calibrator::blocks_of(const Piece& piece) const {
+  const auto found = blocks_.find(piece.name);
+  return found == blocks_.end() ? nullptr : &found->second;
+}
+
+void Calibrator::fill(const Parameter& parameter, int32_t index, void* to) const {
+  if (const auto kept = rounded_.find(index); kept != rounded_.end()) {
+    std::memcpy(to, kept->second.data(), kept->second.size());
+  } else {
+    convert(to, parameter.stored, read_(index).data(), DType::f32, parameter.size());
   }
+}
 
-  // Nodes [start_, end), and then the sum that makes the Hessian of the input of node `end`. The Hessian and
-  // the stream are bound in the way of a KV cache's layers.
-  Program compile_part(size_t end, Value output) const {
-    Program program{graph_, {.compute_dtype = compute_dtype_, .limits = {kWindow}}};
-    RowCounts& capacity = program.options.capacity;
-    for (const Batch& batch : batches_) {
-      capacity.tokens = std::max(capacity.tokens, std::ssize(batch.ids));
-      capacity.sequences = std::max(capacity.sequences, std::ssize(batch.offsets) - 1);
-    }
-    Graph& part = program.graph;
-    part.nodes.clear();
-    for (size_t i = 0; i < end; ++i) {
-      if (i >= start_ || graph_.nodes[i].is<RopeTableOp>()) part.nodes.push_back(graph_.nodes[i]);
-    }
-    const Value x = graph_.nodes[end].get<LinearOp>().x;
-    const int64_t width = part[x].cols;
-    const Value hessian = part.add(ValueInfo{.storage = Storage::cache,
-                                             .rows = Rows::fixed,
-                                             .cols = width,
-                                             .fixed_rows = width,
-                                             .always_f32 = true});
-    part.nodes.push_back(graph_.nodes[end].with(LinearBackwardOp{}, {.x = x, .dy = x, .d_weight = hessian}));
-    if (stream_) part[stream_] = {.storage = Storage::cache, .cols = part[stream_].cols, .index = 1};
-    part.output = output ? output : x;
-    for (Parameter& parameter : part.parameters) {
-      parameter.quantized.reset();
-      parameter.stored = parameter.role == Parameter::Role::vector ? DType::f32 : stored_;
-    }
-    choose_precision(part, program.options, backend_);
-    plan_arena(program, backend_);
-    return program;
-  }
+// Runs the text up to the linear op at `end`, and gives the Hessian of its input. That is summed in a second
+// layer of the cache.
+std::vector<float> Calibrator::advance_to(size_t end) {
+  const Node& layer = run_.graph().nodes[end];
+  Graph part = run_.part_before(end);
+  const Value x = part.output = layer.get<LinearOp>().x;
+  const int64_t width = part[x].cols;
+  const Value sum = part.add(ValueInfo{.storage = Storage::cache,
+                                       .rows = Rows::fixed,
+                                       .cols = width,
+                                       .fixed_rows = width,
+                                       .index = 1,
+                                       .always_f32 = true});
+  part.nodes.push_back(layer.with(LinearBackwardOp{}, {.x = x, .dy = x, .d_weight = sum}));
 
-  void fill(const Parameter& parameter, int32_t index, void* to) const {
-    if (const auto kept = rounded_.find(index); kept != rounded_.end()) {
-      std::memcpy(to, kept->second.data(), kept->second.size());
-    } else {
-      convert(to, parameter.stored, read_(index).data(), DType::f32, parameter.size());
-    }
-  }
-
-  // Runs the text up to the linear op at `end`, and gives the Hessian of its input.
-  std::vector<float> advance_to(size_t end) {
-    const auto cut_point = last_cut_point(end);
-    const Program program = compile_part(end, cut_point ? cut_point->second : Value{});
-    const int64_t width = graph_[graph_.nodes[end].get<LinearOp>().x].cols;
-    const Backend::Memory hessian = backend_.allocate(4 * width * width);
-    run_part(program, Tensor::dense(hessian.get(), width, width), cut_point.has_value());
-    if (cut_point) {
-      start_ = cut_point->first + 1;
-      stream_ = cut_point->second;
-      std::erase_if(rounded_, [&](const auto& entry) { return layers_.at(entry.first) < start_; });
-    }
-    std::vector<float> values(width * width);
-    backend_.download(values.data(), hessian.get(), 4 * width * width);
-    return values;
-  }
-
-  void run_part(const Program& program, const Tensor& hessian, bool keeps_output) {
-    const DType type = backend_.activation_type(compute_dtype_);
-    const int64_t rows = program.options.capacity.tokens, width = stream_ ? graph_[stream_].cols : 1;
-    const Backend::Memory stream = backend_.allocate(rows * width * size_of(type));
-    const Tensor bound[] = {hessian, Tensor::dense(stream.get(), rows, width, type)};
-    Session session(device_, program.graph.parameters, [&](const Parameter& parameter, void* to) {
-      fill(parameter, static_cast<int32_t>(&parameter - session.store().parameters().data()), to);
-    });
-    const std::shared_ptr<Executor> executor = session.bind(program, bound);
-    for (size_t i = 0; i < batches_.size(); ++i) {
-      InterruptionScope::poll();
-      if (stream_) backend_.upload(stream.get(), streams_[i].data(), std::ssize(streams_[i]));
-      executor->run(batches_[i]);
-      if (!keeps_output) continue;
-      streams_[i].resize(executor->output().size() * size_of(type));
-      backend_.download(streams_[i].data(), executor->output().data, std::ssize(streams_[i]));
-    }
-    backend_.synchronize();
-  }
-
-  const ParameterReader read_;
-  Graph graph_;
-  const DType stored_;
-  const std::vector<Batch> batches_;
-  std::vector<std::vector<std::byte>> streams_;  // by batch: the value `stream_`, which node `start_` finds
-  DeviceContext& device_;
-  Backend &backend_, &host_;
-  const DType compute_dtype_;
-  std::map<int32_t, size_t> last_use_;                 // a node, by value
-  std::map<int32_t, size_t> layers_;                   // a node, by the parameter to round
-  std::map<int32_t, std::vector<std::byte>> rounded_;  // the weights from `start_` on that are done
-  size_t start_ = 0;
-  Value stream_;
-};
-
-}  // namespace
-
-ParameterReader calibrated(ParameterReader read, const Model& model, DType stored,
-                           const CalibrationOptions& options, DeviceContext& device, Backend& host) {
-  const auto calibrator = std::make_shared<Calibrator>(std::move(read), model, stored,
-                                                       read_batches(model, options, device), device, host);
-  return [calibrator](int32_t index) { return calibrator->read(index); };
+  Backend& backend = *device_.backend;
+  const Backend::Memory memory = backend.allocate(4 * width * width);
+  const Tensor hessian = Tensor::dense(memory.get(), width, width);
+  const std::vector<LayerwiseRun::CutPoint> cut_points = run_.cut_points(end);
+  Session session(device_, part.parameters, [&](const Parameter& parameter, void* to) {
+    fill(parameter, static_cast<int32_t>(&parameter - session.store().parameters().data()), to);
+  });
+  run_.run(std::move(part), cut_points.empty() ? std::nullopt : std::optional(cut_points.back()), session,
+           {&hessian, 1});
+  std::erase_if(rounded_, [&](const auto& entry) { return layers_.at(entry.first) < run_.start(); });
+  std::vector<float> values(width * width);
+  backend.download(values.data(), memory.get(), 4 * width * width);
+  return values;
 }
 
 }  // namespace lathe

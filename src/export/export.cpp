@@ -4,12 +4,19 @@
 
 #include "backends/devices.h"
 #include "checkpoints/gguf/gguf_export.h"
-#include "checkpoints/load.h"
+#include "checkpoints/gguf/gguf_import.h"
 #include "checkpoints/program/program_file.h"
+#include "checkpoints/read_adapter.h"
 #include "checkpoints/result_files.h"
 #include "core/error.h"
 #include "core/progress.h"
 #include "core/random.h"
+#include "export/bit_allocation.h"
+#include "export/check.h"
+#include "export/gguf_adapter.h"
+#include "export/gguf_tensors.h"
+#include "graph/passes/format_mix.h"
+#include "graph/passes/quantize.h"
 #include "quant/fp8.h"
 #include "text/utf8.h"
 
@@ -39,7 +46,16 @@ void check_options(const ExportOptions& options) {
   if (options.dtype && is_fp8(*options.dtype))
     fail_input("weights cannot be exported in fp8. Use --dtype f32, bf16 or fp16.");
   if (!options.calibration.text.empty() && !options.source.quantize)
-    fail_input("--calibration needs --quantize int8 or int4.");
+    fail_input("--calibration needs --quantize.");
+  if (options.format == ExportFormat::gguf_lora) {
+    if (options.source.adapter.empty()) fail_input("--format gguf-lora needs --adapter.");
+    if (options.source.quantize || options.dtype.value_or(DType::f32) != DType::f32)
+      fail_input("a GGUF adapter is written in f32. Leave out --quantize and --dtype.");
+  }
+  if (options.source.quantize && is_format_mix(*options.source.quantize) &&
+      options.format != ExportFormat::gguf)
+    fail_input("--quantize {} needs --format gguf, since only GGUF holds its blocks.",
+               name_of(*options.source.quantize));
   if (options.source.quantize && options.calibration.text.empty() && options.format != ExportFormat::gguf) {
     fail_input(
         "--quantize needs --format gguf or --calibration. For plain rounding in Lathe, export without it, "
@@ -52,21 +68,159 @@ void check_options(const ExportOptions& options) {
   if (options.format == ExportFormat::gguf) check_result_file(modelfile_beside(options.out), may_replace);
 }
 
-void write_gguf(const Model& model, const ExportOptions& options, DType dtype, ParameterReader read,
-                Backend& host) {
+void export_gguf_adapter(const ExportOptions& options, DeviceContext& device) {
+  AdapterExtras extras;
+  const Model model = load_with_adapter(options.source, AdapterUse::run, &extras);
   GgufFile file;
-  add_network(file, model, options.dtype, std::move(read), host);
-  file.add_text("general.name", repair_utf8(options.out.stem().string()));
-  if (options.source.quantize)
-    dtype = options.source.quantize == Quantization::int8 ? DType::int8 : DType::int4;
-  file.add_file_type(dtype);
-  add_tokenizer(file, model);
-  const std::string modelfile = modelfile_for(model, options.out);
-  publish_result(exported_files(options), [&](const Path& folder) {
-    file.write(folder / options.out.filename());
-    write_file(modelfile_beside(folder / options.out.filename()), modelfile);
-  });
+  add_lora_adapter(file, model, read_adapter(options.source.adapter), device.threads);
+  const Model base = load_model(options.source.model.empty() ? model.name : options.source.model);
+  if (extras.has_tokenizer || !have_same_prompts(model.text, base.text)) {
+    warn(
+        "the adapter has a tokenizer or a chat template of its own, which a GGUF adapter cannot hold. Give "
+        "llama.cpp its template with --chat-template-file, or merge it with --format gguf.");
+  }
+  publish_result(exported_files(options),
+                 [&](const Path& folder) { file.write(folder / options.out.filename()); });
 }
+
+// Writes a model whose adapter is merged in.
+class Exporter {
+ public:
+  Exporter(const ExportOptions& options, const Model& source, DeviceContext& device)
+      : options_(options),
+        source_(source),
+        model_(source),
+        device_(device),
+        host_(open_backend("cpu", device.threads)),
+        dtype_(options.dtype.value_or(source.graph().parameters[source.architecture.embedding].stored)) {
+    dequantize(model_.graph());
+    if (options.source.quantize) quantize(model_.graph(), *options.source.quantize);
+    if (options.format == ExportFormat::gguf) base_file_ = gguf_of(source);
+    const bool had_blocks = std::ranges::any_of(source.graph().parameters, &Parameter::in_blocks);
+    keeps_blocks_ = had_blocks && base_file_ && !options.source.quantize && !options.dtype;
+    if (had_blocks && options.source.quantize) {
+      warn(
+          "the model is quantized already, so its errors add to the new ones. Start from unquantized weights "
+          "if you have them.");
+    }
+    if (!options.source.adapter.empty() && dtype_ != DType::f32 && !options.dtype &&
+        !options.source.quantize) {
+      note(fmt::format("the merged weights are rounded to {}, like the base's. --dtype f32 keeps them exact.",
+                       name_of(dtype_)));
+    }
+  }
+
+  // Returns the outcome of the check.
+  std::string run() {
+    options_.format == ExportFormat::gguf ? write_gguf() : write_safetensors_format();
+    return outcome_;
+  }
+
+ private:
+  void start_calibration(Calibrator::ColumnPlaces column_places) {
+    if (options_.calibration.text.empty()) return;
+    std::vector<Batch> batches = read_calibration_batches(model_, options_.calibration, device_);
+    allocate_bits(model_, *options_.source.quantize, batches, device_);
+    calibrator_.emplace(read_weights(model_, device_.threads), model_, dtype_, std::move(batches), device_,
+                        *host_, std::move(column_places));
+  }
+
+  ParameterReader reader() {
+    const std::vector<Parameter>& parameters = model_.graph().parameters;
+    progress_.emplace("export", std::ssize(parameters));
+    return [this, &parameters, plain = read_weights(model_, device_.threads)](int32_t index) {
+      progress_->update(index + 1, parameters[index].name());
+      return calibrator_ ? calibrator_->read(index) : plain(index);
+    };
+  }
+
+  void write_gguf() {
+    GgufFile file;
+    const GgufNetwork network = describe_network(file, model_);
+    add_tokenizer(file, model_);
+    add_general_keys(file);
+    const std::string modelfile = modelfile_for(model_, options_.out);
+    start_calibration([&](const Piece& piece) {
+      const Reordering order = network.place_of(piece.name, model_).rule.columns;
+      std::vector<int64_t> places(piece.cols);
+      for (int64_t col = 0; col < piece.cols; ++col) places[col] = order.place_in_file(col);
+      return places;
+    });
+    publish_result(exported_files(options_), [&](const Path& folder) {
+      const Path path = folder / options_.out.filename();
+      {
+        MatrixEncoder encoder(options_.dtype, calibrator_ ? &*calibrator_ : nullptr,
+                              keeps_blocks_ ? &base_file_->tensors : nullptr, *host_, device_.threads);
+        add_tensors(network, model_, reader(),
+                    [&](const GgufMatrix& matrix) { return encoder.tensor_for(matrix); });
+        file.write(path);
+        file = {};  // its tensors hold the last matrix
+      }
+      write_file(modelfile_beside(path), modelfile);
+      check(path);
+    });
+  }
+
+  // A GGUF base passes on its own, such as its licence.
+  void add_general_keys(GgufFile& file) const {
+    file.add_text("general.name", repair_utf8(options_.out.stem().string()));
+    file.add_count("general.quantization_version", 2);
+    if (!keeps_blocks_)
+      options_.source.quantize ? file.add_file_type(*options_.source.quantize) : file.add_file_type(dtype_);
+    if (!base_file_) return;
+    for (const auto& [key, value] : base_file_->metadata) {
+      if (key.starts_with("general.") && !file.has(key) && key != "general.alignment" &&
+          key != "general.uuid")
+        file.add(key, value.type, std::string(value.bytes));
+    }
+  }
+
+  void write_safetensors_format() {
+    start_calibration({});
+    publish_result(exported_files(options_), [&](const Path& folder) {
+      // Tensors of one type are written in the order of the parameters, which calibration needs.
+      std::vector<TensorToWrite> tensors =
+          tensors_to_write(model_.graph().parameters, false, calibrator_ ? dtype_ : options_.dtype, reader());
+      if (options_.format == ExportFormat::program) {
+        write_program_file(model_, std::move(tensors), folder / options_.out.filename());
+        return check(folder / options_.out.filename());
+      }
+      save_weights(model_, std::move(tensors), folder);
+      tensors.clear();
+      save_beside_weights(model_, dtype_, folder);
+      check(folder);
+    });
+  }
+
+  void check(const Path& written) {
+    progress_.reset();
+    calibrator_.reset();
+    if (!options_.check) return;
+    try {
+      Model exported = load_model(written.string());
+      if (options_.format != ExportFormat::gguf && options_.source.quantize)
+        quantize(exported.graph(), *options_.source.quantize);
+      // A merged weight would be rounded to its base's format again as it is loaded.
+      Model exact = source_;
+      if (!options_.source.adapter.empty()) dequantize(exact.graph());
+      outcome_ = compare_with_source(exported, exact, device_);
+    } catch (const InputError& error) {
+      warn(fmt::format("the export could not be checked: {}", error.what()));
+    }
+  }
+
+  const ExportOptions& options_;
+  const Model& source_;
+  Model model_;  // marked with the formats to write
+  DeviceContext& device_;
+  const std::unique_ptr<Backend> host_;
+  const DType dtype_;
+  std::optional<GgufContents> base_file_;
+  bool keeps_blocks_ = false;  // of that file
+  std::optional<Calibrator> calibrator_;
+  std::optional<Progress> progress_;
+  std::string outcome_;
+};
 
 }  // namespace
 
@@ -74,35 +228,15 @@ Path modelfile_beside(const Path& gguf) {
   return Path(gguf.extension() == ".gguf" ? Path(gguf).replace_extension() : gguf) += ".Modelfile";
 }
 
-void export_model(const ExportOptions& options, DeviceContext& device) {
+std::string export_model(const ExportOptions& options, DeviceContext& device) {
   check_options(options);
-  const Model base = load_with_adapter(options.source, AdapterUse::merge);
-  const bool merges = !options.source.adapter.empty(), calibrates = !options.calibration.text.empty();
-  const std::vector<Parameter>& parameters = base.graph().parameters;
-  const DType dtype = options.dtype.value_or(parameters[base.architecture.embedding].stored);
-  if (merges && dtype != DType::f32 && !options.dtype && !options.source.quantize)
-    note(fmt::format("the merged weights are rounded to {}, like the base's. --dtype f32 keeps them exact.",
-                     name_of(dtype)));
-
-  const std::unique_ptr<Backend> host = open_backend("cpu", device.threads);
-  ParameterReader source = read_weights(base, device.threads);
-  if (calibrates) source = calibrated(std::move(source), base, dtype, options.calibration, device, *host);
-  Progress progress("export", std::ssize(parameters));
-  const ParameterReader read = [&](int32_t index) {
-    progress.update(index + 1, parameters[index].name());
-    return source(index);
-  };
-  if (options.format == ExportFormat::gguf) return write_gguf(base, options, dtype, read, *host);
-
-  // Tensors of one type are written in the order of the parameters, which calibration needs.
-  std::vector<TensorToWrite> tensors =
-      tensors_to_write(parameters, false, calibrates ? dtype : options.dtype, read);
-  publish_result(exported_files(options), [&](const Path& folder) {
-    if (options.format == ExportFormat::program)
-      return write_program_file(base, std::move(tensors), folder / options.out.filename());
-    save_weights(base, std::move(tensors), folder);
-    save_beside_weights(base, dtype, folder);
-  });
+  if (options.format == ExportFormat::gguf_lora) {
+    export_gguf_adapter(options, device);
+    return {};
+  }
+  ModelChoice choice = options.source;
+  choice.quantize.reset();
+  return Exporter(options, load_with_adapter(choice, AdapterUse::merge), device).run();
 }
 
 }  // namespace lathe

@@ -9,8 +9,6 @@
 
 #include "core/error.h"
 #include "ops/nn/linear.h"
-#include "ops/parameters/derive.h"
-#include "quant/blocks.h"
 
 namespace lathe {
 namespace {
@@ -19,8 +17,6 @@ namespace {
 constexpr int64_t kPanel = 128;
 // A thread's part of a panel is this wide, 32 KiB, and stays in L1.
 constexpr int64_t kLanes = 64;
-// Rows of a weight are independent, and this many are rounded at a time.
-constexpr int64_t kRowsAtOnce = 1024;
 // Rows of the factor that one matmul updates. Fewer would waste less below the diagonal, but pack more
 // often.
 constexpr int64_t kStripRows = 768;
@@ -75,51 +71,6 @@ bool factor_in_place(const Tensor& a, Backend& host, ThreadPool& threads) {
   return true;
 }
 
-// The values that each weight may take.
-class BlockGrid {
- public:
-  BlockGrid(const Tensor& weight, DType type, Backend& host)
-      : type_(type), rows_(weight.rows), blocks_(weight.size() / kBlockWidth) {
-    std::vector<uint16_t> memory(plain_bytes(weight.rows, weight.cols, type) / 2);
-    const Tensor rounded = Tensor::dense(memory.data(), weight.rows, weight.cols, type);
-    host.run(DeriveOp{}, {weight, rounded});
-    const BlockMatrix matrix(rounded);
-    for (int64_t row = 0; row < rows_; ++row) {
-      for (int64_t block = 0; block < matrix.row_blocks; ++block) {
-        const float* values = weight.row(row) + block * kBlockWidth;
-        int anchor = 0;
-        for (int i = 1; i < kBlockWidth; ++i)
-          anchor = std::abs(values[i]) > std::abs(values[anchor]) ? i : anchor;
-        blocks_[block * rows_ + row] = {
-            f16_to_float(matrix.scale(row, block)), static_cast<int16_t>(anchor),
-            static_cast<int16_t>(code_at(type, matrix.codes(row, block), anchor))};
-      }
-    }
-  }
-
-  float nearest(int64_t row, int64_t col, float value) const {
-    const GridBlock& block = blocks_[col / kBlockWidth * rows_ + row];
-    const bool int8 = type_ == DType::int8;
-    float lowest = int8 ? -127 : -8, highest = int8 ? 127 : 7;
-    if (col % kBlockWidth == block.anchor) {
-      const bool either = !int8 && block.anchor_code <= -7;  // int4's encoder tries the extreme at both
-      lowest = either ? -8 : static_cast<float>(block.anchor_code);
-      highest = either ? -7 : lowest;
-    }
-    return block.scale * nearest_integer(value * inverse_or_zero(block.scale), lowest, highest);
-  }
-
- private:
-  struct GridBlock {
-    float scale;
-    int16_t anchor, anchor_code;  // the column of the largest magnitude, and its code in plain rounding
-  };
-
-  DType type_;
-  int64_t rows_;
-  std::vector<GridBlock> blocks_;  // [block, row]
-};
-
 }  // namespace
 
 Gptq::Gptq(const std::vector<float>& hessian, int64_t cols, const std::string& name, Backend& host,
@@ -154,17 +105,14 @@ bool Gptq::factor(const std::vector<float>& hessian, float damping) {
   return factor_in_place(a, host_, threads_);
 }
 
-void Gptq::round(const Tensor& weight, DType type, DType stored) const {
-  for (int64_t row = 0; row < weight.rows; row += kRowsAtOnce)
-    round_rows(weight.row_range(row, std::min(kRowsAtOnce, weight.rows - row)), type, stored);
+std::vector<float> Gptq::importance() const {
+  const Tensor r = factor_view();
+  std::vector<float> costs(r.rows);
+  for (int64_t k = 0; k < r.rows; ++k) costs[order_[k]] = r.row(k)[k] * r.row(k)[k];
+  return costs;
 }
 
-void Gptq::round_rows(const Tensor& weight, DType type, DType stored) const {
-  // A block's extreme has to survive being stored, since the scale is found again from it.
-  threads_.for_each(weight.rows, [&](int64_t row, int) {
-    for (float& value : std::span(weight.row(row), weight.cols)) value = round_to(stored, value);
-  });
-  const BlockGrid grid(weight, type, host_);
+void Gptq::round(const Tensor& weight, const Nearest& nearest) const {
   const Tensor r = factor_view();
   // Both are transposed and in the factor's order, with a lane for each row of the weight.
   const int64_t stride = round_up(weight.rows, 32) + 16;
@@ -184,9 +132,9 @@ void Gptq::round_rows(const Tensor& weight, DType type, DType stored) const {
         const float inverse = 1 / r.row(k)[k];
         for (int64_t row = top; row < bottom; ++row) {
           float& value = weight.row(row)[order_[k]];
-          const float rounded = grid.nearest(row, order_[k], value + pull.row(k - first)[row] * inverse);
+          const float rounded = nearest(row, order_[k], value + pull.row(k - first)[row] * inverse);
           errors.row(k)[row] = value - rounded;
-          value = round_to(stored, rounded);
+          value = rounded;
         }
         for (int64_t i = first; i < k; ++i)
           add_multiple(pull.row(i - first) + top, r.row(i)[k], errors.row(k) + top, bottom - top);

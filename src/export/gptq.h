@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "backends/backend.h"
@@ -15,14 +16,18 @@ class Gptq {
   Gptq(const std::vector<float>& hessian, int64_t cols, const std::string& name, Backend& host,
        ThreadPool& threads);
 
-  // Moves each value of `weight`, which is f32, to a code times the scale that plain rounding to `type` gives
-  // its block, and then to the nearest value of `stored`. Each block keeps a code at the end of the range, so
-  // that quantizing the result finds this grid again.
-  void round(const Tensor& weight, DType type, DType stored) const;
+  // Gives the value that a weight may take that is nearest to `value`. Threads call it at once.
+  using Nearest = std::function<float(int64_t row, int64_t col, float value)>;
+  // Rows are independent, and this many are best rounded at a time.
+  static constexpr int64_t kRowsAtOnce = 1024;
+
+  // Moves each value of `weight`, which is f32, to one that it may take.
+  void round(const Tensor& weight, const Nearest& nearest) const;
+  // By column, what a squared rounding error costs once the later columns have made up for it.
+  std::vector<float> importance() const;
 
  private:
   bool factor(const std::vector<float>& hessian, float damping);
-  void round_rows(const Tensor& weight, DType type, DType stored) const;
   Tensor factor_view() const;
 
   Backend& host_;

@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/little_endian.h"
-#include "quant/blocks.h"
+#include "core/tensor.h"
 
 namespace lathe {
 namespace {
@@ -12,21 +12,6 @@ namespace {
 constexpr uint32_t kVersion = 3;
 constexpr int64_t kAlignment = 32;
 constexpr uint32_t kUint32 = 4, kInt32 = 5, kFloat32 = 6, kBool = 7, kString = 8, kArray = 9;
-
-struct TypeNumbers {
-  uint32_t of_tensor, of_file;
-};
-
-TypeNumbers numbers_of(DType dtype) {
-  switch (dtype) {
-    case DType::f32: return {0, 0};
-    case DType::f16: return {1, 1};
-    case DType::int4: return {2, 2};
-    case DType::int8: return {8, 7};
-    case DType::bf16: return {30, 32};
-    default: fail("GGUF has no type for {}", name_of(dtype));
-  }
-}
 
 std::string with_length(const std::string& text) { return bytes_of<uint64_t>(text.size()) + text; }
 
@@ -41,7 +26,7 @@ int64_t rows_of(const GgufTensor& tensor) {
   return std::reduce(tensor.shape.begin(), tensor.shape.end() - 1, int64_t{1}, std::multiplies());
 }
 int64_t bytes_in(const GgufTensor& tensor) {
-  return plain_bytes(rows_of(tensor), tensor.shape.back(), tensor.dtype);
+  return rows_of(tensor) * tensor.format->row_bytes(tensor.shape.back());
 }
 
 std::string padding_after(int64_t bytes) {
@@ -49,27 +34,11 @@ std::string padding_after(int64_t bytes) {
   return zeros;
 }
 
-// In the file, each block's scale stands before its codes.
-void write_blocks(AtomicFile& file, const Tensor& plain) {
-  constexpr size_t kBufferBytes = 1 << 20;
-  const BlockMatrix matrix(plain);
-  std::string buffer;
-  for (int64_t row = 0; row < plain.rows; ++row) {
-    for (int64_t block = 0; block < matrix.row_blocks; ++block) {
-      buffer.append(reinterpret_cast<const char*>(&matrix.scale(row, block)), 2);
-      buffer.append(reinterpret_cast<const char*>(matrix.codes(row, block)), code_bytes(matrix.type));
-    }
-    if (buffer.size() < kBufferBytes && row + 1 < plain.rows) continue;
-    file.write(buffer);
-    buffer.clear();
-  }
-}
-
 }  // namespace
 
 void GgufFile::add(const std::string& key, uint32_t type, const std::string& bytes) {
   settings_ += with_length(key) + bytes_of(type) + bytes;
-  ++setting_count_;
+  if (!keys_.insert(key).second) fail("the GGUF key {} was added twice", key);
 }
 
 void GgufFile::add_text(const std::string& key, const std::string& value) {
@@ -104,31 +73,29 @@ void GgufFile::add_list(const std::string& key, const std::vector<bool>& values)
 }
 
 void GgufFile::add_file_type(DType dtype) {
-  add_count("general.file_type", numbers_of(dtype).of_file);
-  add_count("general.quantization_version", 2);
+  add_count("general.file_type", dtype == DType::f32 ? 0 : dtype == DType::f16 ? 1 : 32);
+}
+
+void GgufFile::add_file_type(Quantization quantization) {
+  constexpr int64_t kNumbers[] = {7, 2, 7, 2, 25, 15, 17, 18};  // in the order of Quantization
+  add_count("general.file_type", kNumbers[static_cast<size_t>(quantization)]);
 }
 
 void GgufFile::write(const Path& path) const {
   std::string header = "GGUF" + bytes_of(kVersion) + bytes_of<uint64_t>(tensors_.size()) +
-                       bytes_of(setting_count_) + settings_;
+                       bytes_of<uint64_t>(keys_.size()) + settings_;
   int64_t offset = 0;
   for (const GgufTensor& tensor : tensors_) {
     header += with_length(tensor.name) + bytes_of(static_cast<uint32_t>(tensor.shape.size()));
     for (size_t axis = tensor.shape.size(); axis-- > 0;) header += bytes_of(tensor.shape[axis]);
-    header += bytes_of(numbers_of(tensor.dtype).of_tensor) + bytes_of(offset);
+    header += bytes_of(tensor.format->gguf_type) + bytes_of(offset);
     offset += round_up(bytes_in(tensor), kAlignment);
   }
 
   AtomicFile file(path);
   file.write(header + padding_after(std::ssize(header)));
   for (const GgufTensor& tensor : tensors_) {
-    const void* values = tensor.values();
-    if (is_quantized(tensor.dtype)) {
-      write_blocks(
-          file, Tensor::dense(const_cast<void*>(values), rows_of(tensor), tensor.shape.back(), tensor.dtype));
-    } else {
-      file.write({static_cast<const char*>(values), static_cast<size_t>(bytes_in(tensor))});
-    }
+    file.write({static_cast<const char*>(tensor.values()), static_cast<size_t>(bytes_in(tensor))});
     file.write(padding_after(bytes_in(tensor)));
   }
   file.commit();

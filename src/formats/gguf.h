@@ -1,20 +1,22 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "core/os/files.h"
-#include "core/tensor.h"
+#include "quant/block_format.h"
+#include "quant/quantization.h"
 
 // Writes GGUF, version 3: llama.cpp's file of settings and tensors.
 namespace lathe {
 
 struct GgufTensor {
   std::string name;
-  DType dtype;                 // f32, f16, bf16, or int8 and int4 for Q8_0 and Q4_0
+  const BlockFormat* format;
   std::vector<int64_t> shape;  // the outermost axis first
-  // Gives the values, in `dtype` and the plain layout. They must last until the next tensor's are asked for.
+  // Gives the rows of blocks. They must last until the next tensor's are asked for.
   std::function<const void*()> values;
 };
 
@@ -28,8 +30,12 @@ class GgufFile {
   void add_list(const std::string& key, const std::vector<int32_t>& values);
   void add_list(const std::string& key, const std::vector<float>& values);
   void add_list(const std::string& key, const std::vector<bool>& values);
-  // The file type for a model whose matrices are mostly in `dtype`.
+  // A value as another file holds it.
+  void add(const std::string& key, uint32_t type, const std::string& bytes);
+  bool has(const std::string& key) const { return keys_.contains(key); }
+  // The file type for a model whose matrices are mostly in `dtype`, or in that mix.
   void add_file_type(DType dtype);
+  void add_file_type(Quantization quantization);
 
   void add_tensor(GgufTensor tensor) { tensors_.push_back(std::move(tensor)); }
 
@@ -37,10 +43,8 @@ class GgufFile {
   void write(const Path& path) const;
 
  private:
-  void add(const std::string& key, uint32_t type, const std::string& bytes);
-
   std::string settings_;
-  uint64_t setting_count_ = 0;
+  std::set<std::string> keys_;
   std::vector<GgufTensor> tensors_;
 };
 

@@ -1,16 +1,28 @@
 #pragma once
 
+#include "checkpoints/gguf/network.h"
 #include "checkpoints/save.h"
 #include "formats/gguf.h"
 
 // A model as llama.cpp and Ollama take it.
 namespace lathe {
 
-// Adds the model's shape and tensors, or refuses by name a setting that llama.cpp would run differently. A
-// matrix gets its quantized type, or else `dtype`, or else its stored one. `host` does the rounding; it and
-// `model` must last until the file is written.
-void add_network(GgufFile& file, const Model& model, std::optional<DType> dtype, ParameterReader read,
-                 Backend& host);
+// A matrix of the file: a piece of a parameter, or a part of one.
+struct GgufMatrix {
+  std::string name;
+  std::vector<int64_t> shape;
+  const Parameter& parameter;
+  const Piece& piece;
+  // Its values, in f32 and in the file's order. It may be called once, while the file writes this matrix.
+  std::function<Tensor()> values;
+  // Where a row of the piece goes. That may lie before or after this matrix.
+  std::function<int64_t(int64_t row)> place_of_row;
+};
+
+// Adds the model's tensors to the file of `network`. Those that are small are f32, and `encode` makes the
+// others. `model` must last until the file is written.
+void add_tensors(const GgufNetwork& network, const Model& model, ParameterReader read,
+                 const std::function<GgufTensor(const GgufMatrix&)>& encode);
 
 // Adds the tokenizer, its special tokens, the chat template and, through add_sampling(), the model's
 // defaults.

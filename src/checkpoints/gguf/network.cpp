@@ -35,7 +35,8 @@ std::string GgufNetwork::key(std::string_view name) const { return fmt::format("
 
 void GgufNetwork::add_vector(const std::string& name, std::vector<float> values) const {
   const int64_t size = std::ssize(values);
-  file.add_tensor({name, DType::f32, {size}, [values = std::move(values)] { return values.data(); }});
+  file.add_tensor(
+      {name, &block_format(BlockType::f32), {size}, [values = std::move(values)] { return values.data(); }});
 }
 
 void GgufNetwork::add_zeros_to_each_block(std::string_view name, int64_t width) const {
