@@ -11,6 +11,7 @@
 #include "text/schema/document.h"
 #include "text/schema/keywords.h"
 #include "text/schema/validator.h"
+#include "text/utf8.h"
 
 namespace lathe {
 namespace {
@@ -159,7 +160,10 @@ std::optional<Json> read_keyword_arguments(TextCursor& cursor) {
     const auto key = read_key(cursor, "=,()\"'");
     if (!key || !cursor.skip("=")) return std::nullopt;
     cursor.skip_spaces();
-    std::optional<Json> value = json_or_python(read_balanced(cursor));
+    const std::string_view text = trimmed(read_balanced(cursor));
+    std::optional<Json> value = json_or_python(text);
+    // LFM2's templates do not escape line breaks.
+    if (!value) value = json_or_python(replace_all(text, "\n", "\\n"));
     if (!value) return std::nullopt;
     arguments[*key] = std::move(*value);
   }

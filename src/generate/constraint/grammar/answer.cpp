@@ -57,7 +57,10 @@ class CallWriter {
         sequence({call, use.parallel && format.allows_several ? ebnf.repeat(next, {}) : "", fixed(closing)});
   }
 
-  std::string calls() { return sequence({fixed(format_.opening + format_.before_name), after_opening_}); }
+  // Some templates put white space first.
+  std::string calls() {
+    return sequence({R"([ \n]?)", fixed(format_.opening + format_.before_name), after_opening_});
+  }
 
   // Any text, in which whatever the parser would take for the start of calls must go on as calls.
   std::string text_or_calls() {

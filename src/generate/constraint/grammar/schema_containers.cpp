@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "generate/constraint/grammar/schema_writer.h"
+#include "generate/constraint/grammar/sets.h"
 
 namespace lathe::grammar {
 namespace {
@@ -29,8 +30,13 @@ SchemaWriter::Written SchemaWriter::write_array(const Conjunction& schemas, cons
   if (counts.least > counts.most) return std::nullopt;
   unsupported(schemas, "contains", "is not supported. Use prefixItems.");
   for (const Conjunction::Keyword& unique : schemas.all("uniqueItems")) {
-    if (unique.value->get<bool>() && counts.most > 1)
-      unsupported(schemas, "uniqueItems", "cannot be enforced while decoding. Use a list in place of a set.");
+    if (!unique.value->get<bool>() || counts.most <= 1) continue;
+    const auto values = schemas.prefix_length() == 0 ? schemas.of_item(0).listed_values() : std::nullopt;
+    if (values &&
+        std::none_of(values->begin(), values->end(), [](const Json* v) { return v->is_structured(); }))
+      return write_set(ebnf_, notations_, notation, *values, counts);
+    unsupported(schemas, "uniqueItems",
+                "can be enforced only for the values of an enum. Use a list in place of a set.");
   }
   std::string rest;
   if (counts.most > prefix) {

@@ -18,6 +18,10 @@ struct TextForm {
     name,       // the same, and an identifier unless something else is asked for
   };
 
+  std::string spelling_of(std::string_view text) const;
+  // The characters that cannot stand for themselves.
+  Characters reserved() const;
+
   Kind kind = Kind::plain;
   std::string opening, closing;
 };
