@@ -9,10 +9,11 @@ namespace lathe {
 Sampler::Sampler(DeviceContext& device, int64_t capacity, int64_t length, int64_t vocabulary)
     : device_(device), mask_words_((vocabulary + 31) / 32), mask_(mask_words_), index_in_seen_(vocabulary) {
   Backend& backend = *device.backend;
-  const int64_t seen = capacity * std::min(length + kMaxTokenBiases, vocabulary);
+  const int64_t seen = capacity * std::min(length, vocabulary);
   device_params_ = backend.allocate(capacity * static_cast<int64_t>(sizeof(SamplingParams)));
-  device_seen_ = backend.allocate(seen * static_cast<int64_t>(sizeof(SeenToken)));
-  device_masks_ = backend.allocate(4 * (mask_room_ = mask_words_));
+  device_seen_.bytes = seen * static_cast<int64_t>(sizeof(SeenToken));
+  device_masks_.bytes = 4 * mask_words_;
+  for (Buffer* buffer : {&device_seen_, &device_masks_}) buffer->memory = backend.allocate(buffer->bytes);
   results_ = backend.allocate(capacity * 16);
   const Args<SampleOp> largest =
       operands(Tensor::dense(results_.get(), capacity, vocabulary), capacity, seen, 1);
@@ -24,10 +25,16 @@ Args<SampleOp> Sampler::operands(const Tensor& logits, int64_t count, int64_t se
   void* results = results_.get();
   return {logits,
           Tensor::dense(device_params_.get(), count, SamplingParams::kWords, DType::i32),
-          Tensor::dense(device_seen_.get(), seen, SeenToken::kWords, DType::i32),
-          Tensor::dense(device_masks_.get(), masks, mask_words_, DType::i32),
+          Tensor::dense(device_seen_.memory.get(), seen, SeenToken::kWords, DType::i32),
+          Tensor::dense(device_masks_.memory.get(), masks, mask_words_, DType::i32),
           Tensor::dense(results, count, 1, DType::i32),
           Tensor::dense(static_cast<float*>(results) + count, count, 3)};
+}
+
+// Most runs have no masks and no biases, so the room for those grows with need.
+void Sampler::upload(Buffer& buffer, const void* data, int64_t bytes) {
+  if (bytes > buffer.bytes) buffer = {device_.backend->allocate(2 * bytes), 2 * bytes};
+  if (bytes > 0) device_.backend->upload(buffer.memory.get(), data, bytes);
 }
 
 // Among the entries from `first` on.
@@ -71,14 +78,8 @@ std::vector<SampledToken> Sampler::sample(const Tensor& logits) {
   const int64_t count = std::ssize(queued_), mask_size = std::ssize(masks_);
   if (count == 0) return {};
   backend.upload(device_params_.get(), queued_.data(), count * static_cast<int64_t>(sizeof(SamplingParams)));
-  backend.upload(device_seen_.get(), seen_.data(),
-                 std::ssize(seen_) * static_cast<int64_t>(sizeof(SeenToken)));
-  // Most runs have no masks, so their room grows with need.
-  if (mask_size > mask_room_) {
-    device_masks_ = backend.allocate(8 * mask_size);
-    mask_room_ = 2 * mask_size;
-  }
-  if (mask_size > 0) backend.upload(device_masks_.get(), masks_.data(), 4 * mask_size);
+  upload(device_seen_, seen_.data(), std::ssize(seen_) * static_cast<int64_t>(sizeof(SeenToken)));
+  upload(device_masks_, masks_.data(), 4 * mask_size);
   const Args<SampleOp> arguments = operands(logits, count, std::ssize(seen_), mask_size / mask_words_);
   clear();
   Trace::record(device_.trace.get(), SampleOp::kName, "",

@@ -41,17 +41,24 @@ class Sampler {
                                        int64_t count);
 
  private:
+  struct Buffer {
+    Backend::Memory memory;
+    int64_t bytes = 0;
+  };
+
+  void upload(Buffer& buffer, const void* data, int64_t bytes);
   Args<SampleOp> operands(const Tensor& logits, int64_t count, int64_t seen, int64_t masks) const;
   SeenToken& entry_of(TokenId token, int32_t first);
 
   DeviceContext& device_;
   std::vector<SamplingParams> queued_;
   std::vector<SeenToken> seen_;
-  int64_t mask_words_, mask_room_ = 0;  // in one mask; in device_masks_
+  int64_t mask_words_;
   std::vector<uint32_t> masks_, mask_;  // those queued; the one being made
   std::vector<int32_t> index_in_seen_;  // by token; stale unless seen_ agrees
   std::vector<float> row_;
-  Backend::Memory device_params_, device_seen_, device_masks_, results_, workspace_;
+  Buffer device_seen_, device_masks_;
+  Backend::Memory device_params_, results_, workspace_;
 };
 
 }  // namespace lathe

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/ascii.h"
 #include "text/schema/validator.h"
 
 namespace lathe::grammar {
@@ -10,10 +11,24 @@ namespace lathe::grammar {
 using schema::keyword;
 using schema::keyword_or_empty;
 
+namespace {
+
+bool only_refers(const Json& schema) {
+  for (const auto& [name, value] : schema.items()) {
+    if (!is_one_of(name, {"$ref", "title", "description", "default", "examples"})) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
 void Conjunction::add(const Json& schema) {
+  const Json* target = document_->target_of(schema);
+  // So that all the references to a definition share its rule.
+  if (target && only_refers(schema)) return add(*target);
   if (std::find(schemas_.begin(), schemas_.end(), &schema) != schemas_.end()) return;
   schemas_.push_back(&schema);
-  if (const Json* target = document_->target_of(schema)) add(*target);
+  if (target) add(*target);
   for (const Json& part : keyword_or_empty(schema, "allOf")) add(part);
 }
 

@@ -49,7 +49,7 @@ std::string Ebnf::repeat(const std::string& expression, Counts counts) {
 
 std::string Ebnf::literal(std::string_view text) {
   if (text.empty()) return "";
-  spend(static_cast<double>(text.size()));
+  spend(static_cast<double>(text.size()) / 4);
   std::string quoted = "\"";
   for (const char c : text) {
     const auto byte = static_cast<uint8_t>(c);

@@ -32,7 +32,7 @@ class Ebnf {
   std::string text_without(std::string_view marker);
 
   // Compiling takes time for each position in the grammar, and more for one that many tokens can pass. This
-  // counts in units of a position in a literal, and throws InputError once compiling would take many seconds.
+  // counts in units of four bytes of a literal, and throws InputError once compiling would take many seconds.
   void spend(double positions);
 
   std::string text(const std::string& root) const;

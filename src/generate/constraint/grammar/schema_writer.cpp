@@ -72,6 +72,7 @@ SchemaWriter::Written SchemaWriter::write_value(const Conjunction& schemas, cons
 std::vector<std::string> SchemaWriter::write_options(const Conjunction& schemas, const Notation& notation,
                                                      schema::Types types) {
   for (const Conjunction::Keyword& list : schemas.all("enum")) {
+    ebnf_.spend(static_cast<double>(std::min(list.value->size(), kMaxListedValues)));
     if (list.value->size() > kMaxListedValues)
       document_.refuse(*list.schema,
                        fmt::format("\"enum\" is too large: the most is {} values.", kMaxListedValues));
