@@ -14,7 +14,8 @@ file(GLOB targets CONFIGURE_DEPENDS *.cpp)
 target_sources(fuzz PRIVATE ${targets})
 foreach(folder core core/containers formats formats/megatron formats/torch text text/jinja text/jinja/builtins
                text/tokenizer text/tokenizer/sentencepiece text/tokenizer/stages chat data/readers graph models
-               checkpoints/gguf checkpoints/gguf/families checkpoints/program train/checkpoint hub/dataset)
+               checkpoints/gguf checkpoints/gguf/families checkpoints/program train/checkpoint hub/dataset
+               text/schema chat/output generate/constraint/grammar)
   file(GLOB sources CONFIGURE_DEPENDS ${root}/src/${folder}/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/version.cpp$")
   string(MAKE_C_IDENTIFIER ${folder} group)

@@ -10,8 +10,9 @@ namespace lathe::fuzz {
 namespace {
 
 constexpr std::string_view kSeparator = "\n\x1e\x1e\x1e\n";
-constexpr const Target* kTargets[] = {&kSafetensors, &kPickle,    &kIndexes, &kPrograms,     &kCheckpoints,
-                                      &kTokenizers,  &kTemplates, &kRows,    &kDatasetCards, &kGguf};
+constexpr const Target* kTargets[] = {&kSafetensors,  &kPickle,     &kIndexes,   &kPrograms,
+                                      &kCheckpoints,  &kTokenizers, &kTemplates, &kRows,
+                                      &kDatasetCards, &kGguf,       &kAnswers,   &kSchemas};
 
 const Target* chosen = nullptr;
 

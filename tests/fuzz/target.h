@@ -19,7 +19,7 @@ struct Target {
 };
 
 extern const Target kSafetensors, kPickle, kIndexes, kPrograms, kCheckpoints, kTokenizers, kTemplates, kRows,
-    kDatasetCards, kGguf;
+    kDatasetCards, kGguf, kAnswers, kSchemas;
 
 // Writes into a folder that is emptied before each input.
 Path scratch_file(const Path& name, std::string_view bytes);

@@ -39,6 +39,7 @@ Bound negated_high_bound(const Conjunction& schemas) {
 }
 
 std::optional<std::string> write_range(Ebnf& ebnf, const std::string& expression) {
+  ebnf.spend(20);
   const Regex regex = parse_regex(expression, Anchoring::whole);
   return regex[0].empty() ? std::nullopt : std::optional(ebnf.rule(write_regex(ebnf, {}, regex)));
 }

@@ -81,10 +81,17 @@ class RegexWriter {
     const bool is_wide = plain.size() >= kWideClass;
     ebnf_.spend(copies * (is_wide ? kWideClassCost : 2));
     std::string text;
-    for (const auto& [first, last] : plain.ranges())
-      text +=
-          fmt::format("\\u{{{:x}}}-\\u{{{:x}}}", static_cast<uint32_t>(first), static_cast<uint32_t>(last));
-    if (!text.empty()) text = "[" + text + "]";
+    // A class there must keep to one length in UTF-8, or it admits overlong encodings.
+    for (const Characters& alike : {Characters(0, 0x7f), Characters(0x80, 0x7ff), Characters(0x800, 0xffff),
+                                    Characters(0x10000, 0x10ffff)}) {
+      const Characters part = plain - ~alike;
+      if (part.empty()) continue;
+      text += text.empty() ? "[" : "|[";
+      for (const auto& [first, last] : part.ranges())
+        text +=
+            fmt::format("\\u{{{:x}}}-\\u{{{:x}}}", static_cast<uint32_t>(first), static_cast<uint32_t>(last));
+      text += ']';
+    }
     for (const std::string& spelling : spellings_of(is_wide ? Characters() : set - plain))
       text += (text.empty() ? "" : "|") + escaped_for_automaton(spelling);
     return "(" + text + ")";
