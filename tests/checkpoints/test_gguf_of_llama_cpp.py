@@ -11,12 +11,13 @@ import sys
 
 import pytest
 import torch
-from gguf_families import RUNNABLE, family
-from gguf_files import BYTE_LEVEL, PROSE, export, save_byte_level, tensors_of
+from gguf_families import GEMMA3, K_IS_V, RUNNABLE, SHARED_KV, family
+from gguf_files import BYTE_LEVEL, PROSE, export, save_byte_level, settings_of, tensors_of
 from llama_cpp_runs import EXACT, assert_tokenizes_alike, our_scores, program, run, source, their_scores
 from program import lathe
 from published import GRANITE, SMOLLM2, hub_model, shared_data
 from scoring import assert_close, lathe_log_probs, random_rows
+from tiny_models import END
 from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.long
@@ -31,17 +32,34 @@ from pathlib import Path
 for folder in map(Path, sys.argv[2:]):
     try:
         kind = get_model_class(get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT))
-        model = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "converted.gguf", eager=True)
+        kind.no_mtp = True
+        fuses = {"fuse_qkv": True, "fuse_gate_up_exps": True} if "fused" in folder.name else {}
+        model = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "converted.gguf", eager=True, **fuses)
+        model.hparams.setdefault("rotary_pct", model.rope_parameters.get("partial_rotary_factor"))
         for one in (model, getattr(model, "impl", model)):
             one.set_vocab = one._set_vocab_none
         model.write()
     except Exception as error:
         (folder / "error").write_text(repr(error))
 """
-CONVERTED = {name: RUNNABLE[name] for name in RUNNABLE}
-CONVERTED["llama"] = family("llama", attention_bias=True)
-CONVERTED["qwen2"] = family("qwen2")
-CONVERTED["qwen3"] = family("qwen3", head_dim=24)
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "original_max_position_embeddings": 8192}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+NAMES = ["phi3", "phi3-long-factors", "granite", "ministral3", "mistral3", "smollm3"]
+NAMES += ["olmo3-tied", "gpt_neox", "lfm2", "qwen3_5", "qwen3_moe", "qwen3_5_moe", "gpt_oss"]
+# The converter cuts Gemma's embedding to its tokenizer, and knows only Gemma 3's usual pattern and scale.
+GEMMA = {"vocab_size": END + 1, "pad_token_id": None}
+USUAL_GEMMA3 = GEMMA3 | {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 24}
+CONVERTED = {name: RUNNABLE[name] for name in NAMES} | {
+    "llama": family("llama", attention_bias=True),
+    "llama3": family("llama", rope_parameters=LLAMA3, max_position_embeddings=131072),
+    "llama-fused": family("llama", attention_bias=True),
+    "qwen3_5_moe-fused": RUNNABLE["qwen3_5_moe"],
+    "qwen2": family("qwen2"),
+    "qwen3": family("qwen3", head_dim=24),
+    "gemma3": family("gemma3_text", **USUAL_GEMMA3 | GEMMA),
+    "gemma4": family("gemma4_text", **K_IS_V | GEMMA, hidden_size_per_layer_input=0),
+    "gemma4-e": family("gemma4_text", **SHARED_KV | GEMMA | {"vocab_size_per_layer_input": END + 1}),
+}
 
 
 def convert(model, file):
@@ -57,6 +75,11 @@ def quantize(file, kind, *flags):
 
 def assert_same_perplexity(file, text, window, count, folder):
     windows, theirs, _ = their_scores(file, text, window, count, folder, *EXACT)
+    settings = settings_of(file)
+    if settings.get(
+        "tokenizer.ggml.add_bos_token"
+    ):  # it then starts each window, in place of its first token
+        windows = [[settings["tokenizer.ggml.bos_token_id"], *ids[1:]] for ids in windows]
     ours, theirs = math.exp(-our_scores(windows, model=file).mean()), math.exp(-theirs.mean())
     print(f"\n{file.name}: perplexity {ours:.4f}, and {theirs:.4f} in llama.cpp")
     assert ours == pytest.approx(theirs, rel=0.005)
@@ -65,7 +88,8 @@ def assert_same_perplexity(file, text, window, count, folder):
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     root, script = tmp_path_factory.mktemp("converted"), [sys.executable, "-c", WITHOUT_TOKENIZER, source()]
-    subprocess.run([*script, *(one.save(root / name) for name, one in CONVERTED.items())], check=True)
+    folders = [one.save(root / name) for name, one in CONVERTED.items()]
+    subprocess.run([*script, *folders], check=True)
     return root
 
 
@@ -75,8 +99,13 @@ def test_the_converters_file_of_each_family_scores_like_its_source(converted, na
     assert not (folder / "error").exists(), (folder / "error").read_text()
     file = folder / "converted.gguf"
     vocabulary = len(tensors_of(file)["token_embd.weight"][1])
-    rows = random_rows((2, 9 if name == "ministral" else 70), vocabulary)
+    rows = random_rows((2, 70), vocabulary)
     assert_close(lathe_log_probs(rows, model=file), lathe_log_probs(rows, model=folder), 2e-4)
+
+
+def test_llama_3s_divisors_become_its_scaling_again(converted, tmp_path):
+    lathe("export", model=converted / "llama3/converted.gguf", format="hf", out=tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["rope_parameters"] == LLAMA3
 
 
 @pytest.fixture(scope="module")

@@ -26,6 +26,7 @@ def test_gptq(source, tmp_path, layout, module):
     def quantize(weight):
         kind = importlib.import_module(f"auto_round_extension.torch.{module}").QuantLinear
         layer, (scales, zeros) = kind(4, 32, *weight.shape[::-1], bias=False), grid(weight, 32)
+        layer.device = "cpu"
         layer.pack(linear_of(weight), scales.float(), zeros, device="cpu")
         tensors = {key: value.clone() for key, value in layer.state_dict().items()}
         return tensors, layer.float()(torch.eye(weight.shape[1])).T

@@ -16,7 +16,7 @@ EXACT = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
 
 def llama_cpp_source():
     """A checkout at or above the folder LLAMA_CPP, or one named src beside it."""
-    start = Path(os.environ.get("LLAMA_CPP", "/")).resolve()
+    start = Path(os.environ.get("LLAMA_CPP", "/")).absolute()
     folders = [start, *start.parents, start.parent / "src"]
     return next((folder for folder in folders if (folder / "convert_hf_to_gguf.py").exists()), None)
 

@@ -21,14 +21,16 @@ Model load_gguf_model(const std::string& name, ModelFiles needed);
 // Only the tokenizer and the chat template. The file's architecture and tensors may be any.
 TextFormat load_gguf_text(const std::string& name);
 
-// The file that a model was loaded from, with its tensors in their own types and order.
+// The file that a model was loaded from, with its tensors in their own types and order. Fused tensors are
+// also there under the names of their parts.
 std::optional<GgufContents> gguf_of(const Model& model);
 
 // The parts of load_gguf_model().
 
 // Views of the file's tensors under the graph's names. Refuses one that is missing, of another shape or type,
-// or neither used nor among `settings_tensors`.
-NamedTensors import_tensors(const GgufContents& contents, const GgufNetwork& network, const Model& model,
+// or neither used nor among `settings_tensors`. Where the file fuses tensors, `contents` gains a view of
+// each.
+NamedTensors import_tensors(GgufContents& contents, const GgufNetwork& network, const Model& model,
                             std::set<std::string> settings_tensors);
 
 struct GgufText {

@@ -47,6 +47,31 @@ std::set<std::string> tensors_without_parameters(GgufConfigReader& reader) {
   return names;
 }
 
+Model model_without_text(GgufContents& contents) {
+  const GgufFamily& family = family_in(contents);
+  GgufConfigReader reader(contents, std::string(family.architecture));
+  Json& config = reader.config;
+  // Null, because some families' default ids lie past a small vocabulary.
+  config.update({{"architectures", Json::array({fmt::format("{}ForCausalLM", family.class_name)})},
+                 {"model_type", family.model_type},
+                 {"bos_token_id", nullptr},
+                 {"eos_token_id", nullptr},
+                 {"pad_token_id", nullptr}});
+  family.read(reader);
+  reader.settings.refuse_unread();
+
+  const std::string origin = contents.path.string() + ", as a config.json";
+  Model model = Model::from_config(config, origin);
+
+  GgufFile unused;
+  GgufNetwork network(unused, Config(config, origin), *model.architecture.description, family.architecture);
+  network.is_loading = true;
+  family.describe(network);
+  model.tensors = import_tensors(contents, network, model, tensors_without_parameters(reader));
+  match_tensors(model.graph().parameters, model.tensors, contents.path.string(), "Convert the model again.");
+  return model;
+}
+
 Json id_or_null(std::optional<TokenId> id) { return id ? Json(*id) : Json(); }
 
 void add_text(Model& model, const GgufContents& contents, Json& config, Json& generation) {
@@ -71,31 +96,11 @@ bool names_gguf(const std::string& name) { return is_gguf_file(name) || is_hub_g
 
 Model load_gguf_model(const std::string& name, ModelFiles needed) {
   const HubGguf found = locate_gguf(name);
-  const GgufContents contents = read_gguf(found.file);
-  const GgufFamily& family = family_in(contents);
-  GgufConfigReader reader(contents, std::string(family.architecture));
-  Json& config = reader.config;
-  // Null, because some families' default ids lie past a small vocabulary.
-  config.update({{"architectures", Json::array({fmt::format("{}ForCausalLM", family.class_name)})},
-                 {"model_type", family.model_type},
-                 {"bos_token_id", nullptr},
-                 {"eos_token_id", nullptr},
-                 {"pad_token_id", nullptr}});
-  family.read(reader);
-  reader.settings.refuse_unread();
-
-  const std::string origin = contents.path.string() + ", as a config.json";
-  Model model = Model::from_config(config, origin);
+  GgufContents contents = read_gguf(found.file);
+  Model model = model_without_text(contents);
   model.name = is_hub_gguf(name) ? name : found.pinned_name;
   model.pinned_name = found.pinned_name;
-
-  GgufFile unused;
-  GgufNetwork network(unused, Config(config, origin), *model.architecture.description, family.architecture);
-  network.is_loading = true;
-  family.describe(network);
-  model.tensors = import_tensors(contents, network, model, tensors_without_parameters(reader));
-  match_tensors(model.graph().parameters, model.tensors, contents.path.string(), "Convert the model again.");
-
+  Json config = *model.config;
   Json generation = import_sampling(contents);
   if (needed != ModelFiles::config) add_text(model, contents, config, generation);
   model.config = std::make_shared<const Json>(config);
@@ -111,7 +116,9 @@ TextFormat load_gguf_text(const std::string& name) {
 
 std::optional<GgufContents> gguf_of(const Model& model) {
   if (!names_gguf(model.pinned_name)) return {};
-  return read_gguf(locate_gguf(model.pinned_name).file);
+  GgufContents contents = read_gguf(locate_gguf(model.pinned_name).file);
+  model_without_text(contents);  // for the views that it adds
+  return contents;
 }
 
 }  // namespace lathe

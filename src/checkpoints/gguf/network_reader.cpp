@@ -96,9 +96,18 @@ std::vector<int64_t> without_ones(std::vector<int64_t> shape) {
   return shape;
 }
 
+// llama.cpp's converter may put a layer's tensors one under another.
+struct Fusion {
+  std::string_view whole;
+  std::vector<std::string_view> parts;
+};
+
+// Those that a model wants, by their names in GGUF.
+using FileShapes = std::map<std::string, std::vector<int64_t>>;
+
 class TensorImporter {
  public:
-  TensorImporter(const GgufContents& contents, std::set<std::string> used)
+  TensorImporter(GgufContents& contents, std::set<std::string> used)
       : contents_(contents), used_(std::move(used)) {}
 
   StoredTensor view_of(const Parameter& parameter, const Piece& piece, TensorPlace place) {
@@ -109,6 +118,7 @@ class TensorImporter {
     if (place.suffix == ".bias" && rule.optional_bias && !contents_.tensors.contains(place.name(0)))
       return zero_vector(piece.cols, contents_.path);
     if (!rule.fused_name.empty() && contents_.tensors.contains(place.block + rule.fused_name)) {
+      add_halves(take(place.block + rule.fused_name, shape, false), place, in_file);
       rule = {{rule.fused_name}};
       in_file = shape;
     }
@@ -118,6 +128,35 @@ class TensorImporter {
     if (piece.transposed) std::swap(shape.end()[-2], shape.back());
     const StoredTensor tensor = gathered(parts, rule, shape, is_vector ? 1 : piece.cols);
     return piece.transposed && !tensor.format ? with_inputs_first(tensor) : tensor;
+  }
+
+  // Adds a view for each part of a fused tensor.
+  void unfuse(const TensorPlace& place, const FileShapes& wanted) {
+    static const Fusion kFusions[] = {{"attn_qkv", {"attn_q", "attn_k", "attn_v"}},
+                                      {"attn_qkv_gate", {"attn_qkv", "attn_gate"}},
+                                      {"ssm_beta_alpha", {"ssm_beta", "ssm_alpha"}}};
+    const auto named = [&](std::string_view name) {
+      return fmt::format("{}{}{}", place.block, name, place.suffix);
+    };
+    for (const auto& [whole, parts] : kFusions) {
+      const auto is_lacking = [&](std::string_view part) {
+        return wanted.contains(named(part)) && !contents_.tensors.contains(named(part));
+      };
+      if (parts.front() != place.rule.names.front() || !contents_.tensors.contains(named(whole)) ||
+          !std::ranges::all_of(parts, is_lacking))
+        continue;
+      std::vector<int64_t> shape = wanted.at(named(parts.front()));
+      shape.front() = 0;
+      for (const std::string_view part : parts) shape.front() += wanted.at(named(part)).front();
+      StoredTensor fused = take(named(whole), shape, shape.size() == 1);
+      fused.shape = shape;
+      int64_t row = 0;
+      for (const std::string_view part : parts) {
+        const int64_t rows = wanted.at(named(part)).front();
+        contents_.tensors[named(part)] = row_range(fused, row, rows);
+        row += rows;
+      }
+    }
   }
 
   void ignore(const std::string& name) { used_.insert(name); }
@@ -132,6 +171,20 @@ class TensorImporter {
   }
 
  private:
+  // Each expert of `fused` has its gates and then its up projection.
+  void add_halves(const StoredTensor& fused, const TensorPlace& place, const std::vector<int64_t>& shape) {
+    const int64_t bytes = std::ssize(fused.bytes) / shape.front() / 2;
+    for (const int64_t half : {0, 1}) {
+      const auto make_rows = [=](int64_t first, int64_t count, char* to) {
+        for (int64_t i = 0; i < count; ++i)
+          fused.bytes.copy(to + i * bytes, bytes, (2 * (first + i) + half) * bytes);
+      };
+      StoredTensor view = made_by(fused, {bytes, make_rows, [fused] { fused.release(); }});
+      view.shape = shape;
+      if (contents_.tensors.emplace(place.name(half), std::move(view)).second) used_.insert(place.name(half));
+    }
+  }
+
   const StoredTensor& take(const std::string& name, const std::vector<int64_t>& shape, bool is_vector) {
     constexpr const char* kRemedy = "Download or convert it again.";
     const auto found = contents_.tensors.find(name);
@@ -159,20 +212,30 @@ class TensorImporter {
     return tensor;
   }
 
-  const GgufContents& contents_;
+  GgufContents& contents_;
   std::set<std::string> used_;
 };
 
 }  // namespace
 
-NamedTensors import_tensors(const GgufContents& contents, const GgufNetwork& network, const Model& model,
+NamedTensors import_tensors(GgufContents& contents, const GgufNetwork& network, const Model& model,
                             std::set<std::string> settings_tensors) {
   TensorImporter importer(contents, std::move(settings_tensors));
+  const auto for_each_piece = [&](const auto& use) {
+    for (const Parameter& parameter : model.graph().parameters) {
+      for (const Piece& piece : parameter.pieces) use(parameter, piece, network.place_of(piece.name, model));
+    }
+  };
+  FileShapes wanted;
+  for_each_piece([&](const Parameter& parameter, const Piece& piece, const TensorPlace& place) {
+    wanted[place.name(0)] = place.rule.shape_in_file(parameter, piece);
+  });
+  for_each_piece(
+      [&](const Parameter&, const Piece&, const TensorPlace& place) { importer.unfuse(place, wanted); });
   NamedTensors tensors;
-  for (const Parameter& parameter : model.graph().parameters) {
-    for (const Piece& piece : parameter.pieces)
-      tensors[piece.name] = importer.view_of(parameter, piece, network.place_of(piece.name, model));
-  }
+  for_each_piece([&](const Parameter& parameter, const Piece& piece, const TensorPlace& place) {
+    tensors[piece.name] = importer.view_of(parameter, piece, place);
+  });
   for (const std::string& ending : model.architecture.ignored_endings) {
     if (const std::optional<TensorPlace> place = network.find_place(ending)) importer.ignore(place->name(0));
   }
