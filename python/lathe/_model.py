@@ -24,7 +24,7 @@ class Model:
     """Weights on a device, and their tokenizer. Threads may share one: their calls run one at a time."""
 
     def __init__(self, name: StrPath = "", **options: Unpack[Loading]) -> None:
-        """`name` is a folder or a hub name. It may be left out if `adapter` names its base."""
+        """`name` is a folder, a GGUF file or a hub name. It may be left out if `adapter` names its base."""
         self._native = _native.Model(os.fspath(name), options)
 
     @property

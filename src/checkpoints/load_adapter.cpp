@@ -29,7 +29,8 @@ std::string base_of(const Config& config) {
 
 // `adapter` may be null.
 Model load_base(const ModelChoice& choice, const AdapterFiles* adapter) {
-  if (choice.model.empty() && !adapter) fail_input("name a model with --model: a folder or a hub name.");
+  if (choice.model.empty() && !adapter)
+    fail_input("name a model with --model: a folder, a GGUF file or a hub name.");
   Model model = load_model(choice.model.empty() ? base_of(adapter->config()) : choice.model);
   if (choice.quantize) quantize(model.graph(), *choice.quantize);
   return model;

@@ -1,27 +1,15 @@
 """Runs llama.cpp's programs, which are looked for in the folder LLAMA_CPP and then on the PATH."""
 
 import json
-import os
 import struct
 import subprocess
-from pathlib import Path
 
 import numpy as np
-from prerequisites import PREREQUISITES, find_program, require
+from prerequisites import find_program, llama_cpp_source, require
 from program import lathe
 from scoring import lathe_log_probs
 
 EXACT = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
-
-
-def llama_cpp_source():
-    """A checkout at or above the folder LLAMA_CPP, or one named src beside it."""
-    start = Path(os.environ.get("LLAMA_CPP", "/")).absolute()
-    folders = [start, *start.parents, start.parent / "src"]
-    return next((folder for folder in folders if (folder / "convert_hf_to_gguf.py").exists()), None)
-
-
-PREREQUISITES["llama.cpp source"] = ("llama.cpp's source, around the folder LLAMA_CPP", llama_cpp_source)
 
 
 def source():

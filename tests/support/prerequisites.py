@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from pathlib import Path
 
 import pytest
 from program import DEVICE
@@ -17,6 +18,13 @@ from program import DEVICE
 def find_program(name):
     """In the folder LLAMA_CPP, and then on the PATH."""
     return shutil.which(name, path=os.environ.get("LLAMA_CPP")) or shutil.which(name)
+
+
+def llama_cpp_source():
+    """A checkout at or above the folder LLAMA_CPP, or one named src beside it."""
+    start = Path(os.environ.get("LLAMA_CPP", "/")).absolute()
+    folders = [start, *start.parents, start.parent / "src"]
+    return next((folder for folder in folders if (folder / "convert_hf_to_gguf.py").exists()), None)
 
 
 def succeeds(*line):
@@ -41,6 +49,7 @@ PREREQUISITES = {
     "netns": ("permission to make network namespaces", can_make_networks),
     "llama.cpp": ("llama.cpp, in LLAMA_CPP or on the PATH", lambda: find_program("llama-perplexity")),
     "chromium": ("chromium, on the PATH", lambda: shutil.which("chromium")),
+    "llama.cpp source": ("llama.cpp's source, around the folder LLAMA_CPP", llama_cpp_source),
     "ollama": ("Ollama, in LLAMA_CPP or on the PATH", lambda: find_program("ollama")),
 }
 INSTALLED_IN_CI = ["mpirun", "ip", "zsh", "fish"]

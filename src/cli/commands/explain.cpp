@@ -221,7 +221,7 @@ void print_json(const ExplainOptions& o, const DeviceContext& device, const Mode
 int explain(Invocation& call) {
   ExplainOptions o;
   Flags& flags = call.flags;
-  flags.add("--model", o.model, "A folder or a hub name; only its config is read");
+  flags.add("--model", o.model, "A folder, a GGUF file or a hub name; only its config is read");
   flags.add("--shape", o.shape, "Or a preset, such as llama-7b, or a config.json");
   flags.choice("--for", o.purpose,
                {{"train", Purpose::train}, {"score", Purpose::score}, {"decode", Purpose::decode}},

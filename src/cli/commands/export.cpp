@@ -10,7 +10,7 @@ int export_weights(Invocation& call) {
   ExportOptions o;
   Flags& flags = call.flags;
   flags.add("--model", o.source.model,
-            "A folder, a hub name, a .pth or a program (default: the adapter's base)");
+            "A folder, a hub name, a .gguf, a .pth or a program (default: the adapter's base)");
   flags.add("--adapter", o.source.adapter, "A LoRA adapter to merge in");
   flags.add("--any-base", o.source.any_base, "Accept an adapter that was trained on other weights");
   flags.choice("--format", o.format,

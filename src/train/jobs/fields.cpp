@@ -13,7 +13,8 @@ constexpr const char* kShapeParts = "Its parts (defaults: llama's / gpt's)";
 
 // Resuming compares hashes of the model and of the tokenized data, which cover most of these options.
 void add_own_fields(Fields& f, FinetuneOptions& o) {
-  f.add("--model", o.model, "A folder, a hub name or a program (default: the adapter's base)").path_like();
+  f.add("--model", o.model, "A folder, a hub name, a GGUF file or a program (default: the adapter's base)")
+      .path_like();
   add_finetuning_source_fields(f, o.sources);
   add_prompt_style_field(f, o.prompt_style).for_trainer();
   add_method_fields(f, o.method, o.lora);
