@@ -83,7 +83,9 @@ class TableReader {
       if (use_ == AdapterUse::merge || parameter.name() != name) continue;
       parameter.stored = tensor.value_type();
       replace_tensor(parameter, model_.tensors, name, tensor);
-      if (tensor.format) take_block_formats(parameter, model_.tensors);
+      // A head that was just untied has the embedding's format, and had no tensor to tell where that came
+      // from.
+      if (tensor.format || a_.graph.quantization.empty()) take_block_formats(parameter, model_.tensors);
     }
     model_.tensors[name] = tensor;
   }

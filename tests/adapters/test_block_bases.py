@@ -8,7 +8,7 @@ import torch
 from gguf import GGUFReader
 from gguf_files import export
 from gradients import UNEVEN, check_gradients, finetune, loss_of, second_step, trained
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from program import lathe, metrics_of
 from safetensors import safe_open
 from scoring import assert_close, lathe_log_probs, random_rows, reference_log_probs
@@ -101,3 +101,16 @@ def test_the_adapter_notes_the_mix_that_it_was_trained_with(base, tmp_path):
     flags = {"adapter": tmp_path, "prompt": "a", "max_new_tokens": 1}
     assert "trained with --quantize iq4_nl" in lathe("generate", **flags).stderr
     assert "trained with" not in lathe("generate", quantize="iq4_nl", **flags).stderr
+
+
+def test_an_adapters_own_head_is_not_rounded_to_the_tied_tables_format(base, tmp_path):
+    torch.manual_seed(0)
+    tuned = get_peft_model(
+        load(base.unpacked), LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    )
+    with torch.no_grad():
+        for weight in trained(tuned).values():
+            weight += 0.1 * torch.randn_like(weight)
+    tuned.save_pretrained(tmp_path)
+    ours = lathe_log_probs(ROWS, model=base.file, adapter=tmp_path, device="reference")
+    assert_close(ours, reference_log_probs(tuned, ROWS))
