@@ -7,6 +7,7 @@ import datetime
 import decimal
 import enum
 import ipaddress
+import itertools
 import json
 import re
 import uuid
@@ -94,22 +95,42 @@ def test_every_finished_answer_matches_its_expression(probe, tokenizer, count):
     finished = 0
     for seed in range(count):
         regex = random_regex(Random(seed), tokenizer != "bytes")
-        texts = probe.ask(tokenizer=TOKENIZERS[tokenizer](), regex=regex, sample=4)["texts"]
+        try:
+            texts = probe.ask(tokenizer=TOKENIZERS[tokenizer](), regex=regex, sample=4)["texts"]
+        except RefusedError as error:
+            assert "too large" in str(error)
+            continue
         assert [text for text in texts if not re.fullmatch(regex, text)] == [], regex
         finished += len(texts)
     assert finished > 3 * count
 
 
-def test_an_expression_allows_every_text_that_it_matches(probe):
-    matched = 0
-    for seed in range(60):
-        random = Random(seed)
-        regex = random_regex(random)
-        for text in ("".join(random.choices("abc1 .", k=random.randint(0, 3))) for _ in range(25)):
-            matches = re.fullmatch(regex, text) is not None
-            assert probe.ask(regex=regex, allows=text)["allows"] == matches, (regex, text)
-            matched += matches
-    assert matched > 50
+def check_expressions_exactly(probe, expressions):
+    texts = ["".join(letters) for length in range(6) for letters in itertools.product("ab", repeat=length)]
+    compared = 0
+    for regex in expressions:
+        try:
+            allowed = [text for text in texts if probe.ask(regex=regex, allows=text)["allows"]]
+        except RefusedError as error:
+            assert "too large" in str(error)
+            continue
+        assert allowed == [text for text in texts if re.fullmatch(regex, text)], regex
+        compared += 1
+    assert compared > 0.9 * len(expressions)
+
+
+def small_expressions(seeds):
+    atoms = ["a", "a", "a", "b", "b", "b", "[ab]", "[^b]", "(a|)", "()"]
+    return [random_regex(Random(seed), 1, atoms, groups=0.5) for seed in seeds]
+
+
+def test_an_expression_allows_exactly_the_texts_that_it_matches(probe):
+    check_expressions_exactly(probe, ["(aa+|b)+", "((a+b)?b)*", "(a{0}b|)*", *small_expressions(range(50))])
+
+
+@pytest.mark.long
+def test_many_more_expressions_allow_exactly_the_texts_that_they_match(probe):
+    check_expressions_exactly(probe, small_expressions(range(50, 800)))
 
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)
@@ -240,6 +261,7 @@ REFUSALS = [
     ({"type": "array", "contains": {"type": "null"}}, '"contains"'),
     ({"type": "number", "multipleOf": 0.01}, '"multipleOf"'),
     ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, '"oneOf"'),
+    ({"oneOf": [{"type": "number"}, {"enum": [1, "a"]}]}, '"oneOf"'),
     ({"type": "object", "minProperties": 2}, '"minProperties"'),
     ({"type": "object", "dependentRequired": {"a": ["b"]}}, '"dependentRequired"'),
     ({"unevaluatedProperties": False}, '"unevaluatedProperties"'),

@@ -42,13 +42,12 @@ ATOMS += ['["a]', "[а-я]", r"[\w-]", r"\u00e9", "[a-z]", "[A-Za-z0-9]"]
 COUNTS = ["", "", "", "", "?", "*", "+", "{2}", "{1,3}", "{2,}", "{0,5}", "+?"]
 
 
-def random_regex(random: Random, depth: int = 0) -> str:
+def random_regex(random: Random, depth: int = 0, atoms: list[str] = ATOMS, groups: float = 0.2) -> str:
     def item() -> str:
-        if depth < 2 and random.random() < 0.2:
-            return (
-                f"({random.choice(['', '?:'])}{random_regex(random, depth + 1)}){random.choice(COUNTS[:9])}"
-            )
-        return random.choice(ATOMS) + random.choice(COUNTS)
+        if depth < 2 and random.random() < groups:
+            inner = random_regex(random, depth + 1, atoms, groups)
+            return f"({random.choice(['', '?:'])}{inner}){random.choice(COUNTS[2:])}"
+        return random.choice(atoms) + random.choice(COUNTS)
 
     branches = ["".join(item() for _ in range(random.randint(1, 3))) for _ in range(random.choice([1, 1, 2]))]
     return "|".join(branches)

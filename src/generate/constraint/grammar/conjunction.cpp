@@ -155,6 +155,19 @@ bool Conjunction::accepts(const Json& value) const {
                      [&](const Json* schema) { return schema::validates(*document_, *schema, value); });
 }
 
+// Schemas that combine others are left out. Their parts are in the list too, and a oneOf among them would
+// reject the very values that two of its branches share.
+bool Conjunction::may_write(const Json& value) const {
+  const auto allows = [&](const Json* schema) {
+    for (const char* name : {"$ref", "allOf", "anyOf", "oneOf"}) {
+      if (keyword(*schema, name)) return true;
+    }
+    return schema::validates(*document_, *schema, value);
+  };
+  return (intended_types() & schema::type_of_value(value)) != 0 &&
+         std::all_of(schemas_.begin(), schemas_.end(), allows);
+}
+
 bool Conjunction::excludes(const Conjunction& other, int64_t& effort) const {
   if (--effort < 0) return false;
   if (const auto values = listed_values()) {
@@ -174,7 +187,7 @@ bool Conjunction::excludes(const Conjunction& other, int64_t& effort) const {
   }
   const schema::Types shared = intended_types() & other.allowed_types();
   if (const auto values = other.listed_values())
-    return std::none_of(values->begin(), values->end(), [&](const Json* value) { return accepts(*value); });
+    return std::none_of(values->begin(), values->end(), [&](const Json* value) { return may_write(*value); });
   if (shared != schema::kObject) return shared == 0;
 
   // Two objects differ by a member: one that `other` needs and this never has, or one that tells them apart.

@@ -53,6 +53,8 @@ class Conjunction {
 
  private:
   void add(const Json& schema);
+  // False only if it is never written.
+  bool may_write(const Json& value) const;
 
   const schema::Document* document_;
   std::vector<const Json*> schemas_, decided_;  // the second holds lists of branches

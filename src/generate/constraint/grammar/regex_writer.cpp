@@ -66,10 +66,13 @@ class RegexWriter {
       for (const RegexItem& item : branch) {
         const auto [least, most] = item.counts;
         const double written = copies * times_written(item.counts);
-        text += item.group.empty() ? class_for_automaton(item.characters, written)
-                                   : write_for_automaton(item.group, written);
-        if (least != 1 || most != 1)
-          text += fmt::format("{{{},{}}}", least, most == kUnbounded ? "" : std::to_string(most));
+        const std::string one = item.group.empty() ? class_for_automaton(item.characters, written)
+                                                   : write_for_automaton(item.group, written);
+        // Its {n,} is wrong for a group with several branches: (aa+|b){1,} matches bba.
+        const int64_t counted = most == kUnbounded ? least : most;
+        if (counted > 0)
+          text += least == 1 && counted == 1 ? one : fmt::format("{}{{{},{}}}", one, least, counted);
+        if (most == kUnbounded) text += one + "*";
       }
     }
     return text + ")";
