@@ -73,17 +73,23 @@ class Comparison:
     def read_file(self) -> float:
         return float(time_output([sys.executable, "-c", READ, str(self.file)])[0])
 
-    def from_disk(self, timed: Callable[[], float]) -> float:
-        with self.file.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return timed()
+    def start_times(self, timed: Callable[[], float]) -> Figures:
+        """The best of three runs in a row. A virtual machine may give idle memory back to its host, and the
+        first run then pays ten times the usual price for each page."""
+
+        def from_disk() -> float:
+            with self.file.open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            return timed()
+
+        return {"cold": min(from_disk() for _ in range(3)), "warm": min(timed() for _ in range(3))}
 
     def round(self) -> tuple[Figures, Figures]:
         """Lathe's figures, and those that they are compared with."""
-        ours = {"cold": self.from_disk(self.first_token), "peak_gib": 0.0}
-        theirs = {"cold": self.from_disk(self.read_file), "peak_gib": 0.0}
-        ours["warm"], theirs["warm"] = self.first_token(), self.read_file()
+        ours, theirs = (
+            self.start_times(timed) | {"peak_gib": 0.0} for timed in (self.first_token, self.read_file)
+        )
         for command in LATHE_FLAGS:
             for figures, turn in ((ours, self.lathe), (theirs, self.llama_cpp)):
                 new = turn(command)

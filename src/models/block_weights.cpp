@@ -9,11 +9,9 @@
 namespace lathe {
 namespace {
 
-// Enough to keep many threads busy, and little beside a model.
-constexpr int64_t kBlockChunkBytes = 8 << 20;
-
-int64_t rows_at_a_time(int64_t row_bytes) {
-  return round_up(ceil_div(kBlockChunkBytes, row_bytes), kSegmentRowMultiple);
+// How many rows to hand over at a time. Each thread gets a huge page of its own to fill.
+int64_t rows_at_a_time(int64_t row_bytes, int64_t multiple, const ThreadPool& threads) {
+  return round_up(ceil_div(int64_t{std::max(threads.size(), 4)} << 21, row_bytes), multiple);
 }
 
 bool can_hold_blocks(const Parameter& parameter, const Piece& piece, const StoredTensor& tensor) {
@@ -28,7 +26,7 @@ void give_stored_blocks(const Piece& piece, const StoredTensor& tensor, ThreadPo
                         const ParameterSource::TakeBlocks& take) {
   const int64_t per_row = piece.rows / tensor.row_count(),
                 row_bytes = tensor.row_bytes();  // a stack's row is an expert
-  const int64_t step = per_row > 1 ? ceil_div(kBlockChunkBytes, row_bytes) : rows_at_a_time(row_bytes);
+  const int64_t step = rows_at_a_time(row_bytes, per_row > 1 ? 1 : kSegmentRowMultiple, threads);
   if (row_bytes != per_row * piece.format->row_bytes(piece.cols))
     fail("{}: its rows do not have the size of {} blocks", piece.name, piece.format->name);
   std::unique_ptr<char[]> buffer;
@@ -53,7 +51,8 @@ void give_encoded_blocks(const Piece& piece, const Tensor& whole, ThreadPool& th
   const BlockFormat& format = *piece.format;
   if (!format.encode)
     fail_input("{}: Lathe reads {}, but cannot round weights to it.", piece.name, format.name);
-  const int64_t row_bytes = format.row_bytes(piece.cols), step = rows_at_a_time(row_bytes);
+  const int64_t row_bytes = format.row_bytes(piece.cols),
+                step = rows_at_a_time(row_bytes, kSegmentRowMultiple, threads);
   std::vector<char> blocks(std::min(step, piece.rows) * row_bytes);
   for (int64_t first = piece.row, end = first + piece.rows; first < end; first += step) {
     const int64_t rows = std::min(step, end - first);

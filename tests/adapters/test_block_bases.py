@@ -27,9 +27,10 @@ def unpacked(file):
 def base(tmp_path_factory):
     """Wide enough for K-quants. In Q4_K_M its V has another format than Q and K."""
     folder = tmp_path_factory.mktemp("blocks")
-    sizes = {"hidden_size": 256, "intermediate_size": 96, "head_dim": 16, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 256, "intermediate_size": 96, "num_attention_heads": 4, "num_hidden_layers": 1}
     source = save_tiny_model(folder / "source", **llama(**sizes, tie_word_embeddings=True))
     file = export(source, folder / "model.gguf", quantize="q4_k_m")
+    assert {"Q4_K", "Q6_K"} <= {tensor.tensor_type.name for tensor in GGUFReader(file).tensors}
     return SimpleNamespace(source=source, file=file, unpacked=unpacked(file))
 
 
@@ -54,9 +55,11 @@ def test_explain_counts_the_weights_of_each_format(base):
     for tensor in GGUFReader(base.file).tensors:
         if tensor.tensor_type.name != "F32":
             expected[tensor.tensor_type.name] = expected.get(tensor.tensor_type.name, 0) + tensor.n_elements
-    assert {"Q4_K", "Q6_K"} <= expected.keys()
     for flags in ({"model": base.file}, {"model": base.source, "quantize": "q4_k_m"}):
-        assert json.loads(lathe("explain", json=True, **flags).stdout)["block_formats"] == expected
+        assert (
+            json.loads(lathe("explain", json=True, method="lora", **flags).stdout)["block_formats"]
+            == expected
+        )
 
 
 def test_qlora_has_the_gradients_of_the_unpacked_model(base, tmp_path):

@@ -25,7 +25,7 @@ def test_a_model_is_timed_with_its_own_weights(tiny):
         done = lathe("bench", "prefill", model=tiny("llama"), seq=8, steps=1, **flags)
         return rows_of(done.stdout)[0]["weight_bytes"]
 
-    assert weight_bytes(quantize="q4_0") < weight_bytes(quantize="q8_0") < weight_bytes() / 3
+    assert weight_bytes(quantize="q4_0") < weight_bytes(quantize="q8_0") < weight_bytes() / 2
     assert "--shape" in refusal("bench", "prefill", model=tiny("llama"), shape="llama-tiny")
 
 

@@ -5,10 +5,11 @@ namespace {
 
 using RowSums = Vec[kBlockVectors];
 
-// Up to this many rows, codes go from the panel straight to the multiplications.
-constexpr int kDirectRows = 4;
+// Up to this many rows, codes go from the panel straight to the multiplications. Portable code is long and
+// gains little from that.
+constexpr int kDirectRows = kLanes == 4 ? 1 : 6;
 // A tile's integer sums must stay in registers, beside the codes.
-constexpr int kExpandedRows = kLanes == 16 ? 6 : 4;
+constexpr int kExpandedRows = kLanes / 4 + 2;
 // The rows that share one expansion. Their sums stay in L1.
 constexpr int64_t kSlabRows = 192;
 
