@@ -14,8 +14,8 @@ namespace {
 class BlockFormats : public Conformance {
  protected:
   // A backend may or may not round the weights to the compute dtype.
-  double tolerance(int64_t k) const {
-    const DType type = compute_dtype();
+  double tolerance(int64_t k) const { return tolerance(k, compute_dtype()); }
+  static double tolerance(int64_t k, DType type) {
     return (8 + 4 * std::sqrt(static_cast<double>(k))) * 0x1p-23 + (type == DType::f32   ? 0
                                                                     : type == DType::f16 ? 0x1p-11
                                                                                          : 0x1p-8);
@@ -41,15 +41,15 @@ class BlockFormats : public Conformance {
   }
 
   void check_linear(const Operand* w, int64_t rows) {
-    const LinearOp op{compute_dtype()};
-    check(op,
+    // The CPU's forward pass never rounds them, so it is held to the reference in f32.
+    check(LinearOp{activation_type()},
           {.x = keep(exact_in_blocks(rows, w->cols)),
            .weight = w,
            .bias = pick({0, 1}) ? floats(1, w->rows) : nullptr,
            .y = output(rows, w->rows)},
-          tolerance(w->cols));
-    check(LinearBackwardOp{op}, {.weight = w, .dy = activation(rows, w->rows), .dx = output(rows, w->cols)},
-          tolerance(w->rows));
+          tolerance(w->cols, activation_type()));
+    check(LinearBackwardOp{{compute_dtype()}},
+          {.weight = w, .dy = activation(rows, w->rows), .dx = output(rows, w->cols)}, tolerance(w->rows));
   }
 };
 
