@@ -14,11 +14,11 @@
 #include "export/bit_allocation.h"
 #include "export/check.h"
 #include "export/gguf_adapter.h"
+#include "export/gguf_general.h"
 #include "export/gguf_tensors.h"
 #include "graph/passes/format_mix.h"
 #include "graph/passes/quantize.h"
 #include "quant/fp8.h"
-#include "text/utf8.h"
 
 namespace lathe {
 namespace {
@@ -68,9 +68,21 @@ void check_options(const ExportOptions& options) {
   if (options.format == ExportFormat::gguf) check_result_file(modelfile_beside(options.out), may_replace);
 }
 
+// The adapter would be useless without its base.
+void refuse_to_replace_base(const ExportOptions& options, const Model& model) {
+  if (options.source.adapter.empty() || options.format == ExportFormat::hf) return;
+  std::error_code ignored;
+  const auto is_out = [&](const auto& entry) {
+    return fs::equivalent(entry.second.path, options.out, ignored);
+  };
+  if (std::ranges::any_of(model.tensors, is_out))
+    fail_input("{}: is the adapter's base model. Choose another --out.", options.out.string());
+}
+
 void export_gguf_adapter(const ExportOptions& options, DeviceContext& device) {
   AdapterExtras extras;
   const Model model = load_with_adapter(options.source, AdapterUse::run, &extras);
+  refuse_to_replace_base(options, model);
   GgufFile file;
   add_lora_adapter(file, model, read_adapter(options.source.adapter), device.threads);
   const Model base = load_model(options.source.model.empty() ? model.name : options.source.model);
@@ -97,13 +109,15 @@ class Exporter {
     if (options.source.quantize) quantize(model_.graph(), *options.source.quantize);
     if (options.format == ExportFormat::gguf) base_file_ = gguf_of(source);
     const bool had_blocks = std::ranges::any_of(source.graph().parameters, &Parameter::in_blocks);
-    keeps_blocks_ = had_blocks && base_file_ && !options.source.quantize && !options.dtype;
+    keeps_types_ = base_file_ && !options.source.quantize && !options.dtype;
+    // Unpacked blocks count as f32, which would double a file that has no way to hold them.
+    if (had_blocks && options.format == ExportFormat::gguf && !base_file_) matrix_dtype_ = dtype_;
     if (had_blocks && options.source.quantize) {
       warn(
           "the model is quantized already, so its errors add to the new ones. Start from unquantized weights "
           "if you have them.");
     }
-    if (!options.source.adapter.empty() && dtype_ != DType::f32 && !options.dtype &&
+    if (!options.source.adapter.empty() && dtype_ != DType::f32 && !had_blocks && !options.dtype &&
         !options.source.quantize) {
       note(fmt::format("the merged weights are rounded to {}, like the base's. --dtype f32 keeps them exact.",
                        name_of(dtype_)));
@@ -138,7 +152,9 @@ class Exporter {
     GgufFile file;
     const GgufNetwork network = describe_network(file, model_);
     add_tokenizer(file, model_);
-    add_general_keys(file);
+    if (!keeps_types_)
+      options_.source.quantize ? file.add_file_type(*options_.source.quantize) : file.add_file_type(dtype_);
+    add_general_keys(file, model_, options_.out, base_file_ ? &*base_file_ : nullptr);
     const std::string modelfile = modelfile_for(model_, options_.out);
     start_calibration([&](const Piece& piece) {
       const Reordering order = network.place_of(piece.name, model_).rule.columns;
@@ -149,8 +165,8 @@ class Exporter {
     publish_result(exported_files(options_), [&](const Path& folder) {
       const Path path = folder / options_.out.filename();
       {
-        MatrixEncoder encoder(options_.dtype, calibrator_ ? &*calibrator_ : nullptr,
-                              keeps_blocks_ ? &base_file_->tensors : nullptr, *host_, device_.threads);
+        MatrixEncoder encoder(matrix_dtype_, calibrator_ ? &*calibrator_ : nullptr,
+                              keeps_types_ ? &base_file_->tensors : nullptr, *host_, device_.threads);
         add_tensors(network, model_, reader(),
                     [&](const GgufMatrix& matrix) { return encoder.tensor_for(matrix); });
         file.write(path);
@@ -159,20 +175,6 @@ class Exporter {
       write_file(modelfile_beside(path), modelfile);
       check(path);
     });
-  }
-
-  // A GGUF base passes on its own, such as its licence.
-  void add_general_keys(GgufFile& file) const {
-    file.add_text("general.name", repair_utf8(options_.out.stem().string()));
-    file.add_count("general.quantization_version", 2);
-    if (!keeps_blocks_)
-      options_.source.quantize ? file.add_file_type(*options_.source.quantize) : file.add_file_type(dtype_);
-    if (!base_file_) return;
-    for (const auto& [key, value] : base_file_->metadata) {
-      if (key.starts_with("general.") && !file.has(key) && key != "general.alignment" &&
-          key != "general.uuid")
-        file.add(key, value.type, std::string(value.bytes));
-    }
   }
 
   void write_safetensors_format() {
@@ -204,7 +206,7 @@ class Exporter {
       Model exact = source_;
       if (!options_.source.adapter.empty()) dequantize(exact.graph());
       outcome_ = compare_with_source(exported, exact, device_);
-    } catch (const InputError& error) {
+    } catch (const std::exception& error) {  // what has been written may have taken hours
       warn(fmt::format("the export could not be checked: {}", error.what()));
     }
   }
@@ -215,8 +217,9 @@ class Exporter {
   DeviceContext& device_;
   const std::unique_ptr<Backend> host_;
   const DType dtype_;
+  std::optional<DType> matrix_dtype_ = options_.dtype;  // in GGUF; default: each matrix's own
   std::optional<GgufContents> base_file_;
-  bool keeps_blocks_ = false;  // of that file
+  bool keeps_types_ = false;  // of that file
   std::optional<Calibrator> calibrator_;
   std::optional<Progress> progress_;
   std::string outcome_;
@@ -236,7 +239,9 @@ std::string export_model(const ExportOptions& options, DeviceContext& device) {
   }
   ModelChoice choice = options.source;
   choice.quantize.reset();
-  return Exporter(options, load_with_adapter(choice, AdapterUse::merge), device).run();
+  const Model model = load_with_adapter(choice, AdapterUse::merge);
+  refuse_to_replace_base(options, model);
+  return Exporter(options, model, device).run();
 }
 
 }  // namespace lathe

@@ -12,12 +12,15 @@ namespace lathe {
 
 const StoredTensor* MatrixEncoder::base_of(const GgufMatrix& matrix) const {
   if (!base_) return nullptr;
-  const auto found = base_->find(matrix.name);
-  return found != base_->end() && found->second.dtype == DType::blocks ? &found->second : nullptr;
+  auto found = base_->find(matrix.name);
+  // An adapter may have untied the head.
+  if (found == base_->end() && matrix.name == "output.weight") found = base_->find("token_embd.weight");
+  return found == base_->end() ? nullptr : &found->second;
 }
 
 const BlockFormat& MatrixEncoder::format_for(const GgufMatrix& matrix) const {
-  if (const StoredTensor* base = base_of(matrix)) return *base->format;
+  if (const StoredTensor* base = base_of(matrix))
+    return base->format ? *base->format : block_format(base->value_type());
   if (matrix.piece.format) return *matrix.piece.format;
   return block_format(matrix.parameter.quantized.value_or(dtype_.value_or(matrix.parameter.stored)));
 }
@@ -49,7 +52,7 @@ void MatrixEncoder::encode(const GgufMatrix& matrix, const BlockFormat& format) 
     return;
   }
   // An adapter may have added rows to a table, or dropped some.
-  const StoredTensor* base = base_of(matrix);
+  const StoredTensor* base = format.width > 1 ? base_of(matrix) : nullptr;
   std::string buffer;
   const std::string_view kept = base ? base->rows(0, base->row_count(), buffer).substr(0, bytes_.size()) : "";
   kept.copy(bytes_.data(), kept.size());

@@ -36,6 +36,11 @@ Parameter frozen_copy(Parameter parameter, const NamedTensors& tensors) {
   };
   if (!std::ranges::all_of(parameter.pieces, is_exact)) parameter.stored = DType::f32;
   parameter.trained = false;
+  parameter.quantized.reset();
+  for (Piece& piece : parameter.pieces) {
+    piece.format = nullptr;
+    piece.reordered = false;
+  }
   return parameter;
 }
 
