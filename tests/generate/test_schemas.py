@@ -105,6 +105,13 @@ def test_every_finished_answer_matches_its_expression(probe, tokenizer, count):
     assert finished > 3 * count
 
 
+@pytest.mark.parametrize("tokenizer", TOKENIZERS)
+def test_a_long_repeat_is_counted(probe, tokenizer):
+    request = {"tokenizer": TOKENIZERS[tokenizer](), "regex": ".{3,1000}"}
+    lengths = {2: False, 3: True, 1000: True, 1001: False}
+    assert {n: probe.ask(**request, allows=("the é " * 200)[:n])["allows"] for n in lengths} == lengths
+
+
 def check_expressions_exactly(probe, expressions):
     texts = ["".join(letters) for length in range(6) for letters in itertools.product("ab", repeat=length)]
     compared = 0

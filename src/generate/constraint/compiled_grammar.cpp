@@ -19,6 +19,7 @@ struct Vocabulary {
     ordinary = losing_space = TokenSet((size + 31) / 32);
     for (TokenId id = 0; id < size; ++id) {
       tokens[id] = tokenizer->token_bytes(id, false);
+      if (tokens[id].find(kTerminator) != std::string::npos) with_terminator.push_back(id);
       set_token(ordinary, id, !tokens[id].empty() && !tokenizer->is_special(id));
       set_token(losing_space, id,
                 tokens[id].starts_with(' ') && tokenizer->token_bytes(id, true) != tokens[id]);
@@ -32,6 +33,7 @@ struct Vocabulary {
   std::mutex mutex;
   std::unique_ptr<Compiler> compiler;
   TokenSet ordinary, losing_space;
+  std::vector<TokenId> with_terminator;
 };
 
 namespace {
@@ -50,6 +52,10 @@ std::shared_ptr<const CompiledGrammar> build_grammar(const ConstraintOptions& op
   if (options.tools || start.thought != Thought::none) {
     for (const TokenId marker : format.marker_tokens)
       set_token(grammar.usable, marker, marker < vocabulary->size);
+  }
+  grammar.has_terminator = options.regex.has_value();
+  if (grammar.has_terminator) {
+    for (const TokenId token : vocabulary->with_terminator) set_token(grammar.usable, token, false);
   }
   grammar.start = vocabulary->compiler->compile(ebnf);
   return std::make_shared<const CompiledGrammar>(std::move(grammar));

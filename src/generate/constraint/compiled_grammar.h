@@ -31,6 +31,7 @@ struct CompiledGrammar {
   TokenSet usable;
   // Those that lose a space as the first token. If it is not empty, the grammar starts with that space.
   TokenSet losing_space;
+  bool has_terminator = false;
 };
 
 using PendingGrammar = std::shared_future<std::shared_ptr<const CompiledGrammar>>;

@@ -88,6 +88,15 @@ grammar::Matcher& Constraint::matcher() {
   return *matcher_;
 }
 
+bool Constraint::is_complete() {
+  if (matcher().is_complete()) return true;
+  if (!rules_->compiled().has_terminator || !matcher().accept_text(std::string(1, grammar::kTerminator)))
+    return false;
+  const bool has_ended = matcher().is_complete();
+  matcher().rollback(1);
+  return has_ended;
+}
+
 bool Constraint::accept(TokenId token) {
   if (!rules_) return true;
   uint8_t steps = 0;
@@ -99,7 +108,7 @@ bool Constraint::accept(TokenId token) {
     if (steps_.empty() && !compiled.losing_space.empty() &&
         (is_stop || !grammar::has_token(compiled.losing_space, token)))
       steps += matcher().accept_text(" ");
-    if (is_stop ? !matcher().is_complete()
+    if (is_stop ? !is_complete()
                 : !grammar::has_token(compiled.usable, token) || !matcher().accept_token(token)) {
       matcher().rollback(steps);
       return false;
@@ -122,12 +131,12 @@ void Constraint::fill_from_grammar(std::span<uint32_t> mask) {
   const std::span<uint32_t> own = mask.first(compiled.usable.size());
   std::fill(mask.begin() + std::ssize(own), mask.end(), 0);
   matcher().fill(own);
-  bool may_end = matcher().is_complete();
+  bool may_end = is_complete();
   if (steps_.empty() && !compiled.losing_space.empty()) {
     grammar::TokenSet after_space(own.size());
     matcher().accept_text(" ");
     matcher().fill(after_space);
-    may_end = matcher().is_complete();
+    may_end = is_complete();
     matcher().rollback(1);
     for (size_t i = 0; i < own.size(); ++i)
       own[i] = (own[i] & compiled.losing_space[i]) | (after_space[i] & ~compiled.losing_space[i]);

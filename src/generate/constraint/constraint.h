@@ -41,6 +41,7 @@ class Constraint {
   struct Rules;
 
   grammar::Matcher& matcher();
+  bool is_complete();
   void fill_from_grammar(std::span<uint32_t> mask);
 
   std::shared_ptr<const Rules> rules_;         // null if nothing is limited

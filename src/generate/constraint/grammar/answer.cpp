@@ -20,7 +20,7 @@ std::string write_format(Ebnf& ebnf, const Notations& notations, const Constrain
     } catch (const InputError& error) {
       fail_input("cannot use the regular expression: {}.", error.what());
     }
-    return write_regex(ebnf, {}, regex);
+    return write_regex(ebnf, {.closing = std::string(1, kTerminator)}, regex);
   }
   if (!o.choices.empty()) {
     std::vector<std::string> options;

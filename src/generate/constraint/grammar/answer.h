@@ -7,6 +7,10 @@
 
 namespace lathe::grammar {
 
+// Ends the grammar of a regular expression, and is never sampled. XGrammar counts a repeat such as .{1,200}
+// only if a literal follows it. Otherwise it writes the repeat out, which takes ten seconds.
+constexpr char kTerminator = '\0';
+
 enum class Thought : uint8_t { none, optional, open };
 
 // What comes before the answer itself.
