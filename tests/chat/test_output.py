@@ -8,6 +8,7 @@ from calling_templates import TEMPLATES
 from jsonschema import Draft202012Validator
 from published import GRANITE, hub_model, stock_templates
 from random_schemas import random_schema
+from sampling_models import save_tokenizer
 from text_probe import RefusedError, start_probe
 
 PARAMETERS = {
@@ -129,6 +130,46 @@ def test_a_good_call_is_kept_beside_a_cut_one_and_json_may_be_spelt_freely(probe
     parsed = probe.ask(template=source, tools=TOOLS, parse=text)
     assert parsed["calls"] == [{"name": "find_all", "arguments": '{"c_count":1.50}'}]
     assert parsed["content"] == "So:" + cut
+
+
+def test_a_value_in_tags_takes_the_type_that_makes_the_whole_call_valid(probe):
+    def branch(kind, type_name):
+        return {"properties": {"kind": {"const": kind}, "code": {"type": type_name}}, "required": ["kind"]}
+
+    text, either = branch("a", "string"), [branch("a", "string"), branch("b", "integer")]
+    call = "<tool_call><function=f><parameter=code>12</parameter>"
+    call += "<parameter=kind>{}</parameter></function></tool_call>"
+    for schema, kind, code in [
+        ({"allOf": [text]}, "a", "12"),
+        ({"oneOf": either}, "a", "12"),
+        ({"anyOf": either}, "b", 12),
+    ]:
+        parsed = parse(probe, TEMPLATES["parameters in tags"], call.format(kind), tools=[tool("f", schema)])
+        assert parsed["calls"][0]["arguments"] == {"code": code, "kind": kind}
+
+
+def test_each_of_gpt_oss_spellings_is_read_and_enforced(probe):
+    source = "{% for m in messages %}<|channel|>analysis<|message|>{{ m.reasoning_content }}{% endfor %}"
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    request = {"template": source, "tools": [tool("f", {"properties": {"n": {"const": 1}}}, strict=True)]}
+    for head in [
+        "<|channel|>commentary to=functions.f <|constrain|>json",
+        " to=functions.f<|channel|>commentary json",
+    ]:
+        texts = [f'{thought}{head}<|message|>{{"n":{n}}}' for n in (1, 2)]
+        assert [probe.ask(**request, allows=text)["allows"] for text in texts] == [True, False]
+        parsed = probe.ask(**request, parse=texts[0], chunk=2)
+        assert parsed == {"reasoning": "Hm.", "content": "", "calls": [{"name": "f", "arguments": '{"n":1}'}]}
+    assert probe.ask(**request, parse=thought + "<|channel|>final<|message|>Yes.")["content"] == "Yes."
+
+
+def test_the_markers_of_calls_cannot_be_sampled_without_tools(probe, tmp_path):
+    """They would be left out of the text, though the grammar had counted their characters."""
+    save_tokenizer(tmp_path, None)
+    source = TEMPLATES["json in tags"].replace("<tool_call>", "<first>")
+    request = {"tokenizer": tmp_path, "template": source, "regex": "<first>"}
+    assert not probe.ask(**request, allows="<first>")["allows"]
+    assert probe.ask(**request, allows="<first>", tools=TOOLS)["allows"]
 
 
 def test_a_model_without_a_template_is_read_as_it_was_trained(probe):

@@ -85,6 +85,7 @@ def test_biases_and_minimum_lengths(folder):
         ({"regex": "(a"}, "( is not closed"),
         ({"regex": "a", "choices": "b"}, "only one of"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
+        ({"regex": "a", "stop": "a"}, "stop string"),
         ({"logit_bias": "7"}, "--logit-bias 7"),
         ({"logit_bias": f"{VOCABULARY}=1"}, f"ids are 0 to {VOCABULARY - 1}"),
     ],

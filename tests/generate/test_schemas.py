@@ -261,7 +261,9 @@ def nested(depth, wrap):
 DOUBLING = {
     f"d{i}": {"anyOf": [{"$ref": f"#/$defs/d{i + 1}", "minimum": k} for k in (1, 2)]} for i in range(15)
 }
+FOURFOLD = {f"d{i}": {"allOf": [{"$ref": f"#/$defs/d{i + 1}"}] * 4} for i in range(8)} | {"d8": {}}
 REFUSALS = [
+    ({"enum": list(range(2000)), "$ref": "#/$defs/d0", "$defs": FOURFOLD}, "takes too long"),
     ({"properties": {"a": {"not": {"type": "null"}}}}, 'at #/properties/a: "not"'),
     ({"if": {"type": "null"}, "then": False}, '"if"'),
     ({"type": "array", "uniqueItems": True}, '"uniqueItems"'),

@@ -68,38 +68,69 @@ std::optional<Json> json_or_python(std::string_view text) {
   }
 }
 
-// By the schema's own members and those of what it refers to.
-bool argument_fits(const schema::Document& document, const std::string& key, const Json& value) {
-  const Json plain = parse_json_or_null(to_line(value));
-  try {
-    for (const Json* owner = &document.root(); owner; owner = document.target_of(*owner)) {
-      for (const Json* own : document.member_schemas(*owner, key)) {
-        if (!schema::validates(document, *own, plain)) return false;
-      }
-    }
-    return true;
-  } catch (const InputError&) {
-    return false;
-  }
-}
-
 // A string is written as it is, so 7 may be a number or a string. The tool's schema decides.
-Json typed_argument(std::string_view text, const std::string& key, const Tool& tool) {
-  Json as_text = std::string(text);
-  std::optional<Json> value = json_or_python(text);
-  if (!value || value->is_string()) return as_text;
-  const schema::Document* document = tool.parameters.get();
-  const bool is_text =
-      document && !argument_fits(*document, key, *value) && argument_fits(*document, key, as_text);
-  return is_text ? as_text : *value;
-}
+class TaggedArguments {
+ public:
+  explicit TaggedArguments(const Tool& tool) : document_(tool.parameters.get()) {}
+
+  void add(const std::string& key, std::string_view text) {
+    Json chosen = std::string(text);
+    if (std::optional<Json> other = json_or_python(text); other && !other->is_string()) {
+      if (!document_ || fits(document_->root(), key, *other) || !fits(document_->root(), key, chosen))
+        std::swap(chosen, *other);
+      if (document_ && other_readings_.size() < kMaxOpenReadings)
+        other_readings_.emplace_back(key, std::move(*other));
+    }
+    arguments_[key] = std::move(chosen);
+  }
+
+  // Under anyOf or oneOf, only the whole object shows which reading of each value is right.
+  Json finish() {
+    for (size_t flips = 0; !other_readings_.empty() && flips < size_t{1} << other_readings_.size(); ++flips) {
+      Json tried = arguments_;
+      for (size_t i = 0; i < other_readings_.size(); ++i) {
+        if ((flips >> i & 1) != 0) tried[other_readings_[i].first] = other_readings_[i].second;
+      }
+      if (satisfies(document_->root(), tried)) return tried;
+    }
+    return arguments_;
+  }
+
+ private:
+  static constexpr size_t kMaxOpenReadings = 6;
+
+  bool satisfies(const Json& schema, const Json& value) {
+    try {
+      return schema::validates(*document_, schema, parse_json_or_null(to_line(value)), budget_);
+    } catch (const InputError&) {
+      return false;
+    }
+  }
+
+  // By what `owner` says of this member, itself or through $ref and allOf.
+  bool fits(const Json& owner, const std::string& key, const Json& value) {
+    if ((budget_.steps -= 10) < 0) return false;
+    const std::vector<const Json*> own = document_->member_schemas(owner, key);
+    const Json* target = document_->target_of(owner);
+    const Json& parts = schema::keyword_or_empty(owner, "allOf");
+    return std::all_of(own.begin(), own.end(),
+                       [&](const Json* schema) { return satisfies(*schema, value); }) &&
+           (!target || fits(*target, key, value)) &&
+           std::all_of(parts.begin(), parts.end(), [&](const Json& part) { return fits(part, key, value); });
+  }
+
+  const schema::Document* document_;
+  schema::Budget budget_{1'000'000};
+  Json arguments_ = Json::object();
+  std::vector<std::pair<std::string, Json>> other_readings_;
+};
 
 std::optional<Json> read_tagged(TextCursor& cursor, const CallFormat& format, const Tool& tool) {
   const std::string_view after_key = format.after_key, after_value = format.after_value;
   const std::string_view end_tag = trimmed(after_value);
   const std::string_view lead = after_key.substr(after_key.find_last_not_of(kBlanks) + 1);
   const std::string_view trail = after_value.substr(0, after_value.find_first_not_of(kBlanks));
-  Json arguments = Json::object();
+  TaggedArguments arguments(tool);
   while (cursor.skip(format.before_key)) {
     const auto key = read_key(cursor, trimmed(after_key).substr(0, 1));
     if (!key || !cursor.skip(after_key)) return std::nullopt;
@@ -116,9 +147,9 @@ std::optional<Json> read_tagged(TextCursor& cursor, const CallFormat& format, co
     value = value.substr(0, end);
     if (value.starts_with(lead)) value.remove_prefix(lead.size());
     if (value.ends_with(trail)) value.remove_suffix(trail.size());
-    arguments[*key] = typed_argument(value, *key, tool);
+    arguments.add(*key, value);
   }
-  return arguments;
+  return arguments.finish();
 }
 
 std::optional<std::string> read_quoted(TextCursor& cursor, std::string_view quote) {

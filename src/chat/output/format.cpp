@@ -154,6 +154,15 @@ std::shared_ptr<const OutputFormat> OutputFormat::of(const TextFormat& text) {
   return known.back().format;
 }
 
+std::vector<TokenId> OutputFormat::markers(const Tokenizer& tokenizer, bool has_tools) const {
+  std::vector<TokenId> tokens = marker_tokens;
+  const std::string others = thought_opening + thought_closing + content_opening;
+  std::erase_if(tokens, [&](TokenId id) {
+    return !has_tools && others.find(tokenizer.token_bytes(id, false)) == others.npos;
+  });
+  return tokens;
+}
+
 bool OutputFormat::opens_thought(std::string_view prompt) const {
   return trimmed(prompt).ends_with(thought_opening);
 }

@@ -21,10 +21,14 @@ struct OutputFormat {
   bool opens_thought(std::string_view prompt) const;
   bool closes_thought(std::string_view prompt) const;
 
+  // Those of marker_tokens that can occur in an answer with, or without, tools.
+  std::vector<TokenId> markers(const Tokenizer& tokenizer, bool has_tools) const;
+
   bool has_thoughts = false;  // the template knows of them
   std::string thought_opening{kThinkOpen}, thought_closing{kThinkClose};
   std::string content_opening;  // gpt-oss marks the answer itself too
   // The template's own spelling, then others that such models use. Empty if its calls cannot be read.
+  // Every trigger ends with that of the last.
   std::vector<CallFormat> calls;
   std::vector<TokenId> marker_tokens;  // the special tokens in all of these texts
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <condition_variable>
 #include <list>
 #include <mutex>
 
@@ -49,8 +50,9 @@ std::shared_ptr<const CompiledGrammar> build_grammar(const ConstraintOptions& op
   if (start.is_turn) grammar.losing_space = vocabulary->losing_space;
   start.has_space = !grammar.losing_space.empty();
   const std::string ebnf = write_answer_grammar(options, format, start);
-  if (options.tools || start.thought != Thought::none) {
-    for (const TokenId marker : format.marker_tokens)
+  const bool has_tools = options.tools && options.tools->choice != ToolChoice::none;
+  if (has_tools || start.thought != Thought::none) {
+    for (const TokenId marker : format.markers(*vocabulary->tokenizer, has_tools))
       set_token(grammar.usable, marker, marker < vocabulary->size);
   }
   grammar.has_terminator = options.regex.has_value();
@@ -60,6 +62,30 @@ std::shared_ptr<const CompiledGrammar> build_grammar(const ConstraintOptions& op
   grammar.start = vocabulary->compiler->compile(ebnf);
   return std::make_shared<const CompiledGrammar>(std::move(grammar));
 }
+
+// Lets only a few threads compile at a time, so that many new schemas do not take the cores from decoding.
+class CompilingTurn {
+ public:
+  CompilingTurn() {
+    std::unique_lock lock(mutex_);
+    has_room_.wait(lock, [] { return compiling_ < kMaxCompiling; });
+    ++compiling_;
+  }
+  CompilingTurn(const CompilingTurn&) = delete;
+  CompilingTurn& operator=(const CompilingTurn&) = delete;
+  ~CompilingTurn() {
+    const std::scoped_lock lock(mutex_);
+    --compiling_;
+    has_room_.notify_one();
+  }
+
+ private:
+  static constexpr int kMaxCompiling = 2;  // so that one slow grammar holds up no other
+
+  static inline std::mutex mutex_;
+  static inline std::condition_variable has_room_;
+  static inline int compiling_ = 0;
+};
 
 struct RememberedGrammar {
   ConstraintOptions options;
@@ -104,8 +130,10 @@ PendingGrammar compile_grammar(const ConstraintOptions& options, const TextForma
   }
   // Dropping one that is still being compiled would wait for it.
   while (recent.size() >= kRememberedGrammars && is_compiled(recent.back())) recent.pop_back();
-  PendingGrammar grammar =
-      std::async(std::launch::async, [=] { return build_grammar(options, *format, vocabulary, start); });
+  PendingGrammar grammar = std::async(std::launch::async, [=] {
+    const CompilingTurn turn;
+    return build_grammar(options, *format, vocabulary, start);
+  });
   recent.push_front({options, format, vocabulary, start, grammar});
   return grammar;
 }

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <numeric>
 
+#include "chat/output/tool_use.h"
 #include "core/error.h"
 #include "generate/constraint/compiled_grammar.h"
 
@@ -54,6 +55,10 @@ Constraint::Constraint(const Sampling& sampling, const Model& model, std::span<c
   std::erase_if(rules.stop_tokens, [&](TokenId token) { return token < 0 || token >= vocabulary; });
   if (has_grammar) {
     const TextFormat& text = model.required_text();
+    const auto& tools = sampling.constraint.tools;
+    if (!sampling.stop.empty() && (sampling.constraint.has_format() || tools->choice == ToolChoice::required))
+      fail_input(
+          "a stop string could cut a constrained answer short. Leave it out: the answer ends by itself.");
     if (rules.stop_tokens.empty()) {
       fail_input("a constrained answer ends with an EOS token, {}",
                  sampling.ignore_eos ? "so leave out ignore_eos." : "and this model has none.");

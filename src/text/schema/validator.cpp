@@ -11,8 +11,7 @@ namespace lathe {
 namespace schema {
 namespace {
 
-// Alternatives that refer to one another can take exponential time.
-constexpr int64_t kMaxValidationSteps = 2'000'000;
+constexpr int64_t kStepsForSchema = 10, kStepsForPattern = 200;
 
 bool within_counts(const Json& schema, const char* least, const char* most, size_t count) {
   const Json *low = keyword(schema, least), *high = keyword(schema, most);
@@ -38,10 +37,10 @@ bool number_holds(const Json& schema, const Json& value) {
 
 class Validation {
  public:
-  explicit Validation(const Document& document) : document_(document) {}
+  Validation(const Document& document, Budget& budget) : document_(document), budget_(budget) {}
 
   bool holds(const Json& schema, const Json& value) {
-    count_step();
+    spend(kStepsForSchema + (keyword(schema, "pattern") ? kStepsForPattern : 0));
     if ((types_of(schema) & type_of_value(value)) == 0) return false;
     if (value.is_number() && !number_holds(schema, value)) return false;
     if (value.is_string() && !string_holds(schema, value.get_ref<const std::string&>())) return false;
@@ -55,16 +54,17 @@ class Validation {
   }
 
  private:
-  void count_step() {
-    if (++steps_ > kMaxValidationSteps)
-      document_.refuse(document_.root(), "checking a value against it takes too long. Simplify it.");
+  void spend(int64_t steps) {
+    if ((budget_.steps -= steps) < 0)
+      document_.refuse(document_.root(),
+                       "it is too large: checking values against it takes too long. Simplify it.");
   }
 
   bool holds_if_given(const Json* schema, const Json& value) { return !schema || holds(*schema, value); }
 
   // The order of an object's members does not matter.
   bool are_equal(const Json& a, const Json& b) {
-    count_step();
+    spend(1);
     if (a.is_number() && b.is_number()) return exact_number(a) == exact_number(b);
     if (!a.is_structured() || a.type() != b.type() || a.size() != b.size())
       return !a.is_structured() && a == b;
@@ -131,13 +131,13 @@ class Validation {
   }
 
   const Document& document_;
-  int64_t steps_ = 0;
+  Budget& budget_;
 };
 
 }  // namespace
 
-bool validates(const Document& document, const Json& schema, const Json& value) {
-  return Validation(document).holds(schema, value);
+bool validates(const Document& document, const Json& schema, const Json& value, Budget& budget) {
+  return Validation(document, budget).holds(schema, value);
 }
 
 }  // namespace schema
@@ -147,8 +147,9 @@ SchemaValidator::SchemaValidator(const Json& schema, const std::string& origin)
 
 bool SchemaValidator::accepts(std::string_view text) const {
   const Json value = parse_json_or_null(text);
+  schema::Budget budget;
   return (!value.is_null() || trimmed(text) == "null") &&
-         schema::validates(*document_, document_->root(), value);
+         schema::validates(*document_, document_->root(), value, budget);
 }
 
 }  // namespace lathe

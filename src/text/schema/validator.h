@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -11,9 +12,15 @@ namespace schema {
 
 class Document;
 
+// Schemas that refer to one another can take exponential time. Checks that share a budget throw InputError
+// once they have used it up.
+struct Budget {
+  int64_t steps = 20'000'000;  // each is one comparison of two values
+};
+
 // Whether `value` satisfies `schema`, which lies in `document`. As draft 2020-12 says, "format" only
 // annotates.
-bool validates(const Document& document, const Json& schema, const Json& value);
+bool validates(const Document& document, const Json& schema, const Json& value, Budget& budget);
 
 }  // namespace schema
 

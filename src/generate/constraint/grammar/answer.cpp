@@ -38,42 +38,54 @@ std::string write_format(Ebnf& ebnf, const Notations& notations, const Constrain
 
 class CallWriter {
  public:
-  CallWriter(Ebnf& ebnf, const Notations& notations, const CallFormat& format, const ToolUse& use)
-      : ebnf_(ebnf), format_(format) {
+  // The spellings share their syntax of arguments.
+  CallWriter(Ebnf& ebnf, const Notations& notations, const std::vector<CallFormat>& spellings,
+             const ToolUse& use)
+      : ebnf_(ebnf), spellings_(spellings), use_(use) {
     const schema::Document anything(Json::object(), "");
-    std::vector<std::string> calls;
     for (const Tool& tool : use.tools) {
       const schema::Document& parameters = tool.parameters ? *tool.parameters : anything;
-      const std::string name = to_line(tool.name);
-      calls.push_back(sequence(
-          {fixed((format.is_object() ? name.substr(1, name.size() - 2) : tool.name) + format.after_name),
-           SchemaWriter(ebnf, notations, parameters, tool.is_strict).write_arguments()}));
+      arguments_.push_back(SchemaWriter(ebnf, notations, parameters, tool.is_strict).write_arguments());
     }
-    const std::string call = ebnf.rule(alternatives(calls));
-    const std::string next =
-        sequence({fixed(format.after_arguments + format.between + format.before_name), call});
-    const std::string closing = format.after_arguments + format.closing;
-    after_opening_ =
-        sequence({call, use.parallel && format.allows_several ? ebnf.repeat(next, {}) : "", fixed(closing)});
   }
 
-  // Some templates put white space first.
   std::string calls() {
-    return sequence({R"([ \n]?)", fixed(format_.opening + format_.before_name), after_opening_});
+    std::vector<std::string> options;
+    options.reserve(spellings_.size());
+    for (const CallFormat& format : spellings_)
+      options.push_back(calls_after(format.opening + format.before_name, format));
+    return sequence({R"([ \n]?)", ebnf_.choice(options)});  // some templates put white space first
   }
 
   // Any text, in which whatever the parser would take for the start of calls must go on as calls.
   std::string text_or_calls() {
-    const std::string start =
-        format_.is_bare() ? "\n" + format_.before_name : format_.opening + format_.before_name;
-    const std::string rest =
-        ebnf_.rule(sequence({fixed(start.substr(format_.trigger.size())), after_opening_}));
-    const std::string text = ebnf_.rule(fmt::format("TagDispatch(({}, {}), loop_after_dispatch=false)",
-                                                    ebnf_.literal(format_.trigger), rest));
-    return format_.is_bare() ? ebnf_.choice({calls(), sequence({R"([^{ \t\r\n])", text})}) : text;
+    std::vector<std::string> options;
+    for (const CallFormat& format : spellings_) {
+      const std::string start = (format.is_bare() ? "\n" : format.opening) + format.before_name;
+      options.push_back(calls_after(start.substr(format.trigger.size()), format));
+    }
+    const CallFormat& last = spellings_.back();
+    const std::string rest = ebnf_.rule(alternatives(options));
+    const std::string text = ebnf_.rule(
+        fmt::format("TagDispatch(({}, {}), loop_after_dispatch=false)", ebnf_.literal(last.trigger), rest));
+    return last.is_bare() ? ebnf_.choice({calls(), sequence({R"([^{ \t\r\n])", text})}) : text;
   }
 
  private:
+  std::string calls_after(const std::string& start, const CallFormat& format) {
+    std::vector<std::string> options;
+    for (size_t i = 0; i < use_.tools.size(); ++i) {
+      const std::string& name = use_.tools[i].name;
+      const std::string spelt = format.is_object() ? TextForm{TextForm::Kind::json}.spelling_of(name) : name;
+      options.push_back(sequence({ebnf_.literal(spelt), fixed(format.after_name), arguments_[i]}));
+    }
+    const std::string call = ebnf_.rule(alternatives(options));
+    const std::string next =
+        sequence({fixed(format.after_arguments + format.between + format.before_name), call});
+    return sequence({fixed(start), call, use_.parallel && format.allows_several ? ebnf_.repeat(next, {}) : "",
+                     fixed(format.after_arguments + format.closing)});
+  }
+
   std::string fixed(std::string_view text) {
     const size_t id = text.find(kCallIdPlace);
     if (id == text.npos) return ebnf_.literal(text);
@@ -81,8 +93,9 @@ class CallWriter {
   }
 
   Ebnf& ebnf_;
-  const CallFormat& format_;
-  std::string after_opening_;
+  const std::vector<CallFormat>& spellings_;
+  const ToolUse& use_;
+  std::vector<std::string> arguments_;  // by tool
 };
 
 std::string write_answer(Ebnf& ebnf, const ConstraintOptions& options, const OutputFormat& format,
@@ -100,7 +113,7 @@ std::string write_answer(Ebnf& ebnf, const ConstraintOptions& options, const Out
     content = sequence(
         {ebnf.literal(is_turn ? format.content_opening : ""), write_format(ebnf, notations, options)});
   if (!use) return content;
-  CallWriter writer(ebnf, notations, format.calls.front(), *use);
+  CallWriter writer(ebnf, notations, format.calls, *use);
   if (use->choice == ToolChoice::required) return writer.calls();
   return options.has_format() ? ebnf.choice({writer.calls(), content}) : writer.text_or_calls();
 }

@@ -4,7 +4,6 @@
 #include <set>
 
 #include "core/ascii.h"
-#include "text/schema/validator.h"
 
 namespace lathe::grammar {
 
@@ -45,7 +44,7 @@ Conjunction Conjunction::with_branch(const Json& branches, const Json& branch) c
 }
 
 Conjunction Conjunction::of_member(const std::string& name) const {
-  Conjunction member(*document_);
+  Conjunction member(*document_, *budget_);
   for (const Json* schema : schemas_) {
     for (const Json* own : document_->member_schemas(*schema, name)) member.add(*own);
   }
@@ -53,13 +52,13 @@ Conjunction Conjunction::of_member(const std::string& name) const {
 }
 
 Conjunction Conjunction::of_item(int64_t index) const {
-  Conjunction item(*document_);
+  Conjunction item(*document_, *budget_);
   for (const Json* schema : schemas_) item = item.with(schema::item_schema(*schema, index));
   return item;
 }
 
 Conjunction Conjunction::of_keyword(std::string_view name) const {
-  Conjunction inner(*document_);
+  Conjunction inner(*document_, *budget_);
   for (const Keyword& found : all(name)) inner.add(*found.value);
   return inner;
 }
@@ -151,8 +150,9 @@ std::optional<std::vector<const Json*>> Conjunction::listed_values() const {
 }
 
 bool Conjunction::accepts(const Json& value) const {
-  return std::all_of(schemas_.begin(), schemas_.end(),
-                     [&](const Json* schema) { return schema::validates(*document_, *schema, value); });
+  return std::all_of(schemas_.begin(), schemas_.end(), [&](const Json* schema) {
+    return schema::validates(*document_, *schema, value, *budget_);
+  });
 }
 
 // Schemas that combine others are left out. Their parts are in the list too, and a oneOf among them would
@@ -162,7 +162,7 @@ bool Conjunction::may_write(const Json& value) const {
     for (const char* name : {"$ref", "allOf", "anyOf", "oneOf"}) {
       if (keyword(*schema, name)) return true;
     }
-    return schema::validates(*document_, *schema, value);
+    return schema::validates(*document_, *schema, value, *budget_);
   };
   return (intended_types() & schema::type_of_value(value)) != 0 &&
          std::all_of(schemas_.begin(), schemas_.end(), allows);

@@ -8,6 +8,7 @@
 #include "generate/constraint/grammar/regex.h"
 #include "text/schema/document.h"
 #include "text/schema/keywords.h"
+#include "text/schema/validator.h"
 
 namespace lathe::grammar {
 
@@ -19,7 +20,8 @@ class Conjunction {
     const Json* value = nullptr;
   };
 
-  explicit Conjunction(const schema::Document& document) : document_(&document) {}
+  Conjunction(const schema::Document& document, schema::Budget& budget)
+      : document_(&document), budget_(&budget) {}
 
   // `schema` may be null.
   Conjunction with(const Json* schema) const;
@@ -57,6 +59,7 @@ class Conjunction {
   bool may_write(const Json& value) const;
 
   const schema::Document* document_;
+  schema::Budget* budget_;
   std::vector<const Json*> schemas_, decided_;  // the second holds lists of branches
 };
 

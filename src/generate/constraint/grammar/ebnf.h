@@ -8,6 +8,7 @@
 
 #include "generate/constraint/grammar/characters.h"
 #include "generate/constraint/grammar/regex.h"
+#include "text/schema/validator.h"
 
 namespace lathe::grammar {
 
@@ -36,6 +37,8 @@ class Ebnf {
   void spend(double positions);
 
   std::string text(const std::string& root) const;
+
+  schema::Budget validation;  // for the listed values of all the schemas in this grammar
 
  private:
   std::string text_;

@@ -123,7 +123,7 @@ SchemaWriter::Written SchemaWriter::write_free_member(const Conjunction& schemas
     const auto [owner, patterns] = patterned[0];
     key = write_pattern(patterned[0], patterns->begin().key(), {}, notation.key);
     // Its own "additionalProperties" is about the keys that do not match.
-    values = Conjunction(document_).with(&patterns->front());
+    values = conjunction_of(&patterns->front());
     for (const Conjunction::Keyword& other : schemas.all("additionalProperties")) {
       if (other.schema != owner) values = values.with(other.value);
     }

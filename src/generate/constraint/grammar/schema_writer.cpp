@@ -27,15 +27,14 @@ void SchemaWriter::unsupported(const Conjunction& schemas, std::string_view keyw
 }
 
 std::string SchemaWriter::write_root(const Notation& notation, schema::Types types) {
-  const Written root = write_value(Conjunction(document_).with(&document_.root()), notation, types);
+  const Written root = write_value(conjunction_of(&document_.root()), notation, types);
   bool has_value = root.has_value();
   if (has_value && has_recursion_) {
     // A schema that always holds itself has a grammar, but no answer that ends.
     Ebnf scratch;
     SchemaWriter finite(scratch, notations_, document_, is_strict_);
     finite.allows_recursion_ = false;
-    has_value =
-        finite.write_value(Conjunction(document_).with(&document_.root()), notation, types).has_value();
+    has_value = finite.write_value(conjunction_of(&document_.root()), notation, types).has_value();
   }
   if (!root || !has_value)
     document_.refuse(document_.root(), "no value that can be written satisfies it. Loosen it.");
@@ -112,7 +111,7 @@ std::vector<std::string> SchemaWriter::write_branches(const Conjunction& schemas
     const Conjunction taken = schemas.with_branch(*branches, branch);
     for (size_t i = 0; is_exclusive && is_strict_ && i < branches->size(); ++i) {
       const Json& other = (*branches)[i];
-      if (&other != &branch && !taken.excludes(Conjunction(document_).with(&other), effort_)) {
+      if (&other != &branch && !taken.excludes(conjunction_of(&other), effort_)) {
         document_.refuse(
             *owner,
             "\"oneOf\" is supported only if its branches differ in type, or by a required member. "

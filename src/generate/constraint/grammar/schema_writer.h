@@ -32,6 +32,9 @@ class SchemaWriter {
     std::string name;  // given early if the rule refers to itself
   };
 
+  Conjunction conjunction_of(const Json* schema) {
+    return Conjunction(document_, ebnf_.validation).with(schema);
+  }
   std::string write_root(const Notation& notation, schema::Types types);
   Written write_value(const Conjunction& schemas, const Notation& notation,
                       schema::Types types = schema::kAnyType);
