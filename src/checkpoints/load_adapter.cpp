@@ -48,6 +48,8 @@ AdapterExtras apply_adapter(Model& model, AdapterFiles adapter, const ModelChoic
 // their names, because all adapters use the same ones. The model's graph then refers to that list.
 void share_parameters(Model& model, Model& shared, size_t base_count, const std::string& prefix) {
   Graph& graph = model.graph();
+  const std::vector<Parameter>& all = shared.graph().parameters;
+  const size_t first_own = all.size();
   std::vector<int32_t> places;
   for (Parameter parameter : graph.parameters) {
     const size_t index = places.size();
@@ -69,6 +71,11 @@ void share_parameters(Model& model, Model& shared, size_t base_count, const std:
   }
   model.architecture.embedding = places[model.architecture.embedding];
   model.architecture.head = places[model.architecture.head];
+  // Earlier adapters' entries stay empty. A whole list in every graph would take hundreds of megabytes.
+  graph.parameters = std::vector<Parameter>(all.size());
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (i < base_count || i >= first_own) graph.parameters[i] = all[i];
+  }
 }
 
 // Trainers save the tokenizer with every adapter, and each copy takes tens of megabytes.
@@ -132,7 +139,6 @@ AdaptedModel load_with_adapters(const ModelChoice& choice, const std::vector<std
       std::any_of(texts.begin(), texts.end(), [](const TextFormat* text) { return text->chat.has_value(); });
   for (TextFormat* text : texts)
     apply_chat_options(*text, text->chat || !any_chat ? choice.chat : ChatOptions{choice.chat.system});
-  for (Model& model : result.adapted) model.graph().parameters = result.base.graph().parameters;
   return result;
 }
 
