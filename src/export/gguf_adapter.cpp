@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "checkpoints/gguf/gguf_import.h"
 #include "checkpoints/gguf/network.h"
 #include "core/error.h"
 #include "models/saved_tensors.h"
@@ -53,6 +54,17 @@ void require_only_lora(const Graph& graph, std::span<const AdaptedModule> module
         "with "
         "--format gguf.",
         adapter.origin.string(), entry.first);
+  }
+}
+
+// llama.cpp's converter may have fused tensors that are modules of their own here.
+void require_in_base(const TensorPlace& place, const GgufContents& base) {
+  for (size_t part = 0; part < place.rule.names.size(); ++part) {
+    if (base.tensors.contains(place.name(part))) continue;
+    fail_input(
+        "{}: holds {} inside a fused tensor, to which llama.cpp cannot apply this adapter. Merge it with "
+        "--format gguf, or first export the base alone, which parts such tensors.",
+        base.path.string(), place.name(part));
   }
 }
 
@@ -110,8 +122,13 @@ void add_lora_adapter(GgufFile& file, const Model& model, const AdapterFiles& ad
   file.add_text("adapter.type", "lora");
   file.add_real("adapter.lora.alpha", alpha);
   const ParameterReader read = read_weights(model, threads);
-  for (const AdaptedModule& module : modules)
-    add_module(file, module, network.place_of(module.weight->name, model), graph, read, alpha);
+  std::optional<GgufContents> stored = gguf_of(model);
+  if (stored) stored = read_gguf(stored->path);  // without the views of fused tensors' parts
+  for (const AdaptedModule& module : modules) {
+    const TensorPlace place = network.place_of(module.weight->name, model);
+    if (stored) require_in_base(place, *stored);
+    add_module(file, module, place, graph, read, alpha);
+  }
 }
 
 }  // namespace lathe

@@ -13,8 +13,8 @@ namespace lathe {
 class MatrixEncoder {
  public:
   // A matrix gets the quantized type that it is marked with, or else `dtype`, or else its stored type. But
-  // one that is among `base`, the tensors of the GGUF file that the model came from, keeps the blocks that it
-  // has there. `calibrator` and `base` may be null.
+  // one that is among `base`, the tensors of the GGUF file that the model came from, keeps its type and
+  // scales. `calibrator` and `base` may be null.
   MatrixEncoder(std::optional<DType> dtype, const Calibrator* calibrator,
                 const std::map<std::string, StoredTensor>* base, Backend& host, ThreadPool& threads)
       : dtype_(dtype), calibrator_(calibrator), base_(base), host_(host), threads_(threads) {}

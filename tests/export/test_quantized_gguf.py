@@ -6,11 +6,21 @@ import gguf_families
 import pytest
 import torch
 from gguf import GGUFReader
-from gguf_files import PROSE, expected_tensors, export, lathe_ids, settings_of, tensors_of
-from lora import ROWS, save_peft_adapter
-from program import lathe, refusal
+from gguf_files import (
+    BYTE_LEVEL,
+    PROSE,
+    expected_tensors,
+    export,
+    lathe_ids,
+    save_byte_level,
+    settings_of,
+    tensors_of,
+)
+from lora import ROWS, save_peft_adapter, tune
+from program import lathe, metrics_of, refusal, write_rows
 from scoring import assert_close, lathe_log_probs
 from tiny_models import POSITIONS, llama, load, save_tiny_model
+from transformers import AddedToken, AutoTokenizer
 
 WIDE = llama(hidden_size=256, num_attention_heads=8, intermediate_size=288, num_hidden_layers=3)
 
@@ -158,3 +168,44 @@ def test_export_reports_how_far_the_result_is_from_its_source(tmp_path, base):
     ids = torch.tensor([lathe_ids(base, PROSE[:127])])
     assert 0.5 < reported_divergence(done) / divergence(tmp_path / "rounded.gguf", base, ids) < 2
     assert "KL" not in lathe("export", model=base, no_check=True, out=tmp_path / "unchecked.gguf").stdout
+
+
+@pytest.mark.parametrize("kind", ["gguf", "gguf-lora"])
+def test_the_adapters_base_is_not_replaced(tmp_path, base, kind):
+    file = export(base, tmp_path / "base.gguf", quantize="q8_0")
+    (tmp_path / "adapter").mkdir()
+    before, adapter = file.read_bytes(), tune(file, tmp_path / "adapter")
+    message = refusal("export", adapter=adapter, format=kind, out=file, overwrite=True)
+    assert "is the adapter's base model" in message
+    assert file.read_bytes() == before
+
+
+def test_a_head_that_the_adapter_unties_gets_the_embeddings_type(tmp_path):
+    base = save_tiny_model(tmp_path / "base", **WIDE | {"tie_word_embeddings": True})
+    file = export(base, tmp_path / "base.gguf", quantize="q4_k_m")
+    model = save_peft_adapter(base, tmp_path / "adapter", modules_to_save=["lm_head"])
+    with torch.no_grad():
+        model.get_output_embeddings().modules_to_save["default"].weight += 0.1
+    model.save_pretrained(tmp_path / "adapter")
+    merged = export(file, tmp_path / "merged.gguf", adapter=tmp_path / "adapter", any_base=True, dtype=None)
+    assert types_of(merged) == types_of(file) | {"output.weight": "Q6_K"}
+
+
+def test_the_name_mentions_phi_3_only_if_the_tokenizer_strips_as_it_does(tmp_path):
+    model = save_byte_level(tmp_path / "model", **BYTE_LEVEL["gpt-2"])
+    assert settings_of(export(model, tmp_path / "Phi-3-phi3.gguf"))["general.name"] == "Phi 3-phi 3"
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens([AddedToken("<|end|>", rstrip=True, special=True)], special_tokens=True)
+    tokenizer.save_pretrained(model)
+    file = export(model, tmp_path / "tuned.gguf")
+    assert settings_of(file)["general.name"] == "tuned (Phi-3)"
+    assert lathe_ids(file, "<|end|>\n a") == lathe_ids(model, "<|end|>\n a")
+
+
+def test_full_preference_tuning_of_a_quantized_base_starts_at_its_reference(tmp_path, base):
+    file = export(base, tmp_path / "base.gguf", quantize="q4_k_m")
+    data = write_rows(
+        tmp_path / "pairs.jsonl", [{"prompt": "Turn the", "chosen": " key.", "rejected": " page."}]
+    )
+    lathe("dpo", model=file, method="full", data=data, steps=1, batch=1, out=tmp_path / "out")
+    assert metrics_of(tmp_path / "out")[0]["reward_margin"] == pytest.approx(0, abs=1e-4)
