@@ -154,17 +154,21 @@ struct VarlenBatch {
   };
 
   template <class Shape>
-  __device__ TileLocation sequence(int s, int first = 0) const {
-    return {s, offsets[s], offsets[s + 1] - offsets[s], first,
-            Shape::kGeneral ? SharedPrompt::of(offsets, prompts, s) : SharedPrompt{}};
-  }
-
-  template <class Shape>
   __device__ TileLocation locate(int tile, int per_token) const {
     constexpr int kRows = Shape::kRows;
     const auto start = [&](int s) { return offsets[s] * per_token / kRows + s; };
     const int s = last_at_or_before(tile, sequences, start);
-    return sequence<Shape>(s, (tile - start(s)) * kRows);
+    return {s, offsets[s], offsets[s + 1] - offsets[s], (tile - start(s)) * kRows,
+            Shape::kGeneral ? SharedPrompt::of(offsets, prompts, s) : SharedPrompt{}};
+  }
+
+  // Of a row of `sequence` or of one of its continuations, counted from the start of `sequence`.
+  __device__ int position_in(int sequence, int64_t row) const {
+    int own = sequence;
+#pragma unroll 1
+    while (row >= offsets[own + 1]) ++own;
+    return static_cast<int>(row) - offsets[own] +
+           (own > sequence ? offsets[sequence + 1] - offsets[sequence] : 0);
   }
 
   struct Query {

@@ -47,9 +47,9 @@ __device__ auto warp_queries(typename Shape::Vectors tile) {
   }
 }
 
-// It also fills `delta`, for the kernel that follows.
+// It also fills `delta`, for the kernel that follows. Left to choose, nvcc would spill in the general one.
 template <class Shape, class T = typename Shape::T>
-__global__ void __launch_bounds__(Shape::kThreads)
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kGeneral ? 1 : 0)
     query_gradient_kernel(const __grid_constant__ VarlenBatch<T> batch, View<T> y, View<float> logsumexps,
                           View<T> dy, View<float> delta, View<T> d_qkv) {
   constexpr int kRows = Shape::kRows, kWidth = Shape::kWidth;
@@ -134,7 +134,9 @@ __global__ void __launch_bounds__(Shape::kThreads)
   }
 }
 
-// Here the scores are transposed: a row for each key. blockIdx.z chooses the columns of dK and dV.
+// Here the scores are transposed: a row for each key. blockIdx.z chooses the columns of dK and dV. A shared
+// prompt and its continuations lie in consecutive rows, so the prompt's blocks go through them as one
+// sequence. What that needs is kept in shared memory, because the registers are full.
 template <class Shape, class T = typename Shape::T>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     key_gradient_kernel(const __grid_constant__ VarlenBatch<T> batch, View<float> logsumexps, View<T> dy,
@@ -142,74 +144,83 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   constexpr int kRows = Shape::kRows, kWidth = Shape::kWidth, kCols = kKeyGradientCols<Shape>;
   static_assert(kKeyGradientBytes<Shape> <= kSharedBytesOfOneBlock);
   __shared__ QueryState states[kRows];
+  // The queries' positions, the keys' sequence, and the length of the prompt that it continues.
+  __shared__ int positions[kRows], sequence, past;
   std::byte* next = shared_memory();
   const auto keys = Shape::Vectors::take(next, kRows), values = Shape::Vectors::take(next, kRows),
              queries = Shape::Vectors::take(next, kRows), upstream = Shape::Vectors::take(next, kRows);
-  const auto location = batch.template locate<Shape>(static_cast<int>(blockIdx.x), 1);
+  auto location = batch.template locate<Shape>(static_cast<int>(blockIdx.x), 1);
   if (location.first >= location.length) return;
-  const int past = location.prompt.length;
-  Shape::fill(keys, batch.keys(location, past + location.first), batch.width);
-  Shape::fill(values, batch.values(location, past + location.first), batch.width);
+  const int64_t reach = int64_t{location.first} + kRows - 1 + batch.window;
+  Shape::fill(keys, batch.keys(location, location.prompt.length + location.first), batch.width);
+  Shape::fill(values, batch.values(location, location.prompt.length + location.first), batch.width);
+  if constexpr (Shape::kGeneral) {
+    if (thread_index() == 0) {
+      sequence = location.sequence;
+      past = location.prompt.length;
+    }
+    const int after = end_of_continuations(batch.prompts, location.sequence, batch.sequences);
+    location.length =
+        reach > location.length ? batch.offsets[after] - location.first_row : static_cast<int>(reach);
+  }
+  const int begin = location.first * batch.group;
+  const int end =
+      static_cast<int>(!Shape::kGeneral && reach < location.length ? reach : location.length) * batch.group;
+  Shape::fill(upstream, batch.queries(dy, location, begin), batch.width);
 
+  // The queries arrive during the first product, and the next rows of dy during the last.
   const int warp_row = warp_index() * kWarpRows,
             first_col = kCols < kWidth ? static_cast<int>(blockIdx.z) * kCols : 0;
-  const auto own_key = [&](int half) { return location.first + warp_row + Accumulator<kRows>::row(half); };
+  const int first_key = location.prompt.length + location.first;
+  const auto own_key = [&](int half) { return first_key + warp_row + Accumulator<kRows>::row(half); };
+  const auto in_own_sequence = [&](int position) { return Shape::kGeneral ? position - past : position; };
   const DropoutMask mask = batch.op.dropout.mask(0);
   Accumulator<kCols> d_keys, d_values;
-  // The keys are seen by their own sequence, and by its continuations if it is a shared prompt.
-  const int end_sequence = Shape::kGeneral
-                               ? end_of_continuations(batch.prompts, location.sequence, batch.sequences)
-                               : location.sequence + 1;
 #pragma unroll 1
-  for (int s = location.sequence; s < end_sequence; ++s) {
-    const auto seer = batch.template sequence<Shape>(s);
-    // Positions count from the start of the keys' sequence here.
-    const int start = s == location.sequence ? 0 : location.length;
-    const int64_t reach = int64_t{location.first} + kRows - 1 + batch.window - start;
-    if (reach <= 0) break;
-    const int begin = s == location.sequence ? location.first * batch.group : 0;
-    const int end = static_cast<int>(reach < seer.length ? reach : seer.length) * batch.group;
-    if (begin < end) Shape::fill(upstream, batch.queries(dy, seer, begin), batch.width);
-
-      // The queries arrive during the first product, and the next rows of dy during the last.
-#pragma unroll 1
-    for (int first = begin; first < end; first += kRows) {
-      wait_for_tiles();
-      Shape::fill(queries, batch.queries(batch.qkv, seer, first), batch.width);
-      QueryState state{};
-      if (const auto q = batch.query(seer, first + thread_index()); q.exists && thread_index() < kRows) {
-        state = {*logsumexps.at(q.row, q.head) * kLog2E, *delta.at(q.row, q.head),
-                 Shape::kGeneral ? batch.mask(q).stream : 0};
-      }
-      Accumulator<kRows> scores, gradients;
-      warp_matmul<kWidth, Major::k, Major::k>(gradients, values.from(warp_row), upstream);
-      if (thread_index() < kRows) states[thread_index()] = state;
-
-      wait_for_tiles();
-      warp_matmul<kWidth, Major::k, Major::k>(scores, keys.from(warp_row), queries);
-      scores.each([&](int, int col, float& score) {
-        score = score * (batch.op.scale * kLog2E) - states[col].logsumexp;
-      });
-      const auto position = [&](int col) { return start + batch.by_group.divide(first + col); };
-      if (!batch.is_interior(position(0), position(kRows - 1), location.first, kRows)) {
-        scores.each([&](int half, int col, float& score) {
-          if (!batch.sees(position(col), own_key(half))) score = -INFINITY;
-        });
-      }
-      scores.each_with(gradients, [&](int half, int col, float& score, float& gradient) {
-        softmax_backward<Shape::kGeneral>(states[col], mask, past + own_key(half), score, gradient);
-      });
-      Shape::multiply_scores(d_values, scores, upstream.from(0, first_col), next);
-
-      __syncthreads();
-      if (first + kRows < end) Shape::fill(upstream, batch.queries(dy, seer, first + kRows), batch.width);
-      Shape::multiply_scores(d_keys, gradients, queries.from(0, first_col), next);
+  for (int first = begin; first < end; first += kRows) {
+    wait_for_tiles();
+    Shape::fill(queries, batch.queries(batch.qkv, location, first), batch.width);
+    if (Shape::kGeneral && thread_index() < kRows) {
+      const auto q = batch.query(location, first + thread_index());
+      positions[thread_index()] = past + (q.exists ? batch.position_in(sequence, q.row) : q.token);
     }
+    QueryState state{};
+    if (const auto q = batch.query(location, first + thread_index()); q.exists && thread_index() < kRows) {
+      state = {*logsumexps.at(q.row, q.head) * kLog2E, *delta.at(q.row, q.head),
+               Shape::kGeneral ? batch.mask(q).stream : 0};
+    }
+    Accumulator<kRows> scores, gradients;
+    warp_matmul<kWidth, Major::k, Major::k>(gradients, values.from(warp_row), upstream);
+    if (thread_index() < kRows) states[thread_index()] = state;
+
+    wait_for_tiles();
+    warp_matmul<kWidth, Major::k, Major::k>(scores, keys.from(warp_row), queries);
+    scores.each([&](int, int col, float& score) {
+      score = score * (batch.op.scale * kLog2E) - states[col].logsumexp;
+    });
+    const auto position = [&](int col) { return batch.by_group.divide(first + col); };
+    // A continuation's true positions are lower than these, but still past its prompt, so it sees no less.
+    if (!batch.is_interior(position(0), position(kRows - 1), in_own_sequence(first_key), kRows)) {
+      scores.each([&](int half, int col, float& score) {
+        if (!batch.sees(Shape::kGeneral ? positions[col] : position(col), own_key(half))) score = -INFINITY;
+      });
+    }
+    scores.each_with(gradients, [&](int half, int col, float& score, float& gradient) {
+      softmax_backward<Shape::kGeneral>(states[col], mask, own_key(half), score, gradient);
+    });
+    Shape::multiply_scores(d_values, scores, upstream.from(0, first_col), next);
+
+    __syncthreads();
+    if (first + kRows < end) Shape::fill(upstream, batch.queries(dy, location, first + kRows), batch.width);
+    Shape::multiply_scores(d_keys, gradients, queries.from(0, first_col), next);
   }
+  // It is looked up again, so that it holds no registers during the loop.
+  if constexpr (Shape::kGeneral) location = batch.template locate<Shape>(static_cast<int>(blockIdx.x), 1);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (own_key(half) >= location.length) continue;
-    T* to = d_qkv.at(location.first_row + own_key(half), batch.op.heads.key_column(blockIdx.y) + first_col);
+    const int token = in_own_sequence(own_key(half));
+    if (token >= location.length) continue;
+    T* to = d_qkv.at(location.first_row + token, batch.op.heads.key_column(blockIdx.y) + first_col);
     d_keys.store_row(half, to, batch.width - first_col, batch.op.scale);
     d_values.store_row(half, to + batch.op.heads.key_value_width(), batch.width - first_col);
   }
