@@ -1,5 +1,7 @@
 """Training against transformers' prompts, on the chat templates of published models."""
 
+import json
+
 import pytest
 from jinja2 import TemplateError
 from published import SMOLLM2, hub_tokenizer, stock_templates
@@ -61,6 +63,11 @@ CHATS = {
 }
 
 
+def with_tools_as_text(chat):
+    listed = json.dumps(TOOLS, separators=(",", ":"))
+    return [chat[0] | {"content": f"Tools:\n{listed}\n\n{chat[0]['content']}"}, *chat[1:]]
+
+
 def answers_in(examples):
     """The ids before each run of trained tokens, and that run."""
     for example in examples:
@@ -83,8 +90,13 @@ def test_answers_are_whole_and_follow_the_prompts_of_transformers(thinking):
                 options = {"chat_template": path.read_text(), "tools": tools, **TOKENS, **thinking}
                 try:
                     whole = reference.apply_chat_template(chat, tokenize=False, **options)
+                    without_tools = options | {"tools": None}
+                    ignored = tools and whole == reference.apply_chat_template(
+                        chat, tokenize=False, **without_tools
+                    )
+                    shown = with_tools_as_text(chat) if ignored else chat
                     prompts = [
-                        reference.apply_chat_template(chat[:end], add_generation_prompt=True, **options)[
+                        reference.apply_chat_template(shown[:end], add_generation_prompt=True, **options)[
                             "input_ids"
                         ]
                         for end, message in enumerate(chat)
