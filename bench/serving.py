@@ -4,6 +4,7 @@ It is also the part `serving` of `make bench`.
 """
 
 import argparse
+import functools
 import json
 import tempfile
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ assert max(PROMPTS) + max(ANSWERS) <= CONTEXT
 THEIR_CHOICES = {
     "weights": ["bf16", "fp16", "f32"],
     "attention": ["--flash-attn on", "--flash-attn off"],
-    "cache": ["--no-kv-unified", "--kv-unified"],
+    "cache": ["--kv-unified", "--no-kv-unified"],
     "batch": ["--batch-size 2048", "--batch-size 512"],
 }
 
@@ -56,25 +57,27 @@ class LlamaServer:
 
     def tune(self, scale: float) -> None:
         """Keeps the settings with the highest throughput on a smaller workload."""
-        clients = workload(0, 1, scale / 2)
 
-        def speed(settings: dict[str, str]) -> float:
-            figure = self.turn(clients, settings)["tokens_per_s"]
-            note(f"serving: llama-server with {', '.join(settings.values())}: {figure:.1f} tokens/s")
+        @functools.cache
+        def speed(share: float, *chosen: str) -> float:
+            settings = dict(zip(THEIR_CHOICES, chosen, strict=True))
+            figure = self.turn(workload(0, 1, scale * share), settings)["tokens_per_s"]
+            note(f"serving: llama-server with {', '.join(chosen)}: {figure:.1f} tokens/s")
             return figure
 
-        fastest = speed(self.best)
         for name, choices in THEIR_CHOICES.items():
-            for settings in [self.best | {name: choice} for choice in choices[1:]]:
-                if (figure := speed(settings)) > fastest:
-                    fastest, self.best = figure, settings
+            share = 0.1 if name == "weights" else 0.5  # a type that the CPU lacks is ten times as slow
+            trials = [self.best | {name: choice} for choice in choices]
+            speeds = [speed(share, *settings.values()) for settings in trials]
+            self.best = trials[speeds.index(max(speeds))]
         note(f"serving: llama-server runs with {', '.join(self.best.values())}")
 
 
 def lathe_turn(runner: Runner, model: str, clients: list[list[Request]]) -> Figures:
     with running(runner.lathe_line("serve", "--model", model), runner.environment()) as port:
         figures = time_clients(port, clients)
-        return figures | {"health_ms": health_ms(port, 0), "idle_health_ms": health_ms(port, IDLE)}
+        alone, crowded = zip(*[(health_ms(port, 0), health_ms(port, IDLE)) for _ in range(7)], strict=True)
+        return figures | {"health_ms": median(alone), "idle_health_ms": median(crowded)}
 
 
 def measure(
