@@ -34,14 +34,12 @@ std::string origin_of_flag(const std::string& flag) {
 }
 
 // A page that a proxy serves beside the API. A hostile page can look the same, by pointing its own name at
-// this machine (DNS rebinding), but it then has plain HTTP and this server's port.
+// this machine (DNS rebinding), but not over HTTPS, and not under a name of loopback.
 bool is_same_origin(const HttpCall& call) {
   const std::string origin = lower_case(call.header("origin")), host = lower_case(call.header("host"));
-  if (origin == "https://" + host) return true;
-  const size_t colon = host.rfind(':');
-  return origin == "http://" + host &&
-         (colon == std::string::npos ||
-          is_one_of(host.substr(0, colon), {"localhost", "127.0.0.1", "[::1]"}));
+  const std::string name = host.ends_with(']') ? host : host.substr(0, host.rfind(':'));
+  return origin == "https://" + host ||
+         (origin == "http://" + host && is_one_of(name, {"localhost", "127.0.0.1", "[::1]"}));
 }
 
 ApiError foreign_origin(const HttpCall& call) {
@@ -68,19 +66,24 @@ bool Access::allows(const std::string& origin) const {
                      [&](const std::string& one) { return one == "*" || one == lower_case(origin); });
 }
 
+bool Access::is_foreign(const HttpCall& call) const {
+  return call.headers.contains("origin") && !allows(call.header("origin")) && !is_same_origin(call);
+}
+
+bool Access::has_key(const HttpCall& call) const {
+  constexpr std::string_view kScheme = "bearer ";
+  const std::string header = call.header("authorization");
+  return lower_case(header.substr(0, kScheme.size())) == kScheme &&
+         is_same_secret(header.substr(kScheme.size()), key_);
+}
+
 // A browser sends a plain POST without asking, and only keeps the answer from the page.
 void Access::check_origin(const HttpCall& call) const {
-  if (key_.empty() && call.headers.contains("origin") && !allows(call.header("origin")) &&
-      !is_same_origin(call))
-    throw foreign_origin(call);
+  if (key_.empty() && is_foreign(call)) throw foreign_origin(call);
 }
 
 void Access::check_key(const HttpCall& call) const {
-  constexpr std::string_view kScheme = "bearer ";
-  const std::string header = call.header("authorization");
-  if (key_.empty() || (lower_case(header.substr(0, kScheme.size())) == kScheme &&
-                       is_same_secret(header.substr(kScheme.size()), key_)))
-    return;
+  if (key_.empty() || has_key(call)) return;
   throw ApiError(401, "the API key is missing or wrong. Send it as \"Authorization: Bearer KEY\".",
                  "invalid_api_key");
 }

@@ -13,6 +13,9 @@ class Access {
   // An empty `key` asks for none. Throws InputError for an origin that is neither * nor SCHEME://HOST[:PORT].
   Access(std::string key, const std::vector<std::string>& origins);
 
+  // Whether the call passes both checks below.
+  bool admits(const HttpCall& call) const { return key_.empty() ? !is_foreign(call) : has_key(call); }
+
   // These throw ApiError.
   void check_origin(const HttpCall& call) const;
   void check_key(const HttpCall& call) const;
@@ -22,6 +25,8 @@ class Access {
 
  private:
   bool allows(const std::string& origin) const;
+  bool is_foreign(const HttpCall& call) const;
+  bool has_key(const HttpCall& call) const;
 
   std::string key_;
   std::vector<std::string> origins_;

@@ -42,13 +42,15 @@ struct HttpAnswer {
 class Listener {
  public:
   using Handler = std::function<HttpAnswer(const HttpCall&)>;  // it must not throw
+  // Sees a call when its headers have come. If it says no, the body is thrown away, and the fault is 401.
+  using Screen = std::function<bool(const HttpCall&)>;
 
   virtual ~Listener() = default;
 
   // Port 0 takes a free one. Returns the port, or -1 with errno set unless the host is unknown.
   virtual int bind(const std::string& host, int port) = 0;
   // Answers in the background from now on. Calls beyond `threads` are queued. Returns false on failure.
-  virtual bool start(int threads, Handler handler) = 0;
+  virtual bool start(int threads, Screen wants_body, Handler handler) = 0;
 };
 
 std::unique_ptr<Listener> make_listener();

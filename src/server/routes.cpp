@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "core/random.h"
-#include "generate/constraint/constraint.h"
 #include "server/replies/bodies.h"
 #include "server/replies/reply.h"
 #include "server/tokenize.h"
@@ -41,7 +40,7 @@ class RunningCall {
     if (is_streaming_) log_->status = kClientClosed;
   }
 
-  // A stream too waits here for its first token, so that a failure up to then has its own status.
+  // A stream too waits here for its first token, so that a refused grammar or a failure has its own status.
   std::string first_piece() {
     const std::vector<Event> events = handle_.take(is_gone_);
     is_streaming_ = reply_->completion().stream;
@@ -96,7 +95,6 @@ HttpAnswer Routes::answer(const HttpCall& call) {
 HttpAnswer Routes::route(const HttpCall& call, const std::shared_ptr<LogLine>& log) {
   if (is_preflight(call)) return access_.preflight(call);
   access_.check_origin(call);
-  if (call.fault != 0) throw unread_body(call.fault);
   const std::string& path = call.path;
   const auto is_route = [&](std::string_view method, bool matches) {
     if (matches && method != (call.method == "HEAD" ? "GET" : call.method))
@@ -108,6 +106,7 @@ HttpAnswer Routes::route(const HttpCall& call, const std::shared_ptr<LogLine>& l
     return {200, R"({"status":"ok"})"};
   }
   access_.check_key(call);
+  if (call.fault != 0) throw unread_body(call.fault);
   if (is_route("POST", path == "/v1/chat/completions")) return complete(call, Api::chat, log);
   if (is_route("POST", path == "/v1/completions")) return complete(call, Api::text, log);
   if (is_route("POST", path == "/v1/responses")) return complete(call, Api::responses, log);
@@ -143,10 +142,6 @@ HttpAnswer Routes::complete(const HttpCall& call, Api api, const std::shared_ptr
     const auto turn = turn_to_read(call);
     return read_completion(call.body, api, catalog_, random_bits(seed_, number));
   }();
-  // A grammar that is refused gets its 400 before it takes a place in the queue. Others stay cached.
-  const Request& first = completion.requests.front();
-  Constraint(first.sampling, *first.model, first.prompt, first.starts_text, first.stop_tokens).wait();
-
   const bool stream = completion.stream;
   const auto make_reply = api == Api::responses ? make_response_reply : make_completion_reply;
   const auto running = std::make_shared<RunningCall>(

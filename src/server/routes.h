@@ -23,6 +23,7 @@ class Routes {
         seed_(seed),
         logs_(logs) {}
 
+  bool wants_body(const HttpCall& call) const { return access_.admits(call); }
   // Every failure becomes an answer.
   HttpAnswer answer(const HttpCall& call);
 

@@ -109,8 +109,10 @@ void serve(DeviceContext& device, const ServerOptions& options,
   SharedGenerator shared(generator, options.queue);
   Routes routes(shared, {std::move(served), context}, std::move(access), options.seed, options.logs_requests);
   const std::unique_ptr<Listener> listener = std::move(bound);  // its threads end before what they use
-  if (!listener->start(static_cast<int>(options.queue) + kSpareThreads,
-                       [&](const HttpCall& call) { return routes.answer(call); }))
+  if (!listener->start(
+          static_cast<int>(options.queue) + kSpareThreads,
+          [&](const HttpCall& call) { return routes.wants_body(call); },
+          [&](const HttpCall& call) { return routes.answer(call); }))
     fail("cannot start the HTTP server: {}.", std::strerror(errno));
   on_ready(url);
   shared.run(should_stop, kGraceSeconds);

@@ -1,12 +1,15 @@
 """Connections, origins and the request log of lathe serve."""
 
 import contextlib
+import gzip
 import http.client
+import json
 import os
 import re
 import resource
 import socket
 import subprocess
+import time
 
 import pytest
 from serving import CHAT, TEXT, Server, check_refusal
@@ -15,6 +18,7 @@ from serving import CHAT, TEXT, Server, check_refusal
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 
+GZIP = {"Content-Encoding": "gzip"}
 PAGE = "http://localhost:3000"
 HALF_SENT = [b"", b"GET /hea", b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{"]
 
@@ -87,6 +91,23 @@ def test_at_the_limit_on_files_the_longest_silent_connection_goes(model):
             assert answer.read().endswith(b"data: [DONE]\n\n")
 
 
+@pytest.mark.parametrize(("key", "status"), [("wrong", 200), ("secret", 429)])
+def test_only_unfinished_bodies_with_the_key_take_room_from_others(server, key, status):
+    request = json.dumps({"model": server.model, "prompt": "a", "max_tokens": 0}).encode()
+    headers = {"Authorization": f"Bearer {key}", "Content-Length": str(4 << 20)}
+    unfinished = b" " * ((4 << 20) - 1)
+    with contextlib.ExitStack() as stack:
+        for _ in range(64):
+            stack.enter_context(server.send(TEXT, unfinished, headers=headers))
+        deadline = time.monotonic() + 20  # the server may not have read them all yet
+        while server.call(TEXT, gzip.compress(request.ljust(100_000)), headers=GZIP)[0] != status:
+            assert status == 429 and time.monotonic() < deadline
+            stack.enter_context(server.send(TEXT, unfinished, headers=headers))  # or it refused one
+        assert server.call(TEXT, request)[0] == 200
+    while server.call(TEXT, request.ljust(100_000))[0] != 200:
+        assert time.monotonic() < deadline
+
+
 def test_headers_are_limited(scripted):
     assert scripted.call("/health", headers={"Padding": "a" * 60_000})[0] == 200
     with contextlib.suppress(ConnectionError):  # it may hang up while the rest is being sent
@@ -104,6 +125,7 @@ def test_headers_are_limited(scripted):
         ("https://other.example", "chat.example", 403),
         (PAGE, None, 403),
         ("null", None, 403),
+        ("http://rebound.example", "rebound.example", 403),
         ("http://rebound.example:8000", "rebound.example:8000", 403),
     ],
 )

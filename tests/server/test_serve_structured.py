@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from serving import CHAT, HELLO, check_refusal
+from serving import CHAT, HELLO, TEXT, check_refusal
 from tool_models import Order
 
 # The client marks /v1/completions as such.
@@ -63,6 +63,12 @@ def test_a_schema_that_is_not_supported_is_refused_by_name(server, stream):
     schema = {"type": "object", "dependentSchemas": {"a": {"required": ["b"]}}}
     check_refusal(server.call(CHAT, body | {"guided_json": schema}), 400, "dependentSchemas")
     assert server.call(CHAT, body | {"guided_regex": "(a"})[0] == 400
+
+
+def test_a_large_constraint_is_not_copied_for_many_prompts(server):
+    check_refusal(server.call(TEXT, {"prompt": "a", "guided_choice": ["a"] * 10_001}), 400, "10000 strings")
+    many = {"prompt": ["a"] * 1024, "guided_choice": ["a"] * 1000}
+    check_refusal(server.call(TEXT, many), 400, "fewer prompts")
 
 
 def test_a_request_names_no_file_of_the_server(server, tmp_path):

@@ -3,6 +3,7 @@
 #include <zlib.h>
 
 #include <atomic>
+#include <chrono>
 #include <string_view>
 
 #include "core/ascii.h"
@@ -20,21 +21,35 @@ class BodyReader {
 
   // False once there is no point in reading on.
   bool add(std::string_view piece, HttpCall& call) {
-    // Small bodies always fit, so that large ones that never end cannot shut out other clients.
-    constexpr size_t kMostHeld = 64 * kLargestBody, kSmallBody = 64 << 10;
     // A refused body is still read this far, because many clients listen only once they have sent it all.
     constexpr size_t kLargestDrained = 64 * kLargestBody;
     received_ += piece.size();
-    if (received_ > kSmallBody && all_held_ > kMostHeld) call.fault = 429;
-    if (received_ > kLargestBody) call.fault = 413;
-    if (call.fault != 0) {
-      release(call);
-      return received_ <= kLargestDrained;
+    if (call.fault == 0) keep(piece, call);
+    return received_ <= kLargestDrained && Clock::now() < deadline_;
+  }
+
+  // Undoes the Content-Encoding, or sets the call's fault.
+  void decode(HttpCall& call) {
+    const std::string encoding = lower_case(call.header("content-encoding"));
+    if (call.fault != 0 || is_one_of(encoding, {"", "identity"})) return;
+    if (!is_one_of(encoding, {"gzip", "x-gzip", "deflate"})) {
+      call.fault = 415;
+      return;
     }
-    call.body += piece;
-    held_ += piece.size();
-    all_held_ += piece.size();
-    return true;
+    std::string packed = std::move(call.body), block(16 << 10, '\0');
+    release(call);
+    z_stream stream{.next_in = reinterpret_cast<Bytef*>(packed.data()),
+                    .avail_in = static_cast<uInt>(packed.size())};
+    constexpr int kAnyHeader = 32;  // gzip's or zlib's
+    int status = inflateInit2(&stream, MAX_WBITS + kAnyHeader);
+    while (status == Z_OK && call.fault == 0) {
+      stream.next_out = reinterpret_cast<Bytef*>(block.data());
+      stream.avail_out = static_cast<uInt>(block.size());
+      status = ::inflate(&stream, Z_NO_FLUSH);
+      keep({block.data(), block.size() - stream.avail_out}, call);
+    }
+    ::inflateEnd(&stream);
+    if (call.fault == 0 && status != Z_STREAM_END) call.fault = 400;
   }
 
   void release(HttpCall& call) {
@@ -44,29 +59,23 @@ class BodyReader {
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  void keep(std::string_view piece, HttpCall& call) {
+    // Small bodies always fit, so that large ones that never end cannot shut out other clients.
+    constexpr size_t kMostHeld = 64 * kLargestBody, kSmallBody = 64 << 10;
+    held_ += piece.size();
+    all_held_ += piece.size();
+    if (held_ > kSmallBody && all_held_ > kMostHeld) call.fault = 429;
+    if (held_ > kLargestBody) call.fault = 413;
+    if (call.fault != 0) return release(call);
+    call.body += piece;
+  }
+
   std::atomic<size_t>& all_held_;
   size_t received_ = 0, held_ = 0;
+  // Or a byte now and then would hold a share of the budget for ever.
+  const Clock::time_point deadline_ = Clock::now() + std::chrono::minutes(2);
 };
-
-// Undoes the Content-Encoding, or sets the call's fault.
-inline void decode_body(HttpCall& call) {
-  const std::string encoding = lower_case(call.header("content-encoding"));
-  if (call.fault != 0 || is_one_of(encoding, {"", "identity"})) return;
-  if (!is_one_of(encoding, {"gzip", "x-gzip", "deflate"})) {
-    call.fault = 415;
-    return;
-  }
-  std::string plain(kLargestBody + 1, '\0');
-  z_stream stream{.next_in = reinterpret_cast<Bytef*>(call.body.data()),
-                  .avail_in = static_cast<uInt>(call.body.size()),
-                  .next_out = reinterpret_cast<Bytef*>(plain.data()),
-                  .avail_out = static_cast<uInt>(plain.size())};
-  constexpr int kAnyHeader = 32;  // gzip's or zlib's
-  const bool is_whole =
-      inflateInit2(&stream, MAX_WBITS + kAnyHeader) == Z_OK && ::inflate(&stream, Z_FINISH) == Z_STREAM_END;
-  call.fault = stream.total_out > kLargestBody ? 413 : is_whole ? 0 : 400;
-  call.body = plain.substr(0, stream.total_out);
-  ::inflateEnd(&stream);
-}
 
 }  // namespace lathe::server

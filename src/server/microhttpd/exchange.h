@@ -60,7 +60,7 @@ class Exchange {
 
   void answer(const Listener::Handler& handler) {
     try {
-      decode_body(call_);
+      body_.decode(call_);
       call_.is_gone = [this] { return is_gone(); };
       HttpAnswer answer = handler(call_);
       body_.release(call_);

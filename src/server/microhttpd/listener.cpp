@@ -54,7 +54,8 @@ class MicrohttpdListener final : public Listener {
     return socket_ < 0 ? -1 : end_of(socket_, ::getsockname).port;
   }
 
-  bool start(int threads, Handler handler) override {
+  bool start(int threads, Screen wants_body, Handler handler) override {
+    wants_body_ = std::move(wants_body);
     handler_ = std::move(handler);
     workers_ = std::make_unique<Workers>(threads);
     most_connections_ = make_room_for_connections();
@@ -111,6 +112,7 @@ class MicrohttpdListener final : public Listener {
     idle_.touch(socket);
     call.client = end_of(socket, ::getpeername).host;
     MHD_get_connection_values(connection, MHD_HEADER_KIND, add_header, &call);
+    if (!wants_body_(call)) call.fault = 401;
     const auto exchange = std::make_shared<Exchange>(connection, socket, std::move(call), body_bytes_);
     const std::lock_guard lock(mutex_);
     exchanges_[connection] = exchange;
@@ -129,6 +131,7 @@ class MicrohttpdListener final : public Listener {
 
   int socket_ = -1;
   MHD_Daemon* daemon_ = nullptr;
+  Screen wants_body_;
   Handler handler_;
   std::unique_ptr<Workers> workers_;
   std::atomic<size_t> body_bytes_ = 0;

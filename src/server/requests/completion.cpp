@@ -14,6 +14,7 @@ namespace lathe::server {
 namespace {
 
 constexpr int64_t kMaxChoices = 1024, kMaxTopLogprobs = 20;
+constexpr size_t kMaxConstraintBytes = 8 << 20;
 // An answer that is not streamed is held whole, at up to 600 bytes for each token or top logprob.
 constexpr int64_t kMaxHeldEntries = 1 << 20;
 
@@ -75,6 +76,12 @@ void add_chat(Parameters& p, ChatPrompt prompt, Request request, int64_t context
   add_prompt(completion, std::move(request), prompt.encode(p, with_limit(text, limit)), limit);
 }
 
+size_t bytes_of(const ConstraintOptions& constraint) {
+  size_t bytes = constraint.json_schema.size() + (constraint.regex ? constraint.regex->size() : 0);
+  for (const std::string& choice : constraint.choices) bytes += sizeof(std::string) + choice.size();
+  return bytes;
+}
+
 // A text or a list of ids, or a list of either.
 void add_texts(Parameters& p, Request request, int64_t context, Completion& completion) {
   p.allow_only("suffix", "");
@@ -87,6 +94,12 @@ void add_texts(Parameters& p, Request request, int64_t context, Completion& comp
   const size_t count = is_list ? given.size() : 1;
   if (static_cast<int64_t>(count) * request.samples > kMaxChoices)
     p.refuse("n", fmt::format("n times the number of prompts may be {} at most.", kMaxChoices));
+  // Each prompt's request has its own copy.
+  if (count * bytes_of(request.sampling.constraint) > kMaxConstraintBytes) {
+    p.refuse("prompt", fmt::format("the constraint's size times the number of prompts may be {} MiB at most. "
+                                   "Send fewer prompts at a time.",
+                                   kMaxConstraintBytes >> 20));
+  }
   const PromptLimit limit{context, "prompt"};
   const TextFormat plain = with_limit({request.model->text.tokenizer}, limit);
   for (size_t i = 0; i < count; ++i) {

@@ -8,6 +8,8 @@
 namespace lathe::server {
 namespace {
 
+constexpr size_t kMaxListedChoices = 10000;
+
 // Null if the parameter is absent.
 const Json* find_only_constraint(Parameters& p, const std::string& name, const ConstraintOptions& c) {
   const Json* given = p.find(name);
@@ -33,8 +35,9 @@ void read_choices(Parameters& p, const std::string& name, ConstraintOptions& c) 
   const Json* list = find_only_constraint(p, name, c);
   if (list == nullptr) return;
   const auto is_text = [](const Json& item) { return item.is_string(); };
-  if (!list->is_array() || list->empty() || !std::all_of(list->begin(), list->end(), is_text))
-    p.refuse(name, "expected a list of at least one string.");
+  if (!list->is_array() || list->empty() || list->size() > kMaxListedChoices ||
+      !std::all_of(list->begin(), list->end(), is_text))
+    p.refuse(name, fmt::format("expected a list of 1 to {} strings.", kMaxListedChoices));
   c.choices = list->get<std::vector<std::string>>();
 }
 
