@@ -56,22 +56,13 @@ void add_prompt(Completion& completion, Request request, std::vector<TokenId> pr
   completion.requests.push_back(std::move(request));
 }
 
-// Without tools, no calls are looked for, so their markers would end up in the content.
-std::vector<TokenId> markers_to_parse(const TextFormat& text, bool has_tools) {
-  const auto format = OutputFormat::of(text);
-  std::vector<TokenId> markers = format->marker_tokens;
-  const std::string others = format->thought_opening + format->thought_closing + format->content_opening;
-  std::erase_if(markers, [&](TokenId id) {
-    return !has_tools && others.find(text.tokenizer->token_bytes(id, false)) == std::string::npos;
-  });
-  return markers;
-}
-
 void add_chat(Parameters& p, ChatPrompt prompt, Request request, int64_t context, Completion& completion) {
   const TextFormat& text = request.model->text;
   read_tool_choice(p, prompt.tools, request.sampling.constraint);
   request.starts_text = text.chat && !prompt.continues;
-  request.shown_special_tokens = markers_to_parse(text, request.sampling.constraint.tools != nullptr);
+  // Without tools, no calls are looked for, so their markers would end up in the content.
+  request.shown_special_tokens =
+      OutputFormat::of(text)->markers(*text.tokenizer, request.sampling.constraint.tools != nullptr);
   const PromptLimit limit{context, prompt.parameter};
   add_prompt(completion, std::move(request), prompt.encode(p, with_limit(text, limit)), limit);
 }
