@@ -12,7 +12,7 @@ from lathe import _native
 
 FILE = Path(__file__).resolve().parents[1] / "python/lathe/_types.py"
 MARK = "# scripts/python_types.py writes the rest of this file from the tables of options.\n"
-TUNING_JOBS = ["Finetuning", "Dpo", "Kto", "Grpo"]
+TUNING_JOBS = ["Finetuning", "Dpo", "Kto", "Grpo", "Distillation"]
 BASES = {
     "Loading": "Hardware",
     "Training": "Hardware",

@@ -20,6 +20,10 @@ Finetuned dpo(const std::string& model, const Finetuning& run, const Training& t
 Finetuned kto(const std::string& model, const Finetuning& run, const Training& training = {},
               const Hardware& hardware = {}, const Poll& poll = {});
 
+// The option "teacher" names the model that `model` learns from.
+Finetuned distill(const std::string& model, const Finetuning& run, const Training& training = {},
+                  const Hardware& hardware = {}, const Poll& poll = {});
+
 struct Rollout {
   std::string row;        // of the data, as JSON; its "prompt" is a text or a list of messages
   std::string reference;  // the row's answer; empty if it has none

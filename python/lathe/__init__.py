@@ -5,7 +5,7 @@ from lathe._cache import Cache, Sequence
 from lathe._evaluation import Estimate, Evaluated, evaluate
 from lathe._model import Model, Sample
 from lathe._native import Error, InputError
-from lathe._post_training import dpo, grpo, kto
+from lathe._post_training import distill, dpo, grpo, kto
 from lathe._training import Example, Finetuned, Pretrained, Step, Trainer, finetune, pretrain
 from lathe._types import Array
 
@@ -25,6 +25,7 @@ __all__ = [
     "Sequence",
     "Step",
     "Trainer",
+    "distill",
     "dpo",
     "evaluate",
     "finetune",

@@ -7,7 +7,7 @@ from typing import Unpack
 from lathe import _native
 from lathe._rewards import RewardFunction, RewardRunner, name_of
 from lathe._training import Finetuned
-from lathe._types import Dpo, Grpo, Kto, StrPath
+from lathe._types import Distillation, Dpo, Grpo, Kto, StrPath
 
 
 def dpo(model: StrPath, data: StrPath | Sequence[StrPath], out: StrPath, **options: Unpack[Dpo]) -> Finetuned:
@@ -18,6 +18,13 @@ def dpo(model: StrPath, data: StrPath | Sequence[StrPath], out: StrPath, **optio
 def kto(model: StrPath, data: StrPath | Sequence[StrPath], out: StrPath, **options: Unpack[Kto]) -> Finetuned:
     """Trains on single answers that are labelled good or bad."""
     return Finetuned(*_native.kto(os.fspath(model), {"data": data, "out": out, **options}))
+
+
+def distill(
+    model: StrPath, data: StrPath | Sequence[StrPath], out: StrPath, **options: Unpack[Distillation]
+) -> Finetuned:
+    """Trains `model` toward the token probabilities of the model that `teacher` names."""
+    return Finetuned(*_native.distill(os.fspath(model), {"data": data, "out": out, **options}))
 
 
 def grpo(

@@ -591,3 +591,86 @@ class Grpo(Tuning, total=False):
     delta: float | None
     # A ratio for each token, or one for each answer as in GSPO (default: token)
     importance_sampling_level: Literal["token", "sequence"] | None
+
+
+class Distillation(Tuning, total=False):
+    # Examples to report a validation loss on
+    val_data: StrPath | Sequence[StrPath] | None
+    # Also measure this, as lathe eval does; it then picks the best step
+    val_metric: Literal["loss", "exact", "number", "choice"] | None
+    # The most tokens in an answer (default: by the longest reference)
+    val_max_new_tokens: int | None
+    # End an answer before this text; may be repeated
+    val_stop: str | Sequence[str] | None
+    # The key of a row's list of choices, or a key for each (default: choices, options, endings or A,B...)
+    val_choices_key: str | Sequence[str] | None
+    # Or a classifier's labels (default: the distinct answers)
+    val_choices: str | Sequence[str] | None
+    # The key of a row's completion
+    completion_key: str | None
+    # The key of the reasoning that leads to it
+    reasoning_key: str | None
+    # Or the key of a text or a chat that is trained whole
+    text_key: str | None
+    # The key of a row's weight in the loss; 0 leaves the row out
+    weight_key: str | None
+    # Or the total number of examples
+    samples: int | None
+    # Global batch size: examples per step, over all ranks
+    batch: int | None
+    # Steps of linear warm-up (default: 0)
+    warmup: int | None
+    # Learning-rate decay after the warm-up (default: linear)
+    schedule: Literal["cosine", "linear", "constant", "inverse-square-root", "wsd"] | None
+    # The model to learn from, which must have the same vocabulary
+    teacher: StrPath | None
+    # Quantize the teacher's weight matrices
+    quantize_teacher: (
+        Literal["int8", "int4", "q8_0", "q4_0", "iq4_nl", "q4_k_m", "q5_k_m", "q6_k", "off"] | None
+    )
+    # Train on the student's own samples, or on the rows' answers and texts (default: sampled)
+    answers: Literal["sampled", "given"] | None
+    # 0 is the forward KL, 1 the reverse KL, and between them is Jensen-Shannon (default: 1)
+    beta: float | None
+    # Samples for each prompt
+    n: int | None
+    # The most tokens in a sample
+    max_new_tokens: int | None
+    # Divides both models' logits in the loss, and the student's in sampling
+    temperature: float | None
+    # Keep the k most probable tokens; 0 is off
+    top_k: int | None
+    # Keep the fewest tokens whose probability reaches this
+    top_p: float | None
+    # Keep tokens with at least this fraction of the top probability
+    min_p: float | None
+    # Divides the logits of tokens already seen; 1 is off
+    repetition_penalty: float | None
+    # Subtracted from the logits of tokens already sampled
+    presence_penalty: float | None
+    # Subtracted from a token's logit once for each time it was sampled
+    frequency_penalty: float | None
+    # End a sample before this text; may be repeated
+    stop: str | Sequence[str] | None
+    # Continue past the model's EOS tokens
+    ignore_eos: bool | None
+    # Sample no EOS token before this many others
+    min_tokens: int | None
+    # Add to the logits of these tokens
+    logit_bias: Mapping[int, float] | None
+    # Answer with JSON that satisfies this schema: a file, or JSON
+    json_schema: StrPath | Mapping[str, Any] | None
+    # Answer with any JSON object
+    json_object: bool | None
+    # Answer with text that matches this regular expression
+    regex: str | None
+    # Answer with one of these texts
+    choices: str | Sequence[str] | None
+    # Samples for each held-out prompt (default: -n)
+    val_n: int | None
+    # Samples that each rank decodes at a time (default: a step's, as far as memory allows)
+    rollout_batch: int | None
+    # Draft tokens from earlier text (ngram), or with a smaller model that has the same tokenizer
+    draft: StrPath | None
+    # Tokens in each draft (default: as many as are likely to pay, which may be none)
+    draft_tokens: int | None

@@ -65,6 +65,7 @@ const Bindings kJobs([](nb::module_& module) {
   module.def("dpo", tune_from<api::dpo, api::OptionsOf::dpo>);
   module.def("kto", tune_from<api::kto, api::OptionsOf::kto>);
   module.def("grpo", grpo_from);
+  module.def("distill", tune_from<api::distill, api::OptionsOf::distill>);
 });
 
 }  // namespace

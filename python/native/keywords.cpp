@@ -78,7 +78,8 @@ nb::dict describe_options() {
                                    {"Evaluation", OptionsOf::evaluate},
                                    {"Dpo", OptionsOf::dpo},
                                    {"Kto", OptionsOf::kto},
-                                   {"Grpo", OptionsOf::grpo}}) {
+                                   {"Grpo", OptionsOf::grpo},
+                                   {"Distillation", OptionsOf::distill}}) {
     api::OptionTable table(part);
     nb::list rows;
     for (const Field* field : table.offered()) {

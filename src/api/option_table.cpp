@@ -78,6 +78,7 @@ OptionTable::OptionTable(OptionsOf part) : part_(part) {
     case OptionsOf::dpo: add_dpo_fields(fields_, dpo); break;
     case OptionsOf::kto: add_kto_fields(fields_, kto); break;
     case OptionsOf::grpo: add_grpo_fields(fields_, grpo); break;
+    case OptionsOf::distill: add_distill_fields(fields_, distill); break;
   }
   // The other calls take the model as an argument.
   if (part != OptionsOf::pretrain) fields_.remove("--model");
@@ -88,6 +89,7 @@ FinetuneOptions& OptionTable::tuning() {
     case OptionsOf::dpo: return dpo.tuning;
     case OptionsOf::kto: return kto.tuning;
     case OptionsOf::grpo: return grpo.tuning;
+    case OptionsOf::distill: return distill.tuning;
     default: return finetune;
   }
 }

@@ -14,6 +14,7 @@
 #include "lathe/evaluation.h"
 #include "lathe/training.h"
 #include "runtime/device_context.h"
+#include "train/jobs/distill.h"
 #include "train/jobs/finetune.h"
 #include "train/jobs/grpo.h"
 #include "train/jobs/preferences.h"
@@ -50,7 +51,8 @@ enum class OptionsOf : uint8_t {
   evaluate,
   dpo,
   kto,
-  grpo
+  grpo,
+  distill
 };
 
 // The options that one part of the API takes, and the engine's struct that they fill.
@@ -79,6 +81,7 @@ class OptionTable {
   DpoOptions dpo;
   KtoOptions kto;
   GrpoOptions grpo;
+  DistillOptions distill;
 
  private:
   Field& require(const std::string& name);

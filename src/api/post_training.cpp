@@ -46,6 +46,14 @@ Finetuned kto(const std::string& model, const Finetuning& run, const Training& t
       options, [&](DeviceContext& device) { return lathe::kto(device, table.kto); }, hardware, poll);
 }
 
+Finetuned distill(const std::string& model, const Finetuning& run, const Training& training,
+                  const Hardware& hardware, const Poll& poll) {
+  OptionTable table(OptionsOf::distill);
+  RunOptions& options = set_job_options(table, model, training, run).run;
+  return run_job(
+      options, [&](DeviceContext& device) { return lathe::distill(device, table.distill); }, hardware, poll);
+}
+
 Finetuned grpo(const std::string& model, const Finetuning& run, const std::vector<Reward>& rewards,
                const Training& training, const Hardware& hardware, const Poll& poll) {
   OptionTable table(OptionsOf::grpo);

@@ -1,4 +1,4 @@
-"""lathe.dpo, lathe.kto and lathe.grpo, and reward functions with TRL's signature."""
+"""lathe.dpo, lathe.kto, lathe.distill and lathe.grpo, and reward functions with TRL's signature."""
 
 import asyncio
 import functools
@@ -30,6 +30,17 @@ def test_preference_tuning_gives_the_weights_of_the_command(small_grpo, tmp_path
     done = getattr(lathe, name)(out=tmp_path / "python", **options, **HARDWARE)
     assert (done.steps, done.loss) == (3, metrics_of(tmp_path / "command")[-1]["loss"])
     assert (tmp_path / "python" / ADAPTER).read_bytes() == (tmp_path / "command" / ADAPTER).read_bytes()
+
+
+def test_distillation_gives_the_weights_of_the_command(small_grpo, tmp_path):
+    tuning = {name: small_grpo[name] for name in ("model", "data", "steps", "lr", "threads")}
+    program.lathe("finetune", out=tmp_path / "teacher", method="full", **tuning)
+    options = small_grpo | {"teacher": tmp_path / "teacher"}
+    program.lathe("distill", out=tmp_path / "command", **options)
+    assert lathe.distill(out=tmp_path / "python", **options, **HARDWARE).loss > 0
+    assert (tmp_path / "python" / ADAPTER).read_bytes() == (tmp_path / "command" / ADAPTER).read_bytes()
+    with pytest.raises(lathe.InputError, match="teacher"):
+        lathe.distill(out=tmp_path / "none", **small_grpo, **HARDWARE)
 
 
 def test_a_function_trains_as_a_command_does(small_grpo, tmp_path):
