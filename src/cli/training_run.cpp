@@ -36,8 +36,9 @@ std::string summary_of(const RunOptions& run, const RunResult& result) {
                      : result.first_step == result.steps
                          ? "No step was trained, as the run had finished its " + steps
                          : "Trained " + steps;
-  text += fmt::format(": loss {:.4f}{}", result.loss,
-                      scores(result, result.validation_loss, result.validation_metric));
+  text +=
+      fmt::format(": {}loss {:.4f}{}", result.reward ? fmt::format("reward {:.4f}, ", *result.reward) : "",
+                  result.loss, scores(result, result.validation_loss, result.validation_metric));
   if (result.test_loss) text += fmt::format(", test loss {:.4f}", *result.test_loss);
   if (result.out_of_patience) text += fmt::format(". It ended early, as --patience {} ran out", run.patience);
   if (result.best && !result.stopped_early && has_best_step(run.out)) {

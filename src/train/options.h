@@ -24,13 +24,14 @@ struct LossScaling {
   std::optional<double> fixed;
 };
 
-// train/fields.cpp makes an option of each member.
+// train/fields.cpp makes an option of nearly every member.
 struct TrainOptions {
   int64_t batch = 8;  // examples a step
   // In a micro-batch. Default: the fewest that reach full speed and hold the longest example.
   int64_t max_tokens = 0;
   std::optional<Recompute> recompute;  // default: the fastest that fits
   std::optional<int64_t> zero;         // the ZeRO stage on many ranks; default: the first from 1 up that fits
+  int64_t cache_budget = 0;            // see SideProgram; only a resumed run sets it
   LossScaling loss_scaling;
 
   std::optional<int64_t> steps;

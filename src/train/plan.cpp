@@ -48,6 +48,7 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
   const int64_t own = usable_memory(backend) / sharers;
   const auto usable = static_cast<int64_t>(device.ranks->min(static_cast<double>(own)));
   const int64_t size = ranks.value_or(device.ranks->size());
+  bool is_tight = false;
   const auto plan_with = [&](int64_t tokens, Recompute recompute, int64_t stage, bool pack) {
     CompileOptions how{Purpose::train,
                        device.compute_dtype,
@@ -57,19 +58,27 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
                        options.recompute.value_or(recompute),
                        pack,
                        {size, stage}};
-    how.shares_prompts = needs.shares_prompts;
+    how.shares_prompts = needs.shares_prompts && needs.trains_groups;
     how.weighs_tokens = needs.weighs_tokens;
     how.temperature = static_cast<float>(needs.temperature);
     TrainPlan plan{.program = compile(graph, how, backend), .usable_memory = usable};
     std::vector<const Program*> programs{&plan.program};
     how.purpose = Purpose::score;
     how.weighs_tokens = false;
-    if (reference) programs.push_back(&plan.reference.emplace(compile(*reference, how, backend)));
     if (validates) programs.push_back(&plan.validation.emplace(compile(graph, how, backend)));
+    how.shares_prompts = needs.shares_prompts;
+    if (reference) programs.push_back(&plan.reference.emplace(compile(*reference, how, backend)));
     const SideProgram side = beside ? beside(plan.program.options, backend) : SideProgram();
     if (beside) programs.push_back(&side.program);
     plan.memory = plan_memory(programs, backend);
-    plan.memory.kv_cache = CachePlan(side.program, side.cache).bytes() + side.draft_bytes;
+    if (side.bytes_within) {
+      // The cache and the activations get equal shares of what the weights and the optimizer leave.
+      const int64_t left = usable - plan.memory.total(),
+                    share = is_tight ? left : (left + plan.memory.activations) / 2;
+      plan.cache_budget = options.cache_budget > 0 ? options.cache_budget : std::max<int64_t>(share, 1);
+    }
+    plan.memory.kv_cache = side.bytes_within ? side.bytes_within(plan.cache_budget)
+                                             : CachePlan(side.program, side.cache).bytes();
     return plan;
   };
   // A recurrence multiplies one row of each sequence at a time, so it needs many of them to run at full
@@ -104,16 +113,21 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
       }
     }
   }
-  return plan;
+  if (plan.cache_budget == 0) return plan;
+  is_tight = true;  // the cache gives way too
+  return plan_with(least, Recompute::blocks, last_stage, false);
 }
 
 void require_fit(const TrainPlan& plan, const DeviceContext& device) {
   const bool full = plan.memory.trained_weights > plan.memory.frozen_weights;
+  const std::string remedy =
+      full ? "Try more ranks with --zero 3, finetune --method lora, a smaller model, or shorter "
+             "examples (--max-length, --seq) with a lower --max-tokens."
+           : "Try a lower --max-length and --max-tokens, --recompute, or a smaller model.";
   require_fit(plan.memory, *device.backend,
-              full ? "Try more ranks with --zero 3, finetune --method lora, a smaller model, or shorter "
-                     "examples (--max-length, --seq) "
-                     "with a lower --max-tokens."
-                   : "Try a lower --max-length and --max-tokens, --recompute, or a smaller model.",
+              remedy + (plan.cache_budget > 0
+                            ? " Rollouts need less with a lower --max-new-tokens or --rollout-batch."
+                            : ""),
               plan.usable_memory);
 }
 

@@ -16,6 +16,7 @@ struct TrainPlan {
   std::optional<Program> validation, reference;  // both score
   MemoryPlan memory;                             // of one rank
   int64_t usable_memory = 0;                     // on the rank that has least
+  int64_t cache_budget = 0;                      // see SideProgram
 
   bool fits() const { return memory.total() <= usable_memory; }
 
@@ -27,7 +28,9 @@ struct TrainPlan {
 struct SideProgram {
   Program program;
   CacheCapacity cache;
-  int64_t draft_bytes = 0;  // all that a draft model takes, which the plan counts with the cache
+  // In place of `cache`, for one whose size follows the memory that is left: what it takes, with any draft
+  // model, if it is allowed `budget` bytes. It has a least size, which may be more.
+  std::function<int64_t(int64_t budget)> bytes_within = {};
 };
 using PlanBeside = std::function<SideProgram(const CompileOptions& training, const Backend& backend)>;
 
@@ -38,6 +41,7 @@ struct ObjectiveNeeds {
   bool shares_prompts = false;   // its batches have groups
   bool weighs_tokens = false;    // it sets the tokens' weights between the forward and the backward pass
   double temperature = 1;        // divides the logits
+  bool trains_groups = true;     // otherwise only the reference's batches have them
 };
 
 // Chooses the fastest token budget, activation checkpointing and ZeRO stage that fit the device, or else the

@@ -58,6 +58,7 @@ TrainPlan plan_for(const ResumePoint& resume, const Model& model, const DeviceCo
     same.max_tokens = std::max({before.max_tokens, data.longest, needs.longest_group});
   same.recompute = options.recompute.value_or(before.recompute);
   same.zero = options.zero.value_or(before.zero);
+  same.cache_budget = before.cache_budget;
   TrainPlan plan = plan_with(same);
   return plan.fits() ? std::move(plan) : plan_with(options);
 }
@@ -88,6 +89,13 @@ void check_start(const Path& start, const Path& out) {
 
 std::string TrainingData::validation_identity() const {
   return objective ? objective->validation_identity : identity_of(validation);
+}
+
+void check_input_model(const Path& model, const Path& out) {
+  check_start(model, out);
+  if (is_same_folder(model, out))
+    fail_input("{}: the run reads this model, and its result would replace it. Choose another --out.",
+               model.string());
 }
 
 void check_output(const RunOptions& options, bool adapter) {

@@ -24,6 +24,8 @@ struct CheckpointOptions {
   bool weights_only = false;     // take only the weights from `load`, and start at step 0
   bool fresh_optimizer = false;  // take its weights and its step, but not its moments
   bool allow_changes = false;    // resume although the schedule's or the optimizer's settings differ
+  // A setting whose change only causes a warning. With --overwrite it starts a new run, as any other does.
+  std::string mendable;
 
   bool are_asked_for() const { return every > 0 || minutes.value_or(0) > 0; }
 };
@@ -93,7 +95,8 @@ struct RunResult {
   int64_t first_step = 0;          // that it resumed after
   bool out_of_patience = false;
   bool got_worse = false;
-  Path saved_to;  // empty if no weights were saved
+  std::optional<double> reward;  // of the last step, if this process took one that had rewards
+  Path saved_to;                 // empty if no weights were saved
 };
 
 // Writes the trained adapter or model into a folder that exists.
@@ -109,6 +112,9 @@ std::string identity_of(const Examples& examples) {
 
 // Refuses an --out that already holds results, and no checkpoint. Call it before any slow work.
 void check_output(const RunOptions& options, bool adapter);
+
+// Refuses a teacher or a draft model that the run's result, best step or checkpoints would replace.
+void check_input_model(const Path& model, const Path& out);
 
 // When the run that `options` would resume began, or else now. It is the same on all ranks.
 int64_t start_time(const RunOptions& options, Ranks& ranks);

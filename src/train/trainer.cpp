@@ -107,7 +107,10 @@ std::optional<std::vector<std::vector<float>>> Trainer::log_probs(const StepBatc
   const auto collector = std::make_shared<LogProbCollector>();
   StepBatch observed = batch;
   observed.objective = collector;
-  if (!score(pack_step(observed, 0), weights, stop)) return {};
+  // The reference may share prompts where training does not.
+  const Executor& packed_for = weights == Weights::reference && reference_ ? *reference_ : *executor_;
+  if (!score(lathe::pack_step(observed, packed_for.program().options, ranks_, seed_, 0), weights, stop))
+    return {};
   return collector->gather(batch.size, ranks_);
 }
 

@@ -33,10 +33,15 @@ TrainingRun::TrainingRun(const Parts& parts, TrainPlan plan)
       flops_(flops_of(plan.program.graph)),
       compiled_with_(plan.program.options),
       choices_{plan.program.options.capacity.tokens, plan.program.options.recompute,
-               plan.program.options.sharding.stage, std::string(name_of(device_.compute_dtype))},
+               plan.program.options.sharding.stage, std::string(name_of(device_.compute_dtype)),
+               plan.cache_budget},
       trainer_(parts.session, std::move(plan), parts.options.train),
-      context_{parts.session, trainer_, parts.schedule, compiled_with_,
-               [this] { return stop_between_micro_batches(); }},
+      context_{parts.session,
+               trainer_,
+               parts.schedule,
+               compiled_with_,
+               [this] { return stop_between_micro_batches(); },
+               choices_.cache_budget},
       saver_(parts.model, store_, trainer_.optimizer(), ranks_, parts.options, parts.save,
              blank_checkpoint(choices_, parts)),
       best_(parts.options.out, parts.data, parts.model.adapter != AdapterKind::none, ranks_) {}
@@ -173,6 +178,9 @@ void TrainingRun::after_step(const StepReport& report, Progress& progress) {
   state_.samples = p_.schedule.first_sample(step + 1);
   state_.skipped += !std::isfinite(done.gradient_norm);
   state_.loss = done.loss;
+  for (const auto& [name, value] : done.metrics) {
+    if (name == "reward") result_.reward = value;
+  }
   state_.validated = false;
   // Other objectives may start at zero or below, so a rise in their loss says little.
   if (std::isfinite(done.loss) && !p_.data.objective) {

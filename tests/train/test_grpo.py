@@ -1,5 +1,6 @@
 """Whole runs of `lathe grpo`: what they learn and log, and that they resume and divide among ranks."""
 
+import json
 import re
 import shutil
 import signal
@@ -24,7 +25,7 @@ def test_the_reward_rises_on_held_out_prompts_and_leads_the_log(small_grpo, tmp_
     first, last = (row["val_reward"] for row in metrics_of(tmp_path, "val_reward"))
     assert first < 0.2 and last > 0.8
     assert re.search(r"step 1/30  reward \d\.\d+  all-equal groups \d+%", done.stderr)
-    assert "The best was step 30" in done.stdout
+    assert re.match("Trained 30 steps: reward .* The best was step 30", done.stdout)
     samples = samples_of(tmp_path)
     for row in metrics_of(tmp_path):
         rewards = [sample["reward"] for sample in samples if sample["step"] == row["step"]]
@@ -58,17 +59,19 @@ def test_a_run_that_has_nothing_to_learn_says_so(small_grpo, tmp_path, flags):
 def test_a_killed_run_resumes_to_the_same_bits(small_grpo, tmp_path, flags, ending):
     whole, out, waits = tmp_path / "whole", tmp_path / "out", tmp_path / "waits"
     flags = small_grpo | flags | {"steps": 8, "save_every": 2}
-    lathe("grpo", out=whole, reward_command=DENSE, **flags)
     # The reward holds the run up in step 4, a step after its checkpoint.
     hold = f"while [ -e {waits} ] && [ $(grep -c '\"loss\"' {out}/metrics.jsonl) = 3 ]; do sleep 0.01; done; "
+    flags["reward_command"] = hold + DENSE
+    lathe("grpo", out=whole, **flags)
     waits.touch()
-    with started(command_line("grpo", out=out, reward_command=hold + DENSE, **flags)) as process:
+    with started(command_line("grpo", out=out, **flags)) as process:
         wait_until(lambda: has_steps(out, 3), process)
         process.send_signal(ending)
         assert process.wait(30) == (75 if ending == signal.SIGTERM else -ending)
     with (out / "samples.jsonl").open("a") as file:
         file.write('{"step":2,"index":0,"sam')
-    done = lathe("grpo", out=out, reward_command=DENSE, **flags)
+    waits.unlink()
+    done = lathe("grpo", out=out, **flags)
     assert f"resuming after step {3 if ending == signal.SIGTERM else 2}" in done.stderr
     for name in (ADAPTER, "samples.jsonl"):
         assert (out / name).read_bytes() == (whole / name).read_bytes(), name
@@ -87,6 +90,50 @@ def test_a_new_run_in_the_same_folder_starts_the_samples_afresh(small_grpo, tmp_
     for steps in (3, 1):
         lathe("grpo", out=tmp_path, reward_command=DENSE, overwrite=True, **small_grpo | {"steps": steps})
     assert [sample["step"] for sample in samples_of(tmp_path)] == [1] * 12
+
+
+def test_another_command_resumes_with_a_warning_unless_it_overwrites(small_grpo, tmp_path):
+    flags = small_grpo | {"out": tmp_path, "stop_after": 1, "status": 75}
+    lathe("grpo", reward_command=DENSE, **flags)
+    done = lathe("grpo", reward_command=reward_command(2), **flags)
+    assert "--reward-command is not the same" in done.stderr and "resuming after step 1" in done.stderr
+    assert "resuming" not in lathe("grpo", reward_command=reward_command(3), overwrite=True, **flags).stderr
+    assert {sample["reward"] for sample in samples_of(tmp_path)} == {3}
+
+
+def test_a_file_of_the_users_is_not_taken_for_the_samples(small_grpo, tmp_path):
+    flags = small_grpo | {"out": tmp_path, "reward": "length", "overwrite": True}
+    for text, is_data in [('{"prompt": "a"}\n', False), ('{"step":1,"prompt":"a"}\n', True)]:
+        (file := tmp_path / "samples.jsonl").write_text(text)
+        assert "would write its samples over" in refusal(
+            "grpo", **flags | ({"data": file} if is_data else {})
+        )
+        assert file.read_text() == text
+
+
+def test_a_resumed_run_keeps_the_size_of_its_cache(small_grpo, tmp_path):
+    flags = small_grpo | {"out": tmp_path, "reward": "length"}
+    lathe("grpo", stop_after=1, status=75, **flags)
+    roomy = lathe("grpo", dry_run=True, **flags).stdout
+    manifest = json.loads((file := tmp_path / "checkpoints/step-00000001/checkpoint.json").read_text())
+    assert manifest["plan"]["cache_budget"] > 1e6
+    file.write_text(json.dumps(manifest | {"plan": manifest["plan"] | {"cache_budget": 1}}))
+    assert lathe("grpo", dry_run=True, **flags).stdout != roomy
+    lathe("grpo", **flags)
+    assert (
+        json.loads((tmp_path / "checkpoints/step-00000004/checkpoint.json").read_text())["plan"][
+            "cache_budget"
+        ]
+        == 1
+    )
+
+
+@pytest.mark.parametrize("folder", [".", "best"])
+def test_a_run_replaces_neither_its_teacher_nor_its_draft_model(small_grpo, tmp_path, folder):
+    model = shutil.copytree(small_grpo["model"], tmp_path / folder, dirs_exist_ok=True)
+    flags = small_grpo | {"out": tmp_path, "method": "full", "overwrite": True}
+    assert "would replace" in refusal("distill", teacher=model, **flags)
+    assert "would replace" in refusal("grpo", draft=model, reward="length", **flags)
 
 
 def test_sampling_flags_apply_and_the_generation_config_does_not(small_grpo, tmp_path):

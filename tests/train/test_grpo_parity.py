@@ -10,7 +10,7 @@ from lora import save_peft_adapter
 from peft import PeftModel
 from program import lathe, metrics_of, write_rows
 from rewards import DENSE, reward_command, samples_of
-from tiny_models import END, VOCABULARY, byte_tokenizer, edit_json, load
+from tiny_models import END, VOCABULARY, byte_tokenizer, edit_json, llama, load, save_tiny_model
 from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -32,6 +32,7 @@ REWARDS = [
 ]
 # Lathe's names, where they are not TRL's.
 TRL_NAMES = {"loss": "loss_type"}
+SGD = {"optim": "sgd", "max_grad_norm": 0}
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +44,8 @@ def model(tiny, tmp_path_factory):
 
 
 def run_lathe(model, out, rate, steps, **flags):
-    """AdamW is set up to be SGD at `rate`."""
-    flags |= REVEAL_GRADIENT | {"lr": 1e9 * rate, "beta1": 0, "schedule": "constant"}
+    """Unless `flags` say otherwise, AdamW is set up to be SGD at `rate`."""
+    flags = REVEAL_GRADIENT | {"lr": 1e9 * rate, "beta1": 0, "schedule": "constant"} | flags
     flags |= {"data": write_rows(out.with_suffix(".jsonl"), ROWS), "batch": len(ROWS), "no_shuffle": True}
     rewards = ["--reward-command", REWARDS[0], "--reward-command", REWARDS[1], "--reward-weights", *WEIGHTS]
     lathe(
@@ -82,10 +83,8 @@ def run_trl(policy, samples, folder, rate, steps, **settings):
         max_completion_length=NEW_TOKENS,
         max_steps=steps * settings.get("num_iterations", 1),
         reward_weights=WEIGHTS,
-        optim="sgd",
         learning_rate=rate,
         lr_scheduler_type="constant",
-        max_grad_norm=0,
         use_cpu=True,
         bf16=False,
         activation_checkpointing=False,
@@ -93,7 +92,7 @@ def run_trl(policy, samples, folder, rate, steps, **settings):
         report_to=[],
         save_strategy="no",
         disable_tqdm=True,
-        **{TRL_NAMES.get(name, name): value for name, value in settings.items()},
+        **SGD | {TRL_NAMES.get(name, name): value for name, value in settings.items()},
     )
     tokenizer = byte_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
@@ -175,6 +174,23 @@ def test_the_reference_of_an_adapter_is_the_adapter_that_the_run_began_with(mode
     assert metrics[0]["kl"] < 1e-8 and metrics[1]["kl"] > 1e-3
 
 
+def test_a_run_with_adamw_and_clipping_follows_trls(model, tmp_path):
+    start, out = tmp_path / "start", tmp_path / "out"
+    save_peft_adapter(model, start)
+    run_lathe(model, out, 0, 5, adapter=start, lr=3e-3, beta1=None, adam_eps=None, clip=None)
+    policy, before, after = (
+        PeftModel.from_pretrained(load(model), path, is_trainable=True) for path in (start, start, out)
+    )
+    logs = run_trl(policy, samples_of(out), out / "trl", 3e-3, 5, optim="adamw_torch", max_grad_norm=1)
+    assert [row["grad_norm"] for row in metrics_of(out)] == pytest.approx(
+        [row["grad_norm"] for row in logs], rel=1e-3
+    )
+    theirs, first, ours = (
+        torch.cat([w.flatten() for w in trained(one).values()]) for one in (policy, before, after)
+    )
+    assert (ours - theirs).norm() < 1e-3 * (theirs - first).norm()
+
+
 @pytest.mark.parametrize("name", ["qwen3-biases-windows", "gpt2"])
 def test_the_sampler_and_the_trainer_agree_with_transformers(tiny, tmp_path, name):
     data = write_rows(tmp_path / "rows.jsonl", ROWS[:2])
@@ -199,3 +215,19 @@ def test_the_sampler_and_the_trainer_agree_with_transformers(tiny, tmp_path, nam
         (sample["advantage"] * log_probs.sum() / sum(len(s["ids"]) for s in samples)).backward()
     ascent = {name: weight.grad for name, weight in trained(start).items()}
     assert_same_change(trained(start), trained(load(tmp_path)), ascent, share=1e-4)
+
+
+def test_longrope_is_trained_with_the_factors_that_it_was_sampled_with(tmp_path):
+    """Only the longest prompt passes the short length."""
+    rope = {"rope_type": "longrope", "rope_theta": 500.0, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    settings = llama(
+        model_type="phi3", pad_token_id=0, rope_parameters=rope, original_max_position_embeddings=40
+    )
+    flags = {
+        "model": save_tiny_model(tmp_path / "model", **settings),
+        "data": write_rows(tmp_path / "rows.jsonl", ROWS),
+    }
+    done = lathe(
+        "grpo", out=tmp_path / "out", reward_command=DENSE, batch=4, steps=1, max_new_tokens=5, **flags
+    )
+    assert "long factors" in done.stderr and metrics_of(tmp_path / "out")[0]["logprob_gap"] < 1e-4

@@ -38,6 +38,27 @@ def test_built_in_rewards_and_their_weighted_sum(small_grpo, tmp_path):
     assert metrics_of(tmp_path)[0]["logprob_gap"] < 1e-4  # the constraint changes no log-probability
 
 
+@pytest.mark.parametrize("answer", ["1.2e3", '"1,200"', "1200.0", '"1.200,0"', "1\u00a0200"])
+def test_a_reference_number_is_read_whole_or_refused(small_grpo, tmp_path, answer):
+    (data := tmp_path / "rows.csv").write_text(f"question,answer\nHow many?,{answer}\n")
+    flags = small_grpo | {
+        "data": data,
+        "out": tmp_path,
+        "reward": "number",
+        "steps": 1,
+        "choices": "1200,3,0",
+    }
+    if answer in ('"1.200,0"', "1\u00a0200"):
+        assert re.search("rows.csv:2: .* is not one clear number", refusal("grpo", **flags))
+    else:
+        lathe("grpo", **flags)
+        assert {(s["completion"], s["reward"]) for s in samples_of(tmp_path)} == {
+            ("1200", 1),
+            ("3", 0),
+            ("0", 0),
+        }
+
+
 def test_a_reward_that_needs_answers_is_refused_without_any(small_grpo, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "gold": "1"}])
     flags = small_grpo | {"data": data, "out": tmp_path, "reward": "exact"}

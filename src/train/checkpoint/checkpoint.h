@@ -34,6 +34,7 @@ struct PlanChoices {
   Recompute recompute = Recompute::none;
   int64_t zero = 0;
   std::string dtype;
+  int64_t cache_budget = 0;  // of a run that samples: it decides which samples are decoded together
 };
 
 struct Checkpoint : ShardList {

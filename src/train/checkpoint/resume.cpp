@@ -28,7 +28,7 @@ std::string describe_change(const std::string& name, const std::string& saved, c
 }
 
 struct Changes {
-  std::vector<std::string> all;
+  std::vector<std::string> all, names;
   bool reorder_samples = false;
 };
 
@@ -39,6 +39,7 @@ Changes changes_between(const Settings& saved, const Settings& now) {
     for (const Setting& before : saved) {
       if (before.name != setting.name || before.value == setting.value) continue;
       changes.all.push_back(describe_change(setting.name, before.value, setting.value));
+      changes.names.push_back(setting.name);
       changes.reorder_samples |= setting.rule == Resume::fixes_order;
     }
   }
@@ -202,7 +203,8 @@ ResumePoint find_resume_point(const RunOptions& options, const Settings& setting
           checkpoint.folder.string(), checkpoint.state.step, steps,
           std::ssize(checkpoint.parameters) < std::ssize(graph.parameters) ? "--adapter" : "--model");
     }
-    accept_changes(checkpoint, changes, checkpoints.allow_changes);
+    accept_changes(checkpoint, changes,
+                   checkpoints.allow_changes || changes.names == std::vector{checkpoints.mendable});
     resume.branches |= resume.is_own && !changes.all.empty();
   }
   require_same_parameters(checkpoint, graph.parameters);

@@ -62,7 +62,7 @@ JobData sampled_answers(const Model& model, const FinetuneOptions& o, const Roll
                         DeviceContext& device) {
   const auto prompts =
       std::make_shared<const PromptSet>(load_prompts(o.sources, model, o.run, device.threads));
-  const RolloutPlan plan(model, device, rollouts, o.run.train, prompts->longest);
+  const RolloutPlan plan(model, device, rollouts, o.run, prompts->longest);
   const auto start = [prompts, plan, out = o.run.out](const RunContext& context) {
     const auto steps = std::make_shared<DistillSteps>(*prompts, plan, out, context);
     return RunningObjective{{[steps](int64_t step) { return steps->batch_for(step); }, /*on_policy=*/true},
@@ -73,6 +73,7 @@ JobData sampled_answers(const Model& model, const FinetuneOptions& o, const Roll
                                                         rollouts.samples, rollouts.sampling.max_new_tokens)};
   job.data.size = std::ssize(prompts->training);
   job.data.longest = plan.longest();
+  job.trains_on_samples = true;
   job.data.identity = prompts->identity;
   job.data.objective =
       ObjectiveSetup{.needs = {.examples_per_row = rollouts.samples, .shares_prompts = rollouts.samples > 1},
@@ -110,6 +111,7 @@ RunResult distill(DeviceContext& device, DistillOptions options) {
   Model teacher;
   const auto load = [&](const Model& student, const FinetuneOptions& o) {
     teacher = load_model(options.teacher, ModelFiles::tokenizer);
+    check_input_model(teacher.name, o.run.out);
     check_same_vocabulary(student, teacher);
     JobData job = options.on_given_answers ? given_answers(student, o, device)
                                            : sampled_answers(student, o, options.rollouts, device);

@@ -43,12 +43,9 @@ std::vector<Example> hold_out(ExampleStore& examples, double share, uint64_t see
   for (size_t i = 0; i < examples.size(); ++i)
     starts_row[i] = i == 0 || examples.row(i) < 0 || examples.row(i) != examples.row(i - 1);
   const int64_t total = std::count(starts_row.begin(), starts_row.end(), true);
-  const int64_t count = std::max<int64_t>(std::llround(share * static_cast<double>(total)), 1);
-  if (count >= total)
-    fail_input("--val-split {} leaves none of the {} rows to train on. Lower it.", share, total);
-  const uint64_t key = random_bits(seed, hash_text("validation"));
+  const auto is_held_out = held_out_choice(total, share, seed);
   int64_t row = -1;
-  return examples.take([&](int64_t index) { return shuffled(row += starts_row[index], total, key) < count; });
+  return examples.take([&](int64_t index) { return is_held_out(row += starts_row[index]); });
 }
 
 std::string first_row_shown(const ExampleStore& examples, const std::string& place,
@@ -83,16 +80,29 @@ void add_finetuning_source_fields(Fields& f, FinetuningSources& o) {
       .for_trainer();
 }
 
-FinetuningData load_finetuning_data(const FinetuningSources& sources, const Model& model,
-                                    const RunOptions& run, ThreadPool& threads) {
+TextFormat text_format_for(const FinetuningSources& sources, const Model& model, const RunOptions& run) {
   if (sources.validation_share > 0 && !sources.validation.empty())
     fail_input("give --val-data or --val-split, not both.");
   model.check_length(sources.max_length, "--max-length");
-  const int64_t max_length = sources.max_length > 0 ? sources.max_length : default_max_length(model);
   TextFormat text = model.required_text();
   apply_chat_options(text, sources.chat);
   // A template may print the date, and a run that resumes tomorrow must see the same examples.
   if (text.chat && run.started != 0) text.chat = text.chat->at_time(run.started);
+  return text;
+}
+
+std::function<bool(int64_t)> held_out_choice(int64_t rows, double share, uint64_t seed) {
+  const int64_t count = std::max<int64_t>(std::llround(share * static_cast<double>(rows)), 1);
+  if (count >= rows)
+    fail_input("--val-split {} leaves none of the {} rows to train on. Lower it.", share, rows);
+  const uint64_t key = random_bits(seed, hash_text("validation"));
+  return [=](int64_t row) { return shuffled(row, rows, key) < count; };
+}
+
+FinetuningData load_finetuning_data(const FinetuningSources& sources, const Model& model,
+                                    const RunOptions& run, ThreadPool& threads) {
+  TextFormat text = text_format_for(sources, model, run);
+  const int64_t max_length = sources.max_length > 0 ? sources.max_length : default_max_length(model);
   TrainingData data;
   LengthCheck lengths(model);
   ReadOptions reading = sources.reading;

@@ -24,6 +24,12 @@ struct FinetuningSources {
 
 void add_finetuning_source_fields(Fields& fields, FinetuningSources& sources);
 
+// Checks `sources`, and gives the model's format with their chat options.
+TextFormat text_format_for(const FinetuningSources& sources, const Model& model, const RunOptions& run);
+
+// Says of each of `rows` whether --val-split holds it out.
+std::function<bool(int64_t row)> held_out_choice(int64_t rows, double share, uint64_t seed);
+
 struct FinetuningData {
   std::shared_ptr<const ExampleStore> examples;  // that `data` trains on
   TrainingData data;

@@ -1,13 +1,22 @@
 #include "train/jobs/grpo.h"
 
+#include <fmt/ranges.h>
+
 #include <memory>
 
 #include "core/error.h"
+#include "core/random.h"
 #include "train/jobs/tuning_job.h"
 #include "train/rl/grpo_steps.h"
 
 namespace lathe {
 namespace {
+
+constexpr const char* kCommandSetting = "[--reward-command]";
+
+std::string hash_of_commands(const RewardOptions& o) {
+  return std::to_string(hash_text(fmt::format("{}", o.commands)));
+}
 
 void check_grpo_options(const GrpoOptions& o) {
   const Sampling& sampling = o.rollouts.sampling;
@@ -38,8 +47,8 @@ ObjectiveSetup grpo_setup(const std::shared_ptr<const GrpoTask>& task) {
           .beside = task->plan,
           .validation_identity = held_out.empty()
                                      ? ""
-                                     : fmt::format("{} {} {}", held_out, o.rollouts.validation_samples,
-                                                   task->rewards.identity()),
+                                     : fmt::format("{} {} {} {}", hash_of_commands(o.rewards), held_out,
+                                                   o.rollouts.validation_samples, task->rewards.identity()),
           .start = start};
 }
 
@@ -47,12 +56,13 @@ ObjectiveSetup grpo_setup(const std::shared_ptr<const GrpoTask>& task) {
 
 RunResult grpo(DeviceContext& device, GrpoOptions options) {
   check_grpo_options(options);
+  options.tuning.run.checkpoints.mendable = kCommandSetting;  // as after a reward has failed
   const auto load = [&](const Model& model, const FinetuneOptions& tuning) {
     options.tuning = tuning;
     const int64_t new_tokens = options.rollouts.sampling.max_new_tokens;
     PromptSet prompts = load_prompts(tuning.sources, model, tuning.run, device.threads);
     RewardSet rewards(options.rewards, prompts, new_tokens, tuning.run.should_stop);
-    const RolloutPlan plan(model, device, options.rollouts, tuning.run.train, prompts.longest);
+    const RolloutPlan plan(model, device, options.rollouts, tuning.run, prompts.longest);
     const auto task =
         std::make_shared<const GrpoTask>(GrpoTask{options, std::move(prompts), std::move(rewards), plan});
 
@@ -60,8 +70,10 @@ RunResult grpo(DeviceContext& device, GrpoOptions options) {
     job.summary += fmt::format("rollouts: {} samples of up to {} tokens for each prompt\nreward: {}\n",
                                options.rollouts.samples, new_tokens, task->rewards.identity());
     job.settings.push_back({"the reward", task->rewards.identity()});
+    job.settings.push_back({kCommandSetting, hash_of_commands(options.rewards)});
     job.data.size = std::ssize(task->prompts.training);
     job.data.longest = plan.longest();
+    job.trains_on_samples = true;
     job.data.identity = task->prompts.identity;
     job.data.objective = grpo_setup(task);
     if (!task->prompts.validation.empty()) job.data.metric = ValidationMetric{.name = "reward"};

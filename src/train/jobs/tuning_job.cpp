@@ -58,6 +58,8 @@ RunResult run_tuning_job(DeviceContext& device, FinetuneOptions options, const T
   const bool lora = options.method == Method::lora;
   if (adapts && loaded.examples) warn_of_untrained_tokens(model, *loaded.examples, extras, lora);
   if (loaded.data.objective || job.add_teacher) prepare_for_objective(model, options);
+  // The trainer has to score a sample with the frequencies that it was decoded with.
+  if (loaded.trains_on_samples) fix_rope_frequencies(model.graph(), loaded.data.longest);
   make_trainable(model, options, extras);
 
   Settings method = job_settings(options, extras);

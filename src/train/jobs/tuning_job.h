@@ -15,6 +15,7 @@ struct JobData {
   std::string summary;  // for the log, or a dry run's report; ends in a newline
   Settings settings;    // of the job's own options, which a resumed run must keep
   std::shared_ptr<const ExampleStore> examples = {};  // if given, they are searched for untrained tokens
+  bool trains_on_samples = false;                     // of its own
 };
 
 struct TuningJob {

@@ -20,6 +20,7 @@ struct RunContext {
   const Schedule& schedule;
   const CompileOptions& training;  // what the plan chose
   StopSignal stop;                 // every rank must ask it equally often
+  int64_t cache_budget = 0;        // that the plan gave ObjectiveSetup::beside
   int64_t first_step = 0;          // that the run resumes after
 };
 

@@ -134,7 +134,10 @@ void use_kto(TrainingData& data, const std::shared_ptr<const ExampleStore>& exam
   const bool has_kl = options.kind == KtoLoss::kto;
   if (has_kl) data.longest = std::min(longest_mismatch(*examples, *validation), max_length - 1);
   ObjectiveSetup& setup = data.objective.emplace(ObjectiveSetup());
-  setup.needs = {.examples_per_row = has_kl ? 2 : 1, .shares_prompts = has_kl, .weighs_tokens = true};
+  setup.needs = {.examples_per_row = has_kl ? 2 : 1,
+                 .shares_prompts = has_kl,
+                 .weighs_tokens = true,
+                 .trains_groups = false};
   setup.needs_reference = true;
   if (!validation->empty()) {
     setup.validation_identity =

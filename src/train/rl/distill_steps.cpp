@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/json.h"
+#include "train/preferences/answer_scores.h"
 
 namespace lathe {
 namespace {
@@ -32,24 +33,16 @@ class MeanDivergence final : public Objective {
 };
 
 StepBatch batch_to_distill(const std::vector<RolloutGroup>& groups, Ranks& ranks) {
-  StepBatch batch;
-  const auto examples = std::make_shared<std::vector<Example>>();
-  double tokens = 0, truncated = 0;
-  for (int64_t index = 0; index < std::ssize(groups); ++index) {
-    for (int64_t number = 0; number < std::ssize(groups[index].samples); ++number) {
-      examples->push_back(groups[index].example(number));
-      batch.groups.push_back(index);
-      tokens += static_cast<double>(groups[index].samples[number].ids.size());
-      truncated += groups[index].samples[number].is_truncated ? 1 : 0;
+  std::vector<Example> examples;
+  double tokens = 0;
+  for (const RolloutGroup& group : groups) {
+    for (int64_t number = 0; number < std::ssize(group.samples); ++number) {
+      examples.push_back(group.example(number));
+      tokens += static_cast<double>(group.samples[number].ids.size());
     }
   }
-  batch.size = std::ssize(*examples);
-  batch.at = [examples](int64_t index) { return (*examples)[index]; };
-  const auto samples = static_cast<double>(batch.size);
-  // The names are TRL's.
-  Outcome report{.metrics = {{"completions/mean_length", tokens / samples},
-                             {"completions/clipped_ratio", truncated / samples}}};
-  batch.objective = std::make_shared<MeanDivergence>(std::move(report), tokens, ranks);
+  StepBatch batch = batch_of_answers(std::move(examples), std::ssize(groups.front().samples));
+  batch.objective = std::make_shared<MeanDivergence>(report_lengths(groups), tokens, ranks);
   return batch;
 }
 
@@ -57,9 +50,7 @@ StepBatch batch_to_distill(const std::vector<RolloutGroup>& groups, Ranks& ranks
 
 DistillSteps::DistillSteps(const PromptSet& prompts, const RolloutPlan& plan, const Path& out,
                            const RunContext& context)
-    : context_(context),
-      ranks_(*context.session.device().ranks),
-      rollouts_(context.session, plan, context.training, prompts) {
+    : context_(context), ranks_(*context.session.device().ranks), rollouts_(context, plan, prompts) {
   if (ranks_.rank() == 0) log_.emplace(out, context.first_step);
 }
 

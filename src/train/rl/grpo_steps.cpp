@@ -17,7 +17,7 @@ GrpoSteps::GrpoSteps(const GrpoTask& task, const RunContext& context)
       options_(task.options),
       context_(context),
       ranks_(*context.session.device().ranks),
-      rollouts_(context.session, task.plan, context.training, task.prompts) {
+      rollouts_(context, task.plan, task.prompts) {
   if (ranks_.rank() == 0) log_.emplace(options_.tuning.run.out, context.first_step);
 }
 

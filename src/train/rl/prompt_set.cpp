@@ -1,7 +1,6 @@
 #include "train/rl/prompt_set.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "core/ascii.h"
 #include "core/error.h"
@@ -12,6 +11,7 @@
 #include "data/readers/data_files.h"
 #include "data/readers/records.h"
 #include "formats/fields.h"
+#include "train/rl/sample_log.h"
 
 namespace lathe {
 namespace {
@@ -93,14 +93,10 @@ void drop_long_prompts(std::vector<Prompt>& prompts, int64_t max_length) {
 }
 
 std::vector<Prompt> hold_out_prompts(std::vector<Prompt>& prompts, double share, uint64_t seed) {
-  const int64_t total = std::ssize(prompts);
-  const int64_t count = std::max<int64_t>(std::llround(share * static_cast<double>(total)), 1);
-  if (count >= total)
-    fail_input("--val-split {} leaves none of the {} rows to train on. Lower it.", share, total);
-  const uint64_t key = random_bits(seed, hash_text("validation"));
+  const auto is_held_out = held_out_choice(std::ssize(prompts), share, seed);
   std::vector<Prompt> kept, held_out;
-  for (int64_t i = 0; i < total; ++i)
-    (shuffled(i, total, key) < count ? held_out : kept).push_back(std::move(prompts[i]));
+  for (int64_t i = 0; i < std::ssize(prompts); ++i)
+    (is_held_out(i) ? held_out : kept).push_back(std::move(prompts[i]));
   prompts = std::move(kept);
   return held_out;
 }
@@ -134,17 +130,11 @@ void fit_fields_to_prompts(Fields& f) {
 
 PromptSet load_prompts(const FinetuningSources& sources, const Model& model, const RunOptions& run,
                        ThreadPool& threads) {
-  if (sources.validation_share > 0 && !sources.validation.empty())
-    fail_input("give --val-data or --val-split, not both.");
-  model.check_length(sources.max_length, "--max-length");
-  TextFormat text = model.required_text();
-  apply_chat_options(text, sources.chat);
-  // A template may print the date, and a run that resumes tomorrow must see the same prompts.
-  if (text.chat && run.started != 0) text.chat = text.chat->at_time(run.started);
-
+  const TextFormat text = text_format_for(sources, model, run);
   PromptSet set;
   LengthCheck lengths(model);
   const auto load = [&](const std::vector<Path>& files) {
+    check_sample_log(run.out, files);
     std::vector<Prompt> prompts = read_prompt_files(files, sources.reading, text, threads);
     drop_long_prompts(prompts, sources.max_length > 0 ? sources.max_length : default_max_length(model));
     for (const Prompt& prompt : prompts) {

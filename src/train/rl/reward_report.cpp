@@ -27,31 +27,27 @@ std::vector<Scores> totals_of(const BatchRewards& rewards) {
 
 Outcome report_rewards(const std::vector<RolloutGroup>& groups, const BatchRewards& rewards,
                        const RewardSet& set) {
-  Scores totals, is_equal, lengths, is_truncated;
+  Scores totals, is_equal;
   std::vector<Scores> parts(set.rewards().size());
   for (const Scores& group : totals_of(rewards)) {
     totals.insert(totals.end(), group.begin(), group.end());
     is_equal.emplace_back(spread_of(group).deviation == 0 ? 1 : 0);
   }
-  for (size_t index = 0; index < groups.size(); ++index) {
-    for (const Rollout& sample : groups[index].samples) {
-      lengths.emplace_back(static_cast<double>(sample.ids.size()));
-      is_truncated.emplace_back(sample.is_truncated ? 1 : 0);
-    }
-    for (const SampleRewards& sample : rewards.groups[index]) {
+  for (const std::vector<SampleRewards>& group : rewards.groups) {
+    for (const SampleRewards& sample : group) {
       for (size_t i = 0; i < parts.size(); ++i) parts[i].push_back(sample.parts[i]);
     }
   }
   const Spread total = spread_of(totals);
-  const double equal = spread_of(is_equal).mean, length = spread_of(lengths).mean;
+  const double equal = spread_of(is_equal).mean;
+  const Outcome lengths = report_lengths(groups);
   // The names are TRL's.
   Outcome outcome{.metrics = {{"reward", mean_or_nan(total)},
                               {"reward_std", total.deviation},
-                              {"frac_reward_zero_std", equal},
-                              {"completions/mean_length", length},
-                              {"completions/clipped_ratio", spread_of(is_truncated).mean}},
-                  .headline = fmt::format("reward {:.4f}  all-equal groups {:.0f}%  length {:.1f}",
-                                          mean_or_nan(total), 100 * equal, length)};
+                              {"frac_reward_zero_std", equal}},
+                  .headline = fmt::format("reward {:.4f}  all-equal groups {:.0f}%  {}", mean_or_nan(total),
+                                          100 * equal, lengths.headline)};
+  outcome.metrics.insert(outcome.metrics.end(), lengths.metrics.begin(), lengths.metrics.end());
   for (size_t i = 0; i < parts.size(); ++i)
     outcome.metrics.emplace_back(fmt::format("rewards/{}/mean", set.rewards()[i].name),
                                  mean_or_nan(spread_of(parts[i])));

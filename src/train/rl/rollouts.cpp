@@ -1,10 +1,10 @@
 #include "train/rl/rollouts.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "core/json.h"
-#include "core/os/launcher.h"
-#include "core/random.h"
 #include "ops/nn/attention.h"
 
 namespace lathe {
@@ -12,8 +12,6 @@ namespace {
 
 // More would decode no faster, and each needs a row of logits.
 constexpr int64_t kMostRolloutsAtOnce = 256;
-// The cache may take one part in this many of the memory. The weights and training need the rest.
-constexpr int64_t kMemoryPerCache = 4;
 
 }  // namespace
 
@@ -44,23 +42,33 @@ Example RolloutGroup::example(int64_t sample) const {
   return whole;
 }
 
+Outcome report_lengths(const std::vector<RolloutGroup>& groups) {
+  double samples = 0, tokens = 0, truncated = 0;
+  for (const RolloutGroup& group : groups) {
+    for (const Rollout& sample : group.samples) {
+      ++samples;
+      tokens += static_cast<double>(sample.ids.size());
+      truncated += sample.is_truncated ? 1 : 0;
+    }
+  }
+  return {.metrics = {{"completions/mean_length", tokens / samples},
+                      {"completions/clipped_ratio", truncated / samples}},
+          .headline = fmt::format("length {:.1f}", tokens / samples)};
+}
+
 RolloutPlan::RolloutPlan(const Model& model, const DeviceContext& device, const RolloutOptions& options,
-                         const TrainOptions& train, int64_t longest_prompt)
+                         const RunOptions& run, int64_t longest_prompt)
     : model_(&model), device_(&device), options_(options) {
-  Ranks& ranks = *device.ranks;
   const int64_t new_tokens = options.sampling.max_new_tokens;
-  options_.sampling.seed = train.seed;
+  options_.sampling.seed = run.train.seed;
   options_.draft.model = load_draft_model(options.draft, model);
+  if (options_.draft.model) check_input_model(options_.draft.model->name, run.out);
   longest_ = std::min(longest_prompt + new_tokens - 1, model.architecture.position_limit());
-  const int64_t of_step = ceil_div(train.batch, ranks.size()) * options.samples;
+  const int64_t of_step = ceil_div(run.train.batch, device.ranks->size()) * options.samples;
   sequences_ = options.at_once > 0 ? options.at_once : std::min(of_step, kMostRolloutsAtOnce);
   // A group shares its prompt's full pages, and each sample copies the last one.
   const int64_t own_pages = std::min(ceil_div(new_tokens, kPageTokens) + 1, ceil_div(longest_, kPageTokens));
   pages_ = ceil_div(sequences_, options.samples) * (longest_prompt / kPageTokens) + sequences_ * own_pages;
-  const int sharers = device.backend->is_host() && ranks.size() > 1 ? local_ranks() : 1;
-  const int64_t share = usable_memory(*device.backend) / sharers / kMemoryPerCache;
-  cache_bytes_ =
-      options.at_once > 0 ? INT64_MAX : static_cast<int64_t>(ranks.min(static_cast<double>(share)));
 }
 
 DecodePlan RolloutPlan::decoding(const CompileOptions& training) const {
@@ -76,24 +84,28 @@ DecodePlan RolloutPlan::decoding(const CompileOptions& training) const {
                            .sharding = training.sharding},
                           *device_->backend)};
   plan.add_draft(*model_, *device_, options_.draft);
-  plan.size_cache({pages_, sequences_}, cache_bytes_);
+  return plan;
+}
+
+DecodePlan RolloutPlan::sized(DecodePlan plan, int64_t cache_budget) const {
+  // A draft model's weights and arena are all that the plan's memory has so far.
+  plan.size_cache({pages_, sequences_},
+                  options_.at_once > 0 ? INT64_MAX : cache_budget - plan.memory.total());
   return plan;
 }
 
 SideProgram RolloutPlan::operator()(const CompileOptions& training, const Backend&) const {
-  DecodePlan plan = decoding(training);
-  const int64_t draft_bytes = plan.memory.total() - CachePlan(plan.program, plan.cache).bytes();
-  return {std::move(plan.program), plan.cache, draft_bytes};
+  const DecodePlan plan = decoding(training);
+  return {plan.program, {}, [this, plan](int64_t budget) { return sized(plan, budget).memory.total(); }};
 }
 
-Rollouts::Rollouts(Session& session, const RolloutPlan& plan, const CompileOptions& training,
-                   const PromptSet& prompts)
-    : session_(session),
-      ranks_(*session.device().ranks),
+Rollouts::Rollouts(const RunContext& context, const RolloutPlan& plan, const PromptSet& prompts)
+    : session_(context.session),
+      ranks_(*session_.device().ranks),
       prompts_(prompts),
       options_(plan.options_),
       starts_text_(plan.model_->text.chat.has_value()),
-      generator_(session, *plan.model_, plan.decoding(training)) {}
+      generator_(session_, *plan.model_, plan.sized(plan.decoding(context.training), context.cache_budget)) {}
 
 std::optional<std::vector<RolloutGroup>> Rollouts::sample(std::span<const SampleIndex> rows,
                                                           const StopSignal& stop) {

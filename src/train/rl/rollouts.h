@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "generate/generator.h"
+#include "train/objectives/setup.h"
 #include "train/rl/prompt_set.h"
 
 // Answers that a run samples from the weights that it trains.
@@ -44,15 +45,18 @@ struct RolloutGroup {
   Example example(int64_t sample) const;
 };
 
+// The mean length and the share that was cut, under TRL's names.
+Outcome report_lengths(const std::vector<RolloutGroup>& groups);
+
 // The rank that samples the answers to a batch's prompt.
 inline int rank_of_group(int64_t index, const Ranks& ranks) { return static_cast<int>(index % ranks.size()); }
 
 // The sizes of the decoding program and its KV cache, fixed before anything is allocated.
 class RolloutPlan {
  public:
-  // Every rank calls it. `model` must stay, and may still gain its weights and adapter.
+  // `model` must stay, and may still gain its weights and adapter.
   RolloutPlan(const Model& model, const DeviceContext& device, const RolloutOptions& options,
-              const TrainOptions& train, int64_t longest_prompt);
+              const RunOptions& run, int64_t longest_prompt);
 
   // The rows of a prompt with its answer.
   int64_t longest() const { return longest_; }
@@ -63,11 +67,12 @@ class RolloutPlan {
   friend class Rollouts;
 
   DecodePlan decoding(const CompileOptions& training) const;
+  DecodePlan sized(DecodePlan plan, int64_t cache_budget) const;
 
   const Model* model_;
   const DeviceContext* device_;
   RolloutOptions options_;
-  int64_t longest_, sequences_, pages_, cache_bytes_;
+  int64_t longest_, sequences_, pages_;
 };
 
 // Every rank makes the same calls. Each samples its own prompts into its own cache, and all get all the
@@ -75,8 +80,7 @@ class RolloutPlan {
 class Rollouts {
  public:
   // `prompts` must stay.
-  Rollouts(Session& session, const RolloutPlan& plan, const CompileOptions& training,
-           const PromptSet& prompts);
+  Rollouts(const RunContext& context, const RolloutPlan& plan, const PromptSet& prompts);
 
   // These give nothing if they were told to stop.
   std::optional<std::vector<RolloutGroup>> sample(std::span<const SampleIndex> rows, const StopSignal& stop);

@@ -6,6 +6,9 @@
 
 namespace lathe {
 
+// Refuses an OUT/samples.jsonl that is one of `inputs`, or that no run wrote.
+void check_sample_log(const Path& out, const std::vector<Path>& inputs);
+
 // OUT/samples.jsonl, with a line for each sample that a step was given. Only one rank makes one.
 class SampleLog {
  public:

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <cmath>
 
 #include "chat/reasoning.h"
+#include "core/ascii.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
@@ -27,11 +29,23 @@ Reward reward_by_sample(const std::string& name, const std::string& identity, co
   return {name, score, 1, identity};
 }
 
+// A table's cell may have an exponent or a decimal comma, and its last run of digits is then not its value.
+std::optional<long double> reference_number(const Prompt& prompt) {
+  static const Pattern kBare = Pattern::regex(R"(\A-?[0-9][0-9.,\p{Zs}]*\z)");
+  static const Pattern kPlain = Pattern::regex(R"(\A-?[0-9]+(,[0-9]{3})*(\.[0-9]*)?\z)");
+  if (!prompt.answer) return {};
+  const std::string_view answer = trimmed(*prompt.answer);
+  if (const auto whole = parse_number<long double>(answer); whole && std::isfinite(*whole)) return whole;
+  if (kBare.find(answer) && !kPlain.find(answer))
+    fail_input("{}: the answer \"{}\" is not one clear number. Write it like 1234.5.", prompt.place, answer);
+  return final_number(answer);
+}
+
 // Rows without a reference get no reward from it, as in a mix of tasks.
 Reward matching_reward(const std::string& name, const PromptSet& prompts) {
   const bool is_number = name == "number";
   const auto lacks_reference = [is_number](const Prompt& prompt) {
-    return !prompt.answer || (is_number && !final_number(*prompt.answer));
+    return !prompt.answer || (is_number && !reference_number(prompt));
   };
   for (const std::vector<Prompt>* rows : {&prompts.training, &prompts.validation}) {
     const int64_t lacking = std::count_if(rows->begin(), rows->end(), lacks_reference);
@@ -43,10 +57,10 @@ Reward matching_reward(const std::string& name, const PromptSet& prompts) {
       fail_input("{}, nor has any other. Name its key with --completion-key.", fault);
     warn(fmt::format("{}. That reward skips {} such rows.", fault, lacking));
   }
-  const auto matches = is_number ? matches_number : matches_exactly;
   return reward_by_sample(name, name, [=](const RewardedSample& sample) -> std::optional<double> {
     if (lacks_reference(sample.prompt)) return {};
-    return matches(sample.answer.text, *sample.prompt.answer) ? 1 : 0;
+    if (is_number) return final_number(sample.answer.text) == reference_number(sample.prompt) ? 1 : 0;
+    return matches_exactly(sample.answer.text, *sample.prompt.answer) ? 1 : 0;
   });
 }
 

@@ -52,7 +52,6 @@ Reward command_reward(const std::string& command) {
     return scores_in(
         run_in_shell(command, command_input(batch), kOutputBytesPerSample * batch.samples.size(), deadline));
   };
-  // It has no identity but its name, so that a run resumes with a mended command.
   return {"command", score};
 }
 
