@@ -18,7 +18,7 @@ AIMS = {"iq4_nl": 0.06, "q4_k_m": 0.025}
 
 
 def perplexity(args: argparse.Namespace, file: Path, text: Path) -> float:
-    flags = f"-c {WINDOW} -b {WINDOW} --chunks {args.windows} -t {args.threads} -ngl 0 --no-warmup".split()
+    flags = f"-c {WINDOW} -b {WINDOW} --chunks {args.windows} -t {args.threads} --no-warmup".split()
     done = run(args.llama_cpp / "llama-perplexity", "-m", file, "-f", text, *flags)
     found = re.search(r"Final estimate: PPL = (\S+)", done.stdout + done.stderr)
     if not found:
@@ -48,7 +48,8 @@ def compare(args: argparse.Namespace, folder: Path) -> list[list[str]]:
         ours, theirs = folder / f"lathe-{mix}.gguf", folder / f"llama.cpp-{mix}.gguf"
         calibrated = ["--calibration", calibration, "--calibration-tokens", args.tokens]
         note(run(*export, "--quantize", mix, *calibrated, "--out", ours).stdout.splitlines()[0])
-        run(args.llama_cpp / "llama-quantize", "--imatrix", importance, exact, theirs, mix, args.threads)
+        line = [args.llama_cpp / "llama-quantize", "--imatrix", importance, exact, theirs, mix, args.threads]
+        run(*line, shows_warnings=False)  # it warns of every matrix whose width needs another type
         our_rise, their_rise = (perplexity(args, file, held_out) / unquantized - 1 for file in (ours, theirs))
         our_size, their_size = (file.stat().st_size for file in (ours, theirs))
         met = our_rise < min(their_rise, AIMS.get(mix, their_rise)) and our_size <= their_size

@@ -27,14 +27,18 @@ AVX2 = {
 }
 
 
-def run(*words: object, environment: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+def run(
+    *words: object, environment: dict[str, str] | None = None, shows_warnings: bool = True
+) -> subprocess.CompletedProcess[str]:
     line = [str(word) for word in words]
     done = subprocess.run(
         line, capture_output=True, text=True, errors="replace", env=environment, check=False
     )
     if done.returncode != 0:
         sys.exit(f"{' '.join(line)} ended with status {done.returncode}:\n{done.stderr[-4000:]}")
-    for warning in (text for text in done.stderr.splitlines() if text.startswith("warning:")):
+    for warning in (
+        text for text in done.stderr.splitlines() if shows_warnings and text.startswith("warning:")
+    ):
         note(warning)
     return done
 

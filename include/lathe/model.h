@@ -30,7 +30,7 @@ struct Hardware {
 struct Loading {
   std::string adapter;       // a folder, a hub name or a file of lit-llama
   bool any_base = false;     // accept an adapter that was trained on other weights
-  std::string quantize;      // "int8" or "int4"
+  std::string quantize;      // a value of --quantize, such as "int8" or "q4_k_m"
   std::string prompt_style;  // "alpaca" or a template file; default: the adapter's, or else the model's own
   Options options = {};
 };

@@ -23,7 +23,7 @@ struct Training {
   double clip = 1;         // the gradient's largest norm; 0 is off
   int64_t max_length = 0;  // of an example; default: 2,048, or the model's positions if they are fewer
   uint64_t seed = 0;
-  std::string quantize;      // "int8" or "int4" holds the frozen matrices in that type
+  std::string quantize;      // a value of --quantize, such as "int4", for the frozen matrices
   std::string prompt_style;  // "alpaca" or a template file, which is saved with the result
   // Flags of `lathe finetune`. A Trainer refuses those of the data, the schedule and the run's files.
   Options options = {};
