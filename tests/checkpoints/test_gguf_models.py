@@ -15,7 +15,7 @@ from program import lathe, refusal
 from safetensors.torch import load_file
 from scoring import assert_close, lathe_log_probs, random_rows, reference_log_probs
 from tiny_families import Family
-from tiny_models import LFS_POINTER, VARIANTS, load, save_tiny_model
+from tiny_models import LFS_POINTER, VARIANTS, edit_json, load, save_tiny_model
 
 ROWS = random_rows((2, 70))
 SHORT_ROWS = random_rows((2, 9))  # within the windows that llama.cpp ignores, and that files therefore lack
@@ -93,6 +93,7 @@ def test_blocks_are_reordered_and_never_rounded_again(tmp_path, name):
 @pytest.fixture(scope="module")
 def chatty(tmp_path_factory):
     folder = save_byte_level(tmp_path_factory.mktemp("chatty"), **BYTE_LEVEL["llama-bpe"])
+    edit_json(folder / "generation_config.json", do_sample=True)
     return export(folder, folder / "model.gguf")
 
 
@@ -108,6 +109,12 @@ def test_the_template_the_stop_tokens_and_the_defaults_come_from_the_file(chatty
     lathe("export", model=chatty, format="hf", out=tmp_path)
     generation = json.loads((tmp_path / "generation_config.json").read_text())
     assert generation == {"temperature": 0.5, "do_sample": True, "eos_token_id": [2, 0, 4]}
+
+
+def test_a_greedy_model_stays_greedy(chatty, tmp_path):
+    folder = shutil.copytree(chatty.parent, tmp_path / "model")
+    edit_json(folder / "generation_config.json", do_sample=False)
+    assert sample(export(folder, tmp_path / "model.gguf"))["ids"] == sample(folder, temperature=0)["ids"]
 
 
 def test_an_adapter_finds_its_gguf_base_again(chatty, tmp_path):

@@ -59,7 +59,7 @@ def settings_like(tmp_path, tokens, turn, **settings):
     edit_json(folder / "tokenizer.json", post_processor=None)
     edit_json(folder / "config.json", bos_token_id=701, eos_token_id=702)
     sampling = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.25}
-    edit_json(folder / "generation_config.json", eos_token_id=[702, 701], **sampling)
+    edit_json(folder / "generation_config.json", eos_token_id=[702, 701], do_sample=True, **sampling)
     return settings_of(export(folder, folder / "model.gguf"))
 
 

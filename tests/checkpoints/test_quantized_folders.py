@@ -28,6 +28,7 @@ def words(codes, order=range(8)):
 
 def rounded(weight, group, act_order=False):
     scales, zeros = grid(weight, group)
+    zeros[0, 0], zeros[1, 0] = 0, 15
     g_idx = (torch.randperm if act_order else torch.arange)(weight.shape[1]) // group
     codes = (weight / scales[:, g_idx] + zeros[:, g_idx]).round().clamp(0, 15)
     return codes, scales, zeros, g_idx.int(), scales[:, g_idx].float() * (codes - zeros[:, g_idx])
@@ -35,7 +36,12 @@ def rounded(weight, group, act_order=False):
 
 def gptq(weight, group=32, less=1, act_order=False):
     codes, scales, zeros, g_idx, values = rounded(weight, group, act_order)
-    tensors = {"qweight": words(codes).T, "qzeros": words(zeros.T - less), "scales": scales.T, "g_idx": g_idx}
+    tensors = {
+        "qweight": words(codes).T,
+        "qzeros": words((zeros.T - less) % 16),
+        "scales": scales.T,
+        "g_idx": g_idx,
+    }
     return tensors | {"bias": torch.zeros(len(weight))}, values  # as AutoGPTQ saves it
 
 
@@ -65,6 +71,7 @@ CASES = {
     "gptq-v2": (GPTQ | {"checkpoint_format": "gptq_v2"}, functools.partial(gptq, less=0)),
     "gptq-act-order": (GPTQ | {"desc_act": True}, functools.partial(gptq, act_order=True)),
     "gptq-small-groups": (GPTQ | {"group_size": 16}, functools.partial(gptq, group=16)),
+    "gptq-some-act-order": (GPTQ, lambda weight: gptq(weight, act_order=bool(weight[0, 0] > 0))),
     "awq": (AWQ, awq),
     "fp8-tensor": ({"quant_method": "fp8"}, functools.partial(fp8, name="weight_scale")),
     "fp8-rows": ({"quant_method": "fbgemm_fp8"}, functools.partial(fp8, block=(1, 999), name="weight_scale")),
@@ -81,7 +88,13 @@ def test_weights_keep_their_values(source, tmp_path, name):
     assert_loads_exactly(tmp_path / "model", quantize_folder(source, tmp_path / "model", *CASES[name]))
 
 
-@pytest.mark.parametrize("name", ["gptq", "gptq-act-order"])
+def test_a_width_that_is_not_whole_blocks(tmp_path):
+    source = save_tiny_model(tmp_path / "source", **llama(intermediate_size=136))
+    case = (GPTQ | {"group_size": 8}, functools.partial(gptq, group=8))
+    assert_loads_exactly(tmp_path / "model", quantize_folder(source, tmp_path / "model", *case))
+
+
+@pytest.mark.parametrize("name", ["gptq", "gptq-act-order", "gptq-some-act-order"])
 def test_experts_keep_their_values(tmp_path, name):
     source = family("qwen3_moe", **EXPERTS, head_dim=16).save(tmp_path / "source")
     assert_loads_exactly(tmp_path / "model", quantize_folder(source, tmp_path / "model", *CASES[name]))

@@ -33,6 +33,6 @@ def assert_loads_exactly(folder, expected):
 
 
 def grid(weight, group):
-    """Scales in f16 and zero points, [out, groups]. No zero point is 0, which GPTQ's first version lacks."""
+    """Scales in f16 and zero points, [out, groups]."""
     groups = weight.unflatten(1, (-1, group))
     return (groups.abs().amax(-1) / 7).half(), torch.randint(5, 12, groups.shape[:2])

@@ -23,10 +23,14 @@ constexpr std::pair<const char*, const char*> kSamplingNumbers[] = {{"temperatur
 void add_sampling(GgufFile& file, const Model& model) {
   const Config generation(*model.generation_config, model.name + "/generation_config.json");
   const std::string prefix = kSamplingPrefix;
-  if (generation.has("top_k")) file.add_count(prefix + "top_k", generation.index("top_k", 0));
+  // Without do_sample the others are not in force, and GGUF could not say so.
+  const bool samples = generation.flag("do_sample", false);
+  if (samples && generation.has("top_k")) file.add_count(prefix + "top_k", generation.index("top_k", 0));
   for (const auto& [key, name] : kSamplingNumbers) {
-    if (generation.has(key)) file.add_real(prefix + name, generation.number(key));
+    if (generation.has(key) && (samples || key == std::string_view("repetition_penalty")))
+      file.add_real(prefix + name, generation.number(key));
   }
+  if (samples && !generation.has("temperature")) file.add_real(prefix + "temp", 1);
 }
 
 Json import_sampling(const GgufContents& contents) {

@@ -37,6 +37,29 @@ void drop_spare_biases(const Model& model, NamedTensors& tensors) {
   });
 }
 
+// A stack of experts has one format, so if any of a layer's experts is held in f32, they all are.
+void unpack_mixed_experts(NamedTensors& tensors) {
+  const auto layer_of = [](const std::string& name) { return name.substr(0, name.find(".experts.")); };
+  const BlockFormat& floats = block_format(DType::f32);
+  std::set<std::string> layers;
+  for (const auto& [name, tensor] : tensors) {
+    if (tensor.format == &floats && layer_of(name) != name) layers.insert(layer_of(name));
+  }
+  for (auto& [name, tensor] : tensors) {
+    if (!tensor.format || tensor.format == &floats || !layers.contains(layer_of(name))) continue;
+    const int64_t width = tensor.size() / tensor.row_count();
+    const auto make_rows = [blocks = tensor, width](int64_t first, int64_t count, char* to) {
+      blocks.read(first * width, count * width, to, DType::f32);
+    };
+    tensor = made_by({.dtype = DType::blocks,
+                      .dtype_name = std::string(floats.name),
+                      .shape = tensor.shape,
+                      .path = tensor.path,
+                      .format = &floats},
+                     {floats.row_bytes(width), make_rows, [blocks = tensor] { blocks.release(); }});
+  }
+}
+
 }  // namespace
 
 StoredTensor QuantizedLayer::take(const std::string& name, const char* type) {
@@ -68,11 +91,13 @@ void QuantizedLayer::refuse(const std::string& cause) const {
 
 StoredTensor QuantizedLayer::view(const BlockFormat& format, std::vector<int64_t> shape,
                                   std::function<void(int64_t, int64_t, char*)> make_lines) const {
-  const StoredTensor like{.dtype = DType::blocks,
+  // Floats count as blocks where the kernels can take them, so that they too are [out, in] in every family.
+  const bool is_plain = format.width == 1 && shape.back() % 32 != 0;
+  const StoredTensor like{.dtype = is_plain ? DType::f32 : DType::blocks,
                           .dtype_name = std::string(format.name),
                           .shape = std::move(shape),
                           .path = path_,
-                          .format = &format};
+                          .format = is_plain ? nullptr : &format};
   const int64_t cols = like.shape.back(), lines = like.size() / like.row_count() / cols;
   const auto make_rows = [lines, make_lines = std::move(make_lines)](int64_t first, int64_t count, char* to) {
     make_lines(first * lines, count * lines, to);
@@ -109,6 +134,7 @@ void join_quantized_tensors(const Model& model, NamedTensors& tensors) {
   }
   std::erase_if(tensors, [](const auto& entry) { return scales_activations(entry.first); });
   drop_spare_biases(model, tensors);
+  unpack_mixed_experts(tensors);
 }
 
 }  // namespace lathe

@@ -39,8 +39,8 @@ struct Int4Matrix {
   int zero(int64_t row, int64_t group) const {
     if (method == Int4Method::packed)
       return zeros.bytes.empty() ? 8 : nibble(zeros, row / 8 * groups + group, row % 8);
-    return nibble(zeros, group * ceil_div(out, 8) + row / 8, place_of(row)) +
-           (method == Int4Method::gptq ? 1 : 0);
+    const int stored = nibble(zeros, group * ceil_div(out, 8) + row / 8, place_of(row));
+    return method == Int4Method::gptq ? (stored + 1) % 16 : stored;  // as GPTQModel stores 0
   }
   float scale(int64_t row, int64_t group) const {
     return value_at(scales, method == Int4Method::packed ? row * groups + group : group * out + row);
