@@ -93,7 +93,7 @@ def test_blocks_are_reordered_and_never_rounded_again(tmp_path, name):
 @pytest.fixture(scope="module")
 def chatty(tmp_path_factory):
     folder = save_byte_level(tmp_path_factory.mktemp("chatty"), **BYTE_LEVEL["llama-bpe"])
-    edit_json(folder / "generation_config.json", do_sample=True)
+    edit_json(folder / "generation_config.json", do_sample=True, suppress_tokens=[3])
     return export(folder, folder / "model.gguf")
 
 
@@ -108,6 +108,7 @@ def test_the_template_the_stop_tokens_and_the_defaults_come_from_the_file(chatty
     assert sample(chatty)["prompt_ids"] == sample(chatty.parent)["prompt_ids"]
     lathe("export", model=chatty, format="hf", out=tmp_path)
     generation = json.loads((tmp_path / "generation_config.json").read_text())
+    assert generation.pop("suppress_tokens") == [3]
     assert generation == {"temperature": 0.5, "do_sample": True, "eos_token_id": [2, 0, 4]}
 
 

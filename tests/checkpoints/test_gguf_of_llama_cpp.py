@@ -6,6 +6,7 @@ The converter and the sample vocabularies come with the source, so LLAMA_CPP mus
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 
@@ -74,13 +75,15 @@ def quantize(file, kind, *flags):
 
 
 def assert_same_perplexity(file, text, window, count, folder):
-    windows, theirs, _ = their_scores(file, text, window, count, folder, *EXACT)
+    windows, _, log = their_scores(file, text, window, count, folder, *EXACT)
     settings = settings_of(file)
     if settings.get(
         "tokenizer.ggml.add_bos_token"
     ):  # it then starts each window, in place of its first token
         windows = [[settings["tokenizer.ggml.bos_token_id"], *ids[1:]] for ids in windows]
-    ours, theirs = math.exp(-our_scores(windows, model=file).mean()), math.exp(-theirs.mean())
+    ours = math.exp(-our_scores(windows, model=file).mean())
+    # Not from its saved log-probabilities, which are cut off at 16 below the largest.
+    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", log)[1])
     print(f"\n{file.name}: perplexity {ours:.4f}, and {theirs:.4f} in llama.cpp")
     assert ours == pytest.approx(theirs, rel=0.005)
 

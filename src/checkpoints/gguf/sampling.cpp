@@ -31,6 +31,8 @@ void add_sampling(GgufFile& file, const Model& model) {
       file.add_real(prefix + name, generation.number(key));
   }
   if (samples && !generation.has("temperature")) file.add_real(prefix + "temp", 1);
+  if (generation.is_set("suppress_tokens"))
+    file.add_list("tokenizer.ggml.suppress_tokens", generation.ids("suppress_tokens"));
 }
 
 Json import_sampling(const GgufContents& contents) {
