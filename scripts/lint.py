@@ -46,7 +46,7 @@ def type_names_are_unique() -> bool:
     for file in sources("src"):
         spaces: list[str] = []
         for line in file.read_text().splitlines():
-            if opened := re.fullmatch(r"namespace ?([\w:]*) \{", line):
+            if opened := re.fullmatch(r"namespace ?([\w:]*) \{(?:  //.*)?", line):
                 spaces.append(opened[1])
             elif line.startswith("}  // namespace"):
                 spaces.pop()

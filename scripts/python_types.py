@@ -12,12 +12,18 @@ from lathe import _native
 
 FILE = Path(__file__).resolve().parents[1] / "python/lathe/_types.py"
 MARK = "# scripts/python_types.py writes the rest of this file from the tables of options.\n"
-TUNING_JOBS = ["Finetuning", "Dpo", "Kto", "Grpo", "Distillation"]
+# Base types, each with the options that some tables share.
+SHARED = {
+    "Tuning": ["Finetuning", "Dpo", "Kto", "Grpo", "Distillation"],
+    "Preferences": ["Dpo", "Kto"],
+    "Rollouts": ["Grpo", "Distillation"],
+}
 BASES = {
     "Loading": "Hardware",
     "Training": "Hardware",
     "Tuning": "Training",
-    **dict.fromkeys(TUNING_JOBS, "Tuning"),
+    **dict.fromkeys(["Finetuning", "Preferences", "Rollouts"], "Tuning"),
+    **{job: base for base in ("Preferences", "Rollouts") for job in SHARED[base]},
     "Pretraining": "Hardware",
     "Evaluation": "Loading",
 }
@@ -46,11 +52,12 @@ def comment(help_text: str) -> list[str]:
 
 
 def tables() -> Iterator[tuple[str, list[tuple[str, str, list[str], bool, bool, str]]]]:
-    """The package's own, and before the first of the tuning jobs one of the options that they share."""
+    """The package's own, and each base type before the first table that needs it."""
     described = _native.describe_options()
     for name, rows in described.items():
-        if name == TUNING_JOBS[0]:
-            yield "Tuning", [row for row in rows if all(row in described[job] for job in TUNING_JOBS)]
+        for base, jobs in SHARED.items():
+            if name == jobs[0]:
+                yield base, [row for row in rows if all(row in described[job] for job in jobs)]
         yield name, rows
 
 
