@@ -1,4 +1,6 @@
 // A model's defaults for sampling, in both directions.
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 
