@@ -41,19 +41,19 @@ void add_tokens(GgufFile& file, const Model& model, const GgufVocabulary& vocabu
 void add_other_ends(GgufFile& file, const Model& model, const GgufVocabulary& vocabulary,
                     const std::vector<TokenId>& ends) {
   if (ends.empty()) return;
-  std::optional<TokenId> turn = end_of_turn(model.text);
-  if (turn && std::ranges::count(ends, *turn) == 0) turn.reset();
+  TokenId turn = end_of_turn(model.text).value_or(-1);
+  if (std::ranges::count(ends, turn) == 0) turn = -1;
   std::vector<TokenId> rest;
   for (const TokenId id : ends) {
     const bool is_known = id < std::ssize(vocabulary.tokens) &&
                           std::ranges::count(kGgufEndSpellings, vocabulary.tokens[id].spelling) > 0;
     if (id != ends.front() && id != turn && !is_known) rest.push_back(id);
   }
-  if (rest.size() > 1 && turn.value_or(ends.front()) == ends.front()) {
+  if (rest.size() > 1 && (turn < 0 || turn == ends.front())) {
     turn = rest.back();
     rest.pop_back();
   }
-  if (turn) file.add_count(key("eot_token_id"), *turn);
+  if (turn >= 0) file.add_count(key("eot_token_id"), turn);
   if (!rest.empty()) file.add_count(key("eom_token_id"), rest.front());
   if (rest.size() > 1)
     warn(fmt::format("llama.cpp may run past {} of the end tokens: it has room for three.", rest.size() - 1));
