@@ -454,15 +454,13 @@ class Evaluation(Loading, total=False):
     letters: bool | None
 
 
-class Dpo(Tuning, total=False):
+class Preferences(Tuning, total=False):
     # Examples to report a validation loss on
     val_data: StrPath | Sequence[StrPath] | None
     # The key of a row's weight in the loss; 0 leaves the row out
     weight_key: str | None
     # Or the total number of examples
     samples: int | None
-    # Global batch size: pairs per step, over all ranks
-    batch: int | None
     # Steps of linear warm-up (default: 0)
     warmup: int | None
     # Learning-rate decay after the warm-up (default: linear)
@@ -473,35 +471,24 @@ class Dpo(Tuning, total=False):
     rejected_key: str | None
     # The higher, the closer the model stays to the reference
     beta: float | None
+
+
+class Dpo(Preferences, total=False):
+    # Global batch size: pairs per step, over all ranks
+    batch: int | None
     # The loss of a pair; sigmoid_norm divides by the answers' lengths (default: sigmoid)
     loss: Literal["sigmoid", "ipo", "hinge", "robust", "sigmoid_norm"] | None
     # The share of pairs that are taken to be mislabelled
     label_smoothing: float | None
 
 
-class Kto(Tuning, total=False):
-    # Examples to report a validation loss on
-    val_data: StrPath | Sequence[StrPath] | None
+class Kto(Preferences, total=False):
     # The key of a row's completion
     completion_key: str | None
-    # The key of a row's weight in the loss; 0 leaves the row out
-    weight_key: str | None
-    # Or the total number of examples
-    samples: int | None
     # Global batch size: answers per step, over all ranks
     batch: int | None
-    # Steps of linear warm-up (default: 0)
-    warmup: int | None
-    # Learning-rate decay after the warm-up (default: linear)
-    schedule: Literal["cosine", "linear", "constant", "inverse-square-root", "wsd"] | None
-    # The key of a pair's better answer
-    chosen_key: str | None
-    # The key of its worse answer
-    rejected_key: str | None
     # The key that is true for a good answer, and false for a bad one
     label_key: str | None
-    # The higher, the closer the model stays to the reference
-    beta: float | None
     # apo_zero_unpaired leaves out the KL estimate (default: kto)
     loss: Literal["kto", "apo_zero_unpaired"] | None
     # Multiplies the loss of good answers
@@ -510,33 +497,15 @@ class Kto(Tuning, total=False):
     undesirable_weight: float | None
 
 
-class Grpo(Tuning, total=False):
-    # Held-out prompts to validate on
-    val_data: StrPath | Sequence[StrPath] | None
-    # The key of a row's reference answer
-    completion_key: str | None
-    # Or the total number of prompts
-    samples: int | None
-    # Prompts in a step, over all ranks
-    batch: int | None
+class Rollouts(Tuning, total=False):
     # Steps of linear warm-up (default: 0)
     warmup: int | None
     # Learning-rate decay after the warm-up (default: linear)
     schedule: Literal["cosine", "linear", "constant", "inverse-square-root", "wsd"] | None
-    # exact, number, length, length:N, regex:PATTERN or schema:FILE; may be repeated
-    reward: str | Sequence[str] | None
-    # A shell command that reads a JSON line for each sample, and prints a number or null; may be repeated
-    reward_command: str | Sequence[str] | None
-    # One for each reward, with the commands last (default: 1)
-    reward_weights: Sequence[float] | None
-    # Seconds that a reward may take for a step; 0 is no limit
-    reward_timeout: float | None
     # Samples for each prompt
     n: int | None
     # The most tokens in a sample
     max_new_tokens: int | None
-    # Divides the logits; 0 is greedy
-    temperature: float | None
     # Keep the k most probable tokens; 0 is off
     top_k: int | None
     # Keep the fewest tokens whose probability reaches this
@@ -573,6 +542,27 @@ class Grpo(Tuning, total=False):
     draft: StrPath | None
     # Tokens in each draft (default: as many as are likely to pay, which may be none)
     draft_tokens: int | None
+
+
+class Grpo(Rollouts, total=False):
+    # Held-out prompts to validate on
+    val_data: StrPath | Sequence[StrPath] | None
+    # The key of a row's reference answer
+    completion_key: str | None
+    # Or the total number of prompts
+    samples: int | None
+    # Prompts in a step, over all ranks
+    batch: int | None
+    # exact, number, length, length:N, regex:PATTERN or schema:FILE; may be repeated
+    reward: str | Sequence[str] | None
+    # A shell command that reads a JSON line for each sample, and prints a number or null; may be repeated
+    reward_command: str | Sequence[str] | None
+    # One for each reward, with the commands last (default: 1)
+    reward_weights: Sequence[float] | None
+    # Seconds that a reward may take for a step; 0 is no limit
+    reward_timeout: float | None
+    # Divides the logits; 0 is greedy
+    temperature: float | None
     # Divide by the step's tokens, by each answer's, or by the most allowed (default: dapo)
     loss: Literal["dapo", "grpo", "dr_grpo"] | None
     # Weight of the KL divergence from the starting model (default: 0)
@@ -593,7 +583,7 @@ class Grpo(Tuning, total=False):
     importance_sampling_level: Literal["token", "sequence"] | None
 
 
-class Distillation(Tuning, total=False):
+class Distillation(Rollouts, total=False):
     # Examples to report a validation loss on
     val_data: StrPath | Sequence[StrPath] | None
     # Also measure this, as lathe eval does; it then picks the best step
@@ -618,59 +608,13 @@ class Distillation(Tuning, total=False):
     samples: int | None
     # Global batch size: examples per step, over all ranks
     batch: int | None
-    # Steps of linear warm-up (default: 0)
-    warmup: int | None
-    # Learning-rate decay after the warm-up (default: linear)
-    schedule: Literal["cosine", "linear", "constant", "inverse-square-root", "wsd"] | None
     # The model to learn from, which must have the same vocabulary
     teacher: StrPath | None
     # Quantize the teacher's weight matrices
-    quantize_teacher: (
-        Literal["int8", "int4", "q8_0", "q4_0", "iq4_nl", "q4_k_m", "q5_k_m", "q6_k", "off"] | None
-    )
+    quantize_teacher: Literal["int8", "int4", "q8_0", "q4_0", "iq4_nl", "q4_k_m", "q5_k_m", "q6_k", "off"] | None
     # Train on the student's own samples, or on the rows' answers and texts (default: sampled)
     answers: Literal["sampled", "given"] | None
     # 0 is the forward KL, 1 the reverse KL, and between them is Jensen-Shannon (default: 1)
     beta: float | None
-    # Samples for each prompt
-    n: int | None
-    # The most tokens in a sample
-    max_new_tokens: int | None
     # Divides both models' logits in the loss, and the student's in sampling
     temperature: float | None
-    # Keep the k most probable tokens; 0 is off
-    top_k: int | None
-    # Keep the fewest tokens whose probability reaches this
-    top_p: float | None
-    # Keep tokens with at least this fraction of the top probability
-    min_p: float | None
-    # Divides the logits of tokens already seen; 1 is off
-    repetition_penalty: float | None
-    # Subtracted from the logits of tokens already sampled
-    presence_penalty: float | None
-    # Subtracted from a token's logit once for each time it was sampled
-    frequency_penalty: float | None
-    # End a sample before this text; may be repeated
-    stop: str | Sequence[str] | None
-    # Continue past the model's EOS tokens
-    ignore_eos: bool | None
-    # Sample no EOS token before this many others
-    min_tokens: int | None
-    # Add to the logits of these tokens
-    logit_bias: Mapping[int, float] | None
-    # Answer with JSON that satisfies this schema: a file, or JSON
-    json_schema: StrPath | Mapping[str, Any] | None
-    # Answer with any JSON object
-    json_object: bool | None
-    # Answer with text that matches this regular expression
-    regex: str | None
-    # Answer with one of these texts
-    choices: str | Sequence[str] | None
-    # Samples for each held-out prompt (default: -n)
-    val_n: int | None
-    # Samples that each rank decodes at a time (default: a step's, as far as memory allows)
-    rollout_batch: int | None
-    # Draft tokens from earlier text (ngram), or with a smaller model that has the same tokenizer
-    draft: StrPath | None
-    # Tokens in each draft (default: as many as are likely to pay, which may be none)
-    draft_tokens: int | None
