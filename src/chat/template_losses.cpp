@@ -82,20 +82,28 @@ void TemplatedChat::add_unread_keys(std::vector<std::string>& losses) const {
         keys.insert(entry.key());
     }
   }
-  if (keys.empty()) return;
+  if (keys.empty() && chat_.tools.is_null()) return;
   const std::string whole = template_.render(messages, chat_.tools, false);
-  const auto is_same = [&](const Json& fewer) {
+  const auto is_same = [&](const Json& fewer, const Json& tools) {
     try {
-      return template_.render(fewer, chat_.tools, false) == whole;
+      return template_.render(fewer, tools, false) == whole;
     } catch (const InputError&) {
       return false;  // it needs what was taken away
     }
   };
+  if (tools_are_text_) {
+    losses.emplace_back(
+        "the chat template ignores \"tools\", so they are shown as JSON before the first message.");
+  } else if (!chat_.tools.is_null() && is_same(messages, Json())) {
+    losses.emplace_back(
+        "the chat template ignores \"tools\" in such a chat. Describe them in a system message if the model "
+        "should see them.");
+  }
   for (const std::string& key : keys) {
     if (template_.mentions(key)) {
       Json fewer = messages;
       for (Json& message : fewer) message.erase(key);
-      if (!is_same(fewer)) continue;
+      if (!is_same(fewer, chat_.tools)) continue;
     }
     losses.push_back(unread_key_warning(key));
   }
@@ -103,9 +111,6 @@ void TemplatedChat::add_unread_keys(std::vector<std::string>& losses) const {
 
 std::vector<std::string> TemplatedChat::losses(const AnswerGaps& gaps) const {
   std::vector<std::string> losses;
-  if (tools_are_text_)
-    losses.emplace_back(
-        "the chat template ignores \"tools\", so they are shown as JSON before the first message.");
   if (calls_are_text_)
     losses.emplace_back("the chat template ignores tool calls, so they are trained as lines of JSON.");
   if (gaps.reasoning)

@@ -50,6 +50,7 @@ Request any_drafted_request(int64_t index) {
   if (pick_between(0, 3) == 0) {
     s.constraint.regex = "(ab|ba|bbd){2,9}";
     s.min_tokens = 0;
+    s.stop.clear();
   }
   return request;
 }
