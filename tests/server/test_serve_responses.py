@@ -64,7 +64,8 @@ def test_a_tool_loop_needs_no_stored_state(caller, ask):
 
 def test_a_named_tool_is_called(caller):
     choice = {"type": "function", "name": "time"}
-    [call] = whole(caller, input="!", tools=FLAT_TOOLS, tool_choice=choice, max_output_tokens=300).output
+    output = whole(caller, input="!", tools=FLAT_TOOLS, tool_choice=choice, max_output_tokens=300).output
+    [call] = [item for item in output if item.type != "reasoning"]  # the model may think first
     assert (call.name, json.loads(call.arguments)) == ("time", {"zone": "UTC"})
 
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 
 import pytest
+import xxhash
 from launching import has_steps, mpirun, run, started, wait_until
 from program import command_line, lathe, metrics_of, refusal, write_rows
 from rewards import DENSE, reward_command, samples_of
@@ -117,15 +118,14 @@ def test_a_resumed_run_keeps_the_size_of_its_cache(small_grpo, tmp_path):
     roomy = lathe("grpo", dry_run=True, **flags).stdout
     manifest = json.loads((file := tmp_path / "checkpoints/step-00000001/checkpoint.json").read_text())
     assert manifest["plan"]["cache_budget"] > 1e6
-    file.write_text(json.dumps(manifest | {"plan": manifest["plan"] | {"cache_budget": 1}}))
+    manifest["plan"]["cache_budget"] = 1
+    del manifest["checksum"]
+    checksum = xxhash.xxh3_64_hexdigest(json.dumps(manifest, separators=(",", ":")).encode())
+    file.write_text(json.dumps(manifest | {"checksum": checksum}))
     assert lathe("grpo", dry_run=True, **flags).stdout != roomy
     lathe("grpo", **flags)
-    assert (
-        json.loads((tmp_path / "checkpoints/step-00000004/checkpoint.json").read_text())["plan"][
-            "cache_budget"
-        ]
-        == 1
-    )
+    last = json.loads((tmp_path / "checkpoints/step-00000004/checkpoint.json").read_text())
+    assert last["plan"]["cache_budget"] == 1
 
 
 @pytest.mark.parametrize("folder", [".", "best"])
