@@ -19,6 +19,7 @@ struct Segment {
   // is.
   int32_t order = -1;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): it means the 0 that an ordering is compared with
   auto operator<=>(const Segment&) const = default;
 };
 

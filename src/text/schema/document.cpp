@@ -99,7 +99,8 @@ void Document::add(const Json& schema, const std::string& place) {
   if (schema.is_boolean()) return;
   if (!schema.is_object()) refuse(schema, fmt::format("expected a schema, not a {}.", schema.type_name()));
   const std::string own = places_.at(&schema);
-  for (const auto& [name, value] : schema.items()) add_keyword(schema, name, value, own + "/" + name);
+  for (const auto& [name, value] : schema.items())
+    add_keyword(schema, name, value, fmt::format("{}/{}", own, name));
 }
 
 void Document::add_keyword(const Json& schema, const std::string& name, const Json& value,

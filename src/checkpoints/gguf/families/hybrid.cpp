@@ -108,6 +108,7 @@ void import_qwen3_5(GgufConfigReader& reader) {
 
 void import_lfm2(GgufConfigReader& reader) {
   std::vector<bool> convolves;
+  convolves.reserve(reader.key_value_heads.size());
   for (const int64_t heads : reader.key_value_heads) convolves.push_back(heads == 0);
   reader.set_layer_types(convolves, "conv");
   reader.rename("rms_norm_eps", "norm_eps");

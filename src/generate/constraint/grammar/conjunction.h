@@ -51,6 +51,7 @@ class Conjunction {
   // Whether it is plain that no value which is written for this satisfies `other`. `effort` counts down.
   bool excludes(const Conjunction& other, int64_t& effort) const;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): it means the 0 that an ordering is compared with
   auto operator<=>(const Conjunction&) const = default;
 
  private:
