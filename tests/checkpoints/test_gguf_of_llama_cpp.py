@@ -77,9 +77,8 @@ def quantize(file, kind, *flags):
 def assert_same_perplexity(file, text, window, count, folder):
     windows, _, log = their_scores(file, text, window, count, folder, *EXACT)
     settings = settings_of(file)
-    if settings.get(
-        "tokenizer.ggml.add_bos_token"
-    ):  # it then starts each window, in place of its first token
+    # It then starts each window, in place of its first token.
+    if settings.get("tokenizer.ggml.add_bos_token"):
         windows = [[settings["tokenizer.ggml.bos_token_id"], *ids[1:]] for ids in windows]
     ours = math.exp(-our_scores(windows, model=file).mean())
     # Not from its saved log-probabilities, which are cut off at 16 below the largest.
@@ -141,14 +140,18 @@ def test_a_file_that_llama_cpp_splits(wide, tmp_path):
     assert torch.equal(lathe_log_probs(rows, model=first), lathe_log_probs(rows, model=wide))
 
 
-@pytest.mark.parametrize(("name", "kinds"), [(SMOLLM2, ["Q4_K_M", "IQ4_NL"]), (GRANITE, ["Q4_K_M"])])
-def test_published_models_give_llama_cpps_tokens_and_perplexity(tmp_path, name, kinds):
+# Rounding activations to int8 moves Granite's log-probabilities by about 0.2 in each program, so it takes
+# thousands of tokens to tell perplexities apart to 0.5%.
+@pytest.mark.parametrize(
+    ("name", "kinds", "windows"), [(SMOLLM2, ["Q4_K_M", "IQ4_NL"], 4), (GRANITE, ["Q4_K_M"], 32)]
+)
+def test_published_models_give_llama_cpps_tokens_and_perplexity(tmp_path, name, kinds, windows):
     text, model = shared_data("wikitext2-valid.txt"), hub_model(name)
     files = [quantize(convert(model, tmp_path / "f16.gguf"), kinds[0])]
     files += [quantize(tmp_path / "f16.gguf", kind) for kind in kinds[1:]]
     assert_tokenizes_alike(files[0], files[0], text.read_text()[:20000] + PROSE, tmp_path)
     for file in files:
-        assert_same_perplexity(file, text, 512, 4, tmp_path)
+        assert_same_perplexity(file, text, 512, windows, tmp_path)
     asked = {"prompt": "What is the capital of France?", "temperature": 0, "max_new_tokens": 40, "json": True}
     ours, original = (json.loads(lathe("generate", model=one, **asked).stdout) for one in (files[0], model))
     assert ours["prompt_ids"] == original["prompt_ids"]
