@@ -90,7 +90,8 @@ def test_a_short_request_overtakes_long_prompts_and_a_large_n(model):
 
 def test_huge_prompts_are_refused_in_little_memory(model):
     text = "many words " * 360_000
-    calls = [(TEXT, {"prompt": text}), (CHAT, {"messages": [{"role": "user", "content": text}]})] * 8
+    calls = [(TEXT, {"prompt": text}), (CHAT, {"messages": [{"role": "user", "content": text}]})]
+    calls *= 1 if "TSAN_OPTIONS" in os.environ else 8  # under which each takes seconds
     with Server(model=model) as small, ThreadPoolExecutor(16) as pool:
         before = small.resident_bytes("VmHWM")
         for answer in pool.map(lambda call: small.call(*call), calls):
