@@ -27,6 +27,7 @@ BASES = {
     "Pretraining": "Hardware",
     "Evaluation": "Loading",
 }
+LINE_LENGTH = 110
 POSITIONAL = {"data", "out"}
 # By the words that stand for a value in the help.
 TYPES = {"N": "int", "X": "float", "[WEIGHT]": "float", "TEXT": "str", "PATH": "StrPath"}
@@ -48,7 +49,13 @@ def annotation(value_name: str, choices: list[str], is_list: bool, is_path: bool
 
 def comment(help_text: str) -> list[str]:
     text = re.sub(r"--([a-z][\w-]*)", lambda flag: flag[1].replace("-", "_"), help_text)
-    return textwrap.wrap(text, 110, initial_indent="    # ", subsequent_indent="    # ")
+    return textwrap.wrap(text, LINE_LENGTH, initial_indent="    # ", subsequent_indent="    # ")
+
+
+def declaration(keyword: str, hint: str) -> list[str]:
+    """As ruff formats it."""
+    line = f"    {keyword}: {hint}"
+    return [line] if len(line) <= LINE_LENGTH else [f"    {keyword}: (", f"        {hint}", "    )"]
 
 
 def tables() -> Iterator[tuple[str, list[tuple[str, str, list[str], bool, bool, str]]]]:
@@ -72,7 +79,7 @@ def current_text() -> str:
         for keyword, value_name, choices, is_list, is_path, help_text in rows:
             if keyword not in keywords[base]:
                 lines += comment(help_text)
-                lines.append(f"    {keyword}: {annotation(value_name, choices, is_list, is_path)} | None")
+                lines += declaration(keyword, f"{annotation(value_name, choices, is_list, is_path)} | None")
     return "\n".join(lines) + "\n"
 
 

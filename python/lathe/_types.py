@@ -611,7 +611,9 @@ class Distillation(Rollouts, total=False):
     # The model to learn from, which must have the same vocabulary
     teacher: StrPath | None
     # Quantize the teacher's weight matrices
-    quantize_teacher: Literal["int8", "int4", "q8_0", "q4_0", "iq4_nl", "q4_k_m", "q5_k_m", "q6_k", "off"] | None
+    quantize_teacher: (
+        Literal["int8", "int4", "q8_0", "q4_0", "iq4_nl", "q4_k_m", "q5_k_m", "q6_k", "off"] | None
+    )
     # Train on the student's own samples, or on the rows' answers and texts (default: sampled)
     answers: Literal["sampled", "given"] | None
     # 0 is the forward KL, 1 the reverse KL, and between them is Jensen-Shannon (default: 1)
