@@ -42,12 +42,14 @@ void quantize(Graph& graph, Quantization quantization) {
 
 void dequantize(Graph& graph) {
   graph.quantization.clear();
-  for (Parameter& parameter : graph.parameters) {
-    parameter.quantized.reset();
-    for (Piece& piece : parameter.pieces) {
-      piece.format = nullptr;
-      piece.reordered = false;
-    }
+  for (Parameter& parameter : graph.parameters) dequantize(parameter);
+}
+
+void dequantize(Parameter& parameter) {
+  parameter.quantized.reset();
+  for (Piece& piece : parameter.pieces) {
+    piece.format = nullptr;
+    piece.reordered = false;
   }
 }
 

@@ -12,5 +12,6 @@ void quantize(Graph& graph, Quantization quantization);
 
 // Has every weight held in its stored floating-point type. Blocks are then unpacked as they are loaded.
 void dequantize(Graph& graph);
+void dequantize(Parameter& parameter);
 
 }  // namespace lathe

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "graph/passes/quantize.h"
 #include "ops/experts/expert_linear.h"
 #include "ops/nn/linear.h"
 
@@ -36,11 +37,7 @@ Parameter frozen_copy(Parameter parameter, const NamedTensors& tensors) {
   };
   if (!std::ranges::all_of(parameter.pieces, is_exact)) parameter.stored = DType::f32;
   parameter.trained = false;
-  parameter.quantized.reset();
-  for (Piece& piece : parameter.pieces) {
-    piece.format = nullptr;
-    piece.reordered = false;
-  }
+  dequantize(parameter);
   return parameter;
 }
 
