@@ -15,7 +15,7 @@ ApiError unread_body(int fault) {
     case 413:
       return {fault, fmt::format("the body is larger than {}.", format_bytes(kLargestBody)),
               "body_too_large"};
-    case 415: return {fault, "the body's Content-Encoding is not supported. Use gzip, deflate or none."};
+    case 415: return {fault, "the body's Content-Encoding is not supported. Use gzip, deflate, br or none."};
     case 429: return {fault, "too many large bodies are arriving at once. Try again shortly.", "queue_full"};
     default: return {fault, "the body is not what its Content-Encoding says."};
   }

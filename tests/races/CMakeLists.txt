@@ -17,7 +17,7 @@ add_library(tsan_objects OBJECT)
 lathe_add_sources(tsan_objects ${sources})
 target_link_libraries(tsan_objects PUBLIC lathe_server)
 
-pkg_check_modules(microhttpd REQUIRED QUIET IMPORTED_TARGET libmicrohttpd)
+pkg_check_modules(microhttpd REQUIRED QUIET IMPORTED_TARGET libmicrohttpd libbrotlidec)
 find_package(ZLIB REQUIRED)
 add_library(tsan_http MODULE ${PROJECT_SOURCE_DIR}/src/server/microhttpd/listener.cpp)
 target_include_directories(tsan_http PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -4,6 +4,7 @@ import gzip
 import json
 import zlib
 
+import brotli
 import openai
 import pytest
 from bad_requests import BAD_REQUESTS
@@ -12,6 +13,8 @@ from serving import CHAT, HELLO, TEXT, check_refusal
 
 # The client marks /v1/completions as such.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+ENCODINGS = {"gzip": gzip.compress, "deflate": zlib.compress, "br": brotli.compress}
 
 
 @pytest.mark.parametrize(
@@ -62,14 +65,14 @@ def test_the_body_is_limited_however_it_is_sent(server):
     large = request.ljust((4 << 20) + 1)
     check_refusal(server.call(TEXT, large), 413, "4.0 MiB")
     check_refusal(server.call(TEXT, iter([large])), 413, "4.0 MiB")
-    check_refusal(
-        server.call(TEXT, gzip.compress(large), headers={"Content-Encoding": "gzip"}), 413, "4.0 MiB"
-    )
+    for name, compress in ENCODINGS.items():
+        check_refusal(server.call(TEXT, compress(large), headers={"Content-Encoding": name}), 413, "4.0 MiB")
 
 
 def test_a_body_may_be_compressed(server):
     request = json.dumps({"model": server.model, "prompt": "a"}).encode()
-    for name, packed in [("gzip", gzip.compress(request)), ("deflate", zlib.compress(request))]:
+    for name, compress in ENCODINGS.items():
+        packed = compress(request)
         assert server.call(TEXT, packed, headers={"Content-Encoding": name})[0] == 200
         check_refusal(server.call(TEXT, packed[:-9], headers={"Content-Encoding": name}), 400, "Encoding")
     check_refusal(server.call(TEXT, request, headers={"Content-Encoding": "compress"}), 415, "gzip")

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <brotli/decode.h>
 #include <zlib.h>
 
 #include <atomic>
 #include <chrono>
+#include <memory>
 #include <string_view>
 
 #include "core/ascii.h"
@@ -32,12 +34,29 @@ class BodyReader {
   void decode(HttpCall& call) {
     const std::string encoding = lower_case(call.header("content-encoding"));
     if (call.fault != 0 || is_one_of(encoding, {"", "identity"})) return;
-    if (!is_one_of(encoding, {"gzip", "x-gzip", "deflate"})) {
+    if (!is_one_of(encoding, {"gzip", "x-gzip", "deflate", "br"})) {
       call.fault = 415;
       return;
     }
-    std::string packed = std::move(call.body), block(16 << 10, '\0');
+    std::string packed = std::move(call.body);
     release(call);
+    const bool is_whole = encoding == "br" ? decode_brotli(packed, call) : decode_deflate(packed, call);
+    if (call.fault == 0 && !is_whole) call.fault = 400;
+  }
+
+  void release(HttpCall& call) {
+    std::string().swap(call.body);
+    all_held_ -= held_;
+    held_ = 0;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  static constexpr size_t kBlockBytes = 16 << 10;
+
+  bool decode_deflate(std::string& packed, HttpCall& call) {
+    std::string block(kBlockBytes, '\0');
     z_stream stream{.next_in = reinterpret_cast<Bytef*>(packed.data()),
                     .avail_in = static_cast<uInt>(packed.size())};
     constexpr int kAnyHeader = 32;  // gzip's or zlib's
@@ -49,17 +68,24 @@ class BodyReader {
       keep({block.data(), block.size() - stream.avail_out}, call);
     }
     ::inflateEnd(&stream);
-    if (call.fault == 0 && status != Z_STREAM_END) call.fault = 400;
+    return status == Z_STREAM_END;
   }
 
-  void release(HttpCall& call) {
-    std::string().swap(call.body);
-    all_held_ -= held_;
-    held_ = 0;
+  bool decode_brotli(const std::string& packed, HttpCall& call) {
+    const std::unique_ptr<BrotliDecoderState, void (*)(BrotliDecoderState*)> state(
+        BrotliDecoderCreateInstance(nullptr, nullptr, nullptr), BrotliDecoderDestroyInstance);
+    std::string block(kBlockBytes, '\0');
+    const auto* next_in = reinterpret_cast<const uint8_t*>(packed.data());
+    size_t left = packed.size();
+    BrotliDecoderResult result = BROTLI_DECODER_RESULT_NEEDS_MORE_OUTPUT;
+    while (state && result == BROTLI_DECODER_RESULT_NEEDS_MORE_OUTPUT && call.fault == 0) {
+      auto* next_out = reinterpret_cast<uint8_t*>(block.data());
+      size_t room = block.size();
+      result = BrotliDecoderDecompressStream(state.get(), &left, &next_in, &room, &next_out, nullptr);
+      keep({block.data(), block.size() - room}, call);
+    }
+    return result == BROTLI_DECODER_RESULT_SUCCESS;
   }
-
- private:
-  using Clock = std::chrono::steady_clock;
 
   void keep(std::string_view piece, HttpCall& call) {
     // Small bodies always fit, so that large ones that never end cannot shut out other clients.
