@@ -106,7 +106,6 @@ gpu-check: ## Check the CUDA backend on a machine with a GPU
 	scripts/gpu-check
 
 lint: configure ## Check formatting, lints, types and the order of includes
-	scripts/install-packages lint
 	scripts/install-python lint
 	"$(PYTHON)" scripts/lint.py --build $(BUILD)
 

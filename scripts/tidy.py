@@ -1,6 +1,6 @@
 """Run clang-tidy on the C++ sources under the given paths, many files at a time.
 
-clang-tidy spends most of its time on library headers. One generated file that includes many sources pays
+clang-tidy spends much of its time parsing library headers. One generated file that includes many sources pays
 for them once.
 """
 
@@ -46,12 +46,6 @@ def clang_tool(name: str) -> Path:
     return program
 
 
-def library_flags() -> list[str]:
-    """This Clang would take the newest standard library's headers, and it cannot read those of GCC 14."""
-    folders = [*Path("/usr/include").glob("c++/12"), *Path("/usr/include").glob("*-linux-gnu/c++/12")]
-    return ["-nostdinc++", *(f"-isystem{folder}" for folder in folders)] if folders else []
-
-
 def private_names(file: Path) -> set[str]:
     return set(DECLARED_NAME.findall("".join(UNNAMED_NAMESPACE.findall(file.read_text()))))
 
@@ -94,7 +88,7 @@ def is_clean(files: list[Path], flags: list[str]) -> bool:
         joined.writelines(f'#include "{file}"  // NOLINT(bugprone-suspicious-include)\n' for file in files)
         joined.flush()
         command = [str(clang_tool("clang-tidy")), "--quiet", f"--config-file={CONFIG}", joined.name]
-        command += ["--", *flags, *library_flags()]
+        command += ["--", *flags]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
     if len(files) > 1 and "[clang-diagnostic-error]" in done.stdout:
         # Two files may clash in a way that their names did not show.

@@ -50,6 +50,7 @@ nb::tuple grpo_from(const std::string& model, const nb::dict& options, const std
   api::Hardware hardware;
   run.options = read_keywords(options, api::OptionsOf::grpo, &hardware);
   std::vector<api::Reward> rewards;
+  rewards.reserve(names.size());
   for (size_t index = 0; index < names.size(); ++index) {
     rewards.push_back(
         {.name = names[index],

@@ -72,6 +72,7 @@ class GgufParser {
     const int64_t tensors = take_count("tensors", kMaxGgufTensors), keys = take_count("keys", kMaxGgufKeys);
     for (int64_t i = 0; i < keys; ++i) read_key();
     std::vector<Extent> extents;
+    extents.reserve(tensors);
     for (int64_t i = 0; i < tensors; ++i) extents.push_back(read_tensor());
     place(extents);
     return std::move(result_);

@@ -23,7 +23,7 @@ bool flag(std::initializer_list<const char*> names) {
 }
 
 Path home_folder() {
-  if (const std::string home = variable({"HOME"}); !home.empty()) return home;
+  if (std::string home = variable({"HOME"}); !home.empty()) return home;
   const passwd* user = ::getpwuid(::getuid());
   return user ? user->pw_dir : ".";
 }

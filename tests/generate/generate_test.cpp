@@ -156,6 +156,7 @@ RC_GTEST_PROP(Generator, SamplesDoNotDependOnCompanyBudgetOrPages, (bool gpt)) {
     return *rc::gen::resize(100, rc::gen::inRange(least, most + 1));
   };
   std::vector<Request> requests;
+  requests.reserve(3);
   for (int64_t index = 0; index < 3; ++index) {
     requests.push_back({random_ids(*rc::gen::element(2, 40, 63, 64, 126), between(0, 1)),
                         index,

@@ -123,6 +123,7 @@ class TensorImporter {
       in_file = shape;
     }
     std::vector<StoredTensor> parts;
+    parts.reserve(rule.names.size());
     for (size_t part = 0; part < rule.names.size(); ++part)
       parts.push_back(take(place.name(part), in_file, is_vector));
     if (piece.transposed) std::swap(shape.end()[-2], shape.back());

@@ -25,7 +25,7 @@ void add_tokens(GgufFile& file, const Model& model, const GgufVocabulary& vocabu
   for (auto& [spelling, kind, score] : tokens) {
     if (spelling.empty()) {
       spelling = fmt::format("[PAD{}]", spellings.size());
-      while (model.text.tokenizer->find(spelling)) spelling += "_";
+      while (model.text.tokenizer->find(spelling)) spelling += '_';
     }
     spellings.push_back(std::move(spelling));
     kinds.push_back(static_cast<int32_t>(kind));

@@ -82,7 +82,7 @@ Offers offer_flags(const FlagList& flags, const Words& words) {
     const auto flag = flags.named.find(current.substr(0, equals));
     return flag == flags.named.end() ? Offers{} : offer_values(flag->second, flag->first + "=");
   }
-  if (!current.starts_with("-")) {
+  if (!current.starts_with('-')) {
     const auto flag = flags.named.find(previous);
     if (flag != flags.named.end() && !flag->second.type.empty()) return offer_values(flag->second);
     if (const auto& own = flags.positional;
@@ -107,7 +107,7 @@ Offers offers_after(const Words& words) {
     if (actions.empty()) return offer_flags(flags_of(command, {}), words);
     return words.size() == 2 ? offers_of(actions) : offer_flags(flags_of(command, {words[1]}), words);
   }
-  if (words.size() == 1 && words[0].starts_with("-")) return offers_of({"--help", "--version"});
+  if (words.size() == 1 && words[0].starts_with('-')) return offers_of({"--help", "--version"});
   return names;
 }
 

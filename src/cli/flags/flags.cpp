@@ -97,7 +97,7 @@ struct Flags::State {
 
   // 0 for a place in a file, 1 for --config, and from 2 up along the command line.
   int64_t precedence(const std::string& source) {
-    const CLI::Option* option = source.starts_with("-") ? app.get_option_no_throw(source) : nullptr;
+    const CLI::Option* option = source.starts_with('-') ? app.get_option_no_throw(source) : nullptr;
     if (!option) return 0;
     const std::vector<CLI::Option*>& order = app.parse_order();
     return 1 + (order.rend() - std::find(order.rbegin(), order.rend(), option));
@@ -106,7 +106,7 @@ struct Flags::State {
   [[noreturn]] void refuse_unknown(const std::string& place, const std::string& flag) {
     std::vector<std::string> known;
     for (const CLI::Option* option : app.get_options()) known.push_back(option->get_name());
-    fail_input("{}unknown {} {}.{} See '{} --help'.", place, flag.starts_with("-") ? "flag" : "argument",
+    fail_input("{}unknown {} {}.{} See '{} --help'.", place, flag.starts_with('-') ? "flag" : "argument",
                flag, suggestion(flag, known), app.get_name());
   }
 
@@ -120,7 +120,7 @@ struct Flags::State {
   void apply_config() {
     for (const ConfigEntry& entry : read_config_file(config)) {
       const std::string& key = entry.key;
-      const std::string name = key.starts_with("-") ? key : (key.size() == 1 ? "-" : "--") + key;
+      const std::string name = key.starts_with('-') ? key : (key.size() == 1 ? "-" : "--") + key;
       CLI::Option* option = app.get_option_no_throw(name);
       if (!option) option = app.get_option_no_throw(key);
       if (!option || name == "--config" || name == "--help") refuse_unknown(entry.place, name);

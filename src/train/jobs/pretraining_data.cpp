@@ -157,7 +157,7 @@ std::vector<Example> held_out_windows(Members members, const Cutter& cutter, int
   summary += fmt::format("{}: {}", role, count_tokens(members));
   if (std::ssize(examples) < total)
     summary += fmt::format(", of which {} sequences are scored", format_count(std::ssize(examples)));
-  summary += "\n";
+  summary += '\n';
   return examples;
 }
 
