@@ -110,7 +110,10 @@ std::optional<long double> final_number(std::string_view answer) {
   if (const size_t box = text.rfind(kBox); box != text.npos)
     return number_in_box(std::string_view(text).substr(box + kBox.size()));
   const std::vector<long double> numbers = numbers_in(text);
-  return numbers.empty() ? std::nullopt : std::optional(numbers.back());
+  // Alone, "12,5" may be a list or have a decimal comma. It is not 5.
+  const bool is_ambiguous = numbers.size() > 1 && text.find_first_not_of("0123456789,.-$# \n") == text.npos &&
+                            text.find(',') != text.npos;
+  return numbers.empty() || is_ambiguous ? std::nullopt : std::optional(numbers.back());
 }
 
 bool matches_number(std::string_view answer, std::string_view reference) {

@@ -62,7 +62,7 @@ std::optional<ParsedRow> parse_question(const Json& json, const RowShape& shape,
   if (answer.empty()) fail_input("the answer is blank. Fill it in or remove the row.");
   if (options.kind == Metric::number && !final_number(answer))
     fail_input(
-        "the answer has no final number. End it with one, as in \"#### 42\", or use the metric exact.");
+        "the answer has no final number. End it with one, as in \"#### 1,234.5\", or use the metric exact.");
   const std::vector<std::string>& labels = options.labels;
   if (!labels.empty() && std::find(labels.begin(), labels.end(), answer) == labels.end())
     fail_input("the answer \"{}\" is not one of the choices, {}. Add it to them.", answer,

@@ -27,7 +27,7 @@ TEST(MatchersTest, FindsTheFinalNumber) {
       {"pages 10-15", 15},
       {"(2+3)-1", 1},
       {"either 1,2", 2},
-      {"1,2345", 2345},
+      {"of 1,2345", 2345},
       {"about .5", 0.5},
       {"and so...5", 5},
       {"3/4 of them", 0.75},
@@ -39,8 +39,8 @@ TEST(MatchersTest, FindsTheFinalNumber) {
       {"\\boxed{-\\dfrac{1}{4}}", -0.25},
       {"<think>maybe 5\n#### 5</think>It is 6", 6}};
   for (const auto& [text, number] : cases) EXPECT_EQ(final_number(text), number) << text;
-  for (const char* text :
-       {"", "none", "####", "\\boxed{x} in 2 ways", "\\boxed{2, 3}", "\\boxed{", "<think>It is 5"})
+  for (const char* text : {"", "none", "####", "\\boxed{x} in 2 ways", "\\boxed{2, 3}", "\\boxed{",
+                           "<think>It is 5", "12,5", "#### 1.234,5", "2, 3"})
     EXPECT_FALSE(final_number(text)) << text;
 }
 
