@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
 #include "backends/cuda/ops/kernels.h"
@@ -11,6 +12,13 @@ constexpr int64_t kFastMultiple = 8;
 
 // Rows of logits are padded, so that each starts on a cache line in any type. Nothing reads the padding.
 constexpr int64_t padded_stride(int64_t vocabulary) { return round_up(vocabulary, 64); }
+
+// How many rows of logits a fused loss takes at a time. Each chunk reads and writes all of the head's
+// gradient, which takes thousands of rows to hide behind the matmul.
+inline int64_t logit_chunk_rows(int64_t rows, int64_t row_bytes, const Device& device) {
+  const int64_t affordable = device.memory_bytes / 24 / row_bytes;
+  return std::min(rows, std::clamp<int64_t>(affordable / 256 * 256, 256, 8192));
+}
 
 // The three matmuls of a linear op. In each, `a` has a row for every token.
 enum class MatmulKind : uint8_t {

@@ -57,10 +57,8 @@ struct LogitChunk {
   LogitChunk(const Args<LinearCrossEntropyOp>& t, const Context& c, BumpAllocator& allocator)
       : dequantize_workspace(allocator.take(dequantize_workspace_bytes(t.weight, t.x.dtype, c.device))) {
     const int64_t vocabulary = t.weight.rows, stride = padded_stride(vocabulary);
-    // Each chunk reads and writes all of d_weight, which takes thousands of rows to hide behind the matmul.
-    const int64_t affordable =
-        c.device.memory_bytes / 24 / (stride * ((t.d_logit_scale ? 8 : 4) + size_of(t.x.dtype)));
-    const int64_t rows = std::min(t.x.rows, std::clamp<int64_t>(affordable / 256 * 256, 256, 8192));
+    const int64_t rows =
+        logit_chunk_rows(t.x.rows, stride * ((t.d_logit_scale ? 8 : 4) + size_of(t.x.dtype)), c.device);
     raw_logits = logits = allocator.take(rows, stride);
     if (t.dx) d_logits = allocator.take(rows, stride, t.x.dtype);
     if (t.d_logit_scale) {

@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   });
 }
 
-// Logits stay in f32, and a chunk has as many rows as in the fused cross-entropy, for the same reasons.
+// Logits stay in f32, as in the fused cross-entropy.
 struct DistillationChunk {
   Tensor logits, teacher_logits, d_logits;
   void* dequantize_workspace;
@@ -93,8 +93,7 @@ struct DistillationChunk {
             allocator.take(std::max(dequantize_workspace_bytes(t.weight, t.x.dtype, c.device),
                                     dequantize_workspace_bytes(t.teacher_weight, t.x.dtype, c.device)))) {
     const int64_t vocabulary = t.weight.rows, stride = padded_stride(vocabulary);
-    const int64_t affordable = c.device.memory_bytes / 24 / (stride * (8 + size_of(t.x.dtype)));
-    const int64_t rows = std::min(t.x.rows, std::clamp<int64_t>(affordable / 256 * 256, 256, 8192));
+    const int64_t rows = logit_chunk_rows(t.x.rows, stride * (8 + size_of(t.x.dtype)), c.device);
     logits = allocator.take(rows, stride);
     teacher_logits = allocator.take(rows, stride);
     if (t.dx) d_logits = allocator.take(rows, stride, t.x.dtype);
