@@ -25,6 +25,8 @@ class Hardware(TypedDict, total=False):
     device: Literal["auto", "cpu", "cuda", "reference"] | None
     # Compute dtype (default: the faster of f32 and bf16)
     dtype: Literal["f32", "bf16", "fp16", "fp8", "auto"] | None
+    # How the KV cache is stored; int8 takes half of bf16's memory (default: auto, by --dtype)
+    kv_cache_dtype: Literal["auto", "int8"] | None
     # CPU threads (default: the CPUs this process may use)
     threads: int | None
     # On a GPU, give the same bits every time, as the CPU always does
@@ -121,7 +123,7 @@ class Training(Hardware, total=False):
     # Tokens per micro-batch of gradient accumulation (default: the fewest that reach full speed)
     max_tokens: int | None
     # Activation checkpointing; alone it means blocks (default: the fastest that fits)
-    recompute: Literal["none", "cheap", "blocks"] | bool | None
+    recompute: Literal["none", "cheap", "mlp", "blocks"] | bool | None
     # Seeds the initial weights, the example order and dropout (default: 0)
     seed: int | None
     # Peak learning rate (default: 2e-4 for lora, 2e-5 for full, 3e-3 for adapter, 1e-3 for adapter-v2)
@@ -338,7 +340,7 @@ class Pretraining(Hardware, total=False):
     # Tokens per micro-batch of gradient accumulation (default: the fewest that reach full speed)
     max_tokens: int | None
     # Activation checkpointing; alone it means blocks (default: the fastest that fits)
-    recompute: Literal["none", "cheap", "blocks"] | bool | None
+    recompute: Literal["none", "cheap", "mlp", "blocks"] | bool | None
     # ZeRO stage: 1 shards optimizer state, 2 gradients too, 3 weights too (default: from 1, as fits)
     zero: int | None
     # Steps between validations (default: at the start and the end)

@@ -34,7 +34,9 @@ Model attention_layer(int64_t window) {
 void fill_pages(Backend& backend, const Tensor& layer) {
   std::vector<float> values(layer.cols), page(layer.cols);
   fill_normal(values.data(), 0, layer.cols, 0, 1);
-  convert(page.data(), layer.dtype, values.data(), DType::f32, layer.cols);
+  // Any bytes are int8 codes, and their scales are f32.
+  convert(page.data(), layer.dtype == DType::i32 ? DType::f32 : layer.dtype, values.data(), DType::f32,
+          layer.cols);
   for (int64_t i = 0; i < layer.rows; ++i)
     backend.upload(layer.address(i, 0), page.data(), layer.cols * size_of(layer.dtype));
 }

@@ -32,6 +32,9 @@ void unlist_unused_flags(Flags& flags) {
                             "--log-interval"});
   unlist({"info", "explain"}, {"--seed", "--trace"});
   unlist({"explain"}, {"--lora-alpha"});
+  unlist({"tokenize", "corpus build", "corpus info", "corpus show", "corpus merge", "info", "score", "export",
+          "finetune", "pretrain", "dpo", "kto"},
+         {"--kv-cache-dtype"});
   unlist({"score", "eval", "export"}, {"--seed"});
 }
 

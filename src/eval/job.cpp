@@ -134,7 +134,8 @@ Report evaluate(DeviceContext& device, const EvalOptions& options) {
   std::vector<Subject> subjects = load_subjects(options);
   const Subject& first = subjects.front();
   const CompileOptions like{.compute_dtype = device.compute_dtype,
-                            .capacity = {device.backend->full_speed_tokens()}};
+                            .capacity = {device.backend->full_speed_tokens()},
+                            .int8_cache = device.int8_cache};
   for (Subject& subject : subjects) {
     if (options.raw) subject.model.text.chat.reset();
     const bool shares = first.task && first.model.text.tokenizer == subject.model.text.tokenizer;

@@ -44,7 +44,8 @@ void DecodePlan::add_draft(const Model& model, const DeviceContext& device, cons
       .purpose = Purpose::decode,
       .compute_dtype = device.compute_dtype,
       .capacity = program.options.capacity,
-      .limits = {std::min(program.options.limits.sequence_length, small->architecture.position_limit())}};
+      .limits = {std::min(program.options.limits.sequence_length, small->architecture.position_limit())},
+      .int8_cache = device.int8_cache};
   how.capacity.scored = how.capacity.sequences;
   Program compiled = compile(small->graph(), how, *device.backend);
   const MemoryPlan own = plan_memory({&compiled}, *device.backend);
@@ -84,7 +85,8 @@ DecodePlan plan_decoding(const Model& model, const DeviceContext& device, const 
                            .compute_dtype = device.compute_dtype,
                            .capacity = {tokens, options.sequences, std::min(logit_rows(options), tokens),
                                         options.sequences * pages_each},
-                           .limits = {options.length}};
+                           .limits = {options.length},
+                           .int8_cache = device.int8_cache};
   DecodePlan plan{compile(model.graph(), how, backend)};
   for (const Model& other : adapted) plan.adapted.push_back(compile(other.graph(), how, backend));
   std::vector<const Program*> programs{&plan.program};

@@ -18,6 +18,7 @@ enum class Purpose : uint8_t {
 enum class Recompute : uint8_t {
   none,
   cheap,   // the outputs of norms and activations
+  mlp,     // those, and the projections that lead into the activations
   blocks,  // everything but each block's input
 };
 
@@ -34,7 +35,8 @@ struct CompileOptions {
   bool shares_prompts = false;
   // In training, the weights of the losses may still change after the forward pass. See Executor::run().
   bool weighs_tokens = false;
-  float temperature = 1;  // divides the logits of the losses
+  float temperature = 1;    // divides the logits of the losses
+  bool int8_cache = false;  // in decoding, keys and values are cached in int8
 };
 
 // A flat list of instructions, with a place for everything they touch. It runs at any size up to its

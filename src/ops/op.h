@@ -29,7 +29,7 @@ struct OpType {
 //   name()              replaces kName where it depends on the attributes
 //   attention_flops()   FLOPs for each pair of positions in a sequence. Those of weights are counted anyway
 //   token_flops()       FLOPs for each token, apart from those two kinds
-//   compute_dtype       the precision pass sets it, or `forward.compute_dtype` in a backward op
+//   compute_dtype       the precision pass sets it, or that of a member `forward` or `attention`
 //   disable_dropout()   called outside training
 template <class Kind>
 struct OpMembers {
@@ -57,6 +57,8 @@ struct OpMembers {
     if constexpr (requires(Kind kind) { kind.compute_dtype; }) static_cast<Kind*>(op)->compute_dtype = dtype;
     if constexpr (requires(Kind kind) { kind.forward.compute_dtype; })
       static_cast<Kind*>(op)->forward.compute_dtype = dtype;
+    if constexpr (requires(Kind kind) { kind.attention.compute_dtype; })
+      static_cast<Kind*>(op)->attention.compute_dtype = dtype;
   }
   static void disable_dropout([[maybe_unused]] void* op) {
     if constexpr (requires(Kind kind) { kind.disable_dropout(); }) static_cast<Kind*>(op)->disable_dropout();

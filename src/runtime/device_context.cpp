@@ -10,6 +10,7 @@ DeviceContext::DeviceContext(const DeviceOptions& options, std::unique_ptr<Backe
       threads(options.threads),
       backend(custom ? std::move(custom) : open_backend(options.device, threads, options.deterministic)),
       compute_dtype(options.compute_dtype.value_or(backend->default_compute_dtype())),
+      int8_cache(options.int8_cache),
       trace(options.trace ? std::make_unique<Trace>(*backend) : nullptr) {
   // Refuses a compute dtype that the device lacks, before any download.
   backend->activation_type(compute_dtype);

@@ -17,6 +17,7 @@ struct DeviceOptions {
   bool trace = false;
   bool deterministic = false;
   std::shared_ptr<Ranks> ranks;  // default: this process alone
+  bool int8_cache = false;       // else the KV cache is in the backend's type for the compute dtype
 };
 
 // The backend, threads, ranks and compute dtype that work runs with.
@@ -28,6 +29,7 @@ struct DeviceContext {
   ThreadPool threads;
   const std::unique_ptr<Backend> backend;
   const DType compute_dtype;
+  const bool int8_cache;
   const std::unique_ptr<Trace> trace;  // may be null
 
   // Such as "cpu (avx2, 8 threads) in f32".

@@ -11,6 +11,8 @@ void add_device_fields(Fields& f, DeviceOptions& o) {
            {{"f32", DType::f32}, {"bf16", DType::bf16}, {"fp16", DType::f16}, {"fp8", DType::e4m3}},
            "Compute dtype (default: the faster of f32 and bf16)")
       .unset_as("auto");
+  f.choice("--kv-cache-dtype", o.int8_cache, {{"auto", false}, {"int8", true}},
+           "How the KV cache is stored; int8 takes half of bf16's memory (default: auto, by --dtype)");
   f.add("--threads", o.threads, {1, 1024}, "CPU threads (default: the CPUs this process may use)");
   f.add("--deterministic", o.deterministic,
         "On a GPU, give the same bits every time, as the CPU always does");

@@ -148,7 +148,10 @@ void add_memory_fields(Fields& f, int64_t& max_tokens, std::optional<Recompute>&
       .resume(Resume::ranks_agree)
       .for_trainer();
   f.choice("--recompute", recompute,
-           {{"none", Recompute::none}, {"cheap", Recompute::cheap}, {"blocks", Recompute::blocks}},
+           {{"none", Recompute::none},
+            {"cheap", Recompute::cheap},
+            {"mlp", Recompute::mlp},
+            {"blocks", Recompute::blocks}},
            "Activation checkpointing; alone it means blocks (default: the fastest that fits)", "blocks")
       .resume(Resume::ranks_agree)
       .for_trainer();

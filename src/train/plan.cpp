@@ -21,14 +21,16 @@ int64_t sparsity_of(const Graph& graph) {
 
 std::string TrainPlan::summary() const {
   const CompileOptions& options = program.options;
-  return fmt::format("micro-batches of up to {} tokens{}{}{}", format_count(options.capacity.tokens),
-                     options.recompute == Recompute::blocks  ? ", recomputing each block"
-                     : options.recompute == Recompute::cheap ? ", recomputing norms and activations"
-                                                             : "",
-                     options.pack_weights ? "" : ", weights not packed",
-                     options.sharding.ranks > 1 ? fmt::format(", ZeRO-{} on {} ranks", options.sharding.stage,
-                                                              options.sharding.ranks)
-                                                : "");
+  return fmt::format(
+      "micro-batches of up to {} tokens{}{}{}", format_count(options.capacity.tokens),
+      options.recompute == Recompute::blocks  ? ", recomputing each block"
+      : options.recompute == Recompute::mlp   ? ", recomputing norms and the first half of each MLP"
+      : options.recompute == Recompute::cheap ? ", recomputing norms and activations"
+                                              : "",
+      options.pack_weights ? "" : ", weights not packed",
+      options.sharding.ranks > 1
+          ? fmt::format(", ZeRO-{} on {} ranks", options.sharding.stage, options.sharding.ranks)
+          : "");
 }
 
 TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const TrainOptions& options,
@@ -100,8 +102,10 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
 
   // In order of their cost in speed: each level of recomputation, with the fewest tokens worth trying at it.
   TrainPlan plan;
-  for (const auto& [recompute, floor] :
-       {std::pair{Recompute::none, most / 2}, {Recompute::cheap, most / 4}, {Recompute::blocks, least}}) {
+  for (const auto& [recompute, floor] : {std::pair{Recompute::none, most / 2},
+                                         {Recompute::cheap, most / 4},
+                                         {Recompute::mlp, most / 4},
+                                         {Recompute::blocks, least}}) {
     if (recompute == Recompute::none && saves_memory) continue;
     for (int64_t stage = first_stage; stage <= last_stage; ++stage) {
       for (int64_t tokens = most;; tokens = std::max(tokens / 2, least)) {

@@ -26,7 +26,10 @@ extern const VectorKernels kKernels;
 std::vector<Subject> subjects() {
   static ThreadPool threads(3);
   std::vector<const cpu::VectorKernels*> sets = cpu::instruction_sets();
-  if (sets.front()->lanes < 16) sets.push_back(&cpu::sixteen_lanes::kKernels);
+  // It claims native bf16, so that attention takes that path too.
+  static cpu::VectorKernels emulated = cpu::sixteen_lanes::kKernels;
+  emulated.native_bf16 = true;
+  if (!sets.front()->native_bf16) sets.push_back(&emulated);
   std::vector<Subject> all;
   for (const cpu::VectorKernels* set : sets) {
     for (const DType compute_dtype : {DType::f32, DType::bf16, DType::f16}) {

@@ -103,6 +103,7 @@ TEST(Programs, RecomputationPackingAndThreadsDoNotChangeABit) {
     const std::vector<float> expected = gradients_of(model, one);
     EXPECT_TRUE(gradients_of(model, three) == expected);
     EXPECT_TRUE(gradients_of(model, one, Recompute::cheap) == expected);
+    EXPECT_TRUE(gradients_of(model, one, Recompute::mlp) == expected);
     EXPECT_TRUE(gradients_of(model, one, Recompute::blocks) == expected);
     EXPECT_TRUE(gradients_of(model, one, Recompute::none, false) == expected);
   }
@@ -116,6 +117,7 @@ TEST(Programs, RecomputationSavesMemoryAndFrozenWeightsGetNoGradient) {
     return program_for(model, *device.backend, Purpose::train, level).arena_bytes;
   };
   EXPECT_LT(bytes(Recompute::cheap), bytes(Recompute::none));
+  EXPECT_LT(bytes(Recompute::mlp), bytes(Recompute::cheap));
   EXPECT_LT(bytes(Recompute::blocks), bytes(Recompute::none) / 2);
   const Program program = program_for(model, *device.backend, Purpose::train);
   for (const Node& node : program.graph.nodes) {

@@ -97,7 +97,8 @@ TEST(Fp8, EachTrainedWeightIsCastOnceAStepAndAFrozenOneOnceARun) {
     const Model model = fp8_model(adapted);
     for (const int64_t micro_batches : {1, 8}) {
       std::vector<std::vector<double>> losses;
-      for (const Recompute recompute : {Recompute::none, Recompute::cheap, Recompute::blocks}) {
+      for (const Recompute recompute :
+           {Recompute::none, Recompute::cheap, Recompute::mlp, Recompute::blocks}) {
         Fp8Run run(device, model, random_weights(model, 1, 0.2f),
                    {.max_tokens = 8 * kLength / micro_batches, .recompute = recompute});
         ASSERT_EQ(std::ssize(run.trainer.pack_step(batch_of_examples(eight_examples(0)), 1).batches),

@@ -75,10 +75,35 @@ struct RescaleRow {
   int64_t width;
 };
 
-// Of `count` scores (a multiple of the lanes), only [first, end) are visible. The rest may hold anything.
-struct ScoreRow {
+// Attention takes this many keys at a time.
+constexpr int64_t kTileKeys = 64;
+
+// The columns [first, end) of a row of scores are visible. The rest may hold anything.
+struct VisibleKeys {
+  int32_t first, end;
+};
+
+// Rows of `count` scores, a multiple of the lanes, that lie kTileKeys apart.
+struct ScoreBlock {
   float* scores;
-  int64_t first, end, count;
+  int64_t rows, count;
+  const VisibleKeys* visible;  // by row; null if each sees kTileKeys
+};
+
+// The state of an online softmax. A row's weights are exp(score - shift), and an empty row's shift is -inf.
+struct SoftmaxRows {
+  float* shifts;
+  float* sums;     // [rows, lanes]: the weights, summed lane by lane
+  float* outputs;  // [rows, width]: the values, summed by weight
+  int64_t width;
+};
+
+// A dense matrix of int8 codes, with a scale for each row or else for each column. Kernels may read up to 16
+// bytes past it.
+struct ScaledCodes {
+  const int8_t* codes;
+  int64_t rows, cols;
+  const float *row_scales, *col_scales;
 };
 
 // A row of DistillationOp. The logits are capped already, and `cap` is the student's.
@@ -150,12 +175,21 @@ struct VectorKernels {
   void (*norm_backward)(const NormRow&, const float* x, const float* dy, const float* d_sum, float* dx,
                         float* d_weight, float* d_bias);
 
-  // One tile of an online softmax: updates the running maximum, replaces scores by exp(score - maximum), and
-  // rescales `sum` and `output` to match.
-  void (*softmax_tile)(const ScoreRow&, float* running_max, float* sum, float* output, int64_t width);
-  // In place, scores become attention weights, and the weights' gradients become the scores'. `delta` is dy .
-  // y.
-  void (*softmax_backward)(const ScoreRow&, float logsumexp, float delta, float* gradients);
+  // One tile of an online softmax: replaces the scores by weights, and adds those to the sums. Where it has
+  // to raise a row's shift, it rescales the row's sums and outputs.
+  void (*softmax_tile)(const ScoreBlock&, const SoftmaxRows&);
+  // Adds the softmax over some other keys to `total`, and empties `part`.
+  void (*merge_softmax)(const SoftmaxRows& part, int64_t rows, const SoftmaxRows& total);
+  // In place, scores become attention weights, and the weights' gradients become the scores'. A row's `delta`
+  // is dy . y.
+  void (*softmax_backward)(const ScoreBlock&, const float* logsumexp, const float* delta, float* gradients);
+  // Rounds to bf16, and interleaves the rows in pairs. An odd last row is paired with zeros. `to_row` counts
+  // pairs.
+  void (*pair_rows)(const float* from, int64_t from_row, int64_t rows, int64_t cols, void* to,
+                    int64_t to_row);
+  // Codes times scales, as a dense matrix in f32, or in bf16 as pair_rows() leaves it.
+  void (*widen_codes)(const ScaledCodes&, DType dtype, void* to);
+
   float (*largest)(const float* x, int64_t count);
   // y = exp((x - shift) * factor); returns the sum.
   double (*exponentiate)(const float* x, float shift, float factor, int64_t count, float* y);

@@ -1,7 +1,9 @@
 #include <cmath>
+#include <cstring>
 
 #include "backends/reference/kernels.h"
 #include "backends/reference/matrix.h"
+#include "quant/kv_codec.h"
 
 namespace lathe::reference {
 namespace {
@@ -76,6 +78,41 @@ void add_values(const AttentionOp& op, const Matrix& qkv, const Tensor& row_keys
   }
 }
 
+// A slot of an int8 cache holds a scale and its codes for each key head, and then for each value head.
+int8_t* int8_head(const Heads& heads, const Tensor& page, int64_t slot, int64_t head) {
+  return static_cast<int8_t*>(page.data) + (slot * 2 * heads.key_value + head) * (4 + heads.width);
+}
+
+void store_int8(const Heads& heads, const Matrix& keys_and_values, const Tensor& page, int64_t slot) {
+  std::vector<float> x(heads.width);
+  for (int64_t head = 0; head < 2 * heads.key_value; ++head) {
+    for (int64_t d = 0; d < heads.width; ++d)
+      x[d] = static_cast<float>(keys_and_values(0, head * heads.width + d));
+    if (head < heads.key_value) hadamard(x.data(), heads.width);
+    int8_t* to = int8_head(heads, page, slot, head);
+    const float scale = quantize_head(x.data(), heads.width, to + 4, 1);
+    std::memcpy(to, &scale, 4);
+  }
+}
+
+// Keys are rotated back, where the other backends rotate the queries.
+Matrix load_int8(const Heads& heads, const Tensor& page, int64_t slot) {
+  Matrix keys_and_values(1, 2 * heads.key_value_width());
+  for (int64_t head = 0; head < 2 * heads.key_value; ++head) {
+    const int8_t* from = int8_head(heads, page, slot, head);
+    float scale = 0;
+    std::memcpy(&scale, from, 4);
+    std::vector<float> codes(from + 4, from + 4 + heads.width);
+    if (head < heads.key_value) {
+      hadamard(codes.data(), heads.width);
+      scale /= static_cast<float>(hadamard_size(heads.width));
+    }
+    for (int64_t d = 0; d < heads.width; ++d)
+      keys_and_values(0, head * heads.width + d) = static_cast<double>(scale) * codes[d];
+  }
+  return keys_and_values;
+}
+
 }  // namespace
 
 void run(const AttentionOp& op, const Args<AttentionOp>& t) {
@@ -141,14 +178,17 @@ void run(const CachedAttentionOp& cached, const Args<CachedAttentionOp>& t) {
     const int64_t past = index_at(t.positions, begin);
     Matrix qkv(past + count, fresh.cols);
     for (int64_t p = op.first_key(past); p < qkv.rows; ++p) {
-      const int64_t page = index_at(t.pages, index_at(t.page_offsets, s) + p / kPageTokens);
-      const Tensor slot = t.cache.row_range(page, 1).col_range(p % kPageTokens * slot_width, slot_width);
+      const Tensor page =
+          t.cache.row_range(index_at(t.pages, index_at(t.page_offsets, s) + p / kPageTokens), 1);
+      const int64_t slot = p % kPageTokens;
+      const auto floats = [&] { return page.col_range(slot * slot_width, slot_width); };
       if (p >= past) {
+        const Matrix added(t.qkv.row_range(begin + p - past, 1).col_range(keys, slot_width));
         if (!cached.reads_only())
-          Matrix(t.qkv.row_range(begin + p - past, 1).col_range(keys, slot_width)).store(slot);
+          cached.is_int8 ? store_int8(op.heads, added, page, slot) : added.store(floats());
         for (int64_t j = 0; j < keys; ++j) qkv(p, j) = fresh(begin + p - past, j);
       }
-      const Matrix stored(slot);
+      const Matrix stored = cached.is_int8 ? load_int8(op.heads, page, slot) : Matrix(floats());
       for (int64_t j = 0; j < slot_width; ++j) qkv(p, keys + j) = stored(0, j);
     }
     for (int64_t i = 0; i < count; ++i) {

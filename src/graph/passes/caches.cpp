@@ -16,7 +16,7 @@ namespace {
 
 class CacheAdder {
  public:
-  CacheAdder(Graph& graph, int64_t longest) : g_(graph), longest_(longest) {}
+  CacheAdder(Graph& graph, int64_t longest, bool int8) : g_(graph), longest_(longest), int8_(int8) {}
 
   void run() {
     for (Node& node : g_.nodes) {
@@ -55,10 +55,10 @@ class CacheAdder {
 
   void rule(Node& node, const AttentionOp& op) {
     const auto t = node.get<AttentionOp>();
-    const CachedAttentionOp cached{op};
+    const CachedAttentionOp cached{op, int8_};
     const Value cache = cached.reads_only()
                             ? shared_layer(node, op)
-                            : new_layer(kind_of(op), 2 * op.heads.key_value_width() * kPageTokens, false);
+                            : new_layer(kind_of(op), op.heads.key_value * cached.head_elements(), false);
     written_[node.block] = {op, cache};
     const bool slides = g_[cache].cache_kind == CacheKind::window;
     node = node.with(cached, {.qkv = t.qkv,
@@ -94,6 +94,7 @@ class CacheAdder {
 
   Graph& g_;
   const int64_t longest_;
+  const bool int8_;
   int32_t layers_ = 0;
   std::map<int32_t, std::pair<AttentionOp, Value>> written_;  // by block
 };
@@ -101,7 +102,7 @@ class CacheAdder {
 }  // namespace
 
 void add_caches(Program& program) {
-  CacheAdder(program.graph, program.options.limits.sequence_length).run();
+  CacheAdder(program.graph, program.options.limits.sequence_length, program.options.int8_cache).run();
   // A batch lists a sequence's window pages after its others.
   if (program.graph.cache_window > 0) program.options.capacity.page_entries *= 2;
 }

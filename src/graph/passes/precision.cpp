@@ -76,7 +76,7 @@ void choose_precision(Graph& graph, const CompileOptions& options, const Backend
     });
     if (const auto* cached = node.op.get_if<CachedAttentionOp>())
       graph[node.get<CachedAttentionOp>().cache].form = {
-          backend.cache_type(cached->attention.heads, compute_dtype)};
+          cached->is_int8 ? DType::i32 : backend.cache_type(cached->attention.heads, compute_dtype)};
   }
   share_tied_copies(graph, options.sharding);
   if (is_fp8(options.compute_dtype)) multiply_in_fp8(graph, options);

@@ -1,5 +1,7 @@
 #include "graph/passes/passes.h"
 
+#include "ops/experts/clamped_swiglu.h"
+#include "ops/nn/activation.h"
 #include "ops/nn/add.h"
 #include "ops/nn/norm.h"
 
@@ -15,7 +17,8 @@ class Recomputer {
         level_(level),
         original_(std::move(graph.nodes)),
         producers_(graph.values.size()),
-        copies_(graph.values.size()) {}
+        copies_(graph.values.size()),
+        is_activated_(graph.values.size()) {}
 
   void run() {
     g_.nodes.clear();
@@ -25,7 +28,10 @@ class Recomputer {
         continue;
       }
       node.each_operand([&](Value value, Access access) {
-        if (access == Access::write) producers_[value.id] = &node;
+        if (access == Access::write)
+          producers_[value.id] = &node;
+        else if (node.is<ActivationOp>() || node.is<ClampedSwigluOp>())
+          is_activated_[value.id] = true;
       });
       g_.nodes.push_back(node);
     }
@@ -38,7 +44,8 @@ class Recomputer {
     const Node* producer = producers_[value.id];
     if (block_of(value) < 0 || block_of(value) != user_block) return true;
     const bool is_sum = producer->is<NormOp>() && producer->get<NormOp>().sum == value;
-    if (level_ == Recompute::cheap) return is_sum || !producer->op.is_cheap();
+    if (level_ == Recompute::mlp && is_activated_[value.id]) return false;
+    if (level_ != Recompute::blocks) return is_sum || !producer->op.is_cheap();
     // The sum that opens a block is one tensor to keep; its two terms would be two.
     return is_sum && block_of(producer->get<NormOp>().residual) != user_block;
   }
@@ -74,6 +81,7 @@ class Recomputer {
   const std::vector<Node> original_;
   std::vector<const Node*> producers_;  // of forward values
   std::vector<Value> copies_;
+  std::vector<bool> is_activated_;  // read by an activation function
 };
 
 }  // namespace

@@ -25,6 +25,8 @@ struct AttentionOp {
   Dropout dropout;
   // If not -1, the keys and values in qkv are a copy of this block's, and the two share a layer of the cache.
   int32_t kv_block = -1;
+  // With bf16, a backend whose activations are f32 may round the operands of the matmuls.
+  DType compute_dtype = DType::f32;
 
   constexpr int64_t first_key(int64_t position) const {
     return window > 0 && position >= window ? position - window + 1 : 0;
@@ -76,11 +78,18 @@ constexpr int64_t pages_spanned(int64_t positions) { return ceil_div(positions -
 
 // Paged attention: writes the new keys and values into the cache, then attends over it. A sequence's
 // positions are consecutive, and position p of sequence s is in page pages[page_offsets[s] + p /
-// kPageTokens]. cache: [pages, 2 * key_value_width * kPageTokens]. The order inside a page is the backend's
+// kPageTokens]. cache: [pages, KV heads * head_elements()]. The order inside a page is the backend's
 // own. Pages that lie wholly before the window of a sequence's first new position are not looked up.
 struct CachedAttentionOp {
   AttentionOp attention;
+  // The cache holds the codes and scales of quant/kv_codec.h, and its dtype is i32.
+  bool is_int8 = false;
 
+  // The keys and values of one head in a page.
+  constexpr int64_t head_elements() const {
+    const int64_t width = attention.heads.width;
+    return 2 * (is_int8 ? kPageTokens / 4 * width + kPageTokens : kPageTokens * width);
+  }
   // The block that it shares the cache with has written the new keys and values already.
   constexpr bool reads_only() const { return attention.kv_block >= 0; }
 

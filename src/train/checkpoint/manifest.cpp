@@ -7,7 +7,7 @@
 namespace lathe {
 namespace {
 
-constexpr std::string_view kRecomputeNames[] = {"none", "cheap", "blocks"};
+constexpr std::string_view kRecomputeNames[] = {"none", "cheap", "mlp", "blocks"};
 
 // Calls visit(section, key, field) for each plain field, so that writing and reading cannot drift apart.
 template <class AnyCheckpoint, class Visit>

@@ -81,7 +81,8 @@ DecodePlan RolloutPlan::decoding(const CompileOptions& training) const {
                                         sequences_ * ceil_div(longest_, kPageTokens)},
                            .limits = {longest_},
                            .pack_weights = training.pack_weights,
-                           .sharding = training.sharding},
+                           .sharding = training.sharding,
+                           .int8_cache = device_->int8_cache},
                           *device_->backend)};
   plan.add_draft(*model_, *device_, options_.draft);
   return plan;

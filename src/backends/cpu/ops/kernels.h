@@ -69,6 +69,9 @@ void run(const CastingOp<Kind>& op, const Args<CastingOp<Kind>>& t, Context& c) 
   run(Fp8CastOp{}, {result_of<Kind, Tensor>(t.producer), t.y}, c);
 }
 
+// The op's parallel loops, none of them empty. Making them reads only its indices. `op` must outlive them.
+std::vector<Stage> stages(const CachedAttentionOp& op, const Args<CachedAttentionOp>& t, Context& c);
+
 // Workspace in bytes. Most ops need none.
 template <class Kind>
 int64_t workspace(const Kind&, const Args<Kind>&, const VectorKernels&) {
@@ -76,6 +79,7 @@ int64_t workspace(const Kind&, const Args<Kind>&, const VectorKernels&) {
 }
 int64_t workspace(const NormBackwardOp& op, const Args<NormBackwardOp>& t, const VectorKernels& simd);
 int64_t workspace(const HeadNormBackwardOp& op, const Args<HeadNormBackwardOp>& t, const VectorKernels& simd);
+int64_t workspace(const AttentionOp& op, const Args<AttentionOp>& t, const VectorKernels& simd);
 int64_t workspace(const AttentionBackwardOp& op, const Args<AttentionBackwardOp>& t,
                   const VectorKernels& simd);
 int64_t workspace(const CausalConvBackwardOp& op, const Args<CausalConvBackwardOp>& t,

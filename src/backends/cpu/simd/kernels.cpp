@@ -1,3 +1,4 @@
+#include "backends/cpu/simd/attention.h"
 #include "backends/cpu/simd/convolution.h"
 #include "backends/cpu/simd/divergence.h"
 #include "backends/cpu/simd/elementwise.h"
@@ -47,7 +48,10 @@ extern constinit const VectorKernels kKernels = {
     .norm = norm,
     .norm_backward = norm_backward,
     .softmax_tile = softmax_tile,
+    .merge_softmax = merge_softmax,
     .softmax_backward = softmax_backward,
+    .pair_rows = pair_rows,
+    .widen_codes = widen_codes,
     .largest = largest,
     .exponentiate = exponentiate,
     .cross_entropy = cross_entropy,

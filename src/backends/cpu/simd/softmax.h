@@ -7,48 +7,6 @@ namespace {
 
 constexpr float kMinusInfinity = -__builtin_inff();
 
-LATHE_INLINE Vec where_visible(const ScoreRow& row, int64_t index, Vec x, float hidden) {
-  const Ints column = lane_numbers() + static_cast<int32_t>(index);
-  return (column >= static_cast<int32_t>(row.first)) & (column < static_cast<int32_t>(row.end))
-             ? x
-             : splat(hidden);
-}
-
-void softmax_tile(const ScoreRow& tile_row, float* running_max, float* sum, float* output, int64_t width) {
-  const ScoreRow row = tile_row;
-  if (row.first >= row.end) {
-    __builtin_memset(row.scores, 0, row.count * sizeof(float));
-    return;
-  }
-  if (row.first > 0 || row.end < row.count) {
-    for (int64_t i = 0; i < row.count; i += kLanes)
-      store(row.scores + i, where_visible(row, i, load(row.scores + i), kMinusInfinity));
-  }
-  Vec maxima = splat(*running_max), total{};
-  for (int64_t i = 0; i < row.count; i += kLanes) maxima = max(maxima, load(row.scores + i));
-  const float row_max = max_of(maxima);
-  for (int64_t i = 0; i < row.count; i += kLanes) {
-    const Vec weights = exp(load(row.scores + i) - row_max);
-    store(row.scores + i, weights);
-    total += weights;
-  }
-  const float correction = exp(splat(*running_max - row_max))[0];
-  scale(output, correction, width, output);
-  *sum = *sum * correction + sum_of(total);
-  *running_max = row_max;
-}
-
-void softmax_backward(const ScoreRow& tile_row, float logsumexp, float delta, float* gradients) {
-  const ScoreRow row = tile_row;
-  const bool all_visible = row.first <= 0 && row.end >= row.count;
-  for (int64_t i = 0; i < row.count; i += kLanes) {
-    const Vec weights = exp(load(row.scores + i) - logsumexp),
-              d_scores = weights * (load(gradients + i) - delta);
-    store(row.scores + i, all_visible ? weights : where_visible(row, i, weights, 0));
-    store(gradients + i, all_visible ? d_scores : where_visible(row, i, d_scores, 0));
-  }
-}
-
 float largest(const float* x, int64_t count) {
   Vec maxima = splat(kMinusInfinity);
   each_vector(count, [&](auto at) { maxima = max(maxima, at.keep(at(x), kMinusInfinity)); });

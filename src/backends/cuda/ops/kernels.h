@@ -100,6 +100,9 @@ int64_t workspace(const CastingOp<NormBackwardOp>& op, const Args<CastingOp<Norm
 // The second half of CachedAttentionOp, for when the new keys and values are in the cache already.
 void paged_attention(const AttentionOp& op, const Args<CachedAttentionOp>& t, Context& c);
 
+// CachedAttentionOp with is_int8.
+void int8_cached_attention(const CachedAttentionOp& op, const Args<CachedAttentionOp>& t, Context& c);
+
 // RescaleBackwardOp with a workspace of the caller's. x may be f32 where dy is not.
 void rescale_backward(const Args<RescaleBackwardOp>& t, void* workspace, Context& c);
 

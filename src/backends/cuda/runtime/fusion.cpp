@@ -110,7 +110,8 @@ class Fuser {
 
   void fuse_cache_write(MatvecArgs& p) const {
     const CachedAttentionOp* op = op_at<CachedAttentionOp>(next_);
-    if (!op || op->reads_only() || operands_at<CachedAttentionOp>(next_).qkv.data != p.y.data) return;
+    if (!op || op->reads_only() || op->is_int8 || operands_at<CachedAttentionOp>(next_).qkv.data != p.y.data)
+      return;
     p.heads = op->attention.heads;
     p.cached = operands_at<CachedAttentionOp>(next_);
   }

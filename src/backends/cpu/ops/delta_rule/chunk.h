@@ -4,7 +4,8 @@
 #include <utility>
 
 #include "backends/cpu/context.h"
-#include "backends/cpu/ops/attention_tiles.h"
+#include "backends/cpu/matmul/matmul.h"
+#include "backends/cpu/ops/bump_allocator.h"
 #include "ops/nn/delta_rule.h"
 
 // The gated delta rule, a chunk of tokens at a time, so that all of its work is matmuls. Let S be the state

@@ -262,6 +262,7 @@ void paged_attention(const AttentionOp& op, const Args<CachedAttentionOp>& t, Co
 }
 
 void run(const CachedAttentionOp& cached, const Args<CachedAttentionOp>& t, Context& c) {
+  if (cached.is_int8) return int8_cached_attention(cached, t, c);
   const Heads& heads = cached.attention.heads;
   const Packs packs(cached.reads_only() ? 0 : t.qkv.rows * 2 * heads.key_value, heads.width);
   with_type(t.qkv.dtype, [&]<class T>(T) {
