@@ -19,7 +19,7 @@ from workloads import ENOUGH_OF_THE_LIMIT
 
 # (batch, steps, width), and the least speed ratios forward and with backward.
 TARGETS = {
-    "cpu": {(32, 128, 64): (1.5, 1.5), (64, 256, 512): (1.5, 1.5)},
+    "cpu": {(32, 128, 64): (2.0, 2.0), (64, 256, 512): (1.5, 1.5)},
     "cuda": {(32, 128, 64): (1.5, 3.0), (64, 256, 512): (1.0, 1.0), (32, 256, 1024): (1.0, 1.0)},
 }
 PASSES = {"forward_ms": 1, "forward_backward_ms": 3}  # and their arithmetic, in forward passes
@@ -81,7 +81,9 @@ def compare_layers(
         peer, *own = (statistics.median(times) for times in zip(*rounds[key], strict=True))
         for name, ms in zip(("lathe.torch", "lathe bench"), own, strict=True):
             share = PASSES[key] * 16 * width**2 * batch * steps / ms / best_rate
-            met = peer / ms >= target or (args.device == "cpu" and share >= ENOUGH_OF_THE_LIMIT)
+            # A wide layer is large matmuls for both, so the CPU's limit may come before the ratio.
+            at_limit = args.device == "cpu" and width >= 512 and share >= ENOUGH_OF_THE_LIMIT
+            met = peer / ms >= target or at_limit
             figures = [
                 f"{ms:,.2f}",
                 f"{peer:,.2f}",
@@ -116,7 +118,7 @@ def compare_compiled(args: argparse.Namespace, kinds: list[Any]) -> list[list[st
         return [str(length), *(f"{ms:,.3f}" for ms in times), "met" if times[2] <= times[0] else "MISSED"]
 
     with torch.no_grad():
-        return [row_at(length) for length in (1, 77, 4096)]
+        return [row_at(length) for length in ((1,) if args.small else (1, 77, 4096))]
 
 
 def main() -> None:
@@ -125,6 +127,7 @@ def main() -> None:
     parser.add_argument("--device", choices=list(TARGETS), default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--small", action="store_true", help="only the first shape, or only a length of 1")
     args = parser.parse_args()
     # A package that was built beside the program comes before an installed one.
     sys.path.insert(0, str(args.lathe.parent / "python"))
@@ -136,7 +139,8 @@ def main() -> None:
         rows = compare_compiled(args, kinds)
     else:
         heading = ["Shape", "Pass", "Program", "Lathe", "nn.LSTM", "Ratio", "GFLOP/s", "Target"]
-        rows = [row for shape in TARGETS[args.device] for row in compare_layers(args, kinds, shape)]
+        shapes = list(TARGETS[args.device])[: 1 if args.small else None]
+        rows = [row for shape in shapes for row in compare_layers(args, kinds, shape)]
     print_table(heading, rows)
     sys.exit(any(row[-1] != "met" for row in rows))
 

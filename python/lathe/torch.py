@@ -16,6 +16,12 @@ __all__ = ["LSTM"]
 # The most hidden units whose f32 recurrent weights stay in the shared memory of an H100's processor.
 _MOST_ON_CHIP = 112
 
+if not _lstm_ops.HAS_KERNELS:
+    warnings.warn(
+        f"Lathe's kernels need PyTorch 2.10 or later, so with {torch.__version__} its LSTM runs PyTorch's.",
+        stacklevel=2,
+    )
+
 
 @functools.cache
 def _probe(gpu: int) -> bool:
@@ -90,10 +96,10 @@ class LSTM(torch.nn.RNNBase):
         return output.squeeze(batch_dim), (h[:, 0], c[:, 0])
 
     def _runs_on_lathe(self, data: Tensor) -> bool:
-        if data.dtype not in _lstm_ops.DTYPES:
+        if data.dtype not in _lstm_ops.DTYPES or not _lstm_ops.HAS_KERNELS:
             return False
         if not data.is_cuda:
-            return bool(data.device.type == "cpu")
+            return bool(data.is_cpu)
         # Weights that do not stay on chip are left to cuDNN, except where a compiler would unroll its loop.
         suits_cudnn = self.proj_size > 0 or self.hidden_size > _MOST_ON_CHIP
         if suits_cudnn and not torch.compiler.is_compiling() and torch.backends.cudnn.is_acceptable(data):
@@ -102,7 +108,10 @@ class LSTM(torch.nn.RNNBase):
 
     def _checked_states(
         self, data: Tensor, hx: tuple[Tensor, Tensor] | None, batch_sizes: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor] | None:
+        if hx is None and batch_sizes is None and not torch.compiler.is_compiling():
+            self.check_input(data, None)
+            return None  # the kernel starts from zeros
         if hx is None:
             h, c = (
                 self.get_expected_hidden_size(data, batch_sizes),
@@ -114,15 +123,23 @@ class LSTM(torch.nn.RNNBase):
         return hx
 
     def _run(
-        self, data: Tensor, hx: tuple[Tensor, Tensor], batch_sizes: Tensor | None = None
+        self, data: Tensor, hx: tuple[Tensor, Tensor] | None, batch_sizes: Tensor | None = None
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        if torch.is_autocast_enabled(data.device.type):
-            data = data.to(torch.get_autocast_dtype(data.device.type))
+        device = "cuda" if data.is_cuda else "cpu"
+        if torch.is_autocast_enabled(device):
+            data = data.to(torch.get_autocast_dtype(device))
         weights = [getattr(self, name) for name in self._flat_weights_names]
-        dropout = self.dropout if self.training else 0.0
-        # Only a compiler gains from the trip through the dispatcher.
-        run = torch.ops.lathe.lstm.default if torch.compiler.is_compiling() else _lstm_ops.lstm
-        output, h, c = run(
-            data, batch_sizes, hx[0], hx[1], weights, self.bias, dropout, self.bidirectional, self.batch_first
+        rest = (
+            weights,
+            self.bias,
+            self.dropout if self.training else 0.0,
+            self.bidirectional,
+            self.batch_first,
         )
+        # Only a compiler gains from one op for all the layers.
+        if hx is not None and torch.compiler.is_compiling():
+            output, h, c = torch.ops.lathe.lstm.default(data, batch_sizes, *hx, *rest)
+        else:
+            count = self.num_layers * (2 if self.bidirectional else 1)
+            output, h, c = _lstm_ops.run_layers(count, data, batch_sizes, hx, *rest)
         return output, (h, c)

@@ -1,163 +1,123 @@
-// The LSTM's ops on another framework's memory, as lathe/_native/lstm.pyi declares them.
-#include <dlfcn.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <sys/mman.h>
+// The kernels of the PyTorch ops that lathe/_lstm_ops.py defines.
+#include <array>
 
-#include "backends/cpu/backend.h"
 #include "backends/cuda/external_stream.h"
 #include "bindings.h"
-#include "core/error.h"
-#include "ops/nn/lstm.h"
+#include "lstm_layer.h"
+#include "torch_launch.h"
 
-namespace lathe::python {
+namespace lathe::python::torch {
 namespace {
 
-// The CPU backend on PyTorch's OpenMP threads, or on our own where it has none.
-struct BorrowedCpu {
-  explicit BorrowedCpu(int threads) {
-    const auto team = reinterpret_cast<ThreadPool::Team>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
-    pool = team ? std::make_unique<ThreadPool>(threads, team) : std::make_unique<ThreadPool>(threads);
-    backend = cpu::open(*pool, cpu::chosen_instruction_set());
-    workspace = backend->allocate(kKeptBytes);
-  }
-
-  // Touching fresh pages would cost a small layer as much as a matmul does, so its workspace is kept.
-  static constexpr int64_t kKeptBytes = 32 << 20;
-
-  std::unique_ptr<ThreadPool> pool;
-  std::unique_ptr<Backend> backend;
-  Backend::Memory workspace;
-};
-
-// Python threads may call at once, so each has its own.
-BorrowedCpu& cpu_with(int threads) {
-  thread_local std::unique_ptr<BorrowedCpu> cpu;
-  if (!cpu || cpu->pool->size() != threads) cpu = std::make_unique<BorrowedCpu>(threads);
-  return *cpu;
+// The last arguments of every schema.
+void take_order(Arguments& arguments, LstmLayer& layer) {
+  TensorHandle offsets = arguments.optional_tensor(), rows = arguments.optional_tensor();
+  layer.measure(std::move(offsets), std::move(rows));
 }
 
-// A large tensor is a new mapping each time, and touching its small pages can take as long as filling them.
-void advise_huge_pages(void* memory, int64_t bytes) {
-  constexpr int64_t kHugePage = 2 << 20;
-  const int64_t skipped = -reinterpret_cast<uintptr_t>(memory) % kHugePage;
-  if (bytes >= 2 * kHugePage)
-    madvise(static_cast<char*>(memory) + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+// y, hn and cn, and with `save` the gates and the cells.
+std::array<TensorHandle, 5> run_forward(const LstmLayer& layer, bool save) {
+  const auto make = [&](std::vector<int64_t> sizes, DType dtype = DType::f32) {
+    return TensorHandle::empty(std::move(sizes), dtype, layer.device);
+  };
+  const int64_t tokens = layer.tokens, sequences = layer.sequences, hidden = layer.hidden,
+                width = layer.width;
+  Args<LstmOp> t = layer.operands<LstmOp>();
+  std::array<TensorHandle, 5> results{make(layer.by_token(width), layer.type), make({sequences, width}),
+                                      make({sequences, hidden})};
+  if (save) {
+    results[3] = make(layer.by_token(4 * hidden));
+    results[4] = make(layer.by_token(hidden));
+  }
+  t.bias_ih = layer.view("bias_ih", layer.bias_ih, 1, 4 * hidden);
+  t.bias_hh = layer.view("bias_hh", layer.bias_hh, 1, 4 * hidden);
+  t.y = layer.view("y", results[0], tokens, width, layer.type);
+  t.hn = layer.view("hn", results[1], sequences, width);
+  t.cn = layer.view("cn", results[2], sequences, hidden);
+  t.gates = layer.view("gates", results[3], tokens, 4 * hidden);
+  t.cells = layer.view("cells", results[4], tokens, hidden);
+  if (tokens > 0)
+    launch(layer.device, LstmOp{layer.type, layer.reverse}, as_list<LstmOp, Tensor>(t), {layer.longest});
+  return results;
 }
 
-struct LstmCall {
-  int64_t tokens, sequences, input, hidden, width;
-  DType type;
-  nb::dict buffers;
-
-  // Absent if `buffers` has no such name.
-  Tensor get(const char* name, int64_t rows, int64_t cols, DType dtype = DType::f32) const {
-    if (!buffers.contains(name)) return {};
-    const auto [address, bytes] = nb::cast<std::pair<uintptr_t, int64_t>>(buffers[name]);
-    if (bytes != rows * cols * size_of(dtype))
-      fail_input("lstm: {} must be {} x {} in {}, but it has {} bytes.", name, rows, cols, name_of(dtype),
-                 bytes);
-    return Tensor::dense(std::bit_cast<void*>(address), rows, cols, dtype);
+void lstm_layer(Boxed* stack, uint64_t, uint64_t) {
+  Arguments arguments(stack);
+  LstmLayer layer(arguments);
+  const bool save = arguments.flag();
+  take_order(arguments, layer);
+  std::array<TensorHandle, 5> results = run_forward(layer, save);
+  if (!save) {
+    results[3] = TensorHandle::empty({0, 4 * layer.hidden}, DType::f32, layer.device);
+    results[4] = TensorHandle::empty({0, layer.hidden}, DType::f32, layer.device);
   }
+  for (TensorHandle& result : results) *stack++ = result.release();
+}
 
-  // The operands that the two ops have in common.
-  template <class Kind>
-  Args<Kind> common() const {
-    return {.x = get("x", tokens, input, type),
-            .offsets = get("offsets", sequences + 1, 1, DType::i32),
-            .rows = get("rows", tokens, 1, DType::i32),
-            .weight_ih = get("weight_ih", 4 * hidden, input, type),
-            .weight_hh = get("weight_hh", 4 * hidden, width, type),
-            .weight_hr = get("weight_hr", width, hidden, type),
-            .h0 = get("h0", sequences, width),
-            .c0 = get("c0", sequences, hidden),
-            .y = get("y", tokens, width, type),
-            .gates = get("gates", tokens, 4 * hidden),
-            .cells = get("cells", tokens, hidden)};
+void lstm_layer_inference(Boxed* stack, uint64_t, uint64_t) {
+  Arguments arguments(stack);
+  LstmLayer layer(arguments);
+  take_order(arguments, layer);
+  std::array<TensorHandle, 5> results = run_forward(layer, false);
+  for (TensorHandle& result : std::span(results).first<3>()) *stack++ = result.release();
+}
+
+void lstm_layer_backward(Boxed* stack, uint64_t, uint64_t) {
+  Arguments arguments(stack);
+  LstmLayer layer(arguments);
+  const TensorHandle y = arguments.tensor(), gates = arguments.tensor(), cells = arguments.tensor(),
+                     dy = arguments.tensor(), d_hn = arguments.optional_tensor(),
+                     d_cn = arguments.optional_tensor();
+  const std::vector<bool> wanted = arguments.flags();
+  take_order(arguments, layer);
+
+  const int64_t tokens = layer.tokens, sequences = layer.sequences, hidden = layer.hidden,
+                width = layer.width;
+  Args<LstmBackwardOp> t = layer.operands<LstmBackwardOp>();
+  t.y = layer.view("y", y, tokens, width, layer.type);
+  t.gates = layer.view("gates", gates, tokens, 4 * hidden);
+  t.cells = layer.view("cells", cells, tokens, hidden);
+  t.dy = layer.view("dy", dy, tokens, width, layer.type);
+  t.d_hn = layer.view("d_hn", d_hn, sequences, width);
+  t.d_cn = layer.view("d_cn", d_cn, sequences, hidden);
+
+  std::vector<TensorHandle> gradients;
+  // In the order of the arguments. The kernel adds to those of parameters, which are f32.
+  const auto gradient = [&](const char* name, const TensorHandle& of, int64_t rows, int64_t cols) {
+    const size_t index = gradients.size();
+    const DType dtype = index == 0 ? layer.type : DType::f32;
+    const auto make = index == 0 ? TensorHandle::empty : TensorHandle::zeros;
+    gradients.push_back(of && wanted.at(index) ? make(of.sizes(), dtype, layer.device) : TensorHandle());
+    return layer.view(name, gradients.back(), rows, cols, dtype);
+  };
+  t.dx = gradient("x", layer.x, tokens, layer.input);
+  t.d_h0 = gradient("h0", layer.h0, sequences, width);
+  t.d_c0 = gradient("c0", layer.c0, sequences, hidden);
+  t.d_weight_ih = gradient("weight_ih", layer.weight_ih, 4 * hidden, layer.input);
+  t.d_weight_hh = gradient("weight_hh", layer.weight_hh, 4 * hidden, width);
+  t.d_bias_ih = gradient("bias_ih", layer.bias_ih, 1, 4 * hidden);
+  t.d_bias_hh = gradient("bias_hh", layer.bias_hh, 1, 4 * hidden);
+  t.d_weight_hr = gradient("weight_hr", layer.weight_hr, width, hidden);
+  const LstmBackwardOp op{{layer.type, layer.reverse}};
+  if (tokens > 0) launch(layer.device, op, as_list<LstmBackwardOp, Tensor>(t), {layer.longest});
+  *stack = release_list(gradients);
+}
+
+bool register_lstm_kernels() {
+  if (!has_stable_abi()) return false;
+  for (const char* key : {"CPU", "CUDA"}) {
+    register_kernel(key, "lstm_layer", lstm_layer);
+    register_kernel(key, "lstm_layer.inference", lstm_layer_inference);
+    register_kernel(key, "lstm_layer_backward", lstm_layer_backward);
   }
-
-  auto forward() const {
-    Args<LstmOp> t = common<LstmOp>();
-    t.bias_ih = get("bias_ih", 1, 4 * hidden);
-    t.bias_hh = get("bias_hh", 1, 4 * hidden);
-    t.hn = get("hn", sequences, width);
-    t.cn = get("cn", sequences, hidden);
-    return as_list<LstmOp, Tensor>(t);
-  }
-
-  auto backward() const {
-    Args<LstmBackwardOp> t = common<LstmBackwardOp>();
-    t.dy = get("dy", tokens, width, type);
-    t.d_hn = get("d_hn", sequences, width);
-    t.d_cn = get("d_cn", sequences, hidden);
-    t.dx = get("d_x", tokens, input, type);
-    t.d_h0 = get("d_h0", sequences, width);
-    t.d_c0 = get("d_c0", sequences, hidden);
-    t.d_weight_ih = get("d_weight_ih", 4 * hidden, input);
-    t.d_weight_hh = get("d_weight_hh", 4 * hidden, width);
-    t.d_weight_hr = get("d_weight_hr", width, hidden);
-    t.d_bias_ih = get("d_bias_ih", 1, 4 * hidden);
-    t.d_bias_hh = get("d_bias_hh", 1, 4 * hidden);
-    return as_list<LstmBackwardOp, Tensor>(t);
-  }
-};
-
-// `gpu` is -1 for the CPU.
-struct LstmPlace {
-  int threads, gpu;
-  uintptr_t stream;
-  nb::callable allocate;  // a tensor of so many bytes on that GPU
-
-  void launch(const Op& op, std::span<const Tensor> operands, const Limits& limits) const {
-    gpu < 0 ? launch_on_cpu(op, operands, limits) : launch_on_gpu(op, operands, limits);
-  }
-
-  void launch_on_cpu(const Op& op, std::span<const Tensor> operands, const Limits& limits) const {
-    const nb::gil_scoped_release released;
-    const BorrowedCpu& cpu = cpu_with(threads);
-    const int64_t bytes = cpu.backend->workspace_bytes(op, operands, limits);
-    const Backend::Memory workspace =
-        bytes > BorrowedCpu::kKeptBytes ? cpu.backend->allocate(bytes) : cpu.workspace;
-    for (size_t i = 0; i < operands.size(); ++i) {
-      if (op.operands()[i].access == Access::write)
-        advise_huge_pages(operands[i].data, 4 * operands[i].size());
-    }
-    cpu.backend->launch(op, operands, {workspace.get(), limits});
-  }
-
-  void launch_on_gpu(const Op& op, std::span<const Tensor> operands, const Limits& limits) const {
-    nb::object workspace;
-    const auto borrow = [&](int64_t bytes) {
-      const nb::gil_scoped_acquire gil;
-      workspace = allocate(bytes);
-      return std::bit_cast<void*>(nb::cast<uintptr_t>(workspace.attr("data_ptr")()));
-    };
-    without_gil([&] {
-      cuda::launch_on_external_stream({gpu, std::bit_cast<void*>(stream), borrow}, op, operands, limits);
-    });
-  }
-};
-
-void run_lstm(const nb::dict& buffers, bool backward, bool reverse, int64_t tokens, int64_t sequences,
-              int64_t longest, int64_t input, int64_t hidden, int64_t width, const std::string& dtype,
-              int threads, int gpu, uintptr_t stream, const nb::callable& allocate) {
-  const DType type = dtype == "bf16" ? DType::bf16 : dtype == "f16" ? DType::f16 : DType::f32;
-  if (gpu < 0 && type != DType::f32) fail_input("lstm: the CPU's kernels take f32, not {}.", dtype);
-  if (width > hidden || (width < hidden && !buffers.contains("weight_hr")))
-    fail_input("lstm: {} hidden units cannot give {} outputs with these weights.", hidden, width);
-  if (tokens > INT32_MAX) fail_input("lstm: {} tokens are too many at once. Split the batch.", tokens);
-  const LstmCall call{tokens, sequences, input, hidden, width, type, buffers};
-  const LstmPlace place{threads, gpu, stream, allocate};
-  const LstmOp op{type, reverse};
-  if (backward) return place.launch(LstmBackwardOp{op}, call.backward(), {longest});
-  place.launch(op, call.forward(), {longest});
+  return true;
 }
 
 const Bindings kLstmBindings([](nb::module_& module) {
   nb::module_ lstm = module.def_submodule("lstm");
   lstm.def("has_kernels_for", cuda::has_kernels_for);
-  lstm.def("run", run_lstm);
+  lstm.def("register_kernels", register_lstm_kernels);
 });
 
 }  // namespace
-}  // namespace lathe::python
+}  // namespace lathe::python::torch

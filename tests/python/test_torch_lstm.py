@@ -5,6 +5,7 @@ import itertools
 import os
 import pickle
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -189,8 +190,31 @@ def test_what_the_kernels_cannot_take_is_refused():
     with pytest.raises(RuntimeError, match="second derivative"):
         gradient.sum().backward()
     layer.weight_hh_l0 = torch.nn.Parameter(random(32, 7))
-    with pytest.raises(ValueError, match="weight_hh must be 32 x 8"):
+    with pytest.raises(RuntimeError, match="weight_hh must be 32 x 8"):
         layer(input)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_kernels_run_without_python(training):
+    layer, input, called = LSTM(4, 8, device=DEVICE), random(5, 2, 4), []
+    arguments = (input, None, None, *layer.parameters(), None, None, False, False)
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_filename))
+    try:
+        with torch.inference_mode(training), torch.no_grad():
+            op = torch.ops.lathe.lstm_layer
+            output = op.default(*arguments, True)[0] if training else op.inference(*arguments)[0]
+    finally:
+        sys.setprofile(None)
+    assert not [file for file in called if file.endswith("_lstm_ops.py")]
+    assert torch.equal(output, layer(input)[0])
+
+
+def test_a_decomposed_export_keeps_its_gradients():
+    exported, reference = exported_and_reference()
+    with torch.no_grad():
+        module = exported.run_decompositions().module()
+    input = random(2, 6, 5)
+    assert_agree(*(torch.autograd.grad(model(input).sum(), input) for model in (module, reference)))
 
 
 def test_python_threads_may_call_at_once():

@@ -4,45 +4,97 @@
 namespace lathe::cpu {
 namespace {
 
-LATHE_INLINE Vec logistic(Vec x) { return 1 / (1 + exp(-x)); }
+// An activation is a chain of about 60 cycles, and the CPU looks too little ahead to overlap enough of them
+// by itself. So this many are computed side by side, one instruction of each in turn.
+constexpr int kChains = 4;
 
-// Near zero the general form cancels, and the series is exact to f32.
-LATHE_INLINE Vec tanh(Vec x) {
-  const Vec square = x * x;
-  const Vec series = fma(square, fma(square, splat(-17 / 315.f), splat(2 / 15.f)), splat(-1 / 3.f));
-  return square < 0.04f ? fma(x * square, series, x) : 1 - 2 / (1 + exp(x + x));
+// Replaces x[i] by its tanh if bit i of kTanh is set, and else by its sigmoid. With e = exp(2x) - 1, tanh is
+// e / (e + 2), which does not cancel near zero. With e = exp(-x) - 1, the sigmoid is 1 / (e + 2). NaN stays.
+template <unsigned kTanh, int kCount>
+LATHE_INLINE void squash(Vec (&x)[kCount]) {
+  constexpr float kLog2e = 1.44269504f, kRounder = 0x1.8p23f + 127;  // leaves an exponent in the low bits
+  // (2^r - 1) / r to within 2^-26, for r in [-1/2, 1/2], from the highest power down.
+  constexpr float kSeries[] = {1.54614478e-4f, 1.33908668e-3f, 9.61805694e-3f,
+                               5.55035695e-2f, 0.240226507f,   0.693147182f};
+  Vec power[kCount], series[kCount];
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) {
+    const bool is_tanh = (kTanh >> i & 1) != 0;
+    const Vec limit = splat(is_tanh ? 43 : 86), factor = splat(is_tanh ? 2 * kLog2e : -kLog2e);
+    const Vec clamped = max(-limit, limit < x[i] ? limit : x[i]),
+              shifted = fma(clamped, factor, splat(kRounder));
+    x[i] = fma(clamped, factor, kRounder - shifted);
+    power[i] = as_floats(as_bits(shifted) << 23);
+    series[i] = splat(kSeries[0]);
+  }
+#pragma GCC unroll 5
+  for (int term = 1; term < 6; ++term) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kCount; ++i) series[i] = fma(series[i], x[i], splat(kSeries[term]));
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) {
+    const Vec e = fma(series[i] * x[i], power[i], power[i] - 1);
+    x[i] = ((kTanh >> i & 1) != 0 ? e : splat(1)) / (e + 2);
+  }
 }
 
-// Two loops, because each iteration of a single one would be too long a dependency chain for the CPU to
-// overlap with the next.
+// Calls use(at, the tanh of `x` there) for each vector of a row.
+template <class Use>
+LATHE_INLINE void each_tanh(const float* x, int64_t count, Use use) {
+  int64_t done = 0;
+  for (; done + kChains * kLanes <= count; done += kChains * kLanes) {
+    Vec values[kChains];
+#pragma GCC unroll 4
+    for (int i = 0; i < kChains; ++i) values[i] = load(x + done + i * kLanes);
+    squash<~0u>(values);
+#pragma GCC unroll 4
+    for (int i = 0; i < kChains; ++i) use(Cursor<true>{done + i * kLanes, kLanes}, values[i]);
+  }
+  each_vector(
+      count - done, [&](auto at) __attribute__((always_inline)) {
+        at.index += done;
+        Vec value[] = {at(x)};
+        squash<~0u>(value);
+        use(at, value[0]);
+      });
+}
+
 void forward(const CellStep& step) {
   const CellStep s = step;  // a copy that stores cannot alias
   const int64_t n = s.hidden;
   each_vector(
       n, [&](auto at) __attribute__((always_inline)) {
+        Vec z[4];
 #pragma GCC unroll 4
-        for (int gate = 0; gate < 4; ++gate) {
-          Vec z = at(s.preactivations + gate * n);
-          if (s.inputs) z += at(s.inputs + gate * n);
-          z += at(s.bias + gate * n);
-          at.put(s.gates + gate * n, gate == 2 ? tanh(z) : logistic(z));
+        for (int gate = 0; gate < 4; ++gate) z[gate] = at(s.preactivations + gate * n);
+        if (s.inputs) {
+#pragma GCC unroll 4
+          for (int gate = 0; gate < 4; ++gate) z[gate] += at(s.inputs + gate * n);
         }
+#pragma GCC unroll 4
+        for (int gate = 0; gate < 4; ++gate) z[gate] += at(s.bias + gate * n);
+        squash<0b0100>(z);
+        if (s.gates) {
+#pragma GCC unroll 4
+          for (int gate = 0; gate < 4; ++gate) at.put(s.gates + gate * n, z[gate]);
+        }
+        at.put(s.c, fma(z[1], at(s.c), z[0] * z[2]));
+        at.put(s.output, z[3]);
       });
-  each_vector(
-      n, [&](auto at) __attribute__((always_inline)) {
-        const Vec c = fma(at(s.gates + n), at(s.c), at(s.gates) * at(s.gates + 2 * n));
-        at.put(s.c, c);
-        at.put(s.output, at(s.gates + 3 * n) * tanh(c));
+  each_tanh(
+      s.c, n, [&](auto at, Vec tanh_c) __attribute__((always_inline)) {
+        at.put(s.output, at(s.output) * tanh_c);
       });
 }
 
 void backward(const CellGradient& gradient) {
   const CellGradient s = gradient;
   const int64_t n = s.hidden;
-  each_vector(
-      n, [&](auto at) __attribute__((always_inline)) {
+  each_tanh(
+      s.c, n, [&](auto at, Vec tanh_c) __attribute__((always_inline)) {
         const Vec i = at(s.gates), f = at(s.gates + n), g = at(s.gates + 2 * n), o = at(s.gates + 3 * n);
-        const Vec tanh_c = tanh(at(s.c)), d_tanh_c = at(s.d_output) * o;
+        const Vec d_tanh_c = at(s.d_output) * o;
         const Vec dc = at(s.dc) + d_tanh_c * (1 - tanh_c * tanh_c);
         const Vec d_gates[] = {dc * i * g * (1 - i),
                                s.previous_c ? dc * f * at(s.previous_c) * (1 - f) : Vec{},

@@ -8,6 +8,8 @@ bool has_f32_inputs(const LstmOp& op, const Args<LstmOp>& t) {
   return op.compute_dtype == DType::f32 && t.weight_ih.dtype == DType::f32;
 }
 
+bool has_small_weights(const Args<LstmOp>& t) { return fits_cache(t.weight_ih.size() + t.weight_hh.size()); }
+
 // The parts of the workspace. Those of a step have a row for each slot.
 struct ForwardBuffers {
   ForwardBuffers(const LstmOp& op, const Args<LstmOp>& t, const VectorKernels& simd,
@@ -16,24 +18,49 @@ struct ForwardBuffers {
     order = allocator.take(1, sequences);
     order.dtype = DType::i32;
     bias = allocator.take(1, 4 * hidden);
-    x = allocator.take(sequences, t.x.cols);
-    h = allocator.take(sequences, t.y.cols);
+    x_and_h = allocator.take(sequences, t.x.cols + t.y.cols);
+    x = x_and_h.col_range(0, t.x.cols);
+    h = x_and_h.col_range(t.x.cols, t.y.cols);
     c = allocator.take(sequences, hidden);
     preactivations = allocator.take(sequences, 4 * hidden);
     output = t.weight_hr ? allocator.take(sequences, hidden) : h;
-    if (has_f32_inputs(op, t)) weight_ih = allocator.take_packed(t.weight_ih, Layout::packed, simd);
+    if (has_f32_inputs(op, t) && has_small_weights(t)) {
+      joined_weights = allocator.take_packed(Tensor::dense(t.weight_ih.data, 4 * hidden, x_and_h.cols),
+                                             Layout::packed, simd);
+    } else if (has_f32_inputs(op, t)) {
+      weight_ih = allocator.take_packed(t.weight_ih, Layout::packed, simd);
+    }
     weight_hh = allocator.take_packed(t.weight_hh, Layout::packed, simd);
     weight_hr = allocator.take_packed(t.weight_hr, Layout::packed, simd);
     inputs = t.gates ? t.gates : allocator.take(t.x.rows, 4 * hidden);
   }
 
-  Tensor order, bias, x, h, c, preactivations, output, weight_ih, weight_hh, weight_hr, inputs;
+  Tensor order, bias, x_and_h, x, h, c, preactivations, output, inputs;
+  Tensor weight_ih, weight_hh, weight_hr, joined_weights;
 };
+
+// Packs [weight_ih | weight_hh]. A small layer's sums are so short that starting and storing them takes a
+// tenth of the time, and one matmul with [x | h] halves that.
+void pack_joined(Context& c, const Args<LstmOp>& t, const Tensor& joined) {
+  const int64_t width = c.simd.panel_width;
+  c.for_ranges(joined.rows, kBlockCols, [&](int64_t begin, int64_t end, int) {
+    for (int64_t row = begin; row < end; row += width) {
+      float* to = joined.row(row);
+      for (const Tensor& weight : {t.weight_ih, t.weight_hh}) {
+        weight.layout == Layout::plain
+            ? c.simd.pack({weight.row(row), DType::f32, 1, weight.stride, weight.cols,
+                           std::min(width, end - row), to, 0, PanelFormat::f32})
+            : copy_row(weight.row(0) + row * weight.cols, width * weight.cols, to);
+        to += width * weight.cols;
+      }
+    }
+  });
+}
 
 // The input projection is one large matmul, unless a single step has enough rows to keep the vector units
 // busy. Then each step does its own, and the result never travels to memory and back.
 bool multiplies_inputs_by_step(const LstmOp& op, const Args<LstmOp>& t, const SortedSequences& sorted) {
-  const int64_t enough = fits_cache(t.weight_ih.size() + t.weight_hh.size()) ? 8 : 48;
+  const int64_t enough = has_small_weights(t) ? 8 : 48;
   return has_f32_inputs(op, t) && t.x.rows >= enough * sorted.length(0);
 }
 
@@ -61,14 +88,11 @@ void run(const LstmOp& op, const Args<LstmOp>& t, Context& c) {
 
   copy_row(row_or_null(t.bias_ih, 0), 4 * hidden, b.bias.row(0));
   if (t.bias_hh) c.simd.add(b.bias.row(0), t.bias_hh.row(0), 4 * hidden, b.bias.row(0));
-  pack(c, t.weight_hh, b.weight_hh);
+  const bool by_step = multiplies_inputs_by_step(op, t, sorted), joined = by_step && b.joined_weights;
+  joined ? pack_joined(c, t, b.joined_weights) : pack(c, t.weight_hh, b.weight_hh);
   pack(c, t.weight_hr, b.weight_hr);
-  const bool by_step = multiplies_inputs_by_step(op, t, sorted);
-  if (by_step) {
-    pack(c, t.weight_ih, b.weight_ih);
-  } else {
-    matmul(c, b.inputs, {t.x}, {t.weight_ih, true}, {op.compute_dtype});
-  }
+  if (by_step && !joined) pack(c, t.weight_ih, b.weight_ih);
+  if (!by_step) matmul(c, b.inputs, {t.x}, {t.weight_ih, true}, {op.compute_dtype});
 
   const auto start = [&](int64_t slot) {
     const int64_t s = sorted.sequence(slot), row = sorted.row(slot, 0);
@@ -96,15 +120,19 @@ void run(const LstmOp& op, const Args<LstmOp>& t, Context& c) {
     group.go_to(0);
     group.each(start);
     for (int64_t step = 0; step < group.steps(); group.go_to(++step)) {
-      if (by_step) group.matmul(b.preactivations, b.x, b.weight_ih);
-      group.matmul(b.preactivations, b.h, b.weight_hh, by_step);
+      if (joined) {
+        group.matmul(b.preactivations, b.x_and_h, b.joined_weights);
+      } else {
+        if (by_step) group.matmul(b.preactivations, b.x, b.weight_ih);
+        group.matmul(b.preactivations, b.h, b.weight_hh, by_step);
+      }
       group.each([&](int64_t slot) {
         const int64_t row = sorted.row(slot, step);
         group.prefetch_ahead(slot, step, step + 1, {&t.y, &t.cells, by_step ? &t.gates : &b.inputs});
         if (by_step) group.prefetch_ahead(slot, step + 1, step + 2, {&t.x});
-        cell.forward(
-            {hidden, b.preactivations.row(slot), b.bias.row(0), by_step ? nullptr : b.inputs.row(row),
-             t.gates ? t.gates.row(row) : b.preactivations.row(slot), b.c.row(slot), b.output.row(slot)});
+        cell.forward({hidden, b.preactivations.row(slot), b.bias.row(0),
+                      by_step ? nullptr : b.inputs.row(row), row_or_null(t.gates, row), b.c.row(slot),
+                      b.output.row(slot)});
         if (!t.weight_hr) finish_step(slot, step);
       });
       if (!t.weight_hr) continue;

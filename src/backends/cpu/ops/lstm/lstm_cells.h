@@ -10,7 +10,7 @@ struct CellStep {
   int64_t hidden;
   const float *preactivations, *bias;
   const float* inputs;  // added to `preactivations`; may be null
-  float* gates;         // may be either of those two
+  float* gates;         // may be null, or `inputs`
   float* c;             // updated
   float* output;
 };
