@@ -13,6 +13,7 @@
 #include "core/random.h"
 #include "data/examples/packing.h"
 #include "generate/generator.h"
+#include "graph/flops.h"
 #include "graph/passes/adapt.h"
 #include "graph/passes/quantize.h"
 #include "models/presets.h"
@@ -67,6 +68,7 @@ Figures measure_training(DeviceContext& device, const Model& model, const BenchO
   TrainPlan plan = plan_training(model.graph(), device, settings, longest, false);
   require_fit(plan, device);
   const MemoryPlan memory = plan.memory;
+  const Flops flops = flops_of(plan.program.graph);
   Session session = model.make_session(device, options.seed);
   Trainer trainer(session, std::move(plan), settings);
   const auto batch_for = [&](int64_t step) {
@@ -77,13 +79,19 @@ Figures measure_training(DeviceContext& device, const Model& model, const BenchO
                      }};
   };
   std::vector<StepTime> times;
+  double tokens = 0, squared_lengths = 0;
   const auto after_step = [&](const StepReport& report) {
     if (!std::isfinite(report.result.loss)) fail("bench: the loss is not finite at step {}", report.step);
     times.push_back({report.seconds, report.counts.tokens});
+    tokens += static_cast<double>(report.counts.tokens);
+    squared_lengths += report.counts.squared_lengths;
   };
   run_steps(trainer, {batch_for}, 1, warm_up + options.steps,
             {.learning_rate = [](int64_t) { return 1e-4; }, .after_step = after_step});
-  return summarize(times, warm_up, memory);
+  Figures figures = summarize(times, warm_up, memory);
+  figures.emplace_back("gflop_per_token",
+                       (flops.per_token + flops.per_squared_length * squared_lengths / tokens) / 1e9);
+  return figures;
 }
 
 // What one run reads of the weights, in the form that the device holds. An embedding reads only a few rows.
@@ -114,9 +122,9 @@ Figures measure_sampling(DeviceContext& device, const BenchOptions& options, int
   const int64_t weight_bytes = weight_bytes_read(plan.program, *device.backend);
   Session session = model.make_session(device, options.seed);
   Generator generator(session, model, std::move(plan));
-  constexpr int64_t kWarmUp = 2;
+  const int64_t warm_up = options.untimed.value_or(2);
   std::vector<StepTime> times;
-  for (int64_t step = 0; step < kWarmUp + options.steps; ++step) {
+  for (int64_t step = 0; step < warm_up + options.steps; ++step) {
     const Stopwatch clock;
     for (int64_t i = 0; i < options.batch; ++i) {
       generator.submit({.prompt = random_ids(model, prompt_length, random_bits(options.seed, step, i)),
@@ -125,7 +133,7 @@ Figures measure_sampling(DeviceContext& device, const BenchOptions& options, int
     generator.run();
     times.push_back({clock.seconds(), options.batch * counted});
   }
-  Figures figures = summarize(times, kWarmUp, memory);
+  Figures figures = summarize(times, warm_up, memory);
   figures.emplace_back("weight_bytes", weight_bytes);
   return figures;
 }
@@ -156,13 +164,13 @@ std::vector<int64_t> example_lengths(const BenchOptions& options) {
 Figures bench_finetune(DeviceContext& device, const BenchOptions& options) {
   Model model = model_to_time(options);
   apply_method(model, options.method, {}, options.quantize);
-  return measure_training(device, model, options, example_lengths(options), 1);
+  return measure_training(device, model, options, example_lengths(options), options.untimed.value_or(1));
 }
 
 Figures bench_pretrain(DeviceContext& device, const BenchOptions& options) {
   Model model = model_to_time(options);
   train_everything(model.graph());
-  return measure_training(device, model, options, {options.sequence_length}, 2);
+  return measure_training(device, model, options, {options.sequence_length}, options.untimed.value_or(2));
 }
 
 Figures bench_generate(DeviceContext& device, const BenchOptions& options) {

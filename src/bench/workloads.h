@@ -19,7 +19,8 @@ struct BenchOptions {
   int64_t cached_tokens = 4096, new_tokens = 1;  // of each sequence that is extended
   Method method = Method::lora;
   std::optional<Quantization> quantize;
-  int64_t steps = 3;  // timed, after warm-up
+  int64_t steps = 3;               // timed, after warm-up
+  std::optional<int64_t> untimed;  // the steps of warm-up
   int64_t max_tokens = 0;
   std::optional<Recompute> recompute;
   Path lengths;  // of the examples to fine-tune on, separated by white space; default: seeded, 16 to 512

@@ -19,10 +19,10 @@ struct Workload {
 };
 
 const std::vector<std::pair<std::string, Workload>> kWorkloads = {
-    {"finetune", {bench_finetune, "--lengths --method --quantize --model"}},
-    {"pretrain", {bench_pretrain}},
-    {"generate", {bench_generate, "--quantize --model"}},
-    {"prefill", {bench_prefill, "--quantize --model"}},
+    {"finetune", {bench_finetune, "--lengths --method --quantize --model --untimed"}},
+    {"pretrain", {bench_pretrain, "--untimed"}},
+    {"generate", {bench_generate, "--quantize --model --untimed"}},
+    {"prefill", {bench_prefill, "--quantize --model --untimed"}},
     {"extend", {bench_extend, "--cache --new"}},
     {"lstm", {bench_lstm, "--hidden"}},
     {"machine", {bench_machine}},
@@ -82,9 +82,11 @@ int bench(Invocation& call) {
   add_quantize_field(flags, o.quantize,
                      "Quantize the frozen weight matrices, for finetune, generate and prefill");
   flags.add("--steps", o.steps, kPositive, "Timed steps, after warm-up; lstm takes 50 unless this is given");
+  flags.add("--untimed", o.untimed, {0, 1000}, "Steps of warm-up (default: 1 for finetune, else 2)");
   add_memory_fields(flags, o.max_tokens, o.recompute);
   if (!call.parse()) return kDone;
-  for (const char* flag : {"--lengths", "--hidden", "--cache", "--new", "--method", "--quantize", "--model"})
+  for (const char* flag :
+       {"--lengths", "--hidden", "--cache", "--new", "--method", "--quantize", "--model", "--untimed"})
     flags.only_if(workload.own_flags.find(flag) != std::string_view::npos, {flag}, "on this workload");
   flags.only_if(workload.run != bench_extend, {"--shape", "--seq", "--max-tokens", "--recompute"},
                 "on this workload");
