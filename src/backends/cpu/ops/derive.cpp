@@ -30,12 +30,19 @@ void run(const DeriveOp&, const Args<DeriveOp>& t, Context& c) {
     });
     return;
   }
+  if (weight.size() == 0) return;
   const MatmulOperand b{weight, t.copy.layout == Layout::packed};
   const int64_t panel = panel_bytes(c.simd, b.rows(), t.copy.dtype);
-  c.for_ranges(b.cols(), b.transposed ? 64 : 128, [&](int64_t begin, int64_t end, int) {
-    c.simd.pack({b.transposed ? weight.address(begin, 0) : weight.address(0, begin), weight.dtype,
-                 b.transposed ? 1 : weight.stride, b.transposed ? weight.stride : 1, b.rows(), end - begin,
-                 static_cast<char*>(t.copy.data) + begin / c.simd.panel_width * panel, panel,
+  // A narrow weight has too few strips of columns for many threads, so those are cut across as well.
+  const int64_t cols = b.transposed ? 64 : 128, strips = ceil_div(b.cols(), cols);
+  const int64_t rows = round_up(ceil_div(b.rows(), ceil_div(2 * c.thread_count(), strips)), 32);
+  c.for_ranges(strips * ceil_div(b.rows(), rows), 1, [&](int64_t task, int64_t, int) {
+    const int64_t row = task / strips * rows, col = task % strips * cols;
+    char* to = static_cast<char*>(t.copy.data) + col / c.simd.panel_width * panel +
+               panel_bytes(c.simd, row, t.copy.dtype);
+    c.simd.pack({b.transposed ? weight.address(col, row) : weight.address(row, col), weight.dtype,
+                 b.transposed ? 1 : weight.stride, b.transposed ? weight.stride : 1,
+                 std::min(rows, b.rows() - row), std::min(cols, b.cols() - col), to, panel,
                  panel_format(t.copy.dtype)});
   });
 }

@@ -25,7 +25,7 @@ void read_packed_row(Context& c, int thread, const Tensor& table, int64_t id, fl
 
 void run(const EmbeddingOp&, const Args<EmbeddingOp>& t, Context& c) {
   if (t.table.formats) {
-    c.for_each(t.y.rows, [&](int64_t row, int) {
+    c.for_ranges(t.y.rows, 1, [&](int64_t row, int64_t, int) {
       const int64_t id = index_at(t.ids, row);
       BlockSegment(c.simd, t.table, id).unpack(id, t.y.row(row));
     });
@@ -33,13 +33,13 @@ void run(const EmbeddingOp&, const Args<EmbeddingOp>& t, Context& c) {
   }
   if (is_quantized(t.table.dtype)) {
     const QuantizedWeight table(c, t.table);
-    c.for_each(t.y.rows, [&](int64_t row, int thread) {
+    c.for_ranges(t.y.rows, 1, [&](int64_t row, int64_t, int thread) {
       table.dequantize_row(index_at(t.ids, row), t.y.row(row), thread);
     });
     return;
   }
   if (t.table.layout == Layout::packed) {
-    c.for_ranges(t.y.rows, 4, [&](int64_t begin, int64_t end, int thread) {
+    c.for_ranges(t.y.rows, c.grain(t.y.rows, 4, 1), [&](int64_t begin, int64_t end, int thread) {
       for (int64_t row = begin; row < end; ++row)
         read_packed_row(c, thread, t.table, index_at(t.ids, row), t.y.row(row));
     });
@@ -51,11 +51,16 @@ void run(const EmbeddingOp&, const Args<EmbeddingOp>& t, Context& c) {
 }
 
 void run(const EmbeddingBackwardOp&, const Args<EmbeddingBackwardOp>& t, Context& c) {
-  // Ids repeat, so threads divide columns rather than rows.
-  c.for_ranges(t.dy.cols, 128, [&](int64_t begin, int64_t end, int) {
+  // Ids repeat, so a task owns some columns, of the ids that leave one remainder.
+  constexpr int64_t kCols = 128;
+  const int64_t strips = ceil_div(t.dy.cols, kCols), classes = ceil_div(2 * c.thread_count(), strips);
+  c.for_ranges(strips * classes, 1, [&](int64_t task, int64_t, int) {
+    const int64_t col = task % strips * kCols, cols = std::min(kCols, t.dy.cols - col);
     for (int64_t row = 0; row < t.dy.rows; ++row) {
-      float* sum = t.d_table.row(index_at(t.ids, row)) + begin;
-      c.simd.add(sum, t.dy.row(row) + begin, end - begin, sum);
+      const int64_t id = index_at(t.ids, row);
+      if (id % classes != task / strips) continue;
+      float* sum = t.d_table.row(id) + col;
+      c.simd.add(sum, t.dy.row(row) + col, cols, sum);
     }
   });
 }

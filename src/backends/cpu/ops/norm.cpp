@@ -6,14 +6,19 @@
 namespace lathe::cpu {
 namespace {
 
+// A micro-batch of 1,024 tokens then has a chunk for each of 64 threads.
+constexpr int64_t kNormChunkRows = 16;
+
 // Calls body(row, d_first, d_second).
 template <class Body>
 void for_rows_with_sums(Context& c, int64_t rows, const Tensor& first, const Tensor& second,
                         const Body& body) {
-  for_chunks_with_sums(c, c.workspace, rows, first, second,
-                       [&](int64_t begin, int64_t end, float* d_first, float* d_second, int) {
-                         for (int64_t row = begin; row < end; ++row) body(row, d_first, d_second);
-                       });
+  for_chunks_with_sums(
+      c, c.workspace, rows, first, second,
+      [&](int64_t begin, int64_t end, float* d_first, float* d_second, int) {
+        for (int64_t row = begin; row < end; ++row) body(row, d_first, d_second);
+      },
+      kNormChunkRows);
 }
 
 void pass_values(const Heads& heads, const Tensor& from, const Tensor& to, int64_t row) {
@@ -39,7 +44,7 @@ void run(const NormOp& op, const Args<NormOp>& t, Context& c) {
 }
 
 int64_t workspace(const NormBackwardOp&, const Args<NormBackwardOp>& t, const VectorKernels&) {
-  return partial_bytes(t.x.rows, t.d_weight, t.d_bias);
+  return partial_bytes(t.x.rows, t.d_weight, t.d_bias, kNormChunkRows);
 }
 
 void run(const NormBackwardOp& op, const Args<NormBackwardOp>& t, Context& c) {
@@ -66,7 +71,7 @@ void run(const HeadNormOp& op, const Args<HeadNormOp>& t, Context& c) {
 }
 
 int64_t workspace(const HeadNormBackwardOp&, const Args<HeadNormBackwardOp>& t, const VectorKernels&) {
-  return partial_bytes(t.qkv.rows, t.d_query_weight, t.d_key_weight);
+  return partial_bytes(t.qkv.rows, t.d_query_weight, t.d_key_weight, kNormChunkRows);
 }
 
 void run(const HeadNormBackwardOp& backward, const Args<HeadNormBackwardOp>& t, Context& c) {

@@ -38,7 +38,7 @@ void run(const AdamWOp& op, const Args<AdamWOp>& t, Context& c) {
         .step_size = static_cast<float>(op.learning_rate / (1 - std::pow(double{op.beta1}, op.step))),
         .variance_scale = static_cast<float>(1 / (1 - std::pow(double{op.beta2}, op.step))),
         .shrink = 1 - op.learning_rate * weight_decay};
-    c.for_ranges(count, 1 << 16, [&](int64_t begin, int64_t end, int) {
+    c.for_ranges(count, c.grain(count, 1 << 16, 1024), [&](int64_t begin, int64_t end, int) {
       const int64_t at = first + begin;
       c.simd.adamw(step, end - begin, t.weights.row(0) + at, t.gradients.row(0) + at, t.mean.row(0) + at,
                    t.variance.row(0) + at);

@@ -7,7 +7,8 @@ namespace lathe::cpu {
 
 void run(const RopeTableOp& op, const Args<RopeTableOp>& t, Context& c) {
   const int64_t half = t.table.cols / 2;
-  c.for_rows(t.table, [&](int64_t row) {
+  // A row's sines and cosines take a microsecond or more, which pays for a task.
+  c.for_ranges(t.table.rows, 1, [&](int64_t row, int64_t, int) {
     const int64_t position = index_at(t.positions, row),
                   telling = op.telling_row(row, position, op.short_length);
     const bool is_long = !op.long_frequencies.empty() && telling >= 0 && telling < t.table.rows &&

@@ -24,9 +24,9 @@ void run(const QueryScaleOp& op, const Args<QueryScaleOp>& t, Context& c) {
 
 // Decoding has few rows, and each is as wide as the vocabulary.
 void run(const SoftCapOp& op, const Args<SoftCapOp>& t, Context& c) {
-  constexpr int64_t kChunk = 16384;
+  constexpr int64_t kChunk = 4096;
   const int64_t per_row = ceil_div(t.y.cols, kChunk);
-  c.for_each(t.y.rows * per_row, [&](int64_t chunk, int) {
+  c.for_ranges(t.y.rows * per_row, 1, [&](int64_t chunk, int64_t, int) {
     const int64_t row = chunk / per_row, first = chunk % per_row * kChunk;
     c.simd.soft_cap(t.x.row(row) + first, op.cap, std::min(kChunk, t.y.cols - first), t.y.row(row) + first);
   });
