@@ -176,6 +176,8 @@ bool Executor::is_decoding_step(const Batch& batch) const {
   const size_t rows = batch.ids.size();
   // Under ZeRO-3 a step gathers weights from other ranks, which a recording cannot hold.
   if (program_.options.sharding.ranks > 1 && program_.options.sharding.stage == 3) return false;
+  // A CPU gains only where its ops are short, and it computes padding rows in full. Its trace shows each op.
+  if (backend_.is_host() && (trace_ || std::ssize(batch.ids) > kStepBucket)) return false;
   return program_.options.purpose == Purpose::decode && rows > 0 && batch.offsets.size() == rows + 1 &&
          batch.scored_rows.size() == rows;
 }

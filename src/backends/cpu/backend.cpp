@@ -7,6 +7,7 @@
 #include "backends/cpu/matmul/quantized_weight.h"
 #include "backends/cpu/matmul/weight_matmul.h"
 #include "backends/cpu/ops/kernels.h"
+#include "backends/cpu/step/decoding_step.h"
 #include "backends/host_backend.h"
 #include "core/error.h"
 
@@ -16,7 +17,7 @@ namespace {
 class CpuBackend final : public HostBackend {
  public:
   CpuBackend(ThreadPool& threads, const VectorKernels& simd, MatmulProvider provider)
-      : context_(threads, simd) {
+      : context_(threads, simd), serial_context_(one_thread_, simd) {
     if (provider == MatmulProvider::onednn) context_.library = open_onednn(simd, threads.size());
   }
 
@@ -87,12 +88,18 @@ class CpuBackend final : public HostBackend {
   }
 
   void launch(const Op& op, std::span<const Tensor> operands, const Launch& launch) override {
-    context_.workspace = static_cast<float*>(launch.workspace);
-    dispatch([&]<class Kind>(const Kind& kind) { cpu::run(kind, by_name<Kind>(operands), context_); }, op);
+    cpu::launch(context_, op, operands, launch.workspace);
+  }
+
+  bool can_record() const override { return true; }
+
+  std::function<void()> record(std::span<const Instruction> program) override {
+    return [step = std::make_shared<DecodingStep>(context_, serial_context_, program)] { step->run(); };
   }
 
  private:
-  Context context_;
+  ThreadPool one_thread_{1};
+  Context context_, serial_context_;
 };
 
 // Our microkernels keep the vector units as busy as oneDNN's do. AMX's matrix units are faster, and only
@@ -106,6 +113,11 @@ MatmulProvider fastest_provider(const VectorKernels& simd) {
 }
 
 }  // namespace
+
+void launch(Context& c, const Op& op, std::span<const Tensor> operands, void* workspace) {
+  c.workspace = static_cast<float*>(workspace);
+  dispatch([&]<class Kind>(const Kind& kind) { cpu::run(kind, by_name<Kind>(operands), c); }, op);
+}
 
 std::unique_ptr<Backend> open(ThreadPool& threads, const VectorKernels& simd, MatmulProvider provider) {
   return std::make_unique<CpuBackend>(

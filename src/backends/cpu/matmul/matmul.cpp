@@ -27,12 +27,6 @@ int64_t block_height(const Context& c, int64_t m, DType compute_dtype) {
   return ceil_div(own, ceil_div(own, max_rows));
 }
 
-// How much of k one block covers. This alone decides the order of a sum, so it must not depend on the rows.
-int64_t block_depth(const Context& c, const MatmulOperand& b, DType compute_dtype) {
-  if (c.library) return b.is_prepacked() ? even_chunk(b.rows(), kMaxLibraryDepth, 32) : kLibraryDepth;
-  return even_chunk(b.rows(), kBlockWords * values_in_word(compute_dtype), 32);
-}
-
 // Numbers the strips of a result: down each block, then along each row of blocks. Threads take whole blocks
 // until few are left.
 class Strips {
@@ -112,6 +106,11 @@ struct Pass {
 };
 
 }  // namespace
+
+int64_t block_depth(const Context& c, const MatmulOperand& b, DType compute_dtype) {
+  if (c.library) return b.is_prepacked() ? even_chunk(b.rows(), kMaxLibraryDepth, 32) : kLibraryDepth;
+  return even_chunk(b.rows(), kBlockWords * values_in_word(compute_dtype), 32);
+}
 
 void matmul(Context& c, const Tensor& result, const MatmulOperand& a, const MatmulOperand& b,
             const MatmulOptions& options) {

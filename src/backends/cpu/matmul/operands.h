@@ -20,6 +20,9 @@ constexpr int64_t even_chunk(int64_t total, int64_t largest, int64_t unit) {
 
 constexpr int64_t values_in_word(DType compute_dtype) { return compute_dtype == DType::bf16 ? 2 : 1; }
 
+// How much of k one block covers. This alone decides the order of a sum, so it must not depend on the rows.
+int64_t block_depth(const Context& c, const MatmulOperand& b, DType compute_dtype);
+
 // Some rows and columns of B, packed.
 struct Panels {
   char* first;

@@ -8,6 +8,9 @@
 
 namespace lathe::cpu {
 
+// Runs an op of any kind.
+void launch(Context& c, const Op& op, std::span<const Tensor> operands, void* workspace);
+
 void run(const EmbeddingOp& op, const Args<EmbeddingOp>& t, Context& c);
 void run(const EmbeddingBackwardOp& op, const Args<EmbeddingBackwardOp>& t, Context& c);
 void run(const ScatterRowsOp& op, const Args<ScatterRowsOp>& t, Context& c);
