@@ -17,6 +17,7 @@
 #include "graph/passes/adapt.h"
 #include "graph/passes/quantize.h"
 #include "models/presets.h"
+#include "ops/experts/expert_linear.h"
 #include "ops/nn/embedding.h"
 #include "train/loop.h"
 
@@ -94,16 +95,19 @@ Figures measure_training(DeviceContext& device, const Model& model, const BenchO
   return figures;
 }
 
-// What one run reads of the weights, in the form that the device holds. An embedding reads only a few rows.
+// What one run reads of the weights, in the form that the device holds. An embedding reads only a few rows,
+// and a token only its own experts.
 int64_t weight_bytes_read(const Program& program, const Backend& backend) {
   int64_t bytes = 0;
   for (const Node& node : program.graph.nodes) {
     if (node.is<EmbeddingOp>()) continue;
+    const auto* experts = node.op.get_if<ExpertLinearOp>();
     node.each_operand([&](Value value, Access) {
       const ValueInfo& info = program.graph[value];
       if (info.storage != Storage::parameter) return;
       const Parameter& parameter = program.graph.parameters[info.index];
-      bytes += backend.weight_bytes(parameter.rows, parameter.cols, info.form);
+      const int64_t whole = backend.weight_bytes(parameter.rows, parameter.cols, info.form);
+      bytes += experts ? whole * experts->top / experts->experts : whole;
     });
   }
   return bytes;

@@ -29,6 +29,15 @@ def test_a_model_is_timed_with_its_own_weights(tiny):
     assert "--shape" in refusal("bench", "prefill", model=tiny("llama"), shape="llama-tiny")
 
 
+def test_training_counts_its_arithmetic_and_needs_no_warm_up():
+    done = lathe("bench", "pretrain", shape="llama-tiny", batch=1, seq=100, steps=1, untimed=0)
+    [figures] = rows_of(done.stdout)
+    # Three matmuls for each weight, and six for each of the causal half of the pairs of positions.
+    weights = 2 * 128 * (256 + 128 + 3 * 384) + 1024 * 128
+    assert figures["gflop_per_token"] == round((6 * weights + 2 * 12 * 128 * 50) / 1e9, 4)
+    assert figures["first_step_ratio"] == 1
+
+
 def test_lstm_takes_a_width():
     [figures] = rows_of(lathe("bench", "lstm", batch=2, seq=3, hidden=8, steps=1).stdout)
     assert figures["forward_ms"] > 0

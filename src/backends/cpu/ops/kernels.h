@@ -72,7 +72,8 @@ void run(const CastingOp<Kind>& op, const Args<CastingOp<Kind>>& t, Context& c) 
   run(Fp8CastOp{}, {result_of<Kind, Tensor>(t.producer), t.y}, c);
 }
 
-// The op's parallel loops, none of them empty. Making them reads only its indices. `op` must outlive them.
+// The op's parallel loops, none of them empty. Making them reads only its indices. `op` must outlive
+// them. A decoding step gives the last one its `finish`.
 std::vector<Stage> stages(const CachedAttentionOp& op, const Args<CachedAttentionOp>& t, Context& c);
 
 // Workspace in bytes. Most ops need none.

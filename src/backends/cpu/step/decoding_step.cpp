@@ -1,6 +1,7 @@
 #include "backends/cpu/step/decoding_step.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "backends/cpu/ops/kernels.h"
 
@@ -85,6 +86,17 @@ Stage DecodingStep::stage_of(size_t index) {
   return {linear.tasks(), multiply, linear.batch(), [this, index] { finish(index); }};
 }
 
+// Its tasks depend on the sequences' lengths, so each run plans them anew.
+bool DecodingStep::add_attention(size_t index) {
+  const Instruction& step = *parts_[index].large;
+  std::vector<Stage> own =
+      stages(step.op->as<CachedAttentionOp>(), by_name<CachedAttentionOp, Tensor>(step.operands), c_);
+  if (own.empty()) return false;
+  std::ranges::move(own, std::back_inserter(stages_));
+  stages_.back().finish = [this, index] { finish(index); };
+  return true;
+}
+
 void DecodingStep::finish(size_t index) {
   for (const Instruction& step : parts_[index].small) run_instruction(serial_, step);
   if (index + 1 == parts_.size()) return;
@@ -105,6 +117,7 @@ void DecodingStep::run() {
       stages_.push_back(stage_of(index));
       continue;
     }
+    if (part.large && part.large->op->is<CachedAttentionOp>() && add_attention(index)) continue;
     run_region();
     if (part.large) run_instruction(c_, *part.large);
     [[maybe_unused]] const FlushSubnormals flush;

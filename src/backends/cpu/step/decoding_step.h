@@ -33,6 +33,7 @@ class DecodingStep {
 
   void plan_prefetches();
   Stage stage_of(size_t index);
+  bool add_attention(size_t index);
   void finish(size_t index);
   void run_region();
 
