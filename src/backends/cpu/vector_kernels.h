@@ -175,6 +175,8 @@ struct VectorKernels {
   void (*norm_backward)(const NormRow&, const float* x, const float* dy, const float* d_sum, float* dx,
                         float* d_weight, float* d_bias);
 
+  // matmul() for a short `k`, where `b` is a row-major matrix of words and the prefetch hint is one range.
+  void (*small_matmul)(const MatmulArgs&);
   // One tile of an online softmax: replaces the scores by weights, and adds those to the sums. Where it has
   // to raise a row's shift, it rescales the row's sums and outputs.
   void (*softmax_tile)(const ScoreBlock&, const SoftmaxRows&);

@@ -13,16 +13,45 @@ namespace {
 constexpr float kShiftSlack = 8;
 
 // exp() for x below 88, in a quarter fewer instructions: 2^n times a minimax polynomial for 2^r, |r| <= 1/2,
-// whose relative error is 1e-7. Gives 1 at 0 and 0 from -88 down, and keeps NaN.
-LATHE_INLINE Vec attention_exp(Vec x) {
+// whose relative error is 1e-7. Gives 1 at 0 and 0 from -88 down, and keeps NaN. The vectors go through each
+// step together, since one alone is a chain of dependent instructions that fills the CPU's scheduler.
+template <int kCount>
+LATHE_INLINE void attention_exp(Vec (&x)[kCount]) {
   constexpr float kLog2E = 1.44269504f;
   constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves the biased exponent in the low bits
-  x = max(splat(-88), x);
-  const Vec shifted = fma(x, splat(kLog2E), splat(kRounder)), r = fma(x, splat(kLog2E), kRounder - shifted);
-  Vec series = fma(r, fma(r, splat(0.0013264727f), splat(0.009671513f)), splat(0.055507336f));
-  series = fma(r, fma(r, fma(r, series, splat(0.24022242f)), splat(0.693147f)), splat(1));
-  return series * as_floats(as_bits(shifted) << 23);
+  constexpr float kSeries[] = {0.0013264727f, 0.009671513f, 0.055507336f, 0.24022242f, 0.693147f, 1};
+  Vec lowest = splat(-88), shifted[kCount], r[kCount];
+#if defined(__AVX2__)
+  asm("" : "+v"(lowest));  // against a constant, GCC compares and blends
+#endif
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) {
+    r[i] = max(lowest, x[i]);
+    shifted[i] = fma(r[i], splat(kLog2E), splat(kRounder));
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) {
+    r[i] = fma(r[i], splat(kLog2E), kRounder - shifted[i]);
+    x[i] = splat(kSeries[0]);
+  }
+#pragma GCC unroll 8
+  for (int term = 1; term < 6; ++term) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kCount; ++i) x[i] = fma(r[i], x[i], splat(kSeries[term]));
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) x[i] *= as_floats(as_bits(shifted[i]) << 23);
 }
+
+LATHE_INLINE Vec attention_exp(Vec x) {
+  Vec one[] = {x};
+  attention_exp(one);
+  return one[0];
+}
+
+// The vectors of a row that are exponentiated together.
+template <bool kMasked>
+constexpr int kExpVectors = kMasked ? 1 : 4;
 
 template <bool kMasked>
 LATHE_INLINE Vec where_visible(const ScoreBlock& block, int64_t row, int64_t index, Vec x, float hidden) {
@@ -52,11 +81,17 @@ void softmax_rows(const ScoreBlock block, const SoftmaxRows state) {
     float* row = block.scores + i * kTileKeys;
     const Vec shift = splat(state.shifts[i]);
     Vec sums = load(state.sums + i * kLanes);
-    for (int64_t j = 0; j < count; j += kLanes) {
-      const Vec weights =
-          attention_exp(where_visible<kMasked>(block, i, j, load(row + j) - shift, kMinusInfinity));
-      store(row + j, weights);
-      sums += weights;
+    for (int64_t j = 0; j < count; j += kExpVectors<kMasked> * kLanes) {
+      Vec weights[kExpVectors<kMasked>];
+#pragma GCC unroll 4
+      for (int v = 0; v < kExpVectors<kMasked>; ++v)
+        weights[v] = where_visible<kMasked>(block, i, j, load(row + j + v * kLanes) - shift, kMinusInfinity);
+      attention_exp(weights);
+#pragma GCC unroll 4
+      for (int v = 0; v < kExpVectors<kMasked>; ++v) {
+        store(row + j + v * kLanes, weights[v]);
+        sums += weights[v];
+      }
     }
     store(state.sums + i * kLanes, sums);
   }
@@ -92,10 +127,17 @@ void softmax_rows_backward(const ScoreBlock block, const float* logsumexp, const
   for (int64_t i = 0; i < block.rows; ++i, gradients += kTileKeys) {
     float* row = block.scores + i * kTileKeys;
     const Vec shift = splat(logsumexp[i]), mean = splat(delta[i]);
-    for (int64_t j = 0; j < count; j += kLanes) {
-      const Vec weights = attention_exp(load(row + j) - shift);
-      store(row + j, where_visible<kMasked>(block, i, j, weights, 0));
-      store(gradients + j, where_visible<kMasked>(block, i, j, weights * (load(gradients + j) - mean), 0));
+    for (int64_t j = 0; j < count; j += kExpVectors<kMasked> * kLanes) {
+      Vec weights[kExpVectors<kMasked>];
+#pragma GCC unroll 4
+      for (int v = 0; v < kExpVectors<kMasked>; ++v) weights[v] = load(row + j + v * kLanes) - shift;
+      attention_exp(weights);
+#pragma GCC unroll 4
+      for (int v = 0; v < kExpVectors<kMasked>; ++v) {
+        float* gradient = gradients + j + v * kLanes;
+        store(row + j + v * kLanes, where_visible<kMasked>(block, i, j, weights[v], 0));
+        store(gradient, where_visible<kMasked>(block, i, j, weights[v] * (load(gradient) - mean), 0));
+      }
     }
   }
 }

@@ -8,6 +8,7 @@
 #include "backends/cpu/simd/norm.h"
 #include "backends/cpu/simd/pack.h"
 #include "backends/cpu/simd/saturating.h"
+#include "backends/cpu/simd/small_matmul.h"
 #include "backends/cpu/simd/softmax.h"
 
 #define LATHE_QUOTE(word) #word
@@ -47,6 +48,7 @@ extern constinit const VectorKernels kKernels = {
     .sigmoid_gate_backward = sigmoid_gate_backward,
     .norm = norm,
     .norm_backward = norm_backward,
+    .small_matmul = small_matmul,
     .softmax_tile = softmax_tile,
     .merge_softmax = merge_softmax,
     .softmax_backward = softmax_backward,

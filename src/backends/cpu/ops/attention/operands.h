@@ -45,20 +45,20 @@ inline void multiply_tile(const VectorKernels& simd, const Tensor& result, const
                           const TileMatmul& how) {
   const bool in_bf16 = a.dtype == DType::bf16;
   const PanelFormat widened = b.dtype == DType::bf16 ? PanelFormat::bf16 : PanelFormat::f32;
-  simd.matmul({.a = a.data,
-               .a_row = how.transposes_a ? 1 : a.stride / (in_bf16 ? 2 : 1),
-               .a_step = how.transposes_a ? a.stride : 1,
-               .b = b.data,
-               .b_step = b.stride * 4,
-               .b_panel = simd.panel_width * 4,
-               .c = result.row(0),
-               .c_row = result.stride,
-               .m = result.rows,
-               .n = result.cols,
-               .k = b.rows,
-               .accumulate = how.accumulate,
-               .format = in_bf16 ? PanelFormat::bf16_dot : widened,
-               .prefetch = how.prefetch});
+  simd.small_matmul({.a = a.data,
+                     .a_row = how.transposes_a ? 1 : a.stride / (in_bf16 ? 2 : 1),
+                     .a_step = how.transposes_a ? a.stride : 1,
+                     .b = b.data,
+                     .b_step = b.stride * 4,
+                     .b_panel = simd.panel_width * 4,
+                     .c = result.row(0),
+                     .c_row = result.stride,
+                     .m = result.rows,
+                     .n = result.cols,
+                     .k = b.rows,
+                     .accumulate = how.accumulate,
+                     .format = in_bf16 ? PanelFormat::bf16_dot : widened,
+                     .prefetch = how.prefetch});
 }
 
 // Of a dense matrix, or of none.
