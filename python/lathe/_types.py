@@ -25,7 +25,7 @@ class Hardware(TypedDict, total=False):
     device: Literal["auto", "cpu", "cuda", "reference"] | None
     # Compute dtype (default: the faster of f32 and bf16)
     dtype: Literal["f32", "bf16", "fp16", "fp8", "auto"] | None
-    # How the KV cache is stored; int8 takes half of bf16's memory (default: auto, by --dtype)
+    # How the KV cache is stored; int8 takes half of bf16's memory (default: auto, by dtype)
     kv_cache_dtype: Literal["auto", "int8"] | None
     # CPU threads (default: the CPUs this process may use)
     threads: int | None

@@ -2,7 +2,16 @@
 
 #include <algorithm>
 
+#include "backends/cpu/backend.h"
+
 namespace lathe::cpu {
+
+DType operand_type(const VectorKernels& simd, const AttentionOp& op) {
+  // The vector units of Xeons with AMX multiply bf16 at about half of their f32 rate.
+  static const bool kHasSlowVectors = has_amx();
+  const bool is_faster = simd.native_bf16 && !kHasSlowVectors;
+  return is_faster && op.compute_dtype == DType::bf16 && op.heads.width % 2 == 0 ? DType::bf16 : DType::f32;
+}
 
 void pack_as_rows(const VectorKernels& simd, const Tensor& from, const Tensor& to, int64_t first) {
   if (to.dtype == DType::f32) {

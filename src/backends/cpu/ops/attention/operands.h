@@ -7,11 +7,8 @@
 // summed over its rows is "paired": its rows are interleaved in pairs, and its stride counts pairs.
 namespace lathe::cpu {
 
-// bf16 where the CPU multiplies it natively. Emulating that would be slower than f32, and less precise.
-inline DType operand_type(const VectorKernels& simd, const AttentionOp& op) {
-  return simd.native_bf16 && op.compute_dtype == DType::bf16 && op.heads.width % 2 == 0 ? DType::bf16
-                                                                                        : DType::f32;
-}
+// The compute dtype's bf16 where that is the faster, and else f32.
+DType operand_type(const VectorKernels& simd, const AttentionOp& op);
 
 // A dense f32 matrix in `type`. In f32 that is the matrix itself, and else a copy in `buffer`.
 inline Tensor rounded(const VectorKernels& simd, const Tensor& x, DType type, void* buffer) {
