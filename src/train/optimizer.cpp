@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/os/prefault.h"
 #include "ops/parameters/sum.h"
 
 namespace lathe {
@@ -20,8 +21,10 @@ Optimizer::Optimizer(Session& session, const TrainOptions& options)
   if (device_.compute_dtype == DType::f16) state_.loss_scale = scaling_.fixed.value_or(scaling_.initial);
   Backend& backend = *device_.backend;
   const Tensor gradients = store_.gradients();
-  mean_ = backend.allocate(gradients.size() * 4);
-  variance_ = backend.allocate(gradients.size() * 4);
+  for (Backend::Memory* moment : {&mean_, &variance_}) {
+    *moment = backend.allocate(gradients.size() * 4);
+    if (backend.is_host()) prefault_in_background(*moment, gradients.size() * 4);
+  }
   square_sum_ = backend.allocate(4);
   workspace_ = backend.allocate(backend.workspace_bytes(
       SumOp{true}, std::array{gradients, Tensor::dense(square_sum_.get(), 1, 1)}, {}));

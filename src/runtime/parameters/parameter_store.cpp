@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/os/prefault.h"
 #include "ops/parameters/derive.h"
 
 namespace lathe {
@@ -199,7 +200,10 @@ void ParameterStore::derive_copies(int32_t index, const std::function<Tensor()>&
 }
 
 Tensor ParameterStore::gradients() {
-  if (!gradients_) gradients_ = backend_.allocate(trained_elements_ * 4);
+  if (!gradients_) {
+    gradients_ = backend_.allocate(trained_elements_ * 4);
+    if (backend_.is_host()) prefault_in_background(gradients_, trained_elements_ * 4);
+  }
   return Tensor::dense(gradients_.get(), 1, trained_elements_);
 }
 
