@@ -36,7 +36,7 @@ endif()
 
 if(LATHE_TESTS)
   # AVX-512's tile shapes and VNNI's sums on any machine, so that the tests always cover their logic.
-  add_library(lathe_simd_sixteen_lanes OBJECT EXCLUDE_FROM_ALL simd/kernels.cpp simd/blocks.cpp)
+  add_library(lathe_simd_sixteen_lanes OBJECT EXCLUDE_FROM_ALL simd/kernels.cpp ${integer_sources})
   target_include_directories(lathe_simd_sixteen_lanes PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(lathe_simd_sixteen_lanes PRIVATE LATHE_INSTRUCTION_SET=sixteen_lanes LATHE_LANES=16
                                                               LATHE_EMULATE_VNNI)

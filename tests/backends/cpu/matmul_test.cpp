@@ -72,7 +72,7 @@ INSTANTIATE_TEST_SUITE_P(, LargeMatmul, testing::Values(DType::f32, DType::bf16)
 // Matmuls of activations that quantization does change, on each of the CPU's instruction sets.
 class IntegerMatmul : public testing::TestWithParam<std::tuple<const cpu::VectorKernels*, DType>> {
  protected:
-  static constexpr int64_t kRows = 17, kIn = 96, kOut = 70;
+  static constexpr int64_t kRows = 200, kIn = 96, kOut = 70;
 
   IntegerMatmul() {
     fill_normal(x_.data(), 0, kRows * kIn, 1, 1);
@@ -129,7 +129,7 @@ TEST_P(IntegerMatmul, StaysWithinTheStatedBound) {
 
 TEST_P(IntegerMatmul, DependsNeitherOnTheBatchNorOnTheThreads) {
   const std::vector<float> whole = run_matmul(0, kRows, 1);
-  for (int64_t rows = 1; rows <= 8; ++rows) {
+  for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 47, 48, 97}) {
     const auto first = whole.begin() + rows * kOut;
     EXPECT_TRUE(run_matmul(rows, rows, 3) == std::vector<float>(first, first + rows * kOut))
         << rows << " rows";

@@ -38,11 +38,38 @@ struct QuantizedMatmulArgs {
   int64_t m, n;
 };
 
+// For many rows, activations are quantized in tiles of this many, in a layout that is the kernels' own.
+constexpr int64_t kInputTileRows = 6;
+constexpr int64_t kMostTiledRows = 32 * kInputTileRows;  // in one call
+
+// The most that one block of one row takes in a tile.
+static constexpr size_t tile_input_bytes(DType type) { return type == DType::int8 ? 68 : sizeof(InputBlock); }
+
+struct InputTiles {
+  DType type;  // of the weight
+  void* data;
+  int64_t tiles, blocks;
+};
+
+// As QuantizedMatmulArgs, and with the same bits, for `m` rows that start with `first_tile`.
+struct TiledMatmulArgs {
+  InputTiles x;
+  int64_t first_tile;
+  const void* panel;
+  float* y;
+  int64_t y_row;
+  int64_t m, n;
+};
+
 struct QuantizedKernels {
   int64_t panel_width;
+  bool prefers_tiles;  // for many rows. Portable code gains nothing by them.
 
   void (*quantize_inputs)(DType, const float* x, int64_t blocks, InputBlock* to);
   void (*matmul)(const QuantizedMatmulArgs&);
+  // Fills one tile from up to kInputTileRows rows.
+  void (*quantize_tile)(const float* x, int64_t x_row, int64_t rows, const InputTiles& to, int64_t tile);
+  void (*matmul_tiles)(const TiledMatmulArgs&);
   // `values` is the transpose of the panel: [blocks * kBlockWidth, panel_width].
   void (*encode)(DType, const float* values, int64_t blocks, void* panel);
   void (*decode)(DType, const void* panel, int64_t blocks, float* values, int64_t values_row);

@@ -7,43 +7,65 @@
 namespace lathe::cpu {
 namespace {
 
-// A block of the input's rows stays in L2 up to a width of 4,096.
-constexpr int64_t kInputBlockRows = 192;
-// A multiple of every microkernel's height.
-constexpr int64_t kTileMultiple = 12;
+// From this many rows on, it pays to unpack each panel once for all of them.
+constexpr int64_t kTiledRows = 48;
 // Panels that a thread takes at a time. With one row, a panel can take less than a microsecond.
 constexpr int64_t kPanelsPerTask = 4;
 // Rows of a weight that are dequantized at a time. A multiple of every panel's width.
 constexpr int64_t kDequantizedRows = 512;
 
+// Calls multiply(block, panel) for each panel of each block of rows. Blocks start at whole tiles, and
+// are lower than they might be if that is what gives every thread its tasks.
+template <class Multiply>
+void for_panels(Context& c, const Tensor& y, const QuantizedWeight& weight,
+                const WeightPrefetcher::Chunks& next, const MatmulOptions& options,
+                const Multiply& multiply) {
+  const int64_t tiles = ceil_div(y.rows, kInputTileRows),
+                for_all_threads = std::min(ceil_div(2 * c.thread_count(), weight.panels), tiles / 2),
+                row_blocks = std::max(ceil_div(y.rows, kMostTiledRows), for_all_threads);
+  const auto top = [&](int64_t index) {
+    return std::min(index * tiles / row_blocks * kInputTileRows, y.rows);
+  };
+  // A thread's panels follow one another in memory, which the kernels' prefetching counts on.
+  c.for_work_stealing(row_blocks * weight.panels, kPanelsPerTask,
+                      [&](int64_t begin, int64_t end, int thread) {
+                        c.prefetch_when_idle(thread, next);
+                        for (int64_t i = begin; i < end; ++i) {
+                          const int64_t index = i / weight.panels, panel = i % weight.panels,
+                                        col = panel * weight.panel_width;
+                          const Block block{top(index), top(index + 1) - top(index), col,
+                                            std::min(weight.panel_width, y.cols - col)};
+                          multiply(block, weight.panel(panel, thread));
+                          if (options.epilogue) options.epilogue(block, thread);
+                        }
+                      });
+}
+
 // y = x * weight^T, in integers.
 void integer_matmul(Context& c, const Tensor& y, const Tensor& x, const Tensor& matrix,
                     const MatmulOptions& options) {
   const QuantizedWeight weight(c, matrix);
+  const QuantizedKernels& kernels = weight.kernels;
+  if (x.rows >= kTiledRows && kernels.prefers_tiles) {
+    const InputTiles tiles{matrix.dtype, options.workspace, ceil_div(x.rows, kInputTileRows), weight.blocks};
+    c.for_ranges(x.rows, kInputTileRows, [&](int64_t begin, int64_t end, int) {
+      kernels.quantize_tile(x.row(begin), x.stride, end - begin, tiles, begin / kInputTileRows);
+    });
+    return for_panels(c, y, weight, {}, options, [&](const Block& block, const void* panel) {
+      kernels.matmul_tiles({tiles, block.row / kInputTileRows, panel, y.row(block.row) + block.col, y.stride,
+                            block.rows, block.cols});
+    });
+  }
   auto* inputs = static_cast<InputBlock*>(options.workspace);
   c.for_rows(x, [&](int64_t row) {
-    weight.kernels.quantize_inputs(matrix.dtype, x.row(row), weight.blocks, inputs + row * weight.blocks);
+    kernels.quantize_inputs(matrix.dtype, x.row(row), weight.blocks, inputs + row * weight.blocks);
   });
-
-  const int64_t row_blocks = ceil_div(x.rows, kInputBlockRows),
-                block_rows = round_up(ceil_div(x.rows, row_blocks), kTileMultiple);
   const WeightPrefetcher::Chunks next =
       y.rows <= kFewRows ? c.prefetcher.after(matrix) : WeightPrefetcher::Chunks{};
-  const auto multiply_panel = [&](int64_t row, int64_t panel, int thread) {
-    const int64_t col = panel * weight.panel_width;
-    const Block block{row, std::min(block_rows, y.rows - row), col,
-                      std::min(weight.panel_width, y.cols - col)};
-    weight.kernels.matmul({matrix.dtype, inputs + row * weight.blocks, weight.panel(panel, thread),
-                           weight.blocks, y.row(row) + col, y.stride, block.rows, block.cols});
-    if (options.epilogue) options.epilogue(block, thread);
-  };
-  // A thread's panels follow one another in memory, which the kernel's prefetching counts on.
-  c.for_work_stealing(ceil_div(x.rows, block_rows) * weight.panels, kPanelsPerTask,
-                      [&](int64_t begin, int64_t end, int thread) {
-                        c.prefetch_when_idle(thread, next);
-                        for (int64_t i = begin; i < end; ++i)
-                          multiply_panel(i / weight.panels * block_rows, i % weight.panels, thread);
-                      });
+  for_panels(c, y, weight, next, options, [&](const Block& block, const void* panel) {
+    kernels.matmul({matrix.dtype, inputs + block.row * weight.blocks, panel, weight.blocks,
+                    y.row(block.row) + block.col, y.stride, block.rows, block.cols});
+  });
 }
 
 // A buffer for some rows of a weight in f32, transposed.
@@ -89,7 +111,10 @@ void dequantized_matmul(Context& c, const Tensor& dx, const Tensor& dy, const Te
 int64_t weight_matmul_workspace(const Tensor& a, const MatmulOperand& weight) {
   if (!has_blocks(weight.matrix.dtype)) return 0;
   if (weight.transposed && weight.matrix.formats) return block_matmul_workspace(a);
-  if (weight.transposed) return a.size() / kBlockWidth * int64_t{sizeof(InputBlock)};
+  if (weight.transposed) {
+    return round_up(a.rows, kInputTileRows) * (a.cols / kBlockWidth) *
+           static_cast<int64_t>(tile_input_bytes(weight.matrix.dtype));
+  }
   const Tensor buffer = dequantize_buffer(weight.matrix, nullptr);
   return buffer.rows * buffer.stride * 4;
 }

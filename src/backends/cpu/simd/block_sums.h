@@ -7,13 +7,6 @@
 namespace lathe::cpu {
 namespace {
 
-// The tests define LATHE_EMULATE_VNNI, to cover that logic on any machine.
-#if defined(__AVX512VNNI__) || defined(LATHE_EMULATE_VNNI)
-constexpr bool kVnni = true;
-#else
-constexpr bool kVnni = false;
-#endif
-
 // With VNNI, a lane sums products in 32 bits. Without it, each half of a lane sums two products a step in 16
 // bits, which takes half the multiplications of widening each step. Those sums start at minus the center
 // times the activations and may wrap around, as long as the result fits: steps * 2 * |code - center| * 127 <
@@ -32,22 +25,6 @@ struct Passes {
   static constexpr int start(int part, int pass) { return kByHalves ? 2 * part + pass : part; }
   static constexpr int shift(int pass) { return kByNibbles ? 4 * pass : 0; }
 };
-
-LATHE_INLINE void add_products(Bits& sum, Bits codes, Bits x) {
-#if defined(__AVX512VNNI__)
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
-#else
-  if constexpr (kVnni) {
-    for (int i = 0; i < 32; i += 8) sum += (codes >> i & 255) * Bits(Ints(x << (24 - i)) >> 24);
-  } else {
-    using Wrapping = uint16_t __attribute__((vector_size(kLanes * 4)));
-    sum = Bits(Wrapping(sum) + Wrapping(multiply_byte_pairs(codes, x)));
-#if defined(__AVX2__)
-    asm("" : "+v"(sum));  // or GCC regroups a pass's additions, and spills all their terms
-#endif
-  }
-#endif
-}
 
 // Signed byte `index` of each lane, as multiplied() takes it.
 LATHE_INLINE Bits multiplier_from(Bits word, int index) {

@@ -83,6 +83,30 @@ LATHE_INLINE Bits look_up_bytes(Bits table, Bits indices) {
 #endif
 }
 
+// The tests define LATHE_EMULATE_VNNI, to cover that logic on any machine.
+#if defined(__AVX512VNNI__) || defined(LATHE_EMULATE_VNNI)
+constexpr bool kVnni = true;
+#else
+constexpr bool kVnni = false;
+#endif
+
+// With VNNI, a lane sums four products in 32 bits. Without it, each half sums two, and may wrap around.
+LATHE_INLINE void add_products(Bits& sum, Bits codes, Bits x) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
+#else
+  if constexpr (kVnni) {
+    for (int i = 0; i < 32; i += 8) sum += (codes >> i & 255) * Bits(Ints(x << (24 - i)) >> 24);
+  } else {
+    using Wrapping = uint16_t __attribute__((vector_size(kLanes * 4)));
+    sum = Bits(Wrapping(sum) + Wrapping(multiply_byte_pairs(codes, x)));
+#if defined(__AVX2__)
+    asm("" : "+v"(sum));  // or GCC regroups a pass's additions, and spills all their terms
+#endif
+  }
+#endif
+}
+
 #if defined(__AVX512VNNI__)
 
 // The sum over one block.

@@ -1,40 +1,9 @@
 #include "backends/cpu/matmul/quantized_kernels.h"
-#include "backends/cpu/simd/integer.h"
+#include "backends/cpu/simd/quantized_panels.h"
+#include "backends/cpu/simd/quantized_tiles.h"
 
 namespace lathe::cpu {
 namespace {
-
-constexpr int kVectors = 2;
-constexpr int kPanelRows = kVectors * kLanes;
-static_assert(kWidestQuantizedPanel % kPanelRows == 0);
-
-// One block of a panel.
-template <DType kType>
-struct PanelBlock {
-  static constexpr int kWords = code_bytes(kType) / 4;
-
-  uint16_t scales[kVectors][kLanes];
-  uint32_t words[kWords][kVectors][kLanes];
-};
-
-void quantize_inputs(DType type, const float* x, int64_t blocks, InputBlock* to) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  for (; blocks > 0; --blocks, x += kBlockWidth, ++to) {
-    Vec magnitudes{}, codes{};
-    for (int i = 0; i < kBlockWidth; i += kLanes)
-      magnitudes = max(magnitudes, as_floats(load<Bits>(x + i) & 0x7fffffff));
-    const float largest = max_of(magnitudes), inverse = largest > 0x1p-120f ? 127 / largest : 0;
-    for (int i = 0; i < kBlockWidth; i += kLanes) {
-      const Vec shifted = fma(load(x + i), splat(inverse), splat(kRounder));
-      store_low_bytes(to->codes + i, as_bits(shifted));
-      codes += shifted - kRounder;
-    }
-    // The sum is NaN if a value is not finite, and then so are the results.
-    const float sum = sum_of(codes);
-    to->scale = largest / 127 + sum * 0;
-    to->correction = __builtin_isnan(sum) ? 0 : -code_offset(type) * static_cast<int32_t>(sum);
-  }
-}
 
 // A tile's integer sums must stay in registers, beside the weights. Without VNNI, int8 takes two for each.
 #if defined(__AVX512VNNI__)
@@ -45,8 +14,8 @@ template <DType kType>
 constexpr int kTileRows = (kType == DType::int8 ? 2 : 4) + (kLanes == 16 ? 2 : 0);
 #endif
 
-// Far enough to cover the latency of memory at the rate of one core.
-constexpr int64_t kPrefetchBytes = 2048;
+// Far enough to cover the latency of memory at the rate of one core, which is higher where there is AVX-512.
+constexpr int64_t kPrefetchBytes = kLanes == 16 ? 4096 : 2048;
 
 // Weights to prefetch: `step` bytes with each block.
 struct Prefetch {
@@ -71,10 +40,7 @@ void microkernel(const QuantizedMatmulArgs& p, int64_t row, Prefetch prefetch) {
     }
     LATHE_UNROLL for (int step = 0; step < kBlockWidth / 4; ++step) {
       Bits weights[kVectors];
-      LATHE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        weights[v] = load<Bits>(block->words[step % block->kWords][v]);
-        if (kType == DType::int4) weights[v] = step < 4 ? low_nibbles(weights[v]) : high_nibbles(weights[v]);
-      }
+      LATHE_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = codes_at(*block, step, v);
       LATHE_UNROLL for (int r = 0; r < kRows; ++r) {
         const Bits inputs = Bits{} + load<uint32_t>(x[r * blocks].codes + 4 * step);
         LATHE_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -90,17 +56,7 @@ void microkernel(const QuantizedMatmulArgs& p, int64_t row, Prefetch prefetch) {
       }
     }
   }
-  LATHE_UNROLL for (int r = 0; r < kRows; ++r) {
-    LATHE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      float* y = p.y + (row + r) * p.y_row + v * kLanes;
-      const int64_t count = p.n - v * kLanes;
-      if (count >= kLanes) {
-        store(y, sums[r][v]);
-      } else if (count > 0) {
-        store_first(y, sums[r][v], count);
-      }
-    }
-  }
+  LATHE_UNROLL for (int r = 0; r < kRows; ++r) store_results(p.y + (row + r) * p.y_row, sums[r], p.n);
 }
 
 // A single tile prefetches just ahead of itself. Several tiles each prefetch a part of the next panel.
@@ -178,8 +134,8 @@ void decode(DType type, const void* panel, int64_t blocks, float* values, int64_
 
 // Constant-initialised: no code of this file may run before the CPU has been asked what it has.
 namespace LATHE_INSTRUCTION_SET {
-extern constinit const QuantizedKernels kQuantizedKernels = {kPanelRows, quantize_inputs, matmul, encode,
-                                                             decode};
+extern constinit const QuantizedKernels kQuantizedKernels = {
+    kPanelRows, kLanes > 4, quantize_inputs, matmul, quantize_tile, matmul_tiles, encode, decode};
 }
 
 }  // namespace lathe::cpu
