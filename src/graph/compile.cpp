@@ -15,8 +15,11 @@ Program compile(Graph model, const CompileOptions& options, const Backend& backe
     add_balance_loss(program.graph);
     differentiate(program.graph);
     if (options.weighs_tokens) defer_weights(program.graph);
-    recompute(program.graph, options.recompute);
   }
+  // Before recomputation, so that a value and its copy are rounded alike. Decoding keeps nothing for long.
+  if (options.compute_dtype == DType::bf16 && options.purpose != Purpose::decode)
+    narrow_matmul_inputs(program.graph);
+  if (options.purpose == Purpose::train) recompute(program.graph, options.recompute);
   choose_precision(program.graph, options, backend);
   shard(program.graph, options.sharding, backend);
   plan_arena(program, backend);

@@ -41,6 +41,34 @@ Graph compiled(const Graph& model, CompileOptions options) {
   return compile(model, options, *reference::open()).graph;
 }
 
+// The input of each block's first linear op comes from a norm. The second's is read by attention's backward
+// too.
+TEST(Precision, OnlyLinearOpsReadBf16OnABackendOfF32Activations) {
+  const auto narrow_values = [](const Graph& model, const CompileOptions& options) {
+    const Graph graph = compiled(model, options);
+    int64_t count = 0;
+    for (const Node& node : graph.nodes) {
+      node.each_operand([&](Value value, Access access) {
+        if (graph[value].storage != Storage::temporary || graph[value].form.dtype != DType::bf16) return;
+        count += access == Access::write;
+        EXPECT_TRUE(access == Access::write ? node.is<NormOp>()
+                                            : node.is<LinearOp>() || node.is<LinearBackwardOp>());
+      });
+    }
+    return count;
+  };
+  Graph model = attention_model(2);
+  for (Parameter& parameter : model.parameters) parameter.trained = true;
+  EXPECT_EQ(narrow_values(model, {Purpose::train, DType::bf16}), 2);
+  EXPECT_EQ(narrow_values(model, {Purpose::score, DType::bf16}), 2);
+  EXPECT_EQ(narrow_values(model, {Purpose::train, DType::f32}), 0);
+  EXPECT_EQ(narrow_values(model, {Purpose::train, DType::f16}), 0);
+  EXPECT_EQ(narrow_values(model, {Purpose::decode, DType::bf16}), 0);
+  Graph quantized = attention_model(2);
+  quantize(quantized, Quantization::int8);
+  EXPECT_EQ(narrow_values(quantized, {Purpose::score, DType::bf16}), 0);
+}
+
 TEST(Node, AskingForAnotherKindFails) {
   const Node lookup = attention_model(1).nodes.front();
   // An add has as many operands as an embedding, so only the kind tells them apart.

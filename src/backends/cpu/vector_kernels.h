@@ -41,6 +41,19 @@ struct MatmulArgs {
   PrefetchHint prefetch;
 };
 
+// c[m, n] += a[k, m]^T * b[k, n], for a small m and k. `b` is f32 or bf16, and its next k rows are
+// prefetched.
+struct OuterProductArgs {
+  const float* a;
+  int64_t a_row;
+  const void* b;
+  DType b_dtype;
+  int64_t b_row;
+  float* c;
+  int64_t c_row;
+  int64_t m, n, k;
+};
+
 // Packs b[k, n] into zero-padded panels. One of the two strides is 1.
 struct PackArgs {
   const void* b;
@@ -129,6 +142,7 @@ struct VectorKernels {
   // c[m, n] = scale * a[m, k] * b[n, k]^T, for a few columns.
   void (*dot_rows)(const float* a, int64_t a_row, const float* b, int64_t b_row, float* c, int64_t c_row,
                    int64_t m, int64_t n, int64_t k, float scale);
+  void (*add_outer_products)(const OuterProductArgs&);
   void (*pack)(const PackArgs&);
   void (*transpose_panels)(const PanelTransposeArgs&);
   // `k` rows of one bf16 panel, rounded up to a pair, as an f32 panel.
@@ -155,6 +169,7 @@ struct VectorKernels {
                  int64_t heads, float* y);
   // `up` and `d_up` are null without a gate.
   void (*activate)(Activation, const float* x, const float* up, int64_t count, float* y);
+  void (*activate_to_bf16)(Activation, const float* x, const float* up, int64_t count, uint16_t* y);
   void (*activate_backward)(Activation, const float* x, const float* up, const float* dy, int64_t count,
                             float* dx, float* d_up);
   void (*rescale)(const RescaleRow&, const float* x, float* y);
@@ -172,6 +187,7 @@ struct VectorKernels {
 
   // bias, d_sum, d_weight and d_bias may be null.
   void (*norm)(const NormRow&, const float* x, const float* bias, float* y);
+  void (*norm_to_bf16)(const NormRow&, const float* x, const float* bias, uint16_t* y);
   void (*norm_backward)(const NormRow&, const float* x, const float* dy, const float* d_sum, float* dx,
                         float* d_weight, float* d_bias);
 

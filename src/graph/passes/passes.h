@@ -31,6 +31,10 @@ void differentiate(Graph& graph);
 // Makes the losses complete before any instruction reads their weights.
 void defer_weights(Graph& graph);
 
+// For the compute dtype bf16: stores in bf16 the results of norms and activations that only linear ops read,
+// even on a backend whose other activations are f32.
+void narrow_matmul_inputs(Graph& graph);
+
 // Activation checkpointing: backward computes values again, so that forward need not keep them.
 void recompute(Graph& graph, Recompute level);
 

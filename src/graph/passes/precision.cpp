@@ -61,7 +61,8 @@ void choose_precision(Graph& graph, const CompileOptions& options, const Backend
   const DType activation = backend.activation_type(options.compute_dtype),
               compute_dtype = outside_fp8(options.compute_dtype);
   for (ValueInfo& value : graph.values) {
-    if ((value.storage == Storage::cache || value.storage == Storage::temporary) && !value.always_f32)
+    const bool is_chosen = value.always_f32 || value.form.dtype == DType::bf16;  // by narrow_matmul_inputs()
+    if ((value.storage == Storage::cache || value.storage == Storage::temporary) && !is_chosen)
       value.form = {activation};
     // Norm weights and biases are read in f32, and embeddings as they are stored.
     if (value.storage == Storage::parameter && graph.parameters[value.index].is_base_matrix())

@@ -31,12 +31,15 @@ int64_t block_height(const Context& c, int64_t m, DType compute_dtype) {
 // until few are left.
 class Strips {
  public:
-  Strips(int64_t m, int64_t n, int64_t block_rows)
+  Strips(int64_t m, int64_t n, int64_t block_rows, int64_t threads)
       : m_(m),
         n_(n),
         block_rows_(block_rows),
         per_row_(ceil_div(n, kBlockCols)),
-        per_block_(std::max<int64_t>(block_rows_ / kWidenRows, block_rows_ >= 24 ? 2 : 1)) {}
+        per_block_(std::max<int64_t>(block_rows_ / kWidenRows, block_rows_ >= 24 ? 2 : 1)) {
+    const int64_t for_all_threads = ceil_div(2 * threads, ceil_div(m, block_rows) * per_row_);
+    per_block_ = std::max(per_block_, std::min(for_all_threads, ceil_div(block_rows, 6)));
+  }
 
   int64_t per_block() const { return per_block_; }
   int64_t size() const { return ceil_div(m_, block_rows_) * per_row_ * per_block_; }
@@ -133,7 +136,7 @@ void matmul(Context& c, const Tensor& result, const MatmulOperand& a, const Matm
       const Pass pass{result, part,          pack_right(c, b, part, compute_dtype),
                       depth,  compute_dtype, options.accumulate || row > 0,
                       packs};
-      const Strips strips(result.rows, part.cols, height);
+      const Strips strips(result.rows, part.cols, height, c.thread_count());
       // A thread goes along a row of blocks, and keeps their rows of A from one to the next.
       const auto task = [&, left = Tensor{}, top = int64_t{0}](int64_t begin, int64_t end,
                                                                int thread) mutable {

@@ -25,6 +25,7 @@ constexpr int64_t padded_stride(int64_t words) { return (ceil_div(words, 16) | 1
 struct MatmulOperand {
   Tensor matrix;
   bool transposed = false;
+  int64_t whole_rows = 0;  // of the packed weight of which `matrix` is some rows, if it is
 
   int64_t rows() const { return transposed ? matrix.cols : matrix.rows; }
   int64_t cols() const { return transposed ? matrix.rows : matrix.cols; }
@@ -33,6 +34,10 @@ struct MatmulOperand {
     return matrix.layout == (transposed ? Layout::packed : Layout::packed_transposed);
   }
 };
+
+// Some rows of a float weight in any layout. `first` is a multiple of kBlockCols.
+MatmulOperand weight_rows(const VectorKernels& simd, const MatmulOperand& weight, int64_t first,
+                          int64_t count);
 
 // Rows [row, row + rows) and columns [col, col + cols) of a result.
 struct Block {
@@ -47,8 +52,9 @@ struct MatmulOptions {
   std::function<void(const Block&, int thread)> epilogue;
 };
 
-// result = a * b. `a` is f32. `b` is a weight packed for this use, or else is packed here part by part: a
-// plain matrix, or a bf16 weight that is packed for the forward pass.
+// result = a * b. `a` is f32, or bf16 if that is the compute dtype and it is not transposed. `b` is a weight
+// packed for this use, or else is packed here part by part: a plain matrix, or a bf16 weight that is packed
+// for the forward pass.
 void matmul(Context& c, const Tensor& result, const MatmulOperand& a, const MatmulOperand& b,
             const MatmulOptions& options);
 

@@ -1,6 +1,19 @@
 #include "backends/cpu/matmul/operands.h"
 
+#include <cstring>
+
 namespace lathe::cpu {
+namespace {
+
+// The panels of a packed weight, as it is stored.
+Panels stored_panels(const VectorKernels& simd, const MatmulOperand& weight) {
+  const Tensor& matrix = weight.matrix;
+  const int64_t depth =
+      matrix.layout == Layout::packed ? matrix.cols : std::max(matrix.rows, weight.whole_rows);
+  return {static_cast<char*>(matrix.data), panel_bytes(simd, depth, matrix.dtype), matrix.dtype};
+}
+
+}  // namespace
 
 int64_t panel_bytes(const VectorKernels& simd, int64_t k, DType dtype) {
   return simd.panel_width * (dtype == DType::bf16 ? round_up(k, 2) : k) * size_of(dtype);
@@ -10,34 +23,45 @@ PanelFormat panel_format(DType dtype) {
   return dtype == DType::f32 ? PanelFormat::f32 : dtype == DType::f16 ? PanelFormat::f16 : PanelFormat::bf16;
 }
 
+MatmulOperand weight_rows(const VectorKernels& simd, const MatmulOperand& weight, int64_t first,
+                          int64_t count) {
+  Tensor part = weight.matrix;
+  if (part.layout == Layout::plain) return {part.row_range(first, count), weight.transposed};
+  part.data =
+      static_cast<char*>(part.data) +
+      (part.layout == Layout::packed ? first / simd.panel_width * panel_bytes(simd, part.cols, part.dtype)
+                                     : panel_bytes(simd, first, part.dtype));
+  part.rows = count;
+  return {part, weight.transposed, weight.matrix.rows};
+}
+
 Panels pack_right(Context& c, const MatmulOperand& b, const Block& part, DType compute_dtype) {
   const Tensor& matrix = b.matrix;
-  const auto held = [&](int64_t depth) {
-    return Panels{static_cast<char*>(matrix.data), panel_bytes(c.simd, depth, matrix.dtype), matrix.dtype};
-  };
-  if (b.is_prepacked()) return held(b.rows()).from(c.simd, part.row, part.col);
+  if (b.is_prepacked()) return stored_panels(c.simd, b).from(c.simd, part.row, part.col);
   const bool transposes = matrix.layout != Layout::plain;
   const DType dtype = transposes ? matrix.dtype : compute_dtype;
   const int64_t stride = panel_bytes(c.simd, part.rows, dtype);
   const Panels panels{
       reinterpret_cast<char*>(c.right_scratch(ceil_div(part.cols, c.simd.panel_width) * stride / 4)), stride,
       dtype};
-  if (transposes) {
-    const Panels source = held(b.cols()).from(c.simd, part.col, 0);
-    c.for_ranges(part.rows, 64, [&](int64_t begin, int64_t end, int) {
-      c.simd.transpose_panels({source.first, source.stride, part.row + begin, end - begin, part.cols,
-                               panels.from(c.simd, begin, 0).first, stride});
-    });
-    return panels;
-  }
-  // Each task reads whole rows of the matrix.
-  c.for_ranges(b.transposed ? part.cols : part.rows, 64, [&](int64_t begin, int64_t end, int) {
-    const Block own =
-        b.transposed ? Block{0, part.rows, begin, end - begin} : Block{begin, end - begin, 0, part.cols};
+  // Each task reads 64 rows of the matrix, and whole ones unless that leaves threads without tasks.
+  const int64_t rows = b.transposed ? part.cols : part.rows, cols = b.transposed ? part.rows : part.cols;
+  const int64_t strips = ceil_div(rows, 64),
+                width = round_up(ceil_div(cols, ceil_div(2 * c.thread_count(), strips)), kBlockCols),
+                per_strip = ceil_div(cols, width);
+  c.for_ranges(strips * per_strip, 1, [&](int64_t task, int64_t, int) {
+    const int64_t top = task / per_strip * 64, left = task % per_strip * width;
+    const int64_t height = std::min<int64_t>(64, rows - top), length = std::min(width, cols - left);
+    const Block own = b.transposed ? Block{left, length, top, height} : Block{top, height, left, length};
     const int64_t row = part.row + own.row, col = part.col + own.col;
+    char* to = panels.from(c.simd, own.row, own.col).first;
+    if (transposes) {
+      const Panels source = stored_panels(c.simd, b).from(c.simd, col, 0);
+      return c.simd.transpose_panels({source.first, source.stride, row, own.rows, own.cols, to, stride});
+    }
     c.simd.pack({b.transposed ? matrix.address(col, row) : matrix.address(row, col), matrix.dtype,
-                 b.transposed ? 1 : matrix.stride, b.transposed ? matrix.stride : 1, own.rows, own.cols,
-                 panels.from(c.simd, own.row, own.col).first, stride, panel_format(compute_dtype)});
+                 b.transposed ? 1 : matrix.stride, b.transposed ? matrix.stride : 1, own.rows, own.cols, to,
+                 stride, panel_format(compute_dtype)});
   });
   return panels;
 }
@@ -60,10 +84,22 @@ void round_row(const VectorKernels& simd, const float* from, int64_t count, DTyp
 Tensor pack_left(Context& c, int thread, const MatmulOperand& a, const Block& part, DType compute_dtype) {
   if (!a.transposed && compute_dtype == DType::f32)
     return a.matrix.row_range(part.row, part.rows).col_range(part.col, part.cols);
+  const bool is_rounded = a.matrix.dtype == DType::bf16;
+  // A stride of 2 KiB would put a tile's rows on the same cache sets.
+  if (is_rounded && !c.library && part.cols % 2 == 0 && a.matrix.stride % 2 == 0 &&
+      a.matrix.stride % 1024 != 0)
+    return {a.matrix.address(part.row, part.col), part.rows, part.cols / 2, a.matrix.stride / 2};
   const VectorKernels& simd = c.simd;
   const int64_t count = ceil_div(part.cols, values_in_word(compute_dtype));
   const int64_t stride = c.library ? count : padded_stride(count);  // oneDNN reads dense rows only
   const Tensor words{c.left_scratch(thread, part.rows * stride), part.rows, count, stride};
+  if (is_rounded) {
+    for (int64_t i = 0; i < part.rows; ++i) {
+      words.row(i)[count - 1] = 0;
+      std::memcpy(words.row(i), a.matrix.address(part.row + i, part.col), part.cols * 2);
+    }
+    return words;
+  }
   if (a.transposed) {
     const float* from = a.matrix.row(part.col) + part.row;
     if (compute_dtype == DType::bf16) {

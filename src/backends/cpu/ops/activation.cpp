@@ -5,8 +5,10 @@ namespace lathe::cpu {
 void run(const ActivationOp& op, const Args<ActivationOp>& t, Context& c) {
   const int64_t width = t.y.cols;
   c.for_rows(t.y, [&](int64_t row) {
-    c.simd.activate(op.function, t.x.row(row), op.gated ? t.x.row(row) + width : nullptr, width,
-                    t.y.row(row));
+    const float *x = t.x.row(row), *up = op.gated ? x + width : nullptr;
+    t.y.dtype == DType::bf16
+        ? c.simd.activate_to_bf16(op.function, x, up, width, static_cast<uint16_t*>(t.y.address(row, 0)))
+        : c.simd.activate(op.function, x, up, width, t.y.row(row));
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/matmul/weight_matmul.h"
 #include "backends/cpu/ops/kernels.h"
+#include "backends/cpu/ops/online_cross_entropy.h"
 #include "backends/cpu/ops/row_sums.h"
 
 namespace lathe::cpu {
@@ -45,7 +46,8 @@ void compute_losses(Context& c, const LinearCrossEntropyOp& op, const Args<Linea
 
 }  // namespace
 
-int64_t workspace(const LinearCrossEntropyOp&, const Args<LinearCrossEntropyOp>& t, const VectorKernels&) {
+int64_t workspace(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, const VectorKernels&) {
+  if (has_online_cross_entropy(op, t)) return online_cross_entropy_workspace(t);
   const Tensor logits = logits_chunk(t, nullptr);
   return logits.rows * logits.stride * 4 +
          std::max({weight_matmul_workspace(t.x, {t.weight, true}),
@@ -55,6 +57,7 @@ int64_t workspace(const LinearCrossEntropyOp&, const Args<LinearCrossEntropyOp>&
 
 void run(const LinearCrossEntropyOp& op, const Args<LinearCrossEntropyOp>& t, Context& c) {
   if (t.x.rows == 0) return;
+  if (has_online_cross_entropy(op, t)) return online_cross_entropy(c, op, t);
   const Tensor buffer = logits_chunk(t, c.workspace);
   const MatmulOptions write{op.compute_dtype, false, buffer.row(buffer.rows)}, add{op.compute_dtype, true};
   const int64_t chunk = ceil_div(t.x.rows, ceil_div(t.x.rows, buffer.rows));

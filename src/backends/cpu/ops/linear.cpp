@@ -44,7 +44,7 @@ void run(const LinearBackwardOp& op, const Args<LinearBackwardOp>& t, Context& c
     weight_matmul(c, t.dx, t.dy, {t.weight},
                   {op.forward.compute_dtype, false, workspace, std::cref(epilogue)});
   if (t.d_weight) matmul(c, t.d_weight, {t.dy, true}, {t.x}, {op.forward.compute_dtype, true});
-  c.for_ranges(t.d_bias.cols, 256, [&](int64_t begin, int64_t end, int) {
+  c.for_ranges(t.d_bias.cols, c.grain(t.d_bias.cols, 256, 16), [&](int64_t begin, int64_t end, int) {
     float* sum = t.d_bias.row(0) + begin;
     for (int64_t row = 0; row < t.dy.rows; ++row) c.simd.add(sum, t.dy.row(row) + begin, end - begin, sum);
   });

@@ -5,6 +5,8 @@ namespace {
 
 // Rows taken at a time: few enough for the hardware to prefetch them all.
 constexpr int64_t kLoraTileRows = 24;
+// Rows that are projected down at a time, so that they stay in L1 from one slice to the next.
+constexpr int64_t kProjectedRows = 6;
 
 Tensor part(const Tensor& matrix, const Block& block) {
   return matrix.row_range(block.row, block.rows).col_range(block.col, block.cols);
@@ -23,13 +25,25 @@ void drop(Context& c, const Lora& lora, const Tensor& row_keys, int64_t slice, c
   }
 }
 
-// A block of x as a slice sees it.
+// A block of x in f32, as a slice sees it.
 Tensor slice_input(Context& c, int thread, const Lora& lora, const Tensor& x, const Tensor& row_keys,
                    int64_t slice, const Block& block) {
-  if (!lora.dropout) return part(x, block);
-  const Tensor dropped = scratch_matrix(c, thread, block);
-  drop(c, lora, row_keys, slice, block, part(x, block), dropped);
-  return dropped;
+  Tensor input = part(x, block);
+  if (input.dtype == DType::f32 && !lora.dropout) return input;
+  const Tensor copy = scratch_matrix(c, thread, block);
+  if (input.dtype != DType::f32) {
+    for (int64_t i = 0; i < block.rows; ++i)
+      c.simd.widen(input.address(i, 0), input.dtype, block.cols, copy.row(i));
+    input = copy;
+  }
+  if (lora.dropout) drop(c, lora, row_keys, slice, block, input, copy);
+  return copy;
+}
+
+// sum += low^T * rows
+void add_outer_products(const Context& c, const Tensor& sum, const Tensor& low, const Tensor& rows) {
+  c.simd.add_outer_products({low.row(0), low.stride, rows.data, rows.dtype, rows.stride, sum.row(0),
+                             sum.stride, sum.rows, sum.cols, rows.rows});
 }
 
 // Calls f(slice index, the slice's part of `block`, the column of lora_b at which that part starts).
@@ -51,14 +65,18 @@ Tensor low_part(const Tensor& low, const Lora& lora, int64_t slice, const Block&
 }  // namespace
 
 void project_down(Context& c, const Lora& lora, const Args<LinearOp>& t) {
-  c.for_ranges(t.x.rows, kLoraTileRows, [&](int64_t begin, int64_t end, int thread) {
-    const Block tile{begin, end - begin, 0, t.x.cols};
-    for (int64_t s = 0; s < std::ssize(lora.slices); ++s) {
-      dot_rows_serial(c.simd, low_part(t.low, lora, s, tile),
-                      slice_input(c, thread, lora, t.x, t.row_keys, s, tile),
-                      t.lora_a.row_range(s * lora.rank, lora.rank), lora.slices[s].scale);
-    }
-  });
+  c.for_ranges(t.x.rows, c.grain(t.x.rows, kLoraTileRows, kProjectedRows),
+               [&](int64_t begin, int64_t end, int thread) {
+                 for (int64_t row = begin; row < end; row += kProjectedRows) {
+                   const Block tile{row, std::min(kProjectedRows, end - row), 0, t.x.cols};
+                   Tensor x;
+                   for (int64_t s = 0; s < std::ssize(lora.slices); ++s) {
+                     if (s == 0 || lora.dropout) x = slice_input(c, thread, lora, t.x, t.row_keys, s, tile);
+                     dot_rows_serial(c.simd, low_part(t.low, lora, s, tile), x,
+                                     t.lora_a.row_range(s * lora.rank, lora.rank), lora.slices[s].scale);
+                   }
+                 }
+               });
 }
 
 void add_lora_output(Context& c, const Lora& lora, const Args<LinearOp>& t, const Block& block) {
@@ -70,13 +88,14 @@ void add_lora_output(Context& c, const Lora& lora, const Args<LinearOp>& t, cons
 
 void project_gradient_down(Context& c, const Lora& lora, const Args<LinearBackwardOp>& t,
                            const Tensor& d_low) {
-  c.for_ranges(t.dy.rows, kLoraTileRows, [&](int64_t begin, int64_t end, int) {
-    each_slice_in(lora, {begin, end - begin, 0, t.dy.cols},
-                  [&](int64_t s, const Block& own, int64_t b_column) {
-                    dot_rows_serial(c.simd, low_part(d_low, lora, s, own), part(t.dy, own),
-                                    t.lora_b.col_range(b_column, own.cols), lora.slices[s].scale);
-                  });
-  });
+  c.for_ranges(
+      t.dy.rows, c.grain(t.dy.rows, kLoraTileRows, kProjectedRows), [&](int64_t begin, int64_t end, int) {
+        each_slice_in(lora, {begin, end - begin, 0, t.dy.cols},
+                      [&](int64_t s, const Block& own, int64_t b_column) {
+                        dot_rows_serial(c.simd, low_part(d_low, lora, s, own), part(t.dy, own),
+                                        t.lora_b.col_range(b_column, own.cols), lora.slices[s].scale);
+                      });
+      });
 }
 
 void add_lora_input_gradient(Context& c, const Lora& lora, const Args<LinearBackwardOp>& t,
@@ -93,28 +112,30 @@ void add_lora_input_gradient(Context& c, const Lora& lora, const Args<LinearBack
 }
 
 void add_lora_gradients(Context& c, const Lora& lora, const Args<LinearBackwardOp>& t, const Tensor& d_low) {
-  // Each task owns some columns of one gradient, and runs down all the rows.
-  constexpr int64_t kCols = 192;
-  const int64_t b_tasks = ceil_div(t.dy.cols, kCols);
-  c.for_each(b_tasks + ceil_div(t.x.cols, kCols), [&](int64_t task, int thread) {
-    const bool for_b = task < b_tasks;
-    const int64_t col = (for_b ? task : task - b_tasks) * kCols;
+  // Each task owns some columns of one gradient, and runs down all the rows. A's, which are longer, come
+  // first.
+  constexpr int64_t kMostCols = 384;
+  const int64_t a_cols = c.grain(t.x.cols, kMostCols, 16), b_cols = c.grain(t.dy.cols, kMostCols, 16),
+                a_tasks = ceil_div(t.x.cols, a_cols);
+  c.for_each(a_tasks + ceil_div(t.dy.cols, b_cols), [&](int64_t task, int thread) {
+    const bool for_a = task < a_tasks;
+    const int64_t col = for_a ? task * a_cols : (task - a_tasks) * b_cols,
+                  cols = for_a ? std::min(a_cols, t.x.cols - col) : std::min(b_cols, t.dy.cols - col);
     for (int64_t row = 0; row < t.dy.rows; row += kLoraTileRows) {
-      const Block tile{row, std::min(kLoraTileRows, t.dy.rows - row), col,
-                       std::min(kCols, (for_b ? t.dy : t.x).cols - col)};
-      if (for_b) {
+      const Block tile{row, std::min(kLoraTileRows, t.dy.rows - row), col, cols};
+      if (!for_a) {
         each_slice_in(lora, tile, [&](int64_t s, const Block& own, int64_t b_column) {
-          matmul_serial(c.simd, t.d_lora_b.col_range(b_column, own.cols),
-                        {low_part(t.low, lora, s, own), true}, part(t.dy, own), true);
+          add_outer_products(c, t.d_lora_b.col_range(b_column, own.cols), low_part(t.low, lora, s, own),
+                             part(t.dy, own));
         });
       } else if (!lora.dropout) {
-        matmul_serial(c.simd, t.d_lora_a.col_range(col, tile.cols), {d_low.row_range(row, tile.rows), true},
-                      part(t.x, tile), true);
+        add_outer_products(c, t.d_lora_a.col_range(col, cols), d_low.row_range(row, tile.rows),
+                           part(t.x, tile));
       } else {
         for (int64_t s = 0; s < std::ssize(lora.slices); ++s) {
-          matmul_serial(c.simd, part(t.d_lora_a, {s * lora.rank, lora.rank, col, tile.cols}),
-                        {low_part(d_low, lora, s, tile), true},
-                        slice_input(c, thread, lora, t.x, t.row_keys, s, tile), true);
+          add_outer_products(c, part(t.d_lora_a, {s * lora.rank, lora.rank, col, cols}),
+                             low_part(d_low, lora, s, tile),
+                             slice_input(c, thread, lora, t.x, t.row_keys, s, tile));
         }
       }
     }

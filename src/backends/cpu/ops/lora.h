@@ -5,7 +5,8 @@
 #include "ops/nn/linear.h"
 #include "ops/operands.h"
 
-// The low-rank part of a linear op, always in f32. The add_* functions serve as matmul epilogues.
+// The low-rank part of a linear op, in f32 even if x is stored in bf16. The add_* functions serve as matmul
+// epilogues.
 namespace lathe::cpu {
 
 void project_down(Context& c, const Lora& lora, const Args<LinearOp>& t);

@@ -38,8 +38,12 @@ void run(const NormOp& op, const Args<NormOp>& t, Context& c) {
   const NormRow norm = norm_row(op, t.x.cols, t.weight);
   c.for_rows(t.x, [&](int64_t row) {
     if (t.residual) c.simd.add(t.x.row(row), t.residual.row(row), t.x.cols, t.sum.row(row));
-    for (int64_t at = 0; at < t.x.cols; at += norm.width)
-      c.simd.norm(norm, (t.residual ? t.sum : t.x).row(row) + at, row_or_null(t.bias, 0), t.y.row(row) + at);
+    const float *x = (t.residual ? t.sum : t.x).row(row), *bias = row_or_null(t.bias, 0);
+    for (int64_t at = 0; at < t.x.cols; at += norm.width) {
+      t.y.dtype == DType::bf16
+          ? c.simd.norm_to_bf16(norm, x + at, bias, static_cast<uint16_t*>(t.y.address(row, at)))
+          : c.simd.norm(norm, x + at, bias, t.y.row(row) + at);
+    }
   });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cpu/simd/vec.h"
+#include "backends/cpu/simd/shuffles.h"
 #include "backends/cpu/vector_kernels.h"
 
 namespace lathe::cpu {
@@ -81,10 +81,11 @@ LATHE_INLINE void each_point(Activation function, const float* x, int64_t count,
   }
 }
 
+template <class Output>
 [[gnu::flatten]] void activate(Activation function, const float* x, const float* up, int64_t count,
-                               float* y) {
+                               Output* y) {
   each_point(function, x, count,
-             [=](auto at, const Point& point) { at.put(y, up ? point.value * at(up) : point.value); });
+             [=](auto at, const Point& point) { write_at(at, y, up ? point.value * at(up) : point.value); });
 }
 
 [[gnu::flatten]] void activate_backward(Activation function, const float* x, const float* up, const float* dy,

@@ -4,6 +4,7 @@
 #include "backends/cpu/simd/elementwise.h"
 #include "backends/cpu/simd/experts.h"
 #include "backends/cpu/simd/layout.h"
+#include "backends/cpu/simd/low_rank.h"
 #include "backends/cpu/simd/matmul.h"
 #include "backends/cpu/simd/norm.h"
 #include "backends/cpu/simd/pack.h"
@@ -23,7 +24,8 @@ extern constinit const VectorKernels kKernels = {
     .panel_width = kPanelWidth,
     .native_bf16 = kNativeBf16,
     .matmul = matmul,
-    .dot_rows = dot_rows,
+    .dot_rows = dot_rows<>,
+    .add_outer_products = add_outer_products,
     .pack = pack,
     .transpose_panels = transpose_panels,
     .widen_panel = widen_panel,
@@ -38,7 +40,8 @@ extern constinit const VectorKernels kKernels = {
     .sum_products = sum_products,
     .dropout = dropout,
     .rotate = rotate,
-    .activate = activate,
+    .activate = activate<float>,
+    .activate_to_bf16 = activate<uint16_t>,
     .activate_backward = activate_backward,
     .rescale = rescale,
     .rescale_backward = rescale_backward,
@@ -46,7 +49,8 @@ extern constinit const VectorKernels kKernels = {
     .capped_cross_entropy = capped_cross_entropy,
     .sigmoid_gate = sigmoid_gate,
     .sigmoid_gate_backward = sigmoid_gate_backward,
-    .norm = norm,
+    .norm = norm<float>,
+    .norm_to_bf16 = norm<uint16_t>,
     .norm_backward = norm_backward,
     .small_matmul = small_matmul,
     .softmax_tile = softmax_tile,

@@ -22,10 +22,12 @@ LATHE_INLINE Vec load_as_f32(const void* from, DType dtype, int64_t count) {
   if (count <= 0) return Vec{};
   if (dtype == DType::f32) return count >= kLanes ? load(from) : load_first(from, count);
   const Halves x = load_halves(static_cast<const uint16_t*>(from), count);
-  return dtype == DType::f16 ? widen_f16(x) : low_halves(__builtin_convertvector(x, Bits));
+  return dtype == DType::f16 ? widen_f16(x) : widen_bf16(x);
 }
 
 void widen(const void* from, DType dtype, int64_t count, float* to) {
+  if (dtype == DType::bf16)
+    return each_vector(count, [=](auto at) { at.put(to, read_at(at, static_cast<const uint16_t*>(from))); });
   const int64_t element = dtype == DType::f32 ? 4 : 2;
   each_vector(count, [&](auto at) {
     at.put(to, load_as_f32(static_cast<const char*>(from) + at.index * element, dtype, at.count));
@@ -35,8 +37,7 @@ void widen(const void* from, DType dtype, int64_t count, float* to) {
 void narrow_to_bf16(const float* from, int64_t count, void* to) {
   each_vector(count, [=](auto at) {
     __builtin_prefetch(from + at.index + kAheadWords);
-    const Halves x = narrow_bf16(at(from));
-    __builtin_memcpy(static_cast<uint16_t*>(to) + at.index, &x, at.count * 2);
+    write_at(at, static_cast<uint16_t*>(to), at(from));
   });
 }
 

@@ -65,11 +65,12 @@ LATHE_INLINE void add_step(Vec (&sums)[kRows][kVectors], const float* a, int64_t
   }
 }
 
-// A tile's part of MatmulArgs::prefetch.
+// A tile's part of MatmulArgs::prefetch. At 16 bytes it is passed in registers. Copying it to the stack would
+// defeat store forwarding, and so wait for the stores of the previous tile.
 struct TilePrefetch {
   const char* from = nullptr;
-  int64_t lines = 0;  // in each interval
-  int64_t interval = kIntervalSteps;
+  int32_t lines = 0;  // in each interval
+  int32_t interval = kIntervalSteps;
 };
 
 // kVectors may span several panels. With kPartial the tile is one vector, of which `columns` lanes exist.
@@ -175,9 +176,10 @@ void multiply_as(const MatmulArgs& p) {
   for (int64_t row = 0, fetched = 0; row < p.m; fetched += 64 * lines * intervals) {
     // The last two tiles share their rows evenly: 4 + 4 is faster than 6 + 2.
     const int64_t left = p.m - row, rows = left <= kTileRows ? left : min_of(kTileRows, (left + 1) / 2);
-    multiply_some_rows<kFormat>(p, row, rows,
-                                {static_cast<const char*>(p.prefetch.first) + fetched,
-                                 fetched < p.prefetch.bytes ? lines : 0, interval});
+    multiply_some_rows<kFormat>(
+        p, row, rows,
+        {static_cast<const char*>(p.prefetch.first) + fetched,
+         static_cast<int32_t>(fetched < p.prefetch.bytes ? lines : 0), static_cast<int32_t>(interval)});
     row += rows;
   }
 }
@@ -188,40 +190,6 @@ void matmul(const MatmulArgs& p) {
     case PanelFormat::f16: return multiply_as<PanelFormat::f16>(p);
     case PanelFormat::bf16: return multiply_as<PanelFormat::bf16>(p);
     case PanelFormat::bf16_dot: return multiply_as<PanelFormat::bf16_dot>(p);
-  }
-}
-
-template <int kRows, int kCols>
-void dot_tile(const float* a, int64_t a_row, const float* b, int64_t b_row, float* c, int64_t c_row,
-              int64_t k, float scale) {
-  Vec sums[kRows][kCols] = {};
-  each_vector(
-      k, [&](auto at) __attribute__((always_inline)) {
-#pragma GCC unroll 4
-        for (int j = 0; j < kCols; ++j) {
-#pragma GCC unroll 4
-          for (int i = 0; i < kRows; ++i) sums[i][j] = fma(at(a + i * a_row), at(b + j * b_row), sums[i][j]);
-        }
-      });
-#pragma GCC unroll 4
-  for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < kCols; ++j) c[i * c_row + j] = scale * sum_of(sums[i][j]);
-  }
-}
-
-void dot_rows(const float* a, int64_t a_row, const float* b, int64_t b_row, float* c, int64_t c_row,
-              int64_t m, int64_t n, int64_t k, float scale) {
-  for (int64_t i = 0; i < m;) {
-    const bool three = i + 3 <= m;
-    for (int64_t j = 0; j < n;) {
-      const bool four = j + 4 <= n;
-      const auto tile =
-          three ? (four ? dot_tile<3, 4> : dot_tile<3, 1>) : (four ? dot_tile<1, 4> : dot_tile<1, 1>);
-      tile(a + i * a_row, a_row, b + j * b_row, b_row, c + i * c_row + j, c_row, k, scale);
-      j += four ? 4 : 1;
-    }
-    i += three ? 3 : 1;
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cpu/simd/vec.h"
+#include "backends/cpu/simd/shuffles.h"
 #include "backends/cpu/vector_kernels.h"
 
 namespace lathe::cpu {
@@ -28,11 +28,12 @@ LATHE_INLINE auto weights_of(const NormRow& row) {
   };
 }
 
-void norm(const NormRow& row, const float* x, const float* bias, float* y) {
+template <class Output>
+void norm(const NormRow& row, const float* x, const float* bias, Output* y) {
   const Moments m = moments_of(row, x);
   const auto weight = weights_of(row);
   each_vector(row.width, [=](auto at) {
-    at.put(y, fma((at(x) - m.mean) * m.rstd, weight(at), bias ? at(bias) : Vec{}));
+    write_at(at, y, fma((at(x) - m.mean) * m.rstd, weight(at), bias ? at(bias) : Vec{}));
   });
 }
 

@@ -64,17 +64,22 @@ LATHE_INLINE void pack_square(const PackArgs& p, DType dtype, int64_t k, int64_t
     store_in_panel<kFormat>(to + i * kPanelVectors * kVectorBytes<kFormat>, square[i]);
 }
 
-// Follows the source's rows. Whole blocks of an f32 source, which training packs at every step, get code
-// without bounds checks.
+// Follows the source's rows. Whole blocks of the sources that training packs at every step get code without
+// bounds checks.
 template <PanelFormat kFormat>
 void pack_as(const PackArgs p) {
-  const bool f32 = p.dtype == DType::f32;
+  const bool f32 = p.dtype == DType::f32, bf16 = kFormat == PanelFormat::bf16 && p.dtype == DType::bf16;
   if (p.n_stride == 1) {
     for (int64_t k = 0; k < p.k; k += kPackRows) {
       for (int64_t n = 0; n < p.n; n += kPanelWidth) {
-        f32&& k + kPackRows <= p.k&& n + kPanelWidth <= p.n
-            ? pack_rows<kFormat>(p, DType::f32, k, n, kPackRows, kPanelWidth)
-            : pack_rows<kFormat>(p, p.dtype, k, n, min_of(kPackRows, p.k - k), p.n - n);
+        const bool whole = k + kPackRows <= p.k && n + kPanelWidth <= p.n;
+        if (whole && f32) {
+          pack_rows<kFormat>(p, DType::f32, k, n, kPackRows, kPanelWidth);
+        } else if (whole && bf16) {
+          pack_rows<kFormat>(p, DType::bf16, k, n, kPackRows, kPanelWidth);
+        } else {
+          pack_rows<kFormat>(p, p.dtype, k, n, min_of(kPackRows, p.k - k), p.n - n);
+        }
       }
     }
     return;

@@ -50,6 +50,17 @@ LATHE_INLINE Bits every_other(Bits a, Bits b, std::integer_sequence<int, kLane..
   return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
 }
 
+// Left to itself, GCC widens the two halves of a vector apart.
+LATHE_INLINE Vec widen_bf16(Halves x) {
+#if defined(__AVX512F__)
+  return low_halves(Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x))));
+#elif defined(__AVX2__)
+  return low_halves(Bits(_mm256_cvtepu16_epi32(__m128i(x))));
+#else
+  return low_halves(__builtin_convertvector(x, Bits));
+#endif
+}
+
 // These round to the nearest bf16, ties to even. join_bf16 puts all of `a` before `b`, and interleave_bf16
 // puts a lane of each in every word.
 #if defined(__AVX512BF16__)
@@ -83,6 +94,30 @@ LATHE_INLINE Vec interleave_bf16(Vec a, Vec b) {
 }
 
 #endif
+
+// Reading and writing a row of f32, or of bf16.
+template <bool kWhole>
+LATHE_INLINE Vec read_at(Cursor<kWhole> at, const float* row) {
+  return at(row);
+}
+
+template <bool kWhole>
+LATHE_INLINE Vec read_at(Cursor<kWhole> at, const uint16_t* row) {
+  Halves x{};
+  __builtin_memcpy(&x, row + at.index, kWhole ? sizeof x : at.count * 2);
+  return widen_bf16(x);
+}
+
+template <bool kWhole>
+LATHE_INLINE void write_at(Cursor<kWhole> at, float* row, Vec x) {
+  at.put(row, x);
+}
+
+template <bool kWhole>
+LATHE_INLINE void write_at(Cursor<kWhole> at, uint16_t* row, Vec x) {
+  const Halves narrow = narrow_bf16(x);
+  __builtin_memcpy(row + at.index, &narrow, kWhole ? sizeof narrow : at.count * 2);
+}
 
 }  // namespace
 }  // namespace lathe::cpu
