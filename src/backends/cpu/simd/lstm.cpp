@@ -8,6 +8,17 @@ namespace {
 // by itself. So this many are computed side by side, one instruction of each in turn.
 constexpr int kChains = 4;
 
+// Keeps NaN. Against a constant, GCC would compare and blend.
+LATHE_INLINE Vec clamp(Vec x, Vec limit) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, -limit, _mm512_maskz_min_ps(0xffff, limit, x));
+#elif defined(__AVX2__)
+  return _mm256_max_ps(-limit, _mm256_min_ps(limit, x));
+#else
+  return max(-limit, limit < x ? limit : x);
+#endif
+}
+
 // Replaces x[i] by its tanh if bit i of kTanh is set, and else by its sigmoid. With e = exp(2x) - 1, tanh is
 // e / (e + 2), which does not cancel near zero. With e = exp(-x) - 1, the sigmoid is 1 / (e + 2). NaN stays.
 template <unsigned kTanh, int kCount>
@@ -21,8 +32,7 @@ LATHE_INLINE void squash(Vec (&x)[kCount]) {
   for (int i = 0; i < kCount; ++i) {
     const bool is_tanh = (kTanh >> i & 1) != 0;
     const Vec limit = splat(is_tanh ? 43 : 86), factor = splat(is_tanh ? 2 * kLog2e : -kLog2e);
-    const Vec clamped = max(-limit, limit < x[i] ? limit : x[i]),
-              shifted = fma(clamped, factor, splat(kRounder));
+    const Vec clamped = clamp(x[i], limit), shifted = fma(clamped, factor, splat(kRounder));
     x[i] = fma(clamped, factor, kRounder - shifted);
     power[i] = as_floats(as_bits(shifted) << 23);
     series[i] = splat(kSeries[0]);
@@ -34,7 +44,7 @@ LATHE_INLINE void squash(Vec (&x)[kCount]) {
   }
 #pragma GCC unroll 4
   for (int i = 0; i < kCount; ++i) {
-    const Vec e = fma(series[i] * x[i], power[i], power[i] - 1);
+    const Vec e = fma(series[i], x[i] * power[i], power[i] - 1);
     x[i] = ((kTanh >> i & 1) != 0 ? e : splat(1)) / (e + 2);
   }
 }
