@@ -84,7 +84,7 @@ def test_reference_backend(case):
 
 
 @pytest.mark.parametrize(
-    "recompute", ["none", *(pytest.param(n, marks=pytest.mark.long) for n in ("cheap", "blocks"))]
+    "recompute", ["none", *(pytest.param(n, marks=pytest.mark.long) for n in ("cheap", "mlp", "blocks"))]
 )
 def test_every_gradient_of_the_full_model(case, tmp_path, recompute):
     finetune(tmp_path, UNEVEN, model=case.folder, method="full", recompute=recompute, **REVEAL_GRADIENT)

@@ -87,14 +87,27 @@ class BackwardWorker {
     }
   }
 
+  // The first round leaves them in the workspace, after the tiles, so that later ones need not read y.
+  void find_deltas(const Span& span) {
+    const int64_t width = op_.heads.width;
+    float* saved = c_.workspace + 3 * t_.qkv.rows * op_.heads.key_value_width() +
+                   (span.key_head * t_.qkv.rows + span.row) * span.group;
+    if (!task_.starts_sums) {
+      std::copy_n(saved, span.rows(), delta_);
+      return;
+    }
+    const Tensor& outputs = d_queries_;  // reuses their buffer
+    stack_heads(simd_, span, t_.y, 1, outputs);
+    for (int64_t row = 0; row < span.rows(); ++row)
+      delta_[row] = simd_.dot(d_outputs_.row(row), outputs.row(row), width);
+    if (task_.queries) std::copy_n(delta_, span.rows(), saved);
+  }
+
   void run_span(const Span& span) {
     const int64_t width = op_.heads.width, rows = span.rows(), first_head = span.key_head * span.group;
     stack_heads(simd_, span, t_.qkv, op_.scale, queries_);
     stack_heads(simd_, span, t_.dy, 1, d_outputs_);
-    const Tensor& outputs = d_queries_;  // reuses their buffer
-    stack_heads(simd_, span, t_.y, 1, outputs);
-    for (int64_t row = 0; row < rows; ++row)
-      delta_[row] = simd_.dot(d_outputs_.row(row), outputs.row(row), width);
+    find_deltas(span);
     for (int64_t token = 0; token < span.tokens; ++token)
       std::copy_n(t_.logsumexp.row(span.row + token) + first_head, span.group,
                   logsumexp_ + token * span.group);
@@ -178,7 +191,7 @@ class BackwardWorker {
 }  // namespace
 
 int64_t workspace(const AttentionBackwardOp& op, const Args<AttentionBackwardOp>& t, const VectorKernels&) {
-  return t.qkv.rows * 3 * op.forward.heads.key_value_width() * 4;
+  return t.qkv.rows * (3 * op.forward.heads.key_value_width() + op.forward.heads.query) * 4;
 }
 
 void run(const AttentionBackwardOp& backward, const Args<AttentionBackwardOp>& t, Context& c) {

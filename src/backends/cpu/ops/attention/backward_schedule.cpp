@@ -84,8 +84,8 @@ int64_t sort_and_estimate(BackwardSchedule& schedule, int threads) {
 }  // namespace
 
 BackwardSchedule schedule_backward(const AttentionOp& op, const std::vector<Span>& tiles, int threads) {
-  // A chunk's keys and their gradients stay in L2.
-  constexpr int64_t kMostTiles = 4, kTasksPerThread = 8;
+  // A chunk of keys pays for reading a span of queries from memory, and its gradients stay in L2.
+  constexpr int64_t kMostTiles = 8, kTasksPerThread = 8;
   const int64_t chunk = std::clamp<int64_t>(
       std::ssize(tiles) * op.heads.key_value / (kTasksPerThread * threads), 1, kMostTiles);
   const BackwardScheduler scheduler(op, tiles);
