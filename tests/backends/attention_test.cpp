@@ -95,7 +95,8 @@ TEST_P(Conformance, CachedAttentionOverLongContextsAndInInt8) {
       std::iota(positions.begin(), positions.end(), length);
       positions.push_back(other++);
       length += count;
-      // In int8, the rotated queries and the widened keys and values are rounded too, as well as the weights.
+      // In int8, the widened values are rounded as well as the weights. So are the rotated queries and the
+      // keys, whose error grows with the scores. It gets no allowance, which holds at these small scores.
       check(s.op,
             {keep(exact_in_bf16(*activation(count + 1, heads.total_width()))), indices({0, count, count + 1}),
              indices(positions), page_offsets, pages, cache, output(count + 1, heads.query_width()), sinks},

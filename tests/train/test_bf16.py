@@ -18,4 +18,5 @@ def test_bf16_ends_at_the_held_out_loss_of_f32(tmp_path):
     print(f"held-out loss before: {before}, after: {after}")
     assert after["f32"] < 0.8 * before["f32"]
     assert after["bf16"] != after["f32"]
+    # The project's target, and not a bound from the arithmetic.
     assert after["bf16"] == pytest.approx(after["f32"], rel=0.005)

@@ -165,7 +165,8 @@ void require_agreement(Settings settings, const TrainingData& data, const Device
   settings.insert(settings.end(), {{"[the validation data]", data.validation_identity()},
                                    {"[the test data]", identity_of(data.test)},
                                    {"--device", device.backend->name()},
-                                   {"--dtype", std::string(name_of(device.compute_dtype))}});
+                                   {"--dtype", std::string(name_of(device.compute_dtype))},
+                                   {"--kv-cache-dtype", device.int8_cache ? "int8" : "auto"}});
   std::string mine;
   for (const Setting& setting : settings) mine += fmt::format("{} {}\n", setting.name, setting.value);
   const std::vector<std::string> all = ranks.all_gather(mine);

@@ -7,9 +7,10 @@
 namespace lathe::cpu {
 
 DType operand_type(const VectorKernels& simd, const AttentionOp& op) {
-  // The vector units of Xeons with AMX multiply bf16 at about half of their f32 rate.
-  static const bool kHasSlowVectors = has_amx();
-  const bool is_faster = simd.native_bf16 && !kHasSlowVectors;
+  // The vector units of Xeons with AMX multiply bf16 at about half of their f32 rate. That concerns only the
+  // CPU's own kernels, and not a table that emulates bf16.
+  static const VectorKernels* const kSlowInBf16 = has_amx() ? instruction_sets().front() : nullptr;
+  const bool is_faster = simd.native_bf16 && &simd != kSlowInBf16;
   return is_faster && op.compute_dtype == DType::bf16 && op.heads.width % 2 == 0 ? DType::bf16 : DType::f32;
 }
 
