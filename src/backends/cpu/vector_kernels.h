@@ -41,6 +41,19 @@ struct MatmulArgs {
   PrefetchHint prefetch;
 };
 
+// c[m, n] += a[k, m]^T * b[k, n], for a small m and k. `b` is f32 or bf16, and its next k rows are
+// prefetched.
+struct OuterProductArgs {
+  const float* a;
+  int64_t a_row;
+  const void* b;
+  DType b_dtype;
+  int64_t b_row;
+  float* c;
+  int64_t c_row;
+  int64_t m, n, k;
+};
+
 // Packs b[k, n] into zero-padded panels. One of the two strides is 1.
 struct PackArgs {
   const void* b;
@@ -75,10 +88,35 @@ struct RescaleRow {
   int64_t width;
 };
 
-// Of `count` scores (a multiple of the lanes), only [first, end) are visible. The rest may hold anything.
-struct ScoreRow {
+// Attention takes this many keys at a time.
+constexpr int64_t kTileKeys = 64;
+
+// The columns [first, end) of a row of scores are visible. The rest may hold anything.
+struct VisibleKeys {
+  int32_t first, end;
+};
+
+// Rows of `count` scores, a multiple of the lanes, that lie kTileKeys apart.
+struct ScoreBlock {
   float* scores;
-  int64_t first, end, count;
+  int64_t rows, count;
+  const VisibleKeys* visible;  // by row; null if each sees kTileKeys
+};
+
+// The state of an online softmax. A row's weights are exp(score - shift), and an empty row's shift is -inf.
+struct SoftmaxRows {
+  float* shifts;
+  float* sums;     // [rows, lanes]: the weights, summed lane by lane
+  float* outputs;  // [rows, width]: the values, summed by weight
+  int64_t width;
+};
+
+// A dense matrix of int8 codes, with a scale for each row or else for each column. Kernels may read up to 16
+// bytes past it.
+struct ScaledCodes {
+  const int8_t* codes;
+  int64_t rows, cols;
+  const float *row_scales, *col_scales;
 };
 
 // A row of DistillationOp. The logits are capped already, and `cap` is the student's.
@@ -104,6 +142,7 @@ struct VectorKernels {
   // c[m, n] = scale * a[m, k] * b[n, k]^T, for a few columns.
   void (*dot_rows)(const float* a, int64_t a_row, const float* b, int64_t b_row, float* c, int64_t c_row,
                    int64_t m, int64_t n, int64_t k, float scale);
+  void (*add_outer_products)(const OuterProductArgs&);
   void (*pack)(const PackArgs&);
   void (*transpose_panels)(const PanelTransposeArgs&);
   // `k` rows of one bf16 panel, rounded up to a pair, as an f32 panel.
@@ -130,6 +169,7 @@ struct VectorKernels {
                  int64_t heads, float* y);
   // `up` and `d_up` are null without a gate.
   void (*activate)(Activation, const float* x, const float* up, int64_t count, float* y);
+  void (*activate_to_bf16)(Activation, const float* x, const float* up, int64_t count, uint16_t* y);
   void (*activate_backward)(Activation, const float* x, const float* up, const float* dy, int64_t count,
                             float* dx, float* d_up);
   void (*rescale)(const RescaleRow&, const float* x, float* y);
@@ -147,15 +187,27 @@ struct VectorKernels {
 
   // bias, d_sum, d_weight and d_bias may be null.
   void (*norm)(const NormRow&, const float* x, const float* bias, float* y);
+  void (*norm_to_bf16)(const NormRow&, const float* x, const float* bias, uint16_t* y);
   void (*norm_backward)(const NormRow&, const float* x, const float* dy, const float* d_sum, float* dx,
                         float* d_weight, float* d_bias);
 
-  // One tile of an online softmax: updates the running maximum, replaces scores by exp(score - maximum), and
-  // rescales `sum` and `output` to match.
-  void (*softmax_tile)(const ScoreRow&, float* running_max, float* sum, float* output, int64_t width);
-  // In place, scores become attention weights, and the weights' gradients become the scores'. `delta` is dy .
-  // y.
-  void (*softmax_backward)(const ScoreRow&, float logsumexp, float delta, float* gradients);
+  // matmul() for a short `k`, where `b` is a row-major matrix of words and the prefetch hint is one range.
+  void (*small_matmul)(const MatmulArgs&);
+  // One tile of an online softmax: replaces the scores by weights, and adds those to the sums. Where it has
+  // to raise a row's shift, it rescales the row's sums and outputs.
+  void (*softmax_tile)(const ScoreBlock&, const SoftmaxRows&);
+  // Adds the softmax over some other keys to `total`, and empties `part`.
+  void (*merge_softmax)(const SoftmaxRows& part, int64_t rows, const SoftmaxRows& total);
+  // In place, scores become attention weights, and the weights' gradients become the scores'. A row's `delta`
+  // is dy . y.
+  void (*softmax_backward)(const ScoreBlock&, const float* logsumexp, const float* delta, float* gradients);
+  // Rounds to bf16, and interleaves the rows in pairs. An odd last row is paired with zeros. `to_row` counts
+  // pairs.
+  void (*pair_rows)(const float* from, int64_t from_row, int64_t rows, int64_t cols, void* to,
+                    int64_t to_row);
+  // Codes times scales, as a dense matrix in f32, or in bf16 as pair_rows() leaves it.
+  void (*widen_codes)(const ScaledCodes&, DType dtype, void* to);
+
   float (*largest)(const float* x, int64_t count);
   // y = exp((x - shift) * factor); returns the sum.
   double (*exponentiate)(const float* x, float shift, float factor, int64_t count, float* y);

@@ -27,22 +27,19 @@ int64_t block_height(const Context& c, int64_t m, DType compute_dtype) {
   return ceil_div(own, ceil_div(own, max_rows));
 }
 
-// How much of k one block covers. This alone decides the order of a sum, so it must not depend on the rows.
-int64_t block_depth(const Context& c, const MatmulOperand& b, DType compute_dtype) {
-  if (c.library) return b.is_prepacked() ? even_chunk(b.rows(), kMaxLibraryDepth, 32) : kLibraryDepth;
-  return even_chunk(b.rows(), kBlockWords * values_in_word(compute_dtype), 32);
-}
-
 // Numbers the strips of a result: down each block, then along each row of blocks. Threads take whole blocks
 // until few are left.
 class Strips {
  public:
-  Strips(int64_t m, int64_t n, int64_t block_rows)
+  Strips(int64_t m, int64_t n, int64_t block_rows, int64_t threads)
       : m_(m),
         n_(n),
         block_rows_(block_rows),
         per_row_(ceil_div(n, kBlockCols)),
-        per_block_(std::max<int64_t>(block_rows_ / kWidenRows, block_rows_ >= 24 ? 2 : 1)) {}
+        per_block_(std::max<int64_t>(block_rows_ / kWidenRows, block_rows_ >= 24 ? 2 : 1)) {
+    const int64_t for_all_threads = ceil_div(2 * threads, ceil_div(m, block_rows) * per_row_);
+    per_block_ = std::max(per_block_, std::min(for_all_threads, ceil_div(block_rows, 6)));
+  }
 
   int64_t per_block() const { return per_block_; }
   int64_t size() const { return ceil_div(m_, block_rows_) * per_row_ * per_block_; }
@@ -113,6 +110,11 @@ struct Pass {
 
 }  // namespace
 
+int64_t block_depth(const Context& c, const MatmulOperand& b, DType compute_dtype) {
+  if (c.library) return b.is_prepacked() ? even_chunk(b.rows(), kMaxLibraryDepth, 32) : kLibraryDepth;
+  return even_chunk(b.rows(), kBlockWords * values_in_word(compute_dtype), 32);
+}
+
 void matmul(Context& c, const Tensor& result, const MatmulOperand& a, const MatmulOperand& b,
             const MatmulOptions& options) {
   const int64_t k = a.cols(), n = result.cols;
@@ -134,7 +136,7 @@ void matmul(Context& c, const Tensor& result, const MatmulOperand& a, const Matm
       const Pass pass{result, part,          pack_right(c, b, part, compute_dtype),
                       depth,  compute_dtype, options.accumulate || row > 0,
                       packs};
-      const Strips strips(result.rows, part.cols, height);
+      const Strips strips(result.rows, part.cols, height, c.thread_count());
       // A thread goes along a row of blocks, and keeps their rows of A from one to the next.
       const auto task = [&, left = Tensor{}, top = int64_t{0}](int64_t begin, int64_t end,
                                                                int thread) mutable {

@@ -6,14 +6,19 @@
 namespace lathe::cpu {
 namespace {
 
+// A micro-batch of 1,024 tokens then has a chunk for each of 64 threads.
+constexpr int64_t kNormChunkRows = 16;
+
 // Calls body(row, d_first, d_second).
 template <class Body>
 void for_rows_with_sums(Context& c, int64_t rows, const Tensor& first, const Tensor& second,
                         const Body& body) {
-  for_chunks_with_sums(c, c.workspace, rows, first, second,
-                       [&](int64_t begin, int64_t end, float* d_first, float* d_second, int) {
-                         for (int64_t row = begin; row < end; ++row) body(row, d_first, d_second);
-                       });
+  for_chunks_with_sums(
+      c, c.workspace, rows, first, second,
+      [&](int64_t begin, int64_t end, float* d_first, float* d_second, int) {
+        for (int64_t row = begin; row < end; ++row) body(row, d_first, d_second);
+      },
+      kNormChunkRows);
 }
 
 void pass_values(const Heads& heads, const Tensor& from, const Tensor& to, int64_t row) {
@@ -33,13 +38,17 @@ void run(const NormOp& op, const Args<NormOp>& t, Context& c) {
   const NormRow norm = norm_row(op, t.x.cols, t.weight);
   c.for_rows(t.x, [&](int64_t row) {
     if (t.residual) c.simd.add(t.x.row(row), t.residual.row(row), t.x.cols, t.sum.row(row));
-    for (int64_t at = 0; at < t.x.cols; at += norm.width)
-      c.simd.norm(norm, (t.residual ? t.sum : t.x).row(row) + at, row_or_null(t.bias, 0), t.y.row(row) + at);
+    const float *x = (t.residual ? t.sum : t.x).row(row), *bias = row_or_null(t.bias, 0);
+    for (int64_t at = 0; at < t.x.cols; at += norm.width) {
+      t.y.dtype == DType::bf16
+          ? c.simd.norm_to_bf16(norm, x + at, bias, static_cast<uint16_t*>(t.y.address(row, at)))
+          : c.simd.norm(norm, x + at, bias, t.y.row(row) + at);
+    }
   });
 }
 
 int64_t workspace(const NormBackwardOp&, const Args<NormBackwardOp>& t, const VectorKernels&) {
-  return partial_bytes(t.x.rows, t.d_weight, t.d_bias);
+  return partial_bytes(t.x.rows, t.d_weight, t.d_bias, kNormChunkRows);
 }
 
 void run(const NormBackwardOp& op, const Args<NormBackwardOp>& t, Context& c) {
@@ -66,7 +75,7 @@ void run(const HeadNormOp& op, const Args<HeadNormOp>& t, Context& c) {
 }
 
 int64_t workspace(const HeadNormBackwardOp&, const Args<HeadNormBackwardOp>& t, const VectorKernels&) {
-  return partial_bytes(t.qkv.rows, t.d_query_weight, t.d_key_weight);
+  return partial_bytes(t.qkv.rows, t.d_query_weight, t.d_key_weight, kNormChunkRows);
 }
 
 void run(const HeadNormBackwardOp& backward, const Args<HeadNormBackwardOp>& t, Context& c) {
