@@ -30,6 +30,7 @@ DType dtype_of(Input input) {
     case Input::loss_scale:
     case Input::weights:
     case Input::unweighted_scale:
+    case Input::own_id_mask:
     case Input::balance_scale: return DType::f32;
     default: return DType::i32;
   }
@@ -45,6 +46,7 @@ int64_t ValueInfo::row_count(const RowCounts& counts) const {
     case Rows::sequences: return counts.sequences;
     case Rows::scored: return counts.scored;
     case Rows::page_entries: return counts.page_entries;
+    case Rows::own_tokens: return counts.own_tokens;
     case Rows::fixed: break;
   }
   return fixed_rows;

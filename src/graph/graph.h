@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <string>
 #include <vector>
@@ -28,6 +29,7 @@ enum class Rows : uint8_t {
   scored,           // the tokens that need logits
   page_entries,
   sequences,
+  own_tokens,  // this tensor rank's share of the tokens
 };
 
 struct RowCounts {
@@ -35,6 +37,18 @@ struct RowCounts {
   int64_t sequences = 0;
   int64_t scored = 0;
   int64_t page_entries = 0;
+  int64_t own_tokens = 0;  // compile() and the executor set it
+};
+
+// One of the ranks that split each layer among them.
+struct TensorRank {
+  int64_t size = 1, rank = 0;
+
+  // Its share of a batch's rows. The last ranks' may be short or empty.
+  Stripe share_of(int64_t rows) const {
+    const int64_t each = ceil_div(rows, size), first = std::min(rank * each, rows);
+    return {first, std::min(each, rows - first)};
+  }
 };
 
 // What a batch supplies; the fields of Batch describe them.
@@ -54,8 +68,10 @@ enum class Input : uint8_t {
   weights,  // loss_scale is the product of these two
   unweighted_scale,
   balance_scale,
+  own_ids,      // each id's row in a tensor rank's part of the embedding, or any row if it has none
+  own_id_mask,  // f32: 1 if it has one, and otherwise 0
 };
-constexpr size_t kInputCount = 15;
+constexpr size_t kInputCount = 17;
 
 enum class Storage : uint8_t {
   temporary,  // in the arena, for as long as it is needed
@@ -143,6 +159,9 @@ struct Graph {
   int64_t cache_window = 0;  // the longest window of the cache's layers of that kind
   float logit_cap = 0;       // if set, specialising turns the model's logits z into cap * tanh(z / cap)
   std::string quantization;  // the value of --quantize, if that changed any parameter
+  // See split_tensors().
+  TensorRank tensor;
+  Stripe own_vocabulary;
 
   const ValueInfo& operator[](Value value) const { return values[value.id]; }
   ValueInfo& operator[](Value value) { return values[value.id]; }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,6 +10,7 @@
 namespace lathe {
 
 struct BlockFormat;
+struct Parameter;
 
 // A rectangle of a parameter that is one tensor in checkpoints. Fused matrices have several.
 struct Piece {
@@ -34,6 +36,25 @@ struct Initial {
   float scale = 0;  // the constant, the standard deviation or the bound
 };
 
+// Consecutive rows or columns.
+struct Stripe {
+  int64_t first = 0, count = 0;
+  int64_t sharers =
+      1;  // so many consecutive tensor ranks hold it alike, as they do a KV head if there are few
+
+  int64_t end() const { return first + count; }
+  bool operator==(const Stripe&) const = default;
+};
+
+// What one tensor rank holds of a parameter: some of its rows or columns, end to end.
+struct TensorPart {
+  enum class Axis : uint8_t { rows, cols };
+
+  std::shared_ptr<const Parameter> whole;  // what files and initial values go by
+  Axis axis = Axis::rows;
+  std::vector<Stripe> stripes;  // of the whole, rising
+};
+
 struct Parameter {
   enum class Role : uint8_t {
     linear,           // the weight of a linear layer
@@ -54,8 +75,11 @@ struct Parameter {
   bool trained = false;
   DType stored = DType::f32;       // a trained parameter's master copy is f32, whatever it was loaded from
   std::optional<DType> quantized;  // int8 or int4, for a frozen matrix
+  // If set, the shape and the pieces are those of this part. Otherwise every tensor rank holds all of it.
+  std::optional<TensorPart> part = {};
 
   const std::string& name() const { return pieces.front().name; }
+  const Parameter& whole() const { return part ? *part->whole : *this; }
   bool is_base_matrix() const { return role != Role::vector && role != Role::low_rank; }
   int64_t size() const { return rows * cols; }
   DType source_type() const { return trained ? DType::f32 : stored; }

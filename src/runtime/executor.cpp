@@ -27,6 +27,8 @@ std::span<const std::byte> field_of(const Batch& batch, Input input, const std::
     case Input::state_slots: return bytes_of(batch.state_slots);
     case Input::prompts: return bytes_of(batch.prompts);
     case Input::weights: return bytes_of(weights);
+    case Input::own_ids:
+    case Input::own_id_mask:
     case Input::loss_scale:
     case Input::unweighted_scale:
     case Input::balance_scale: break;

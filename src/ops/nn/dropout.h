@@ -27,6 +27,7 @@ struct DropoutMask {
   uint32_t stream = 0;
   uint32_t threshold = 0;
   float kept = 1;  // what surviving elements are multiplied by
+  uint32_t first_column = 0;
 };
 
 // Masks are never stored: forward, backward and recomputation derive the same one from the row's key,
@@ -34,17 +35,20 @@ struct DropoutMask {
 struct Dropout {
   float rate = 0;
   uint32_t salt = 0;  // tells one op's masks from another's
+  // Where a tensor rank's own heads or columns start, so that masks do not depend on the layout.
+  uint32_t first_part = 0, first_column = 0;
 
   constexpr explicit operator bool() const { return rate > 0; }
 
   // `part` is the attention head or the LoRA slice.
   constexpr DropoutMask mask(uint32_t row_key, uint32_t part = 0) const {
-    return {mix32(row_key ^ mix32(mix32(salt) + part)), static_cast<uint32_t>(rate * 0x1p32), 1 / (1 - rate)};
+    return {mix32(row_key ^ mix32(mix32(salt) + first_part + part)), static_cast<uint32_t>(rate * 0x1p32),
+            1 / (1 - rate), first_column};
   }
 };
 
 constexpr float dropout_factor(const DropoutMask& mask, uint32_t column) {
-  return dropout_bits(mask.stream, column) < mask.threshold ? 0 : mask.kept;
+  return dropout_bits(mask.stream, mask.first_column + column) < mask.threshold ? 0 : mask.kept;
 }
 
 // Its own backward.

@@ -23,8 +23,8 @@ float dot(const float* a, const float* b, int64_t count) {
 void dropout(const float* x, const DropoutMask& row_mask, int64_t first_column, int64_t count, float* y) {
   const DropoutMask mask = row_mask;
   each_vector(count, [=](auto at) {
-    const Bits columns =
-        __builtin_bit_cast(Bits, lane_numbers()) + static_cast<uint32_t>(first_column + at.index);
+    const Bits columns = __builtin_bit_cast(Bits, lane_numbers()) +
+                         static_cast<uint32_t>(mask.first_column + first_column + at.index);
     at.put(y, dropout_bits(mask.stream, columns) < mask.threshold ? Vec{} : at(x) * mask.kept);
   });
 }
