@@ -45,6 +45,8 @@ bool Invocation::parse(const std::function<void()>& translate) {
   if (options_.ranks)
     flags.add("--rank-timeout", timeout, {0.1, 1e7},
               "Under mpirun or srun, seconds until a silent rank counts as lost");
+  if (options_.ranks)
+    add_parallelism_fields(flags, options_.parallelism, /*trains=*/flags.find("--zero") != nullptr);
   unlist_unused_flags(flags);
   if (!flags.parse(std::move(arguments_))) return false;
   if (options_.ranks) options_.ranks->set_timeout(timeout);

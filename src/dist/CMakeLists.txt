@@ -1,5 +1,5 @@
 add_library(lathe_dist STATIC)
-lathe_add_sources(lathe_dist host_communicator.cpp ranks.cpp)
+lathe_add_sources(lathe_dist host_communicator.cpp mesh.cpp ranks.cpp)
 target_link_libraries(lathe_dist PUBLIC lathe_core)
 if(LATHE_MPI)
   lathe_add_sources(lathe_dist mpi.cpp)

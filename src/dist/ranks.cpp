@@ -1,9 +1,12 @@
 #include "dist/ranks.h"
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <cstring>
 #include <deque>
+#include <numeric>
+#include <optional>
 #include <thread>
 
 #include "core/error.h"
@@ -11,16 +14,29 @@
 #include "core/progress.h"
 
 namespace lathe {
+namespace {
 
 // Runs every exchange in the background, first in, first out.
-class Ranks::CommunicationThread {
+class CommunicationThread {
  public:
   CommunicationThread() = default;
   CommunicationThread(const CommunicationThread&) = delete;
   CommunicationThread& operator=(const CommunicationThread&) = delete;
   ~CommunicationThread() { stop(); }
 
-  bool is_current() const { return std::this_thread::get_id() == thread_.get_id(); }
+  // Whether the caller is part of the work in progress.
+  bool is_current() const { return std::this_thread::get_id() == worker_.load(); }
+
+  // On the calling thread, after all earlier work.
+  void run(const std::function<void()>& work) {
+    std::unique_lock lock(mutex_);
+    ++callers_;
+    changed_.wait(lock, [&] { return (queue_.empty() && is_idle()) || failure_ || stopping_; });
+    if (stopping_ && !failure_) fail("the ranks have been disconnected");
+    if (!failure_) perform(work, lock);
+    if (--callers_ > 0 || !queue_.empty() || failure_) changed_.notify_all();
+    if (failure_) std::rethrow_exception(failure_);
+  }
 
   Ticket start(std::function<void()> work) {
     const std::lock_guard lock(mutex_);
@@ -47,23 +63,31 @@ class Ranks::CommunicationThread {
   }
 
  private:
+  bool is_idle() const { return worker_.load() == std::thread::id(); }
+
+  void perform(const std::function<void()>& work, std::unique_lock<std::mutex>& lock) {
+    worker_ = std::this_thread::get_id();
+    lock.unlock();
+    std::exception_ptr failure;
+    try {
+      work();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    lock.lock();
+    failure_ = failure;
+    worker_ = std::thread::id();
+  }
+
   void serve() {
     std::unique_lock lock(mutex_);
-    while (!failure_) {
-      changed_.wait(lock, [&] { return !queue_.empty() || stopping_; });
-      if (stopping_) return;
+    while (true) {
+      changed_.wait(lock, [&] { return (!queue_.empty() && is_idle()) || failure_ || stopping_; });
+      if (failure_ || stopping_) return;
       const std::function<void()> work = std::move(queue_.front());
       queue_.pop_front();
-      lock.unlock();
-      std::exception_ptr failure;
-      try {
-        work();
-      } catch (...) {
-        failure = std::current_exception();
-      }
-      lock.lock();
-      failure_ = failure;
-      finished_ += !failure;
+      perform(work, lock);
+      finished_ += !failure_;
       changed_.notify_all();
     }
   }
@@ -74,14 +98,36 @@ class Ranks::CommunicationThread {
   Ticket started_ = 0, finished_ = 0;
   std::exception_ptr failure_;
   bool stopping_ = false;
+  int callers_ = 0;  // of run()
+  std::atomic<std::thread::id> worker_;
   std::thread thread_{[this] { serve(); }};
 };
 
-Ranks::Ranks(std::unique_ptr<Transport> transport) : transport_(std::move(transport)) {
-  if (!transport_) return;
-  rank_ = transport_->rank();
-  size_ = transport_->size();
-  communication_thread_ = std::make_unique<CommunicationThread>();
+}  // namespace
+
+// What the groups of one launch share.
+struct Ranks::Launch {
+  std::unique_ptr<Transport> transport;
+  std::atomic<double> timeout = 600;
+  std::optional<bool> shows_failure;
+  std::optional<CommunicationThread> thread;
+};
+
+Ranks::Ranks(std::unique_ptr<Transport> transport)
+    : launch_(std::make_shared<Launch>()),
+      members_(transport ? transport->size() : 1),
+      rank_(transport ? transport->rank() : 0) {
+  std::iota(members_.begin(), members_.end(), 0);
+  launch_->transport = std::move(transport);
+  if (launch_->transport) launch_->thread.emplace();
+}
+
+Ranks::Ranks(const Ranks& parent, const std::vector<int>& members, Overlap overlap)
+    : launch_(parent.launch_),
+      rank_(static_cast<int>(std::find(members.begin(), members.end(), parent.rank_) - members.begin())),
+      overlap_(overlap) {
+  for (const int member : members) members_.push_back(parent.members_.at(member));
+  if (rank_ == size()) fail("rank {} made a group that it is not in", parent.global_rank(parent.rank_));
 }
 
 Ranks::~Ranks() = default;
@@ -96,17 +142,23 @@ std::shared_ptr<Ranks> Ranks::join() {
   return std::make_shared<Ranks>(launched_ranks() > 1 ? open_mpi() : nullptr);
 }
 
+double Ranks::timeout() const { return launch_->timeout; }
+
+void Ranks::set_timeout(double seconds) { launch_->timeout = seconds; }
+
 void Ranks::exchange(std::span<const PeerMessage> messages) {
-  if (communication_thread_ && !communication_thread_->is_current())
-    return wait(start([&] { exchange(messages); }));
+  if (size() > 1 && !launch_->thread->is_current()) return launch_->thread->run([&] { exchange(messages); });
   std::copy(messages[rank_].out.begin(), messages[rank_].out.end(), messages[rank_].in.begin());
-  if (transport_) transport_->exchange(messages, timeout_);
+  if (size() == 1) return;
+  std::vector<PeerMessage> by_global_rank(launch_->transport->size());
+  for (int rank = 0; rank < size(); ++rank) by_global_rank[members_[rank]] = messages[rank];
+  launch_->transport->exchange(by_global_rank, launch_->timeout);
 }
 
 std::vector<std::vector<double>> Ranks::all_gather(const std::vector<double>& mine) {
-  std::vector<std::vector<double>> all(size_, mine);
-  std::vector<PeerMessage> messages(size_);
-  for (int rank = 0; rank < size_; ++rank)
+  std::vector<std::vector<double>> all(size(), mine);
+  std::vector<PeerMessage> messages(size());
+  for (int rank = 0; rank < size(); ++rank)
     messages[rank] = {std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all[rank]))};
   exchange(messages);
   return all;
@@ -114,9 +166,9 @@ std::vector<std::vector<double>> Ranks::all_gather(const std::vector<double>& mi
 
 std::vector<std::string> Ranks::all_gather(std::string_view mine) {
   const auto lengths = all_gather(std::vector{static_cast<double>(mine.size())});
-  std::vector<std::string> all(size_);
-  std::vector<PeerMessage> messages(size_);
-  for (int rank = 0; rank < size_; ++rank) {
+  std::vector<std::string> all(size());
+  std::vector<PeerMessage> messages(size());
+  for (int rank = 0; rank < size(); ++rank) {
     all[rank].resize(static_cast<size_t>(lengths[rank][0]));
     messages[rank] = {std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all[rank]))};
   }
@@ -136,25 +188,26 @@ double Ranks::max(double mine) {
 }
 
 Ticket Ranks::start(std::function<void()> work) {
-  if (communication_thread_) return communication_thread_->start(std::move(work));
-  work();
+  if (size() > 1 && overlap_ == Overlap::yes) return launch_->thread->start(std::move(work));
+  size() > 1 ? launch_->thread->run(work) : work();
   return 0;
 }
 
 void Ranks::wait(Ticket ticket) {
-  if (communication_thread_) communication_thread_->wait(ticket);
+  if (ticket > 0) launch_->thread->wait(ticket);
 }
 
 void Ranks::abandon() noexcept {
-  if (!transport_) return;
-  transport_->interrupt();
-  communication_thread_->stop();
+  if (!launch_->transport) return;
+  launch_->transport->interrupt();
+  launch_->thread->stop();
 }
 
 bool Ranks::announce_failure(const std::string& message, bool bad_input) {
   abandon();
-  if (!shows_failure_) shows_failure_ = !transport_ || transport_->announce_failure(message, bad_input);
-  return *shows_failure_;
+  if (!launch_->shows_failure)
+    launch_->shows_failure = !launch_->transport || launch_->transport->announce_failure(message, bad_input);
+  return *launch_->shows_failure;
 }
 
 }  // namespace lathe

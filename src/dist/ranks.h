@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,23 +14,34 @@ namespace lathe {
 // A handle to asynchronous work, like PyTorch's Work.
 using Ticket = int64_t;
 
-// The process group of one launch. Every rank makes the same calls in the same order. A rank that runs alone
-// needs no launcher, and its calls cost nothing.
+// Whether a group's work goes on beside computation. If it is always waited for at once, start() had better
+// do it on the calling thread, which saves waking two threads.
+enum class Overlap : uint8_t { yes, no };
+
+// A process group: all ranks of one launch, or some of them. Every rank makes the same calls in the same
+// order. A rank that runs alone needs no launcher, and its calls cost nothing.
 class Ranks {
  public:
   // Without a transport, it runs alone.
   explicit Ranks(std::unique_ptr<Transport> transport = nullptr);
+  // Some ranks of `parent`, this one among them, numbered in the order given. All groups of a launch share
+  // one communication thread and one timeout, and fail together.
+  Ranks(const Ranks& parent, const std::vector<int>& members, Overlap overlap = Overlap::yes);
+  Ranks(const Ranks&) = delete;
+  Ranks& operator=(const Ranks&) = delete;
   ~Ranks();
 
   // Those that the launcher started, or this process alone.
   static std::shared_ptr<Ranks> join();
 
   int rank() const { return rank_; }
-  int size() const { return size_; }
+  int size() const { return static_cast<int>(members_.size()); }
+  // The number that the launcher gave to `rank` of this group, which is the one that messages use.
+  int global_rank(int rank) const { return members_[rank]; }
 
   // How long a rank waits for another before it names that rank and gives up.
-  double timeout() const { return timeout_; }
-  void set_timeout(double seconds) { timeout_ = seconds; }
+  double timeout() const;
+  void set_timeout(double seconds);
 
   // Everyone's bytes, by rank. They may differ in length.
   std::vector<std::string> all_gather(std::string_view mine);
@@ -57,13 +67,12 @@ class Ranks {
   bool announce_failure(const std::string& message, bool bad_input);
 
  private:
-  class CommunicationThread;
+  struct Launch;
 
-  std::unique_ptr<Transport> transport_;
-  int rank_ = 0, size_ = 1;
-  double timeout_ = 600;
-  std::optional<bool> shows_failure_;
-  std::unique_ptr<CommunicationThread> communication_thread_;
+  std::shared_ptr<Launch> launch_;
+  std::vector<int> members_;  // global ranks
+  int rank_ = 0;
+  Overlap overlap_ = Overlap::yes;
 };
 
 }  // namespace lathe

@@ -2,6 +2,7 @@
 
 #include <type_traits>
 
+#include "ops/boundary.h"
 #include "ops/casts.h"
 #include "ops/experts/clamped_swiglu.h"
 #include "ops/experts/expert_linear.h"
@@ -54,7 +55,7 @@ using AllOps =
            DeriveOp, ShardOp, LstmOp, LstmBackwardOp, PrefixAttentionOp, PrefixAttentionBackwardOp, RescaleOp,
            RescaleBackwardOp, RouteOp, RouteBackwardOp, ExpertLoadOp, BalanceLossOp, ExpertLinearOp,
            ExpertLinearBackwardOp, ClampedSwigluOp, ClampedSwigluBackwardOp, SinksBackwardOp, AccumulateOp,
-           DistillationOp>;
+           BoundaryOp, DistillationOp>;
 
 template <class Kind, class Result, class Function>
 Result call_as(const Function& function, const Op& op) {

@@ -7,6 +7,7 @@ namespace lathe {
 
 DeviceContext::DeviceContext(const DeviceOptions& options, std::unique_ptr<Backend> custom)
     : ranks(options.ranks ? options.ranks : std::make_shared<Ranks>()),
+      mesh(*ranks, options.parallelism),
       threads(options.threads),
       backend(custom ? std::move(custom) : open_backend(options.device, threads, options.deterministic)),
       compute_dtype(options.compute_dtype.value_or(backend->default_compute_dtype())),
@@ -17,6 +18,12 @@ DeviceContext::DeviceContext(const DeviceOptions& options, std::unique_ptr<Backe
 
 std::string DeviceContext::description() const {
   return fmt::format("{} in {}", backend->description(), name_of(compute_dtype));
+}
+
+Communicator& DeviceContext::communicator(MeshAxis axis) {
+  std::unique_ptr<Communicator>& communicator = communicators_[static_cast<size_t>(axis)];
+  if (!communicator) communicator = backend->connect(mesh.along(axis));
+  return *communicator;
 }
 
 }  // namespace lathe

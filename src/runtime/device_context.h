@@ -1,11 +1,13 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "backends/backend.h"
 #include "core/threads.h"
+#include "dist/mesh.h"
 #include "runtime/trace.h"
 
 namespace lathe {
@@ -17,6 +19,7 @@ struct DeviceOptions {
   bool trace = false;
   bool deterministic = false;
   std::shared_ptr<Ranks> ranks;  // default: this process alone
+  Parallelism parallelism;
 };
 
 // The backend, threads, ranks and compute dtype that work runs with.
@@ -24,7 +27,8 @@ struct DeviceContext {
   // `custom`, if given, is used instead of the backend that `options` names.
   explicit DeviceContext(const DeviceOptions& options = {}, std::unique_ptr<Backend> custom = nullptr);
 
-  const std::shared_ptr<Ranks> ranks;  // never null
+  const std::shared_ptr<Ranks> ranks;  // all of the launch; never null
+  const Mesh mesh;
   ThreadPool threads;
   const std::unique_ptr<Backend> backend;
   const DType compute_dtype;
@@ -32,6 +36,13 @@ struct DeviceContext {
 
   // Such as "cpu (avx2, 8 threads) in f32".
   std::string description() const;
+
+  // For the mesh's group along `axis`. It is connected on first use, which all ranks of that group must reach
+  // together.
+  Communicator& communicator(MeshAxis axis);
+
+ private:
+  std::array<std::unique_ptr<Communicator>, 3> communicators_;
 };
 
 }  // namespace lathe

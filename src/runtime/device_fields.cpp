@@ -16,4 +16,11 @@ void add_device_fields(Fields& f, DeviceOptions& o) {
         "On a GPU, give the same bits every time, as the CPU always does");
 }
 
+void add_parallelism_fields(Fields& f, Parallelism& parallelism, bool trains) {
+  f.add("--tensor-parallel", parallelism.tensor, {1, 1024}, "Split each layer over this many ranks");
+  if (trains)
+    f.add("--pipeline-parallel", parallelism.pipeline, {1, 1024},
+          "Split the layers into this many stages, a rank for each");
+}
+
 }  // namespace lathe

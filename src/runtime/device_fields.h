@@ -6,5 +6,7 @@
 namespace lathe {
 
 void add_device_fields(Fields& fields, DeviceOptions& options);
+// --tensor-parallel, and for a command that trains, --pipeline-parallel.
+void add_parallelism_fields(Fields& fields, Parallelism& parallelism, bool trains);
 
 }  // namespace lathe

@@ -10,7 +10,7 @@ Session::Session(DeviceContext& device, std::vector<Parameter> parameters, Param
     : device_(device),
       arena_(*device.backend),
       store_(*device.backend, std::move(parameters), std::move(source),
-             zero_stage ? device.ranks.get() : nullptr, zero_stage.value_or(0)) {}
+             zero_stage ? &device.mesh.data() : nullptr, zero_stage.value_or(0)) {}
 
 std::shared_ptr<Executor> Session::bind(Program program, std::span<const Tensor> caches) {
   std::erase_if(programs_, [](const auto& bound) { return bound.expired(); });

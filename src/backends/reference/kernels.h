@@ -59,6 +59,7 @@ void run(const RescaleBackwardOp& op, const Args<RescaleBackwardOp>& t);
 void run(const AccumulateOp& op, const Args<AccumulateOp>& t);
 void run(const SampleOp& op, const Args<SampleOp>& t);
 void run(const SumOp& op, const Args<SumOp>& t);
+inline void run(const BoundaryOp&, const Args<BoundaryOp>&) { throw Error("boundary ops have no kernel"); }
 void run(const AdamWOp& op, const Args<AdamWOp>& t);
 void run(const DeriveOp& op, const Args<DeriveOp>& t);
 inline void run(const ShardOp&, const Args<ShardOp>&) { throw Error("shard ops have no kernel"); }

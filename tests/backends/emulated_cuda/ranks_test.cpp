@@ -73,6 +73,17 @@ TEST_F(CudaRanks, CollectivesWorkInPlaceAndNeitherAllocateNorWait) {
   });
 }
 
+TEST_F(CudaRanks, SendAndReceiveRunAsOneGroupOfCalls) {
+  as_middle_rank([&](Ranks& ranks) {
+    const std::unique_ptr<Communicator> link = backend_->connect(ranks);
+    float* all = put({1, 2, 3, 4, 5, 6});
+    link->send({0, all, 8});
+    link->send_receive({2, all, 8}, {2, all + 2, 8});
+    link->wait(link->receive({0, all + 4, 4}));
+    EXPECT_THAT(get(6), ElementsAre(1, 2, 1, 2, 0, 6));
+  });
+}
+
 // Far enough ahead, the host waits for the collectives' stream first, which shows whether that waits for the
 // other.
 TEST_F(CudaRanks, ACollectiveFollowsEarlierWorkHoweverFarAheadTheHostIs) {

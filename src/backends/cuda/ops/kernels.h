@@ -64,6 +64,9 @@ void run(const RescaleBackwardOp& op, const Args<RescaleBackwardOp>& t, Context&
 void run(const AccumulateOp& op, const Args<AccumulateOp>& t, Context& c);
 void run(const SampleOp& op, const Args<SampleOp>& t, Context& c);
 void run(const SumOp& op, const Args<SumOp>& t, Context& c);
+inline void run(const BoundaryOp&, const Args<BoundaryOp>&, Context&) {
+  throw Error("boundary ops have no kernel");
+}
 void run(const AdamWOp& op, const Args<AdamWOp>& t, Context& c);
 void run(const DeriveOp& op, const Args<DeriveOp>& t, Context& c);
 inline void run(const ShardOp&, const Args<ShardOp>&, Context&) { throw Error("shard ops have no kernel"); }

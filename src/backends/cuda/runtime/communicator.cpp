@@ -31,13 +31,13 @@ ncclUniqueId exchange_unique_id(Ranks& ranks, const cudaUUID_t& gpu) {
       ranks.all_gather(std::string(gpu.bytes, sizeof gpu) + std::string(id.internal, sizeof id));
   std::map<std::string, int> owners;
   for (int rank = 0; rank < ranks.size(); ++rank) {
-    if (all[rank].size() != sizeof gpu + sizeof id) fail("rank {} is not on a GPU", rank);
+    if (all[rank].size() != sizeof gpu + sizeof id) fail("rank {} is not on a GPU", ranks.global_rank(rank));
     const int owner = owners.try_emplace(all[rank].substr(0, sizeof gpu), rank).first->second;
     if (owner == rank) continue;
     fail_input(
         "ranks {} and {} have the same GPU. Start at most one rank for each GPU, and check "
         "CUDA_VISIBLE_DEVICES.",
-        owner, rank);
+        ranks.global_rank(owner), ranks.global_rank(rank));
   }
   std::memcpy(&id, &all[0][sizeof gpu], sizeof id);
   return id;
@@ -50,11 +50,18 @@ Stream make_high_priority_stream() {
   return {stream, cudaStreamDestroy};
 }
 
+ncclDataType_t nccl_type(DType type) {
+  return type == DType::bf16 ? ncclBfloat16 : type == DType::f16 ? ncclFloat16 : ncclFloat32;
+}
+
 // NCCL has no timeout. So the communicator is non-blocking, and a watchdog thread times its kernels.
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(Ranks& ranks, RankGpu self)
-      : self_(std::move(self)), rank_(ranks.rank()), timeout_(ranks.timeout()) {
+      : self_(std::move(self)),
+        rank_(ranks.rank()),
+        global_rank_(ranks.global_rank(rank_)),
+        timeout_(ranks.timeout()) {
     const ncclUniqueId id = exchange_unique_id(ranks, self_.uuid);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
@@ -84,15 +91,28 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
-  Ticket reduce_scatter(float* all, int64_t count) override {
-    return start([&] {
-      return ncclReduceScatter(all, all + rank_ * count, count, ncclFloat32, ncclSum, nccl_, stream_.get());
-    });
+  Ticket reduce_scatter(void* all, int64_t count, DType type) override {
+    void* own = static_cast<std::byte*>(all) + rank_ * count * size_of(type);
+    return start(
+        [&] { return ncclReduceScatter(all, own, count, nccl_type(type), ncclSum, nccl_, stream_.get()); });
   }
 
-  Ticket all_reduce(float* values, int64_t count) override {
+  Ticket all_reduce(void* values, int64_t count, DType type) override {
     return start(
-        [&] { return ncclAllReduce(values, values, count, ncclFloat32, ncclSum, nccl_, stream_.get()); });
+        [&] { return ncclAllReduce(values, values, count, nccl_type(type), ncclSum, nccl_, stream_.get()); });
+  }
+
+  Ticket send_receive(Transfer out, Transfer in) override {
+    return start([&] {
+      ncclResult_t status = ncclGroupStart();
+      if (status != ncclSuccess) return status;
+      if (out.bytes > 0) status = ncclSend(out.data, out.bytes, ncclUint8, out.peer, nccl_, stream_.get());
+      const auto is_accepted = [&] { return status == ncclSuccess || status == ncclInProgress; };
+      if (in.bytes > 0 && is_accepted())
+        status = ncclRecv(in.data, in.bytes, ncclUint8, in.peer, nccl_, stream_.get());
+      const ncclResult_t launched = ncclGroupEnd();
+      return is_accepted() ? launched : status;
+    });
   }
 
   void wait(Ticket ticket) override {
@@ -146,16 +166,21 @@ class NcclCommunicator final : public Communicator {
   }
 
   void abort_communicator(ncclResult_t status) {
+    // A rank has a communicator for each of its groups, and the first one to fail gives the message.
+    std::call_once(self_.abort_status->described, [&] { describe_failure(status); });
+    if (nccl_) ncclCommAbort(std::exchange(nccl_, nullptr));
+  }
+
+  void describe_failure(ncclResult_t status) const {
     self_.abort_status->message =
         status == ncclInProgress
             ? fmt::format(
                   "the GPU of rank {} waited {} s for the others, so a rank has died or stalled. If it is "
                   "only slow, raise --rank-timeout.",
-                  rank_, timeout_)
-            : fmt::format("NCCL failed on rank {}: {}. NCCL_DEBUG=WARN shows why.", rank_,
+                  global_rank_, timeout_)
+            : fmt::format("NCCL failed on rank {}: {}. NCCL_DEBUG=WARN shows why.", global_rank_,
                           ncclGetErrorString(status));
     self_.abort_status->happened = true;
-    if (nccl_) ncclCommAbort(std::exchange(nccl_, nullptr));
   }
 
   // The timeout counts only while one collective has its input ready and has not finished.
@@ -168,13 +193,15 @@ class NcclCommunicator final : public Communicator {
          seen = ended_) {
       while (ended_ < started_ && happened(slot_of(ended_ + 1).ended)) ++ended_;
       if (ended_ != seen || ended_ == started_ || !happened(slot_of(ended_ + 1).ready)) clock = {};
-      const ncclResult_t status = clock.seconds() > timeout_ ? ncclInProgress : state();
+      // Another group's failure ends this one too, or the GPU could go on waiting here.
+      const bool gives_up = clock.seconds() > timeout_ || self_.abort_status->happened;
+      const ncclResult_t status = gives_up ? ncclInProgress : state();
       if (status != ncclSuccess) abort_communicator(status);
     }
   }
 
   const RankGpu self_;
-  const int rank_;
+  const int rank_, global_rank_;
   const double timeout_;
   const Stream stream_ = make_high_priority_stream();
   const std::array<Slot, kSlots> slots_;

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "backends/cuda/runtime/context.h"
@@ -13,6 +14,7 @@ namespace lathe::cuda {
 struct AbortStatus {
   std::atomic<bool> happened = false;
   std::string message;  // written once, before `happened`
+  std::once_flag described;
 
   void throw_if_aborted() const;
 };
