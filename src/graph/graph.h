@@ -51,6 +51,14 @@ struct TensorRank {
   }
 };
 
+// One of the ranks that each run some of the layers.
+struct PipelineRank {
+  int32_t stages = 1, stage = 0;
+
+  bool is_first() const { return stage == 0; }
+  bool is_last() const { return stage == stages - 1; }
+};
+
 // What a batch supplies; the fields of Batch describe them.
 enum class Input : uint8_t {
   ids,
@@ -113,6 +121,7 @@ struct Node {
   int32_t block = -1;  // the repeated block it belongs to
   bool backward = false;
   bool recomputed = false;  // a forward node that runs again in the backward pass
+  int32_t stage = 0;        // of a pipeline; see assign_stages()
 
   template <class Kind>
   bool is() const {
@@ -130,7 +139,7 @@ struct Node {
   template <class Kind>
   Node with(const Kind& other, const OperandsOf<Kind, Value>& values) const {
     const auto list = as_list<Kind, Value>(values);
-    return {other, {list.begin(), list.end()}, name, block, backward, recomputed};
+    return {other, {list.begin(), list.end()}, name, block, backward, recomputed, stage};
   }
 
   // Calls f(value, access) for each operand that is present.
@@ -162,6 +171,7 @@ struct Graph {
   // See split_tensors().
   TensorRank tensor;
   Stripe own_vocabulary;
+  PipelineRank pipeline;  // compile() keeps the nodes of this stage, and only the last has an output
 
   const ValueInfo& operator[](Value value) const { return values[value.id]; }
   ValueInfo& operator[](Value value) { return values[value.id]; }

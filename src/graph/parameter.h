@@ -55,6 +55,13 @@ struct TensorPart {
   std::vector<Stripe> stripes;  // of the whole, rising
 };
 
+// Which stages of a pipeline hold a parameter, as seen from one of them.
+enum class Placement : uint8_t {
+  here,
+  elsewhere,  // this stage has no memory for it, and does not count it as trained
+  both_ends,  // the first and the last stage keep equal copies, as of an embedding that is tied to the head
+};
+
 struct Parameter {
   enum class Role : uint8_t {
     linear,           // the weight of a linear layer
@@ -77,6 +84,7 @@ struct Parameter {
   std::optional<DType> quantized;  // int8 or int4, for a frozen matrix
   // If set, the shape and the pieces are those of this part. Otherwise every tensor rank holds all of it.
   std::optional<TensorPart> part = {};
+  Placement placement = Placement::here;
 
   const std::string& name() const { return pieces.front().name; }
   const Parameter& whole() const { return part ? *part->whole : *this; }

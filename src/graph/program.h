@@ -45,6 +45,10 @@ struct Program {
   std::vector<int64_t> offsets;     // in the arena, by value, for temporaries
   std::vector<int64_t> workspaces;  // in the arena, by instruction
   int64_t arena_bytes = 0;
+  // A stage of a pipeline has several micro-batches in flight. What each keeps for its backward pass lies in
+  // a slot of its own, and `offsets` are those of the first slot. The two messages to and from other stages
+  // follow the slots.
+  int64_t slots = 0, slot_offset = 0, slot_bytes = 0, message_bytes = 0;
 };
 
 // False if the model has recurrent layers, or if `longest` positions would change its rotary frequencies.

@@ -20,7 +20,7 @@ struct Sharding {
 
   bool splits(const Parameter& parameter) const {
     return ranks > 1 && parameter.role != Parameter::Role::vector && !parameter.in_blocks() &&
-           stage >= (parameter.trained ? 1 : 3);
+           parameter.placement != Placement::elsewhere && stage >= (parameter.trained ? 1 : 3);
   }
   // These exist in full only around the instructions that use them.
   bool shards_gradient(const Parameter& parameter) const { return splits(parameter) && stage >= 2; }
