@@ -10,6 +10,10 @@ Program compile(Graph model, const CompileOptions& options, const Backend& backe
     fix_rope_frequencies(program.graph, options.limits.sequence_length);
   }
   if (options.shares_prompts) share_prompts(program);
+  const TensorRank tensor = program.graph.tensor;
+  program.options.capacity.own_tokens = ceil_div(options.capacity.tokens, tensor.size);
+  if (tensor.size > 1)
+    options.purpose == Purpose::decode ? gather_logits(program.graph) : split_sequences(program.graph);
   fuse(program.graph);
   if (options.purpose == Purpose::train) {
     add_balance_loss(program.graph);
@@ -18,6 +22,7 @@ Program compile(Graph model, const CompileOptions& options, const Backend& backe
     recompute(program.graph, options.recompute);
   }
   choose_precision(program.graph, options, backend);
+  if (tensor.size > 1) split_losses(program, backend);
   shard(program.graph, options.sharding, backend);
   plan_arena(program, backend);
   return program;

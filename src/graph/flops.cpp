@@ -14,7 +14,7 @@ bool is_multiplied(OperandRole role) {
 double active_share(const Op& op) {
   const auto* backward = op.get_if<ExpertLinearBackwardOp>();
   const ExpertLinearOp* experts = backward ? &backward->forward : op.get_if<ExpertLinearOp>();
-  return experts ? static_cast<double>(experts->top) / static_cast<double>(experts->experts) : 1;
+  return experts ? static_cast<double>(experts->top) / static_cast<double>(experts->all_experts()) : 1;
 }
 
 }  // namespace

@@ -4,18 +4,47 @@
 #include <cstddef>
 
 namespace lathe {
-namespace {
 
-// How many of the stripes' indices lie below `index`.
-int64_t held_below(const std::vector<Stripe>& stripes, int64_t index) {
+int64_t held_below(const Stripes& stripes, int64_t index) {
   int64_t count = 0;
   for (const Stripe& stripe : stripes) count += std::clamp<int64_t>(index - stripe.first, 0, stripe.count);
   return count;
 }
 
-}  // namespace
+Stripes shifted(Stripes stripes, int64_t by) {
+  for (Stripe& stripe : stripes) stripe.first += by;
+  return stripes;
+}
 
-Parameter make_part(const Parameter& whole, TensorPart::Axis axis, std::vector<Stripe> stripes) {
+Stripes scaled(Stripes stripes, int64_t by) {
+  for (Stripe& stripe : stripes) stripe = {stripe.first * by, stripe.count * by, stripe.sharers};
+  return stripes;
+}
+
+Stripes clipped(const Stripes& stripes, int64_t first, int64_t count) {
+  Stripes inside;
+  for (const Stripe& stripe : stripes) {
+    const int64_t begin = std::max(stripe.first, first), end = std::min(stripe.end(), first + count);
+    if (begin < end) inside.push_back({begin, end - begin, stripe.sharers});
+  }
+  return inside;
+}
+
+Stripes united(Stripes a, const Stripes& b) {
+  a.insert(a.end(), b.begin(), b.end());
+  std::ranges::sort(a, {}, &Stripe::first);
+  Stripes all;
+  for (const Stripe& stripe : a) {
+    if (all.empty() || all.back().end() < stripe.first || all.back().sharers != stripe.sharers) {
+      all.push_back(stripe);
+    } else {
+      all.back().count = std::max(all.back().end(), stripe.end()) - all.back().first;
+    }
+  }
+  return all;
+}
+
+Parameter make_part(const Parameter& whole, TensorPart::Axis axis, Stripes stripes) {
   const bool by_rows = axis == TensorPart::Axis::rows;
   Parameter part = whole;
   int64_t& extent = by_rows ? part.rows : part.cols;
@@ -31,6 +60,11 @@ Parameter make_part(const Parameter& whole, TensorPart::Axis axis, std::vector<S
   }
   part.part = TensorPart{std::make_shared<const Parameter>(whole), axis, std::move(stripes)};
   return part;
+}
+
+bool has_parts(const std::vector<Parameter>& parameters) {
+  return std::ranges::any_of(parameters,
+                             [](const Parameter& parameter) { return parameter.part.has_value(); });
 }
 
 void take_part(const Parameter& parameter, const void* whole, void* to, int64_t element_bytes) {

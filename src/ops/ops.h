@@ -27,6 +27,8 @@
 #include "ops/nn/scale.h"
 #include "ops/nn/sigmoid_gate.h"
 #include "ops/op.h"
+#include "ops/parallel/collective.h"
+#include "ops/parallel/split_loss.h"
 #include "ops/parameters/adamw.h"
 #include "ops/parameters/derive.h"
 #include "ops/parameters/shard.h"
@@ -45,6 +47,7 @@ struct OpList {
 // Each backend must have a kernel for each of these, or it does not build.
 using AllOps =
     OpList<ScaleOp, QueryScaleOp, SoftCapOp, SigmoidGateOp, SigmoidGateBackwardOp, GatherColumnsOp,  //
+           CollectiveOp, SplitLossOp, LogitStatsOp, LogitLossOp,                                     //
            DeltaRuleOp, DeltaRuleBackwardOp,                                                         //
            EmbeddingOp, EmbeddingBackwardOp, ScatterRowsOp, AddOp, DropoutOp, NormOp, NormBackwardOp,
            HeadNormOp, HeadNormBackwardOp, RopeTableOp, RopeOp, AttentionOp, AttentionBackwardOp,

@@ -13,7 +13,7 @@ std::span<const std::byte> bytes_of(const std::vector<T>& values) {
 }
 
 std::span<const std::byte> field_of(const Batch& batch, Input input, const std::vector<float>& weights,
-                                    std::vector<float>& scales) {
+                                    std::vector<float>& scales, const OwnIds& own_ids) {
   switch (input) {
     case Input::ids: return bytes_of(batch.ids);
     case Input::positions: return bytes_of(batch.positions);
@@ -27,8 +27,8 @@ std::span<const std::byte> field_of(const Batch& batch, Input input, const std::
     case Input::state_slots: return bytes_of(batch.state_slots);
     case Input::prompts: return bytes_of(batch.prompts);
     case Input::weights: return bytes_of(weights);
-    case Input::own_ids:
-    case Input::own_id_mask:
+    case Input::own_ids: return bytes_of(own_ids.rows);
+    case Input::own_id_mask: return bytes_of(own_ids.mask);
     case Input::loss_scale:
     case Input::unweighted_scale:
     case Input::balance_scale: break;
@@ -72,7 +72,7 @@ std::vector<Instruction> list_instructions(const Program& program) {
 }  // namespace
 
 Executor::Executor(Program program, ParameterStore& store, Arena& arena, Trace* trace,
-                   std::span<const Tensor> caches)
+                   std::span<const Tensor> caches, Communicator* tensor_group)
     : program_(std::move(program)),
       store_(store),
       backend_(store.backend()),
@@ -81,6 +81,7 @@ Executor::Executor(Program program, ParameterStore& store, Arena& arena, Trace* 
       tensors_(program_.graph.values.size()),
       counts_(program_.options.capacity) {
   const Graph& graph = program_.graph;
+  if (tensor_group) tensor_group_.emplace(backend_, *tensor_group, graph.tensor);
   store_.provide_for(program_);
   loss_sum_ = backend_.allocate(2 * sizeof(float));  // by Loss
   std::vector<bool> bound(graph.values.size());
@@ -145,11 +146,13 @@ void Executor::bind_to_arena() {
 void Executor::upload(const Batch& batch) {
   counts_ = {std::ssize(batch.ids), std::ssize(batch.offsets) - 1, std::ssize(batch.scored_rows),
              std::ssize(batch.pages)};
+  counts_.own_tokens = program_.graph.tensor.share_of(counts_.tokens).count;
+  if (tensor_group_) own_ids_.assign(batch.ids, program_.graph.own_vocabulary);
   int64_t bytes = 0;
   for (const Value value : inputs_) {
     const ValueInfo& info = program_.graph[value];
     const std::span<const std::byte> field =
-        field_of(batch, static_cast<Input>(info.index), weights_, scales_);
+        field_of(batch, static_cast<Input>(info.index), weights_, scales_, own_ids_);
     const int64_t rows = std::ssize(field) / 4;
     if (rows != info.row_count(counts_) || rows > tensors_[value.id].rows) {
       fail("executor: input {} has {} rows, where the batch implies {} and the program was planned for {}",
@@ -178,6 +181,7 @@ bool Executor::is_decoding_step(const Batch& batch) const {
   const size_t rows = batch.ids.size();
   // Under ZeRO-3 a step gathers weights from other ranks, which a recording cannot hold.
   if (program_.options.sharding.ranks > 1 && program_.options.sharding.stage == 3) return false;
+  if (tensor_group_) return false;  // nor can it hold the tensor ranks' collectives
   return program_.options.purpose == Purpose::decode && rows > 0 && batch.offsets.size() == rows + 1 &&
          batch.scored_rows.size() == rows;
 }
@@ -241,6 +245,7 @@ void Executor::launch(size_t begin, size_t end, bool ends_step) {
     const auto* move = step.op->get_if<ShardOp>();
     if (!move && counts_.tokens == 0) continue;
     Trace::record(trace_, name_of(*step.op), program_.graph.nodes[i].name, [&] {
+      if (TensorGroup::runs(*step.op)) return tensor_group_->run(step);
       move ? store_.run(*move, by_name<ShardOp, Tensor>(step.operands), ends_step)
            : backend_.launch(*step.op, step.operands, step.launch);
     });

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -9,6 +10,7 @@
 #include "runtime/arena.h"
 #include "runtime/batch.h"
 #include "runtime/parameters/parameter_store.h"
+#include "runtime/tensor_group.h"
 #include "runtime/trace.h"
 
 namespace lathe {
@@ -21,9 +23,9 @@ using Weigh = std::function<void(std::span<const float> log_probs, std::span<flo
 // then replayed.
 class Executor {
  public:
-  // Session::bind() makes these. `trace` may be null.
+  // Session::bind() makes these. `trace` may be null, and so may `tensor_group` unless the graph is split.
   Executor(Program program, ParameterStore& store, Arena& arena, Trace* trace,
-           std::span<const Tensor> caches = {});
+           std::span<const Tensor> caches = {}, Communicator* tensor_group = nullptr);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
@@ -56,13 +58,15 @@ class Executor {
   Backend& backend_;
   Arena& arena_;
   Trace* trace_;
+  std::optional<TensorGroup> tensor_group_;
   const std::byte* arena_address_ = nullptr;  // what the tensors, instructions and recordings point into
   uint64_t arena_version_ = 0;                // of the last run
   Backend::Memory loss_sum_, input_memory_;
   std::vector<Value> inputs_;  // in the order in which they lie in input_memory_
   std::vector<std::byte> staged_inputs_;
   std::vector<float> weights_, scales_;  // by scored row
-  std::vector<Tensor> tensors_;          // by value
+  OwnIds own_ids_;
+  std::vector<Tensor> tensors_;  // by value
   std::vector<Instruction> instructions_;
   RowCounts counts_;    // as launched
   int64_t scored_ = 0;  // without the rows that pad a recorded step

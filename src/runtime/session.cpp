@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/error.h"
+#include "graph/tensor_part.h"
+
 namespace lathe {
 
 Session::Session(DeviceContext& device, std::vector<Parameter> parameters, ParameterSource source,
@@ -14,7 +17,14 @@ Session::Session(DeviceContext& device, std::vector<Parameter> parameters, Param
 
 std::shared_ptr<Executor> Session::bind(Program program, std::span<const Tensor> caches) {
   std::erase_if(programs_, [](const auto& bound) { return bound.expired(); });
-  auto executor = std::make_shared<Executor>(std::move(program), store_, arena_, device_.trace.get(), caches);
+  const TensorRank split = program.graph.tensor;
+  const Ranks& group = device_.mesh.tensor();
+  if (has_parts(store_.parameters()) ? split.size != group.size() || split.rank != group.rank()
+                                     : split.size > 1)
+    fail("the program was compiled for another tensor rank than its session's");
+  auto executor =
+      std::make_shared<Executor>(std::move(program), store_, arena_, device_.trace.get(), caches,
+                                 split.size > 1 ? &device_.communicator(MeshAxis::tensor) : nullptr);
   programs_.push_back(executor);
   return executor;
 }

@@ -9,6 +9,7 @@ namespace lathe {
 Optimizer::Optimizer(Session& session, const TrainOptions& options)
     : device_(session.device()),
       store_(session.store()),
+      shared_(device_, store_),
       op_{.beta1 = static_cast<float>(options.beta1),
           .beta2 = static_cast<float>(options.beta2),
           .epsilon = static_cast<float>(options.epsilon),
@@ -37,8 +38,8 @@ void Optimizer::sum_squares(const Tensor& total) {
   Backend& backend = *device_.backend;
   const Tensor gradients = store_.gradients();
   const auto add = [&](int64_t first, int64_t count) {
-    if (count > 0)
-      backend.run(SumOp{true}, {Tensor::dense(gradients.address(0, first), 1, count), total},
+    for (const ElementRange& part : shared_.counted_in({first, count}))
+      backend.run(SumOp{true}, {Tensor::dense(gradients.address(0, part.first), 1, part.count), total},
                   {workspace_.get()});
   };
   const int64_t split =
@@ -47,6 +48,7 @@ void Optimizer::sum_squares(const Tensor& total) {
   add(0, split);
   if (split > 0) store_.sum_over_ranks(total);
   add(split, gradients.cols - split);
+  shared_.sum_over_ranks(total);
 }
 
 void Optimizer::launch(double learning_rate) {
@@ -57,6 +59,7 @@ void Optimizer::launch(double learning_rate) {
   if (store_.sharding().ranks > 1)
     Trace::record(device_.trace.get(), "finish_gradients", "", [&] { store_.finish_gradients(); });
   Trace::record(device_.trace.get(), AdamWOp::kName, "", [&] {
+    shared_.sum();
     sum_squares(square_sum);
     device_.backend->run(op_, {square_sum, store_.update_trained(), store_.gradients(), mean(), variance()});
   });

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/parameters/adamw.h"
+#include "runtime/parameters/shared_gradients.h"
 #include "runtime/session.h"
 #include "train/options.h"
 
@@ -43,6 +44,7 @@ class Optimizer {
 
   DeviceContext& device_;
   ParameterStore& store_;
+  SharedGradients shared_;
   AdamWOp op_;
   Backend::Memory mean_, variance_, square_sum_, workspace_;
   const LossScaling scaling_;

@@ -12,7 +12,8 @@ namespace {
 // most 4 times as many, since the activations grow with them.
 int64_t sparsity_of(const Graph& graph) {
   for (const Node& node : graph.nodes) {
-    if (const auto* op = node.op.get_if<ExpertLinearOp>()) return std::min<int64_t>(op->experts / op->top, 4);
+    if (const auto* op = node.op.get_if<ExpertLinearOp>())
+      return std::min<int64_t>(op->all_experts() / op->top, 4);
   }
   return 1;
 }

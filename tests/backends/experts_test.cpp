@@ -53,11 +53,12 @@ class Experts : public Conformance {
     int64_t rank = 0;
     bool trained = false, plain = false;
     const BlockFormat* format = nullptr;  // of DType::blocks
+    int64_t first = 0, others = 0;        // of a tensor rank
   };
 
   void check_layer(const Layer& s, bool combines) {
-    const Routing r = route({s.top, true}, s.tokens, s.experts);
-    const ExpertLinearOp op{compute_dtype(), s.experts, s.top, 1.5f};
+    const Routing r = route({s.top, true}, s.tokens, s.experts + s.others);
+    const ExpertLinearOp op{compute_dtype(), s.experts, s.top, 1.5f, s.first, s.others};
     const auto form = [&](WeightUse use, DType stored) {
       const Form packed = backend().weight_form(use, stored, compute_dtype());
       return s.plain || s.out % kPackedExpertRows != 0 ? Form{packed.dtype} : packed;
@@ -127,6 +128,13 @@ TEST_P(Experts, Linear) {
                              {270, 3, 1, 9, 64, DType::f32, 0, true},
                              {5, 3, 2, 1600, 64, DType::f16},
                              {5, 3, 2, 8, 1600, DType::bf16}}) {
+    for (const bool combines : {false, true}) check_layer(layer, combines);
+  }
+}
+
+TEST_P(Experts, SomeOfTheRoutersExperts) {
+  for (const Layer& layer : {Layer{90, 2, 2, 19, 64, DType::f32, 3, true, false, nullptr, 2, 3},
+                             {9, 1, 2, 8, 21, DType::f32, 0, true, false, nullptr, 1, 3}}) {
     for (const bool combines : {false, true}) check_layer(layer, combines);
   }
 }

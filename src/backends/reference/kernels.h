@@ -57,6 +57,10 @@ void run(const PrefixAttentionBackwardOp& op, const Args<PrefixAttentionBackward
 void run(const RescaleOp& op, const Args<RescaleOp>& t);
 void run(const RescaleBackwardOp& op, const Args<RescaleBackwardOp>& t);
 void run(const AccumulateOp& op, const Args<AccumulateOp>& t);
+void run(const LogitStatsOp& op, const Args<LogitStatsOp>& t);
+void run(const LogitLossOp& op, const Args<LogitLossOp>& t);
+inline void run(const CollectiveOp&, const Args<CollectiveOp>&) { throw Error("collectives have no kernel"); }
+inline void run(const SplitLossOp&, const Args<SplitLossOp>&) { throw Error("a split loss has no kernel"); }
 void run(const SampleOp& op, const Args<SampleOp>& t);
 void run(const SumOp& op, const Args<SumOp>& t);
 inline void run(const BoundaryOp&, const Args<BoundaryOp>&) { throw Error("boundary ops have no kernel"); }

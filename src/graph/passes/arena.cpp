@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "graph/passes/passes.h"
+#include "ops/parallel/split_loss.h"
 
 namespace lathe {
 namespace {
@@ -55,7 +56,17 @@ int64_t workspace_of(const Program& program, const Node& node, const Backend& ba
                  info.form.dtype,  info.form.layout,
                  info.form.formats};
   }
-  return round_up(backend.workspace_bytes(node.op, shapes, program.options.limits), kAlignment);
+  const auto bytes_for = [&](const Op& op, std::span<const Tensor> operands) {
+    return round_up(backend.workspace_bytes(op, operands, program.options.limits), kAlignment);
+  };
+  const auto* split = node.op.get_if<SplitLossOp>();
+  if (!split) return bytes_for(node.op, shapes);
+  const auto t = by_name<SplitLossOp, Tensor>(shapes);
+  const LossChunk chunk(t, 0, t.logits.rows);
+  const LinearOp head{split->loss.compute_dtype};
+  return std::max(
+      bytes_for(head, as_list<LinearOp, Tensor>(chunk.forward)),
+      t.loss.dx ? bytes_for(LinearBackwardOp{head}, as_list<LinearBackwardOp, Tensor>(chunk.backward)) : 0);
 }
 
 }  // namespace
@@ -66,6 +77,10 @@ void plan_arena(Program& program, const Backend& backend) {
   for (size_t i = 0; i < graph.nodes.size(); ++i)
     graph.nodes[i].each_operand([&](Value value, Access) { last_use[value.id] = i; });
   last_use[graph.output.id] = graph.nodes.size();
+
+  // Collectives move an equal share of the tokens for each tensor rank.
+  RowCounts padded = program.options.capacity;
+  padded.tokens = round_up(padded.tokens, graph.tensor.size);
 
   Arena arena;
   std::vector<int64_t> held(graph.values.size());  // bytes that a value holds now
@@ -84,7 +99,7 @@ void plan_arena(Program& program, const Backend& backend) {
         spent = {};
       } else {
         const ValueInfo& info = graph[value];
-        const int64_t elements = info.row_count(program.options.capacity) * info.cols;
+        const int64_t elements = info.row_count(padded) * info.cols;
         held[value.id] =
             round_up(info.bytes > 0 ? info.bytes : elements * size_of(info.form.dtype), kAlignment);
         program.offsets[value.id] = arena.take(held[value.id]);

@@ -266,6 +266,18 @@ class Differentiator {
     contribute(t.x, dx);
   }
 
+  void rule(const CollectiveOp& op, const Values<CollectiveOp>& t) {
+    using enum CollectiveOp::Action;
+    const bool scatters = op.action == gather_rows;
+    const CollectiveOp backward{scatters                      ? reduce_scatter
+                                : op.action == reduce_scatter ? gather_rows
+                                                              : pad_own_rows};
+    flow_to(t.x ? t.x : t.terms, backward, [&](Value dx) {
+      return scatters ? Values<CollectiveOp>{.terms = d(t.y), .whole = g_.like(t.y), .y = dx}
+                      : Values<CollectiveOp>{.x = d(t.y), .y = dx};
+    });
+  }
+
   // The routers take the balance loss's gradient straight from here.
   void rule(const BalanceLossOp&, const Values<BalanceLossOp>& t) { d_probabilities_ = t.d_probabilities; }
   void rule(const ExpertLoadOp&, const Values<ExpertLoadOp>&) {}

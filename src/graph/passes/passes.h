@@ -19,6 +19,14 @@ void add_caches(Program& program);
 // frequencies: that of the longest sequence that it may reach.
 void fix_rope_frequencies(Graph& graph, int64_t longest);
 
+// On tensor ranks, for decoding: every rank gets all the logits.
+void gather_logits(Graph& graph);
+
+// On tensor ranks, otherwise: sequence parallelism. Each all-reduce becomes a reduce-scatter, so that a rank
+// runs the norms and residuals of its own rows only. The rows are gathered for the next op that needs them
+// all.
+void split_sequences(Graph& graph);
+
 // Folds each residual add into the norm that follows it.
 void fuse(Graph& graph);
 
@@ -37,6 +45,9 @@ void recompute(Graph& graph, Recompute level);
 // Sets the compute dtype of matmuls, the type of every temporary, and the form in which each parameter is
 // read.
 void choose_precision(Graph& graph, const CompileOptions& options, const Backend& backend);
+
+// On tensor ranks, makes each fused loss one that exchanges its softmax's sums.
+void split_losses(Program& program, const Backend& backend);
 
 // On many ranks, starts to sum each gradient after its last writer. What the ranks split becomes a temporary
 // around the instructions that need it whole.

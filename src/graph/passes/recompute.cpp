@@ -2,6 +2,7 @@
 
 #include "ops/nn/add.h"
 #include "ops/nn/norm.h"
+#include "ops/parallel/collective.h"
 
 namespace lathe {
 namespace {
@@ -37,6 +38,10 @@ class Recomputer {
   bool is_kept(Value value, int32_t user_block) const {
     const Node* producer = producers_[value.id];
     if (block_of(value) < 0 || block_of(value) != user_block) return true;
+    // Gathered rows are as large as all the ranks' own together, so they are gathered again at every level.
+    const auto* collective = producer->op.get_if<CollectiveOp>();
+    if (collective && collective->action == CollectiveOp::Action::gather_rows) return false;
+    if (level_ == Recompute::none) return true;
     const bool is_sum = producer->is<NormOp>() && producer->get<NormOp>().sum == value;
     if (level_ == Recompute::cheap) return is_sum || !producer->op.is_cheap();
     // The sum that opens a block is one tensor to keep; its two terms would be two.
@@ -79,7 +84,7 @@ class Recomputer {
 }  // namespace
 
 void recompute(Graph& graph, Recompute level) {
-  if (level != Recompute::none) Recomputer(graph, level).run();
+  if (level != Recompute::none || graph.tensor.size > 1) Recomputer(graph, level).run();
 }
 
 }  // namespace lathe

@@ -16,10 +16,15 @@ constexpr int64_t kPackedExpertRows = 64;
 // weight: [experts * out, in], which may be int8 or int4. bias: [1, experts * out]. LoRA's two are laid out
 // as in PEFT: lora_a is [experts * rank, in], and lora_b [rank * experts, out], of which B_e is the rows e,
 // e + experts, and so on. low: [routed rows, rank]. bias and LoRA are optional.
+//
+// A tensor rank's `experts` are only some of the router's. The outputs and gradients of the others are zeros.
 struct ExpertLinearOp {
   DType compute_dtype = DType::f32;
   int64_t experts = 1, top = 1;
   float lora_scale = 1;
+  int64_t first_expert = 0, other_experts = 0;
+
+  int64_t all_experts() const { return experts + other_experts; }
 
   static constexpr std::string_view kName = "expert_linear";
   template <class T>
@@ -53,6 +58,13 @@ struct ExpertLinearBackwardOp {
     WeightGradient<T> d_lora_a, d_lora_b;
   };
 };
+
+// The operands of either op, with the bounds of its own experts only.
+template <class Operands>
+Operands with_own_bounds(const ExpertLinearOp& op, Operands t) {
+  t.routes.bounds = t.routes.bounds.row_range(op.first_expert, op.experts + 1);
+  return t;
+}
 
 // Expert e's part of a stack that is not quantized, and of lora_b.
 inline Tensor expert_rows(const Tensor& stack, int64_t experts, int64_t e) {

@@ -57,6 +57,14 @@ void run(const PrefixAttentionBackwardOp& op, const Args<PrefixAttentionBackward
 void run(const RescaleOp& op, const Args<RescaleOp>& t, Context& c);
 void run(const RescaleBackwardOp& op, const Args<RescaleBackwardOp>& t, Context& c);
 void run(const AccumulateOp& op, const Args<AccumulateOp>& t, Context& c);
+void run(const LogitStatsOp& op, const Args<LogitStatsOp>& t, Context& c);
+void run(const LogitLossOp& op, const Args<LogitLossOp>& t, Context& c);
+inline void run(const CollectiveOp&, const Args<CollectiveOp>&, Context&) {
+  throw Error("collectives have no kernel");
+}
+inline void run(const SplitLossOp&, const Args<SplitLossOp>&, Context&) {
+  throw Error("a split loss has no kernel");
+}
 void run(const SampleOp& op, const Args<SampleOp>& t, Context& c);
 void run(const SumOp& op, const Args<SumOp>& t, Context& c);
 inline void run(const BoundaryOp&, const Args<BoundaryOp>&, Context&) {

@@ -7,8 +7,8 @@ namespace {
 class ExpertRows {
  public:
   ExpertRows(const ExpertLinearOp& op, const Routes<Tensor>& routes, const Tensor& gates, int64_t expert)
-      : first(index_at(routes.bounds, expert)),
-        count(index_at(routes.bounds, expert + 1) - first),
+      : first(index_at(routes.bounds, op.first_expert + expert)),
+        count(index_at(routes.bounds, op.first_expert + expert + 1) - first),
         top_(op.top),
         slots_(routes.slots),
         gates_(gates) {}
@@ -56,6 +56,7 @@ void run(const ExpertLinearOp& op, const Args<ExpertLinearOp>& t) {
   const int64_t out = t.y.cols;
   const Matrix all_x(t.x), bias(t.bias);
   Matrix all_y(t.y.rows, out);
+  if (t.low) Matrix(t.low.rows, t.low.cols).store(t.low);
   for (int64_t e = 0; e < op.experts; ++e) {
     const ExpertRows rows(op, t.routes, t.gates, e);
     if (rows.count == 0) continue;

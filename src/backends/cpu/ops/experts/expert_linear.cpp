@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "backends/cpu/matmul/grouped_matmul.h"
 #include "backends/cpu/ops/kernels.h"
 
@@ -29,6 +31,16 @@ void sum_by_token(Context& c, const Tensor& from, const Routes<Tensor>& routes, 
   c.for_rows(to, [&](int64_t token) {
     c.simd.sum_rows(from.row(0), from.stride, routes.rows.row<int32_t>(token), row_or_null(gates, token),
                     routes.rows.cols, to.cols, to.row(token));
+  });
+}
+
+// Zeroes the routed rows of the experts that other ranks hold.
+void clear_other_rows(Context& c, const ExpertLinearOp& op, const Tensor& bounds, const Tensor& matrix) {
+  if (op.other_experts == 0) return;
+  const int64_t begin = index_at(bounds, 0), end = index_at(bounds, op.experts);
+  c.for_rows(matrix, [&](int64_t row) {
+    if (row < begin || row >= end)
+      std::memset(matrix.address(row, 0), 0, matrix.cols * size_of(matrix.dtype));
   });
 }
 
@@ -82,6 +94,8 @@ class ExpertBackward {
 
   void input_gradients() const {
     const Tensor routed_dx = t_.gates ? t_.dx : padded(spare_, d_low_.rows, t_.dx.cols);
+    clear_other_rows(c_, op_, t_.routes.bounds, routed_dx);
+    if (t_.d_gates && op_.other_experts > 0) std::fill_n(t_.d_gates.row(0), t_.d_gates.size(), 0.0f);
     grouped_matmul(c_, routed_dx, dy_, {t_.weight}, t_.routes.bounds, op_.compute_dtype,
                    [&](int64_t e, const Block& block) {
                      if (t_.lora_a)
@@ -134,9 +148,11 @@ int64_t workspace(const ExpertLinearOp&, const Args<ExpertLinearOp>& t, const Ve
   return t.gates ? 4 * padded_floats(t.x.rows, t.y.cols) : 0;
 }
 
-void run(const ExpertLinearOp& op, const Args<ExpertLinearOp>& t, Context& c) {
+void run(const ExpertLinearOp& op, const Args<ExpertLinearOp>& operands, Context& c) {
+  const auto t = with_own_bounds(op, operands);
   const RoutedRows x = routed(t.x, t.routes, !t.gates);
   if (t.low) {
+    clear_other_rows(c, op, t.routes.bounds, t.low);
     const std::vector<ExpertChunk> tiles = expert_chunks(t.routes.bounds, kExpertTileRows);
     c.for_ranges(std::ssize(tiles), 1, [&](int64_t index, int64_t, int thread) {
       const ExpertChunk& tile = tiles[index];
@@ -154,6 +170,7 @@ void run(const ExpertLinearOp& op, const Args<ExpertLinearOp>& t, Context& c) {
     }
     if (t.low) add_low_rank(c, outputs, block, t.low, interleaved_expert_rows(t.lora_b, op.experts, e));
   };
+  clear_other_rows(c, op, t.routes.bounds, outputs);
   grouped_matmul(c, outputs, x, {t.weight, true}, t.routes.bounds, op.compute_dtype, std::cref(epilogue));
   if (t.gates) sum_by_token(c, outputs, t.routes, t.gates, t.y);
 }
@@ -166,7 +183,8 @@ int64_t workspace(const ExpertLinearBackwardOp&, const Args<ExpertLinearBackward
   return 4 * (padded_floats(rows, t.low.cols) + std::max(for_dx, for_weight));
 }
 
-void run(const ExpertLinearBackwardOp& op, const Args<ExpertLinearBackwardOp>& t, Context& c) {
+void run(const ExpertLinearBackwardOp& op, const Args<ExpertLinearBackwardOp>& operands, Context& c) {
+  const auto t = with_own_bounds(op.forward, operands);
   const ExpertBackward backward(op.forward, t, c);
   if (t.lora_a || t.d_bias) backward.small_gradients();
   if (t.dx) backward.input_gradients();

@@ -78,6 +78,22 @@ void sum_by_token(const Tensor& from, const Tensor& rows, const Tensor& gates, c
   });
 }
 
+template <class T>
+__global__ void clear_other_rows_kernel(Packs packs, const int32_t* bounds, int experts, View<T> matrix) {
+  const Packs::Position p = packs.mine();
+  if (p.count > 0 && (p.row < bounds[0] || p.row >= bounds[experts]))
+    store(matrix.at(p.row, p.col), p.count, Floats{});
+}
+
+// Zeroes the routed rows of the experts that other ranks hold.
+void clear_other_rows(const ExpertLinearOp& op, const Tensor& bounds, const Tensor& matrix, Context& c) {
+  if (op.other_experts == 0 || !matrix) return;
+  const Packs packs(matrix.rows, matrix.cols);
+  with_type(matrix.dtype, [&]<class T>(T) {
+    launch(c, clear_other_rows_kernel<T>, packs.grid(), packs, bounds.row<int32_t>(0), op.experts, matrix);
+  });
+}
+
 // A warp for each routed row. `ungated` is dx before the gate.
 template <class T>
 __global__ void expert_gate_backward_kernel(ExpertMatrices dy, int experts, int in, View<float> ungated,
@@ -90,7 +106,7 @@ __global__ void expert_gate_backward_kernel(ExpertMatrices dy, int experts, int 
     *dx.at(row, j) = narrow<T>(gates.data[slot] * *ungated.at(row, j));
   }
   if (!d_gates) return;
-  if (bias) {
+  if (bias && row >= dy.bounds[0] && row < dy.bounds[experts]) {
     const int64_t expert = last_at_or_before(row, experts, [&](int e) { return dy.bounds[e]; });
     const T* gradients = static_cast<const T*>(dy.data) + slot / dy.top * dy.stride;
     for (int j = lane_index(); j < dy.cols; j += kWarp)
@@ -129,10 +145,12 @@ int64_t workspace(const ExpertLinearOp&, const Args<ExpertLinearOp>& t, const Co
   return t.gates ? 4 * t.x.rows * t.y.cols : 0;
 }
 
-void run(const ExpertLinearOp& op, const Args<ExpertLinearOp>& t, Context& c) {
+void run(const ExpertLinearOp& op, const Args<ExpertLinearOp>& operands, Context& c) {
+  const auto t = with_own_bounds(op, operands);
   const ExpertOperands as(op, t.routes, t.gates, c);
   const Tensor outputs = t.gates ? Tensor::dense(c.launch.workspace, t.x.rows, t.y.cols) : t.y;
   const ExpertMatrices x = as.routed(t.x, !t.gates), y = as.routed(outputs), low = as.routed(t.low);
+  for (const Tensor& matrix : {outputs, t.low}) clear_other_rows(op, t.routes.bounds, matrix, c);
   as.multiply<Major::k, Major::k>({.result = y, .a = x, .b = as.stack(t.weight), .bias = t.bias.row(0)});
   if (t.low) {
     as.multiply<Major::k, Major::k>({.result = low, .a = x, .b = as.stack(t.lora_a), .scale = op.lora_scale});
@@ -147,8 +165,9 @@ int64_t workspace(const ExpertLinearBackwardOp&, const Args<ExpertLinearBackward
   return allocator.used();
 }
 
-void run(const ExpertLinearBackwardOp& backward, const Args<ExpertLinearBackwardOp>& t, Context& c) {
+void run(const ExpertLinearBackwardOp& backward, const Args<ExpertLinearBackwardOp>& operands, Context& c) {
   const ExpertLinearOp& op = backward.forward;
+  const auto t = with_own_bounds(op, operands);
   const ExpertOperands as(op, t.routes, t.gates, c);
   BumpAllocator allocator(c.launch.workspace);
   const ExpertGradientBuffers buffers(t, allocator);
@@ -168,6 +187,7 @@ void run(const ExpertLinearBackwardOp& backward, const Args<ExpertLinearBackward
     });
   }
   if (!t.dx) return;
+  clear_other_rows(op, t.routes.bounds, buffers.routed_dx, c);
   as.multiply<Major::k, Major::mn>({dx, dy, as.stack(t.weight)});
   if (t.lora_a) as.multiply<Major::k, Major::mn>({dx, d_low, as.stack(t.lora_a), true});
   if (!t.gates) return sum_by_token(buffers.routed_dx, t.routes.rows, {}, t.dx, c);

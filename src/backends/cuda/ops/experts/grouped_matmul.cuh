@@ -92,14 +92,14 @@ __device__ void fill_grouped(GroupedTile<T> tile, const ExpertMatrices& from, in
 }
 
 // A block makes one tile of one expert's result. With Major::k for `a`, the result has routed rows, and
-// expert e starts at tile bounds[e] / kGroupedSide + e: enough tiles, and at most one too many. With
-// Major::mn the sum runs over the routed rows, in order, and blockIdx.z is the expert.
+// expert e starts at tile (bounds[e] - bounds[0]) / kGroupedSide + e: enough tiles, and at most one too many.
+// With Major::mn the sum runs over the routed rows, in order, and blockIdx.z is the expert.
 template <class T, Major kA, Major kB>
 __global__ void __launch_bounds__(kGroupedThreads)
     grouped_matmul_kernel(const __grid_constant__ GroupedMatmul p, int experts) {
   int expert = static_cast<int>(blockIdx.z), tile = static_cast<int>(blockIdx.x);
   if constexpr (kA == Major::k) {
-    const auto start = [&](int e) { return p.result.bounds[e] / kGroupedSide + e; };
+    const auto start = [&](int e) { return (p.result.bounds[e] - p.result.bounds[0]) / kGroupedSide + e; };
     expert = last_at_or_before(tile, experts, start);
     tile -= start(expert);
   }
