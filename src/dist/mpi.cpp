@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/os/launcher.h"
 #include "core/progress.h"
+#include "dist/mpi_wait_chain.h"
 #include "dist/transport.h"
 
 // Collectives are built from point-to-point messages, not taken from MPI. A rank then knows whom it is
@@ -20,6 +21,8 @@ constexpr int kDataTag = 0, kFailureTag = 1;
 constexpr size_t kLargestMessage = 1 << 30;  // MPI counts in int
 // How long a failing rank listens for others that fail alike, so that the message is shown once.
 constexpr double kFailureSeconds = 2;
+// A shorter wait is no reason to think that a rank is lost.
+constexpr double kLongWaitSeconds = 0.01;
 
 void check(int status, const char* call) {
   if (status == MPI_SUCCESS) return;
@@ -98,6 +101,7 @@ class MpiTransport final : public Transport {
     }
     for (const Stopwatch clock; std::ssize(notices_) < size_ - 1 && clock.seconds() < kFailureSeconds;) {
       poll_failures();
+      wait_chain_.answer(awaited_);
       pause_after(clock.seconds());
     }
     const bool repeats = relaying_ || std::any_of(notices_.begin(), notices_.lower_bound(rank_),
@@ -120,7 +124,13 @@ class MpiTransport final : public Transport {
       if (done) return;
       if (interrupted_) fail("the ranks have been disconnected");
       if (poll_failures()) throw_first_failure();
-      if (clock.seconds() > timeout) fail_on_timeout(requests, peers, timeout);
+      if (clock.seconds() < kLongWaitSeconds) continue;
+      awaited_ = unanswered(requests, peers);
+      wait_chain_.answer(awaited_);
+      if (clock.seconds() > timeout && !awaited_.empty()) {
+        fail("rank {} gave no answer for {:g} s. If it is only slow, raise --rank-timeout.",
+             fmt::join(wait_chain_.find_silent(awaited_), ", "), timeout);
+      }
     }
   }
 
@@ -147,17 +157,15 @@ class MpiTransport final : public Transport {
     fail("rank {}: {}", first_failed_, notice.substr(1));
   }
 
-  [[noreturn]] static void fail_on_timeout(std::vector<MPI_Request>& requests, const std::vector<int>& peers,
-                                           double timeout) {
+  static std::vector<int> unanswered(std::vector<MPI_Request>& requests, const std::vector<int>& peers) {
     std::vector<int> silent;
     for (size_t i = 0; i < requests.size(); ++i) {
       int done = 0;
-      MPI_Test(&requests[i], &done, MPI_STATUS_IGNORE);
+      check(MPI_Test(&requests[i], &done, MPI_STATUS_IGNORE), "a message");
       if (!done && (silent.empty() || silent.back() != peers[i])) silent.push_back(peers[i]);
     }
     std::sort(silent.begin(), silent.end());
-    fail("rank {} gave no answer for {:g} s. If it is only slow, raise --rank-timeout.",
-         fmt::join(silent, ", "), timeout);
+    return silent;
   }
 
   int rank_ = 0, size_ = 1;
@@ -166,6 +174,8 @@ class MpiTransport final : public Transport {
   int first_failed_ = -1;
   bool relaying_ = false;  // this rank ends because another one failed
   std::string notice_;
+  WaitChain wait_chain_;
+  std::vector<int> awaited_;  // in the last long wait
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
 #include "graph/passes/passes.h"
+#include "graph/passes/pipeline/stages.h"
 
 namespace lathe {
 
@@ -21,6 +22,7 @@ Program compile(Graph model, const CompileOptions& options, const Backend& backe
     if (options.weighs_tokens) defer_weights(program.graph);
     recompute(program.graph, options.recompute);
   }
+  cut_stage(program.graph);
   choose_precision(program.graph, options, backend);
   if (tensor.size > 1) split_losses(program, backend);
   shard(program.graph, options.sharding, backend);

@@ -19,20 +19,26 @@ double active_share(const Op& op) {
 
 }  // namespace
 
+Flops flops_of(const Graph& graph, const Node& node) {
+  int64_t weights = 0;
+  bool runs_on_tokens = false;  // an adapter's prompt has a fixed number of rows
+  node.each_role([&](Value value, OperandRole role) {
+    const ValueInfo& info = graph[value];
+    if (is_multiplied(role)) weights += info.fixed_rows * info.cols;
+    runs_on_tokens |= info.rows != Rows::fixed;
+  });
+  const double in_matmuls = runs_on_tokens ? 2 * static_cast<double>(weights) * active_share(node.op) : 0;
+  return {.per_token = static_cast<double>(node.op.token_flops()) + in_matmuls,
+          .per_squared_length = static_cast<double>(node.op.attention_flops())};
+}
+
 Flops flops_of(const Graph& graph) {
   Flops flops;
   for (const Node& node : graph.nodes) {
     if (node.recomputed) continue;
-    int64_t weights = 0;
-    bool runs_on_tokens = false;  // an adapter's prompt has a fixed number of rows
-    node.each_role([&](Value value, OperandRole role) {
-      const ValueInfo& info = graph[value];
-      if (is_multiplied(role)) weights += info.fixed_rows * info.cols;
-      runs_on_tokens |= info.rows != Rows::fixed;
-    });
-    flops.per_token += static_cast<double>(node.op.token_flops());
-    if (runs_on_tokens) flops.per_token += 2 * static_cast<double>(weights) * active_share(node.op);
-    flops.per_squared_length += static_cast<double>(node.op.attention_flops());
+    const Flops own = flops_of(graph, node);
+    flops.per_token += own.per_token;
+    flops.per_squared_length += own.per_squared_length;
   }
   return flops;
 }

@@ -11,5 +11,6 @@ struct Flops {
 };
 
 Flops flops_of(const Graph& graph);
+Flops flops_of(const Graph& graph, const Node& node);
 
 }  // namespace lathe

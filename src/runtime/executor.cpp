@@ -53,7 +53,7 @@ std::vector<Instruction> list_instructions(const Program& program) {
   const CompileOptions& options = program.options;
   std::vector<Instruction> instructions(graph.nodes.size());
   std::vector<bool> needed(graph.values.size());
-  needed[graph.output.id] = true;
+  if (graph.output) needed[graph.output.id] = true;
   for (size_t i = graph.nodes.size(); i-- > 0;) {
     const Node& node = graph.nodes[i];
     instructions[i] = {&node.op,
@@ -143,10 +143,14 @@ void Executor::bind_to_arena() {
   recordings_.clear();
 }
 
+RowCounts Executor::counts_of(const Batch& batch) const {
+  const int64_t tokens = std::ssize(batch.ids);
+  return {tokens, std::ssize(batch.offsets) - 1, std::ssize(batch.scored_rows), std::ssize(batch.pages),
+          program_.graph.tensor.share_of(tokens).count};
+}
+
 void Executor::upload(const Batch& batch) {
-  counts_ = {std::ssize(batch.ids), std::ssize(batch.offsets) - 1, std::ssize(batch.scored_rows),
-             std::ssize(batch.pages)};
-  counts_.own_tokens = program_.graph.tensor.share_of(counts_.tokens).count;
+  counts_ = counts_of(batch);
   if (tensor_group_) own_ids_.assign(batch.ids, program_.graph.own_vocabulary);
   int64_t bytes = 0;
   for (const Value value : inputs_) {
@@ -212,23 +216,30 @@ void Executor::replay(const Batch& batch) {
   Trace::record(trace_, "decoding_step", "", recording);
 }
 
-void Executor::run(const Batch& batch, bool ends_step, const Weigh& weigh) {
+void Executor::begin_run(const Batch& batch) {
   const CompileOptions& options = program_.options;
   if (!options.shares_prompts &&
       std::any_of(batch.prompts.begin(), batch.prompts.end(), [](int32_t prompt) { return prompt >= 0; }))
     fail("executor: the batch shares a prompt, and the program was not compiled for that");
-  if (store_.is_stale()) Trace::record(trace_, "refresh_weights", "", [&] { store_.refresh(); });
+  if (store_.is_stale()) {
+    Trace::record(trace_, "refresh_weights", "",
+                  [&] { options.purpose == Purpose::train ? store_.start_refresh() : store_.refresh(); });
+  }
   bind_to_arena();
   arena_version_ = arena_.begin_run();
   scored_ = std::ssize(batch.scored_rows);
-  if (backend_.can_record() && is_decoding_step(batch)) return replay(batch);
   batch.weights.empty() ? weights_.assign(scored_, 1)
                         : weights_.assign(batch.weights.begin(), batch.weights.end());
+}
+
+void Executor::run(const Batch& batch, bool ends_step, const Weigh& weigh) {
+  begin_run(batch);
+  if (backend_.can_record() && is_decoding_step(batch)) return replay(batch);
   upload(batch);
   size_instructions();
   const size_t end = instructions_.size();
   const size_t pause =
-      weigh && options.weighs_tokens ? program_.graph.producer_of(program_.graph.output) + 1 : end;
+      weigh && program_.options.weighs_tokens ? program_.graph.producer_of(program_.graph.output) + 1 : end;
   launch(0, pause, ends_step);
   if (!weigh) return;
   std::vector<float> log_probs = scored_ > 0 ? read_output() : std::vector<float>();
@@ -240,8 +251,14 @@ void Executor::run(const Batch& batch, bool ends_step, const Weigh& weigh) {
 }
 
 void Executor::launch(size_t begin, size_t end, bool ends_step) {
+  int64_t received = 0, sent = 0;  // bytes of the messages between stages
   for (size_t i = begin; i < end; ++i) {
     const Instruction& step = instructions_[i];
+    await_weights(program_.graph.nodes[i]);
+    if (const auto* boundary = step.op->get_if<BoundaryOp>()) {
+      cross_boundary(i, boundary->sends ? sent : received);
+      continue;
+    }
     const auto* move = step.op->get_if<ShardOp>();
     if (!move && counts_.tokens == 0) continue;
     Trace::record(trace_, name_of(*step.op), program_.graph.nodes[i].name, [&] {
@@ -250,6 +267,17 @@ void Executor::launch(size_t begin, size_t end, bool ends_step) {
            : backend_.launch(*step.op, step.operands, step.launch);
     });
   }
+  store_.refresh();  // of weights that only other programs read
+}
+
+// Even for an empty batch, so that all ranks start their gathers in the same order among other collectives.
+void Executor::await_weights(const Node& node) {
+  if (!store_.is_stale()) return;
+  node.each_operand([&](Value value, Access) {
+    const ValueInfo& info = program_.graph[value];
+    if (info.storage == Storage::parameter && store_.is_arriving(info.index))
+      Trace::record(trace_, "await_weights", node.name, [&] { store_.await(info.index); });
+  });
 }
 
 Tensor Executor::output() const {

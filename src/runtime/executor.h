@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "graph/program.h"
+#include "ops/boundary.h"
 #include "runtime/arena.h"
 #include "runtime/batch.h"
 #include "runtime/parameters/parameter_store.h"
@@ -36,6 +37,13 @@ class Executor {
   // `weighs_tokens`, and otherwise at the end, when the weights no longer count.
   void run(const Batch& batch, bool ends_step = true, const Weigh& weigh = {});
 
+  // The halves of run() on a stage of a pipeline other than the last. The activations wait in `slot`, while
+  // other micro-batches run.
+  void run_forward(const Batch& batch, int64_t slot);
+  void run_backward(const Batch& batch, int64_t slot, bool ends_step);
+  // What a pass leaves for a neighbouring stage, or where it expects that stage's values. It may be empty.
+  Transfer message(const Batch& batch, BoundaryOp which);
+
   // The last run's logits or losses, on the device. They lie in the arena, so they last only until any
   // program of the session runs, or the arena is resized. Calling this later throws.
   Tensor output() const;
@@ -47,8 +55,14 @@ class Executor {
  private:
   Tensor bind(Value value, std::span<const Tensor> caches);
   void bind_to_arena();
+  void select_slot(int64_t slot);
+  std::byte* message_buffer(bool sends) const;
+  RowCounts counts_of(const Batch& batch) const;
+  void begin_run(const Batch& batch);
   void upload(const Batch& batch);
   void launch(size_t begin, size_t end, bool ends_step);
+  void await_weights(const Node& node);
+  void cross_boundary(size_t index, int64_t& position);
   void size_instructions();
   bool is_decoding_step(const Batch& batch) const;
   void replay(const Batch& batch);

@@ -10,6 +10,7 @@ Optimizer::Optimizer(Session& session, const TrainOptions& options)
     : device_(session.device()),
       store_(session.store()),
       shared_(device_, store_),
+      tied_(session),
       op_{.beta1 = static_cast<float>(options.beta1),
           .beta2 = static_cast<float>(options.beta2),
           .epsilon = static_cast<float>(options.epsilon),
@@ -38,9 +39,11 @@ void Optimizer::sum_squares(const Tensor& total) {
   Backend& backend = *device_.backend;
   const Tensor gradients = store_.gradients();
   const auto add = [&](int64_t first, int64_t count) {
-    for (const ElementRange& part : shared_.counted_in({first, count}))
-      backend.run(SumOp{true}, {Tensor::dense(gradients.address(0, part.first), 1, part.count), total},
-                  {workspace_.get()});
+    for (const ElementRange& range : shared_.counted_in({first, count})) {
+      for (const ElementRange& part : tied_.counted_in(range))
+        backend.run(SumOp{true}, {Tensor::dense(gradients.address(0, part.first), 1, part.count), total},
+                    {workspace_.get()});
+    }
   };
   const int64_t split =
       store_.sharding().ranks > 1 && store_.sharding().stage > 0 ? store_.matrix_elements() : 0;
@@ -49,6 +52,7 @@ void Optimizer::sum_squares(const Tensor& total) {
   if (split > 0) store_.sum_over_ranks(total);
   add(split, gradients.cols - split);
   shared_.sum_over_ranks(total);
+  tied_.sum_over_stages(total);
 }
 
 void Optimizer::launch(double learning_rate) {
@@ -60,7 +64,9 @@ void Optimizer::launch(double learning_rate) {
     Trace::record(device_.trace.get(), "finish_gradients", "", [&] { store_.finish_gradients(); });
   Trace::record(device_.trace.get(), AdamWOp::kName, "", [&] {
     shared_.sum();
+    tied_.sum();
     sum_squares(square_sum);
+    if (store_.trained().cols == 0) return;  // a stage may have nothing to train
     device_.backend->run(op_, {square_sum, store_.update_trained(), store_.gradients(), mean(), variance()});
   });
 }

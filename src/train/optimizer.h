@@ -2,6 +2,7 @@
 
 #include "ops/parameters/adamw.h"
 #include "runtime/parameters/shared_gradients.h"
+#include "runtime/pipeline/tied_gradients.h"
 #include "runtime/session.h"
 #include "train/options.h"
 
@@ -45,6 +46,7 @@ class Optimizer {
   DeviceContext& device_;
   ParameterStore& store_;
   SharedGradients shared_;
+  TiedGradients tied_;
   AdamWOp op_;
   Backend::Memory mean_, variance_, square_sum_, workspace_;
   const LossScaling scaling_;

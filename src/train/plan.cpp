@@ -1,9 +1,12 @@
 #include "train/plan.h"
 
+#include <fmt/ranges.h>
+
 #include "core/error.h"
 #include "core/os/launcher.h"
 #include "core/progress.h"
 #include "ops/experts/expert_linear.h"
+#include "train/rank_planner.h"
 
 namespace lathe {
 namespace {
@@ -18,22 +21,36 @@ int64_t sparsity_of(const Graph& graph) {
   return 1;
 }
 
+// With at least this many micro-batches for each stage, a pipeline is idle for under a ninth of a step.
+constexpr int64_t kMicroBatchesPerStage = 8;
+
+std::string describe_split(const TrainPlan& plan) {
+  std::string text;
+  if (const int64_t size = plan.program.graph.tensor.size; size > 1)
+    text = fmt::format(", {} tensor ranks", size);
+  std::vector<int64_t> blocks;
+  for (const StagePlan& stage : plan.stages) blocks.push_back(stage.blocks);
+  if (blocks.size() > 1)
+    text += fmt::format(", {} stages of {} layers", blocks.size(), fmt::join(blocks, "+"));
+  return text;
+}
+
 }  // namespace
 
 std::string TrainPlan::summary() const {
   const CompileOptions& options = program.options;
-  return fmt::format("micro-batches of up to {} tokens{}{}{}", format_count(options.capacity.tokens),
+  return fmt::format("micro-batches of up to {} tokens{}{}{}{}", format_count(options.capacity.tokens),
                      options.recompute == Recompute::blocks  ? ", recomputing each block"
                      : options.recompute == Recompute::cheap ? ", recomputing norms and activations"
                                                              : "",
-                     options.pack_weights ? "" : ", weights not packed",
+                     options.pack_weights ? "" : ", weights not packed", describe_split(*this),
                      options.sharding.ranks > 1 ? fmt::format(", ZeRO-{} on {} ranks", options.sharding.stage,
                                                               options.sharding.ranks)
                                                 : "");
 }
 
 TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const TrainOptions& options,
-                        int64_t longest, bool validates, std::optional<int64_t> ranks,
+                        int64_t longest, bool validates, const std::optional<Cluster>& cluster,
                         const PlanBeside& beside, const ObjectiveNeeds& needs, const Graph* reference) {
   const Backend& backend = *device.backend;
   const int64_t largest = std::max(longest, needs.longest_group),
@@ -47,10 +64,17 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
   // Ranks on one host share its memory, and all of them have to come to the same plan.
   const int sharers = backend.is_host() && device.ranks->size() > 1 ? local_ranks() : 1;
   const int64_t own = usable_memory(backend) / sharers;
-  const auto usable = static_cast<int64_t>(device.ranks->min(static_cast<double>(own)));
-  const int64_t size = ranks.value_or(device.ranks->size());
-  bool is_tight = false;
-  const auto plan_with = [&](int64_t tokens, Recompute recompute, int64_t stage, bool pack) {
+  const Cluster devices = cluster.value_or(Cluster{device.ranks->size(), device.mesh.parallelism()});
+  const int64_t usable =
+      devices.usable_memory.value_or(static_cast<int64_t>(device.ranks->min(static_cast<double>(own))));
+  const int64_t size = devices.ranks / devices.parallelism.ranks_per_replica(),
+                stages = devices.parallelism.pipeline;
+  if (beside && stages > 1) fail("plan_training: a pipeline has no room for a program of the whole model");
+  const RankPlanner planner(
+      {graph, reference, backend, beside, needs, validates, usable, options.cache_budget},
+      devices.parallelism, longest);
+  const MeshPosition position = cluster ? MeshPosition() : device.mesh.position_of(device.ranks->rank());
+  const auto options_with = [&](int64_t tokens, Recompute recompute, int64_t stage, bool pack) {
     CompileOptions how{Purpose::train,
                        device.compute_dtype,
                        // A shared prompt is a sequence of its own.
@@ -62,25 +86,7 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
     how.shares_prompts = needs.shares_prompts && needs.trains_groups;
     how.weighs_tokens = needs.weighs_tokens;
     how.temperature = static_cast<float>(needs.temperature);
-    TrainPlan plan{.program = compile(graph, how, backend), .usable_memory = usable};
-    std::vector<const Program*> programs{&plan.program};
-    how.purpose = Purpose::score;
-    how.weighs_tokens = false;
-    if (validates) programs.push_back(&plan.validation.emplace(compile(graph, how, backend)));
-    how.shares_prompts = needs.shares_prompts;
-    if (reference) programs.push_back(&plan.reference.emplace(compile(*reference, how, backend)));
-    const SideProgram side = beside ? beside(plan.program.options, backend) : SideProgram();
-    if (beside) programs.push_back(&side.program);
-    plan.memory = plan_memory(programs, backend);
-    if (side.bytes_within) {
-      // The cache and the activations get equal shares of what the weights and the optimizer leave.
-      const int64_t left = usable - plan.memory.total(),
-                    share = is_tight ? left : (left + plan.memory.activations) / 2;
-      plan.cache_budget = options.cache_budget > 0 ? options.cache_budget : std::max<int64_t>(share, 1);
-    }
-    plan.memory.kv_cache = side.bytes_within ? side.bytes_within(plan.cache_budget)
-                                             : CachePlan(side.program, side.cache).bytes();
-    return plan;
+    return how;
   };
   // A recurrence multiplies one row of each sequence at a time, so it needs many of them to run at full
   // speed.
@@ -88,7 +94,11 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
   const int64_t wanted = options.max_tokens > 0 ? options.max_tokens
                                                 : std::max(sparsity_of(graph) * backend.full_speed_tokens(),
                                                            (recurs ? 64 : 1) * largest);
-  const int64_t most = std::min(wanted, ceil_div(options.batch, size) * needs.examples_per_row * longest);
+  const int64_t rows = ceil_div(options.batch, size);
+  const bool fills_pipeline = stages > 1 && options.max_tokens == 0;
+  const int64_t rows_together =
+      fills_pipeline ? std::max<int64_t>(rows / (kMicroBatchesPerStage * stages), 1) : rows;
+  const int64_t most = std::min(wanted, rows_together * needs.examples_per_row * longest);
   const int64_t least = options.max_tokens > 0 ? most : largest;
 
   const int64_t first_stage = size > 1 ? options.zero.value_or(1) : 0,
@@ -107,22 +117,29 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
     for (int64_t stage = first_stage; stage <= last_stage; ++stage) {
       for (int64_t tokens = most;; tokens = std::max(tokens / 2, least)) {
         for (const bool pack : {true, false}) {
-          plan = plan_with(tokens, recompute, stage, pack);
-          if (plan.fits()) return plan;
+          plan = planner.plan(options_with(tokens, recompute, stage, pack));
+          if (plan.fits()) return planner.for_rank(std::move(plan), position);
         }
         if (tokens <= std::max(floor, least)) break;
       }
     }
   }
-  if (plan.cache_budget == 0) return plan;
-  is_tight = true;  // the cache gives way too
-  return plan_with(least, Recompute::blocks, last_stage, false);
+  // The cache gives way too.
+  const CompileOptions leanest = options_with(least, Recompute::blocks, last_stage, false);
+  return planner.for_rank(planner.plan(leanest, /*thorough=*/true, /*is_tight=*/true), position);
+}
+
+void refuse_pipeline(const DeviceContext& device, std::string_view what, std::string_view reason) {
+  if (device.mesh.pipeline().size() > 1)
+    fail_input("{} cannot run with --pipeline-parallel, as {}. Use --tensor-parallel or --zero 3.", what,
+               reason);
 }
 
 void require_fit(const TrainPlan& plan, const DeviceContext& device) {
   const bool full = plan.memory.trained_weights > plan.memory.frozen_weights;
   const std::string remedy =
-      full ? "Try more ranks with --zero 3, finetune --method lora, a smaller model, or shorter "
+      full ? "Try more ranks with --zero 3, --tensor-parallel or --pipeline-parallel, finetune --method "
+             "lora, a smaller model, or shorter "
              "examples (--max-length, --seq) with a lower --max-tokens."
            : "Try a lower --max-length and --max-tokens, --recompute, or a smaller model.";
   require_fit(plan.memory, *device.backend,

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "graph/flops.h"
 #include "runtime/cache/cache_plan.h"
 #include "runtime/device_context.h"
 #include "runtime/memory_plan.h"
@@ -11,12 +12,34 @@
 
 namespace lathe {
 
+// The devices to plan for, each like the one at hand.
+struct Cluster {
+  int64_t ranks = 1;
+  Parallelism parallelism = {};
+  std::optional<int64_t> usable_memory = {};  // of each; default: that of the device at hand
+};
+
+// One stage of a pipeline, on the tensor rank that has the largest part of it.
+struct StagePlan {
+  int64_t blocks = 0;
+  MemoryPlan memory;
+  Flops flops;
+  int64_t bytes_sent = 0;  // to its neighbours, for a full micro-batch
+};
+
+// The programs are this rank's. The rest is the same on all ranks.
 struct TrainPlan {
   Program program;
   std::optional<Program> validation, reference;  // both score
-  MemoryPlan memory;                             // of one rank
+  MemoryPlan memory;                             // of the rank that needs most
   int64_t usable_memory = 0;                     // on the rank that has least
   int64_t cache_budget = 0;                      // see SideProgram
+  std::vector<StagePlan> stages = {};
+
+  // For this rank's Session.
+  const std::vector<Parameter>& parameters() const {
+    return (reference ? *reference : program).graph.parameters;
+  }
 
   bool fits() const { return memory.total() <= usable_memory; }
 
@@ -45,13 +68,16 @@ struct ObjectiveNeeds {
 };
 
 // Chooses the fastest token budget, activation checkpointing and ZeRO stage that fit the device, or else the
-// leanest. `longest` is the most rows that an example takes. It plans for the device's ranks, or for `ranks`
-// devices like this one. It leaves room for what `beside` gives, and for scoring with `reference`, if there
-// is one. Allocates nothing.
+// leanest. `longest` is the most rows that an example takes. It plans for the device's mesh, or for the first
+// rank of `cluster`, and takes that rank's part of the whole `graph`. It leaves room for what `beside` gives,
+// and for scoring with `reference`, if there is one. Allocates nothing.
 TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const TrainOptions& options,
-                        int64_t longest, bool validates, std::optional<int64_t> ranks = {},
+                        int64_t longest, bool validates, const std::optional<Cluster>& cluster = {},
                         const PlanBeside& beside = {}, const ObjectiveNeeds& needs = {},
                         const Graph* reference = nullptr);
+
+// Throws InputError if the device's mesh has a pipeline, which `what` cannot use.
+void refuse_pipeline(const DeviceContext& device, std::string_view what, std::string_view reason);
 
 // Throws InputError with the bytes needed and the flags that would help.
 void require_fit(const TrainPlan& plan, const DeviceContext& device);

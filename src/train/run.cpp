@@ -112,6 +112,7 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
   const Schedule schedule(given.train, data.size);
   const bool adapter = model.adapter != AdapterKind::none;
   check_validation(given, data, adapter);
+  if (data.metric && data.metric->score) refuse_pipeline(device, "--val-metric", "it needs every layer");
   for (const Path& start : {Path(model.name), given.first_adapter}) check_start(start, given.out);
   RunOptions options = given;
   if (options.patience > 0 && options.train.validate_every == 0)
@@ -159,8 +160,7 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
   if (!resume.is_own) clear_earlier_run(options.out, options.overwrite, ranks);
   if (resume.branches)
     resume.best_from = set_later_steps_aside(options.out, resume.checkpoint->state.step, ranks);
-  Session session(device, (reference ? *reference : model.graph()).parameters,
-                  make_source(model.tensors, options.train.seed, device.threads),
+  Session session(device, plan.parameters(), make_source(model.tensors, options.train.seed, device.threads),
                   plan.program.options.sharding.stage);
   const bool replaces_base = ranks.any(is_same_folder(model.name, options.out) ||
                                        is_same_folder(options.first_adapter, options.out));

@@ -11,8 +11,10 @@
 namespace lathe {
 namespace {
 
+// Scoring drains a pipeline after this many micro-batches for each stage, to ask whether to stop.
+constexpr size_t kScoredPerStage = 16;
+
 Weigh weigher(Objective* objective, const Batch& batch, int64_t pass) {
-  if (!objective) return {};
   return [objective, &batch, pass](std::span<const float> log_probs, std::span<float> weights) {
     std::vector<ScoredExample> examples;
     examples.reserve(batch.examples.size());
@@ -25,10 +27,16 @@ Weigh weigher(Objective* objective, const Batch& batch, int64_t pass) {
   };
 }
 
+WeighFor weighers(Objective* objective, int64_t pass) {
+  if (!objective) return {};
+  return [=](const Batch& batch) { return weigher(objective, batch, pass); };
+}
+
 }  // namespace
 
 Trainer::Trainer(Session& session, TrainPlan plan, const TrainOptions& options)
-    : ranks_(*session.device().ranks),
+    : mesh_(session.device().mesh),
+      pipeline_(session.device()),
       store_(session.store()),
       seed_(options.seed),
       executor_(session.bind(std::move(plan.program))),
@@ -36,10 +44,14 @@ Trainer::Trainer(Session& session, TrainPlan plan, const TrainOptions& options)
   if (plan.validation) validator_ = session.bind(std::move(*plan.validation));
   if (plan.reference) reference_ = session.bind(std::move(*plan.reference));
   refreshes_before_ = store_.refreshes();
+  has_balance_loss_ = mesh_.pipeline().any(std::ranges::any_of(
+      executor_->program().graph.nodes, [](const Node& node) { return node.is<BalanceLossOp>(); }));
 }
 
+double Trainer::sum_over_replicas(double mine) { return mesh_.pipeline().sum(mesh_.data().sum(mine)); }
+
 PackedStep Trainer::pack_step(const StepBatch& batch, int64_t step) const {
-  return lathe::pack_step(batch, executor_->program().options, ranks_, seed_, step);
+  return lathe::pack_step(batch, executor_->program().options, mesh_.data(), seed_, step);
 }
 
 bool Trainer::launch(PackedStep step, double learning_rate, const StopSignal& stop) {
@@ -51,11 +63,16 @@ bool Trainer::launch(PackedStep step, double learning_rate, const StopSignal& st
     if (const double norm = pass > 0 ? optimizer_.finish() : 0; !std::isfinite(norm))
       earlier_passes_fault_ = norm;
     for (Batch& batch : step.batches) {
-      if (stop && pass == 0 && &batch != &step.batches.front() && stop()) return false;
       // One divisor for the whole step, so the gradient does not depend on how the step was split.
       batch.loss_scale = optimizer_.loss_scale() / static_cast<float>(step.divisor);
       if (objective_) batch.balance_scale = optimizer_.loss_scale() / static_cast<float>(trained);
-      executor_->run(batch, &batch == &step.batches.back(), weigher(objective_.get(), batch, pass));
+    }
+    const std::span<const Batch> batches = step.batches;
+    const size_t together = pipeline_.stages() > 1 ? batches.size() : 1;
+    for (size_t first = 0; first < batches.size(); first += together) {
+      if (stop && pass == 0 && first > 0 && stop()) return false;
+      pipeline_.run(*executor_, batches.subspan(first, together), first + together == batches.size(),
+                    weighers(objective_.get(), pass));
     }
     optimizer_.launch(learning_rate);
   }
@@ -65,7 +82,7 @@ bool Trainer::launch(PackedStep step, double learning_rate, const StopSignal& st
 StepResult Trainer::finish() {
   // A refresh that validation brought forward is counted with the step that would have made it.
   const int64_t refreshes = store_.refreshes() - std::exchange(refreshes_before_, store_.refreshes());
-  const double loss = ranks_.sum(executor_->take_loss_sum()) / static_cast<double>(trained_tokens_);
+  const double loss = sum_over_replicas(executor_->take_loss_sum()) / static_cast<double>(trained_tokens_);
   Outcome outcome = objective_ ? std::exchange(objective_, {})->finish() : Outcome{loss};
   StepResult result{.loss = outcome.loss,
                     .weight_refreshes = refreshes,
@@ -73,10 +90,9 @@ StepResult Trainer::finish() {
                     .could_lower_scale = optimizer_.can_lower_scale(),
                     .metrics = std::move(outcome.metrics),
                     .headline = std::move(outcome.headline)};
-  const std::vector<Node>& nodes = executor_->program().graph.nodes;
-  if (std::any_of(nodes.begin(), nodes.end(), [](const Node& node) { return node.is<BalanceLossOp>(); }))
+  if (has_balance_loss_)
     result.balance_loss =
-        ranks_.sum(executor_->take_loss_sum(Loss::balance)) / static_cast<double>(trained_tokens_);
+        sum_over_replicas(executor_->take_loss_sum(Loss::balance)) / static_cast<double>(trained_tokens_);
   result.gradient_norm = optimizer_.finish() + earlier_passes_fault_;  // may change the loss scale
   return result;
 }
@@ -86,9 +102,12 @@ std::optional<double> Trainer::score(const PackedStep& step, Weights weights, co
   if (!scorer)
     fail("the trainer was planned without {}", weights == Weights::policy ? "validation" : "a reference");
   double sum = 0;
-  for (const Batch& batch : step.batches) {
-    if (stop && &batch != &step.batches.front() && stop()) return {};
-    scorer->run(batch, true, weigher(step.objective.get(), batch, 0));
+  const std::span<const Batch> batches = step.batches;
+  const size_t together = pipeline_.stages() > 1 ? kScoredPerStage * pipeline_.stages() : 1;
+  for (size_t first = 0; first < batches.size(); first += together) {
+    if (stop && first > 0 && stop()) return {};
+    pipeline_.run(*scorer, batches.subspan(first, std::min(together, batches.size() - first)), true,
+                  weighers(step.objective.get(), 0));
     sum += scorer->take_loss_sum();
   }
   return sum;
@@ -99,7 +118,7 @@ std::optional<Outcome> Trainer::evaluate(const StepBatch& batch, const StopSigna
   const std::optional<double> sum = score(packed, Weights::policy, stop);
   if (!sum) return {};
   if (batch.objective) return batch.objective->finish();
-  return Outcome{ranks_.sum(*sum) / static_cast<double>(packed.counts.trained_tokens)};
+  return Outcome{sum_over_replicas(*sum) / static_cast<double>(packed.counts.trained_tokens)};
 }
 
 std::optional<std::vector<std::vector<float>>> Trainer::log_probs(const StepBatch& batch, Weights weights,
@@ -109,9 +128,9 @@ std::optional<std::vector<std::vector<float>>> Trainer::log_probs(const StepBatc
   observed.objective = collector;
   // The reference may share prompts where training does not.
   const Executor& packed_for = weights == Weights::reference && reference_ ? *reference_ : *executor_;
-  if (!score(lathe::pack_step(observed, packed_for.program().options, ranks_, seed_, 0), weights, stop))
+  if (!score(lathe::pack_step(observed, packed_for.program().options, mesh_.data(), seed_, 0), weights, stop))
     return {};
-  return collector->gather(batch.size, ranks_);
+  return collector->gather(batch.size, mesh_.data());
 }
 
 }  // namespace lathe

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "runtime/pipeline/pipeline.h"
 #include "runtime/session.h"
 #include "train/batch_source.h"
 #include "train/optimizer.h"
@@ -29,7 +30,8 @@ struct StepResult {
 
 enum class Weights : uint8_t { policy, reference };
 
-// Asked between micro-batches. It must give every rank the same answer.
+// Asked between micro-batches, but not while any is in flight in a pipeline. It must give every rank the same
+// answer.
 using StopSignal = std::function<bool()>;
 
 // The parts of a training step, which run_steps() puts together. On many ranks, each makes the same calls
@@ -62,13 +64,17 @@ class Trainer {
  private:
   // The sum of this rank's losses.
   std::optional<double> score(const PackedStep& step, Weights weights, const StopSignal& stop);
+  // Of a number that the last stage of each replica has.
+  double sum_over_replicas(double mine);
 
-  Ranks& ranks_;
+  const Mesh& mesh_;
+  Pipeline pipeline_;
   ParameterStore& store_;
   uint64_t seed_;
   std::shared_ptr<Executor> executor_;
   std::shared_ptr<Executor> validator_, reference_;  // null if the plan had none
   Optimizer optimizer_;
+  bool has_balance_loss_ = false;
   // Of the step in flight.
   std::shared_ptr<Objective> objective_;
   int64_t trained_tokens_ = 0;       // over all passes

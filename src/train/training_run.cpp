@@ -23,6 +23,12 @@ Checkpoint blank_checkpoint(const PlanChoices& plan, const TrainingRun::Parts& p
   return blank;
 }
 
+Flops flops_of_replica(const Graph& own_part, const Mesh& mesh) {
+  const Flops own = flops_of(own_part);
+  return {.per_token = mesh.replica().sum(own.per_token),
+          .per_squared_length = mesh.replica().sum(own.per_squared_length)};
+}
+
 }  // namespace
 
 TrainingRun::TrainingRun(const Parts& parts, TrainPlan plan)
@@ -30,7 +36,7 @@ TrainingRun::TrainingRun(const Parts& parts, TrainPlan plan)
       device_(parts.session.device()),
       store_(parts.session.store()),
       ranks_(*device_.ranks),
-      flops_(flops_of(plan.program.graph)),
+      flops_(flops_of_replica(plan.program.graph, device_.mesh)),
       compiled_with_(plan.program.options),
       choices_{plan.program.options.capacity.tokens, plan.program.options.recompute,
                plan.program.options.sharding.stage, std::string(name_of(device_.compute_dtype)),

@@ -238,8 +238,8 @@ def test_a_deepspeed_setting_is_refused_by_name(corpus, tmp_path, changes):
 @pytest.mark.parametrize(
     "line",
     [
-        "--tensor-model-parallel-size 2",
-        "--pipeline-model-parallel-size 4",
+        "--tensor-model-parallel-size 0",
+        "--expert-model-parallel-size 2",
         "--context-parallel-size 2",
         "--ds-sequence-parallel-size 2",
         "--optimizer sgd",

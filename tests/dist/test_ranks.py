@@ -9,8 +9,8 @@ import sys
 import pytest
 from launching import has_steps, mpirun, rank_process, run, started, wait_until
 from megatron_launch import LLAMA_ARGS, NO_LLAMA, launch, write_corpus
-from program import DEVICE, PROGRAM, command_line, lathe, metrics_of, write_rows
 from prerequisites import can_mount
+from program import DEVICE, PROGRAM, command_line, lathe, metrics_of, write_rows
 
 pytestmark = pytest.mark.needs("mpirun")
 
@@ -93,7 +93,9 @@ def launch_cold(mode, folder):
     words = launch(folder, write_corpus(data / "corpus"), mode, ranks=4, accumulation=2)
     line = [*mpirun(4), str(PROGRAM), "pretrain", "--device", DEVICE, *words]
     read_only = ["unshare", "--mount", "sh", "-c", f'mount --bind -o ro {data} {data} && exec "$@"', "sh"]
-    assert "recomputing each block, ZeRO-1 on 4 ranks" in run(read_only + line if can_mount() else line).stderr
+    assert (
+        "recomputing each block, ZeRO-1 on 4 ranks" in run(read_only + line if can_mount() else line).stderr
+    )
     assert sorted(file.name for file in data.iterdir()) == ["corpus.bin", "corpus.idx"]
     return [row["loss"] for row in metrics_of(folder / "run")]
 
@@ -175,7 +177,18 @@ def two_hosts():
 
 
 @pytest.mark.needs("ip", "netns")
-def test_two_hosts_with_their_own_folders_train_and_resume(two_hosts, text, alone, tmp_path):
+@pytest.mark.parametrize(
+    "split",
+    [
+        {"zero": 3},
+        *(
+            pytest.param({axis: 2}, marks=pytest.mark.long)
+            for axis in ("tensor_parallel", "pipeline_parallel")
+        ),
+    ],
+    ids=["data", "tensor", "pipeline"],
+)
+def test_two_hosts_with_their_own_folders_train_and_resume(split, two_hosts, text, alone, tmp_path):
     # It stands in for ssh: the first word is the host.
     shell = tmp_path / "remote-shell"
     shell.write_text(
@@ -189,7 +202,7 @@ def test_two_hosts_with_their_own_folders_train_and_resume(two_hosts, text, alon
     for number in (1, 2):
         (tmp_path / str(number)).mkdir()
         shutil.copy(text, tmp_path / str(number))
-    flags = {"data": text.name, "out": "out", "steps": 8, "val_split": 0.02, "zero": 3, "threads": 1, **SHAPE}
+    flags = {"data": text.name, "out": "out", "steps": 8, "val_split": 0.02, "threads": 1, **split, **SHAPE}
     line = command_line("pretrain", stop_after=4, **flags)
     first, second = (
         ["-np", "1", "--host", f"192.0.2.{n}", "--wdir", str(tmp_path / str(n)), *line] for n in (1, 2)

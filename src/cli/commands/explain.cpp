@@ -114,7 +114,7 @@ Compiled compile_for(const ExplainOptions& o, Model& model, const DeviceContext&
     quantize(model.graph(), *o.quantize);
   }
   if (o.purpose == Purpose::train) {
-    TrainPlan plan = plan_training(model.graph(), device, o.train, length, false, o.ranks);
+    TrainPlan plan = plan_training(model.graph(), device, o.train, length, false, Cluster{o.ranks});
     return {std::move(plan.program), plan.memory};
   }
   if (o.purpose == Purpose::decode) {

@@ -159,7 +159,7 @@ void MegatronLaunch::size_batches() {
     const int64_t micro =
         whole("--micro-batch-size", {1, std::floor(kSize.most / static_cast<double>(length))});
     flags_.forward("--micro-batch-size", "--max-tokens", {std::to_string(micro * length)});
-    flags_.fall_back("--batch", std::to_string(micro * accumulation_ * call_.device().ranks->size()));
+    flags_.fall_back("--batch", std::to_string(micro * accumulation_ * call_.device().mesh.data().size()));
   } else if (accumulation_ > 1 && !flags_.given("--batch")) {
     fail_input("DeepSpeed's gradient_accumulation_steps counts micro-batches. Give --micro-batch-size.");
   }

@@ -53,6 +53,8 @@ constexpr Spelling kValues[] = {
     {"--exit-interval", "--stop-after"},
     {"--exit-duration-in-mins", "--stop-minutes"},
     {"--zero-stage", "--zero"},
+    {"--tensor-model-parallel-size", "--tensor-parallel"},
+    {"--pipeline-model-parallel-size", "--pipeline-parallel"},
 };
 
 // Their words go through our_word().
@@ -99,7 +101,8 @@ constexpr const char* kSteeringValues =
     "--DDP-impl --transformer-impl --attention-backend --ckpt-format --remote-device --sgd-momentum "
     "--zero-reduce-bucket-size --zero-allgather-bucket-size --empty-unused-memory-level --wandb-project "
     "--wandb-exp-name --wandb-save-dir --manual-gc-interval --tiktoken-pattern --profile-step-start "
-    "--profile-step-end";
+    "--profile-step-end --num-layers-per-virtual-pipeline-stage --num-virtual-stages-per-pipeline-rank "
+    "--decoder-first-pipeline-num-layers --decoder-last-pipeline-num-layers";
 constexpr const char* kSteeringSwitches =
     "--use-flash-attn --use-flash-attn-v1 --use-flash-attn-v2 --use-flash-attn-triton "
     "--use-flash-attn-builder "
@@ -110,7 +113,9 @@ constexpr const char* kSteeringSwitches =
     "--partition-activations --contigious-checkpointing --checkpoint-in-cpu --use-mics --cpu-optimizer "
     "--zero-reduce-scatter --zero-contigious-gradients --no-pipeline-parallel --use-distributed-optimizer "
     "--sequence-parallel --overlap-grad-reduce --overlap-param-gather "
-    "--no-async-tensor-model-parallel-allreduce "
+    "--no-async-tensor-model-parallel-allreduce --tp-comm-overlap --no-overlap-p2p-communication "
+    "--no-scatter-gather-tensors-in-pipeline --account-for-embedding-in-pipeline-split "
+    "--account-for-loss-in-pipeline-split "
     "--use-mcore-models --use-legacy-models --use-cpu-initialization --mmap-warmup --no-mmap-bin-files "
     "--shuffle-sample --shuffle-sample-in-corpus --blend-sample-in-corpus --no-load-rng --no-save-rng "
     "--no-save-optim --use-checkpoint-opt-param-scheduler --exit-signal-handler --log-throughput "
@@ -139,8 +144,10 @@ struct Limit {
   const char* remedy;
 };
 
-constexpr const char* kOnlyData =
-    "Lathe splits work by data alone. Set it to 1, and use --zero 3 if the model does not fit.";
+constexpr const char* kWholeSequences =
+    "Lathe does not split a sequence's attention among ranks. Set it to 1, and use --tensor-parallel.";
+constexpr const char* kExpertsWithTensors =
+    "Lathe deals experts out over the ranks of --tensor-parallel. Set it to 1.";
 constexpr const char* kFreshScales = "Lathe takes each FP8 scale from the current tensor. Leave it out.";
 constexpr const char* kOneSequence =
     "a sample is one sequence in Lathe, across the ends of documents. Leave it out.";
@@ -149,13 +156,11 @@ constexpr const char* kOneRate = "Lathe has one learning rate for all parameters
 constexpr const char* kSteadyDecay = "Lathe's weight decay is constant. Use --weight-decay.";
 
 constexpr Limit kLimits[] = {
-    {"--tensor-model-parallel-size", "1", kOnlyData},
-    {"--pipeline-model-parallel-size", "1", kOnlyData},
-    {"--context-parallel-size", "1", kOnlyData},
-    {"--ds-sequence-parallel-size", "1", kOnlyData},
-    {"--sequence-parallel-size", "1", kOnlyData},
-    {"--expert-model-parallel-size", "1", kOnlyData},
-    {"--moe-expert-parallel-size", "1", kOnlyData},
+    {"--context-parallel-size", "1", kWholeSequences},
+    {"--ds-sequence-parallel-size", "1", kWholeSequences},
+    {"--sequence-parallel-size", "1", kWholeSequences},
+    {"--expert-model-parallel-size", "1", kExpertsWithTensors},
+    {"--moe-expert-parallel-size", "1", kExpertsWithTensors},
     {"--num-experts", "1", kNoSuchPart},
     {"--vocab-extra-ids", "0", "Lathe adds no such tokens. Give the whole size as --vocab-size."},
     {"--optimizer", "adam adamw apex.adam ds.adamw ds.fusedadam", "Lathe trains with AdamW. Give adamw."},

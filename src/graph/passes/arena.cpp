@@ -2,6 +2,8 @@
 #include <utility>
 
 #include "graph/passes/passes.h"
+#include "graph/passes/pipeline/schedule.h"
+#include "graph/passes/pipeline/stages.h"
 #include "ops/parallel/split_loss.h"
 
 namespace lathe {
@@ -69,6 +71,19 @@ int64_t workspace_of(const Program& program, const Node& node, const Backend& ba
       t.loss.dx ? bytes_for(LinearBackwardOp{head}, as_list<LinearBackwardOp, Tensor>(chunk.backward)) : 0);
 }
 
+void add_slots_and_messages(Program& program, int64_t slot_bytes) {
+  const Graph& graph = program.graph;
+  program.slots = most_in_flight(graph.pipeline);
+  program.slot_bytes = slot_bytes;
+  for (const bool sends : {false, true}) {
+    for (const bool backward : {false, true}) {
+      program.message_bytes =
+          std::max(program.message_bytes, message_bytes(graph, {sends, backward}, program.options.capacity));
+    }
+  }
+  program.arena_bytes += program.slots * program.slot_bytes + 2 * program.message_bytes;
+}
+
 }  // namespace
 
 void plan_arena(Program& program, const Backend& backend) {
@@ -76,13 +91,17 @@ void plan_arena(Program& program, const Backend& backend) {
   std::vector<size_t> last_use(graph.values.size());
   for (size_t i = 0; i < graph.nodes.size(); ++i)
     graph.nodes[i].each_operand([&](Value value, Access) { last_use[value.id] = i; });
-  last_use[graph.output.id] = graph.nodes.size();
+  if (graph.output) last_use[graph.output.id] = graph.nodes.size();
 
   // Collectives move an equal share of the tokens for each tensor rank.
   RowCounts padded = program.options.capacity;
   padded.tokens = round_up(padded.tokens, graph.tensor.size);
 
-  Arena arena;
+  // What a stage keeps while it runs other micro-batches goes into a slot. The rest is shared.
+  const size_t pause = backward_start(graph);
+  std::vector<bool> in_slot(graph.values.size());
+  Arena arena, slot;
+  const auto arena_of = [&](Value value) -> Arena& { return in_slot[value.id] ? slot : arena; };
   std::vector<int64_t> held(graph.values.size());  // bytes that a value holds now
   program.offsets.assign(graph.values.size(), 0);
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
@@ -93,27 +112,31 @@ void plan_arena(Program& program, const Backend& backend) {
       if (access == Access::reuse && held[value.id] > 0 && last_use[value.id] == i && appears_once)
         spent = value;
       if (access != Access::write) return;
-      if (spent) {
+      in_slot[value.id] = i < pause && last_use[value.id] >= pause && !graph.pipeline.is_last();
+      if (spent && (in_slot[spent.id] || !in_slot[value.id])) {
+        in_slot[value.id] = in_slot[spent.id];
         program.offsets[value.id] = program.offsets[spent.id];
         held[value.id] = std::exchange(held[spent.id], 0);
-        spent = {};
       } else {
         const ValueInfo& info = graph[value];
         const int64_t elements = info.row_count(padded) * info.cols;
         held[value.id] =
             round_up(info.bytes > 0 ? info.bytes : elements * size_of(info.form.dtype), kAlignment);
-        program.offsets[value.id] = arena.take(held[value.id]);
+        program.offsets[value.id] = arena_of(value).take(held[value.id]);
       }
+      spent = {};
     });
     const int64_t workspace = workspace_of(program, node, backend);
     program.workspaces.push_back(arena.take(workspace));
     arena.give_back(program.workspaces.back(), workspace);
     node.each_operand([&](Value value, Access) {
       if (last_use[value.id] == i)
-        arena.give_back(program.offsets[value.id], std::exchange(held[value.id], 0));
+        arena_of(value).give_back(program.offsets[value.id], std::exchange(held[value.id], 0));
     });
   }
-  program.arena_bytes = arena.peak();
+  program.arena_bytes = program.slot_offset = arena.peak();
+  for (size_t id = 0; id < in_slot.size(); ++id) program.offsets[id] += in_slot[id] ? arena.peak() : 0;
+  add_slots_and_messages(program, slot.peak());
 }
 
 }  // namespace lathe

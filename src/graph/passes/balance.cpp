@@ -24,7 +24,7 @@ void add_balance_loss(Graph& graph) {
   if (!load) return;
   const Value total = fixed(1, 1, Storage::loss_sum);
   graph[total].index = static_cast<int32_t>(Loss::balance);
-  graph.nodes.push_back(Node{.name = "balance"}.with(
+  graph.nodes.push_back(Node{.name = "balance", .stage = graph.pipeline.stages - 1}.with(
       loss, {load, graph.input(Input::balance_scale), total, fixed(1, graph[load].cols)}));
 }
 

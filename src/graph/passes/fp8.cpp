@@ -36,7 +36,7 @@ class Fp8Pass {
       if (node.is<LinearBackwardOp>()) convert_backward(node);
       if (node.is<ExpertLinearOp>()) left_out_[kNoFp8Experts].insert(node.name);
     }
-    if (casts_.empty() && left_out_.empty())
+    if (casts_.empty() && left_out_.empty() && g_.pipeline.is_first())
       note_once("This model runs in bf16, because FP8 is for the linear layers of blocks and it has none.");
     insert_casts();
     for (const auto& [reason, layers] : left_out_) {

@@ -9,7 +9,7 @@ void fuse(Graph& graph) {
   std::vector<Node> fused;
   fused.reserve(graph.nodes.size());
   for (Node& node : graph.nodes) {
-    if (node.is<NormOp>() && !fused.empty() && fused.back().is<AddOp>()) {
+    if (node.is<NormOp>() && !fused.empty() && fused.back().is<AddOp>() && fused.back().stage == node.stage) {
       const auto add = fused.back().get<AddOp>();
       const auto norm = node.get<NormOp>();
       if (norm.x == add.y) {

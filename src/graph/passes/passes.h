@@ -27,7 +27,7 @@ void gather_logits(Graph& graph);
 // all.
 void split_sequences(Graph& graph);
 
-// Folds each residual add into the norm that follows it.
+// Folds each residual add into the norm that follows it, unless that would send both terms to another stage.
 void fuse(Graph& graph);
 
 // For routers that ask for it, sums their experts' load over the layers, and ends in the balance loss.

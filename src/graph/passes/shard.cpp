@@ -1,6 +1,8 @@
 #include <map>
+#include <optional>
 
 #include "graph/passes/passes.h"
+#include "graph/passes/pipeline/stages.h"
 #include "ops/parameters/derive.h"
 #include "ops/parameters/shard.h"
 
@@ -12,7 +14,11 @@ using Action = ShardOp::Action;
 class Sharder {
  public:
   Sharder(Graph& graph, const Sharding& sharding, const Backend& backend)
-      : g_(graph), sharding_(sharding), backend_(backend), original_(std::move(graph.nodes)) {}
+      : g_(graph),
+        sharding_(sharding),
+        backend_(backend),
+        pause_(backward_start(graph)),
+        original_(std::move(graph.nodes)) {}
 
   void run() {
     g_.nodes.clear();
@@ -23,14 +29,22 @@ class Sharder {
         if (g_[value].storage == Storage::gradient) last_writer_[g_[value].index] = i;
       });
     }
-    // The weights of the next instruction that needs any are gathered while this one computes.
+    // The weights of the next instruction that needs any are gathered while this one computes. That stops
+    // where a stage of a pipeline turns to other micro-batches.
     auto reader = readers.begin();
-    Buffers coming = readers.empty() ? Buffers() : start_gathers(original_[*reader]);
+    std::optional<Buffers> coming;
     for (size_t i = 0; i < original_.size(); ++i) {
+      const auto prefetch = [&] {
+        if (!coming && reader != readers.end() && (i < pause_) == (*reader < pause_))
+          coming = start_gathers(original_[*reader]);
+      };
       Node node = original_[i];
-      if (reader != readers.end() && *reader == i) {
-        receive(node, coming);
-        if (++reader != readers.end()) coming = start_gathers(original_[*reader]);
+      prefetch();
+      if (coming && *reader == i) {
+        receive(node, *coming);
+        coming.reset();
+        ++reader;
+        prefetch();
       }
       append_with_gradients(std::move(node), i);
     }
@@ -127,6 +141,7 @@ class Sharder {
   Graph& g_;
   const Sharding sharding_;
   const Backend& backend_;
+  const size_t pause_;
   const std::vector<Node> original_;
   std::map<int32_t, size_t> last_writer_;  // of each gradient
   Buffers gradients_;

@@ -7,6 +7,7 @@ namespace lathe {
 
 ElementRange ParameterStore::held_by(int64_t rank, int32_t index) const {
   const Parameter& parameter = parameters_[index];
+  if (parameter.placement == Placement::elsewhere) return {};
   if (!sharding_.splits(parameter)) return {0, parameter.size()};
   const int64_t each = sharding_.shard_size(parameter), first = std::min(rank * each, parameter.size());
   return {first, std::min(each, parameter.size() - first)};
@@ -40,23 +41,40 @@ void ParameterStore::provide_for_gathers() {
   gather_buffers_ = backend_.allocate(2 * gather_bytes_);
 }
 
-// Each parameter is gathered while the copies of the one before it are made.
-void ParameterStore::refresh_split() {
-  std::vector<int32_t> behind;
+// Parameters are numbered in about the order in which the forward pass reads them, and two are on their way
+// at a time.
+void ParameterStore::start_gathers() {
+  gathered_.clear();
+  arrived_ = 0;
   for (int32_t i = 0; i < std::ssize(parameters_); ++i) {
     const Entry& entry = entries_[i];
     if (sharding_.splits(parameters_[i]) && !entry.copies.empty() &&
         entry.copies.back().version != entry.version)
-      behind.push_back(i);
+      gathered_.push_back(i);
   }
-  const auto whole = [&](size_t i) {
-    return gathering(behind[i], static_cast<std::byte*>(gather_buffers_.get()) + i % 2 * gather_bytes_);
-  };
-  for (size_t i = 0; i <= behind.size(); ++i) {
-    if (i < behind.size()) shards_->start_gather(behind[i], own_shard(behind[i]), whole(i));
-    if (i == 0) continue;
-    shards_->await_gather(behind[i - 1]);
-    derive_copies(behind[i - 1], [&] { return whole(i - 1); });
+  start_gather(0);
+  start_gather(1);
+}
+
+Tensor ParameterStore::gather_buffer(size_t turn) const {
+  return gathering(gathered_[turn],
+                   static_cast<std::byte*>(gather_buffers_.get()) + turn % 2 * gather_bytes_);
+}
+
+void ParameterStore::start_gather(size_t turn) {
+  if (turn < gathered_.size())
+    shards_->start_gather(gathered_[turn], own_shard(gathered_[turn]), gather_buffer(turn));
+}
+
+bool ParameterStore::is_arriving(int32_t index) const {
+  return std::binary_search(gathered_.begin() + static_cast<ptrdiff_t>(arrived_), gathered_.end(), index);
+}
+
+void ParameterStore::await(int32_t index) {
+  for (; arrived_ < gathered_.size() && gathered_[arrived_] <= index; ++arrived_) {
+    shards_->await_gather(gathered_[arrived_]);
+    derive_copies(gathered_[arrived_], [&] { return gather_buffer(arrived_); });
+    start_gather(arrived_ + 2);
   }
 }
 

@@ -161,12 +161,17 @@ Tensor ParameterStore::tensor(const ParameterForm& wanted) const {
 }
 
 void ParameterStore::refresh() {
+  start_refresh();
+  await(static_cast<int32_t>(parameters_.size()));
+}
+
+void ParameterStore::start_refresh() {
   if (!stale_) return;
+  start_gathers();
   Staging staging(backend_, source_);
   for (int32_t i = 0; i < std::ssize(parameters_); ++i) {
     if (!sharding_.splits(parameters_[i])) refresh(i, staging);
   }
-  refresh_split();
   stale_ = false;
 }
 
@@ -222,6 +227,8 @@ Tensor ParameterStore::part_of(const Backend::Memory& flat, int32_t index) const
 
 std::vector<float> ParameterStore::read(int32_t index) const {
   const Parameter& parameter = parameters_[index];
+  if (parameter.placement == Placement::elsewhere)
+    fail("{} is on another stage of the pipeline", parameter.name());
   if (parameter.trained && sharding_.splits(parameter)) return read_split(index);
   std::vector<float> values(parameter.size());
   if (parameter.trained) {

@@ -45,8 +45,13 @@ class ParameterStore {
   void provide_for(const Program& program);
   // For instructions to read.
   Tensor tensor(const ParameterForm& wanted) const;
-  bool is_stale() const { return stale_; }
+  bool is_stale() const { return stale_ || arrived_ < gathered_.size(); }
   void refresh();
+  // The same in parts, so that ZeRO's gathers overlap a forward pass. The copies of a parameter that is
+  // arriving may be read only after await(). A call of refresh() ends it.
+  void start_refresh();
+  bool is_arriving(int32_t parameter) const;
+  void await(int32_t parameter);
   // Copies rebuilt so far.
   int64_t refreshes() const { return refreshes_; }
   // Moves with every write to any parameter.
@@ -103,7 +108,9 @@ class ParameterStore {
   Tensor own_shard(int32_t parameter) const;
   Tensor gathering(int32_t parameter, void* buffer) const;
   void provide_for_gathers();
-  void refresh_split();
+  void start_gathers();
+  Tensor gather_buffer(size_t turn) const;
+  void start_gather(size_t turn);
   std::vector<float> read_split(int32_t parameter) const;
 
   Backend& backend_;
@@ -116,6 +123,8 @@ class ParameterStore {
   std::vector<Backend::Memory> copy_blocks_;
   Backend::Memory gather_buffers_;  // two of gather_bytes_
   int64_t gather_bytes_ = 0;
+  std::vector<int32_t> gathered_;  // by the refresh in progress, rising
+  size_t arrived_ = 0;             // of those
   int64_t matrix_elements_ = 0, trained_elements_ = 0;
   uint64_t version_ = 0;
   bool stale_ = false;

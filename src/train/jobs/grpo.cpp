@@ -56,6 +56,7 @@ ObjectiveSetup grpo_setup(const std::shared_ptr<const GrpoTask>& task) {
 
 RunResult grpo(DeviceContext& device, GrpoOptions options) {
   check_grpo_options(options);
+  refuse_pipeline(device, "grpo", "sampling needs every layer");
   options.tuning.run.checkpoints.mendable = kCommandSetting;  // as after a reward has failed
   const auto load = [&](const Model& model, const FinetuneOptions& tuning) {
     options.tuning = tuning;

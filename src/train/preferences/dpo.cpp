@@ -115,7 +115,7 @@ class DpoRun {
 
   StepBatch with_objective(StepBatch batch, std::vector<double> reference) const {
     batch.objective =
-        std::make_shared<DpoObjective>(options_, std::move(reference), *run_.session.device().ranks);
+        std::make_shared<DpoObjective>(options_, std::move(reference), run_.session.device().mesh.data());
     return batch;
   }
 

@@ -104,7 +104,7 @@ class KtoRun {
     StepBatch batch = batch_of_answers(std::move(examples));
     batch.divisor = static_cast<double>(count);
     batch.objective = std::make_shared<KtoObjective>(options_, std::move(own), std::move(desirable), kl,
-                                                     *run_.session.device().ranks);
+                                                     run_.session.device().mesh.data());
     return batch;
   }
 
