@@ -125,15 +125,14 @@ bool adapts_same_modules(const Graph& graph, const std::vector<std::string>& tar
   return targeted_modules(graph, targets_of(graph, {.targets = targets})) == adapted_modules(graph);
 }
 
-void save_adapter(const Model& model, const LoraOptions& options, const ParameterStore& store,
+void save_adapter(const Model& model, const LoraOptions& options, const ParameterReader& read,
                   const Path& folder, const AdapterExtras& extras) {
   const Graph& graph = model.graph();
   extras.has_tokenizer ? model.text.tokenizer->save(folder) : save_prompt_style(model.text, folder);
   std::map<std::string, std::string> metadata{
       {kBaseKey, extras.base_fingerprint.empty() ? fingerprint(model.tensors) : extras.base_fingerprint}};
   if (!graph.quantization.empty()) metadata[kQuantizationKey] = graph.quantization;
-  std::vector<TensorToWrite> tensors = tensors_to_write(store.parameters(), true, DType::f32,
-                                                        [&](int32_t index) { return store.read(index); });
+  std::vector<TensorToWrite> tensors = tensors_to_write(graph.parameters, true, DType::f32, read);
   add_table_tensors(extras, tensors);
   write_safetensors(folder / kAdapterWeightFile, tensors, metadata);
 

@@ -6,6 +6,7 @@
 #include "adapters/adapter_extras.h"
 #include "adapters/adapter_files.h"
 #include "models/model.h"
+#include "models/saved_tensors.h"
 
 // Making, saving and loading adapters: LoRA, and LLaMA-Adapter.
 namespace lathe {
@@ -24,8 +25,8 @@ void add_prompts(Model& model, bool version_2);
 // Whether `targets` name just the modules that have LoRA.
 bool adapts_same_modules(const Graph& graph, const std::vector<std::string>& targets);
 
-// `model` is the one that gained the adapter, and `store` was made from it. `options` count for LoRA only.
-void save_adapter(const Model& model, const LoraOptions& options, const ParameterStore& store,
+// `model` is the one that gained the adapter, and `read` gives its weights. `options` count for LoRA only.
+void save_adapter(const Model& model, const LoraOptions& options, const ParameterReader& read,
                   const Path& folder, const AdapterExtras& extras = {});
 
 // Adds a saved adapter's weights to the model. Unless `any_base`, refuses one that was trained on other

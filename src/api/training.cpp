@@ -102,7 +102,7 @@ void Trainer::save(const std::filesystem::path& folder, bool overwrite) const {
   SharedSession& shared = *state_->shared;
   const SharedSession::Lock lock(shared);
   publish_result(result_files(folder, shared.model.adapter != AdapterKind::none), [&](const Path& staging) {
-    save_result(state_->options, shared.model, state_->extras, shared.session.store(), staging);
+    save_result(state_->options, shared.model, state_->extras, read_weights(shared.session.store()), staging);
   });
 }
 

@@ -1,5 +1,5 @@
 add_library(lathe_backends STATIC)
-lathe_add_sources(lathe_backends devices.cpp host_backend.cpp)
+lathe_add_sources(lathe_backends devices.cpp generic_gpu.cpp host_backend.cpp)
 target_link_libraries(lathe_backends PUBLIC lathe_ops lathe_dist)
 add_subdirectory(reference)
 add_subdirectory(cpu)

@@ -41,14 +41,15 @@ bool Invocation::parse(const std::function<void()>& translate) {
   add_device_fields(flags, options_);
   if (!flags.find("--seed")) flags.add("--seed", seed, "Seeds all random numbers (default: 0)");
   flags.add("--trace", trace_file_, "Write a Chrome trace of every instruction");
-  double timeout = options_.ranks ? options_.ranks->timeout() : 0;
-  if (options_.ranks)
+  double timeout = Ranks().timeout();
+  if (options_.ranks || join_to_split) {
     flags.add("--rank-timeout", timeout, {0.1, 1e7},
               "Under mpirun or srun, seconds until a silent rank counts as lost");
-  if (options_.ranks)
     add_parallelism_fields(flags, options_.parallelism, /*trains=*/flags.find("--zero") != nullptr);
+  }
   unlist_unused_flags(flags);
   if (!flags.parse(std::move(arguments_))) return false;
+  if (join_to_split && options_.parallelism.tensor > 1) options_.ranks = join_to_split();
   if (options_.ranks) options_.ranks->set_timeout(timeout);
   if (options_.ranks && options_.ranks->rank() > 0 && !trace_file_.empty())
     trace_file_.replace_extension(

@@ -35,6 +35,8 @@ class Invocation {
 
   Flags flags;
   uint64_t seed = 0;
+  // For a command that runs alone unless --tensor-parallel is given. parse() then calls it.
+  std::function<std::shared_ptr<Ranks>()> join_to_split;
 
  private:
   std::vector<std::string> arguments_;
@@ -48,8 +50,9 @@ struct Command {
   int (*run)(Invocation&);
   const char* summary;
   const char* example;
-  bool joins_ranks = false;  // under a launcher, the processes share one job
-  const char* actions = "";  // one of these words comes before its flags
+  bool joins_ranks = false;     // under a launcher, the processes share one job
+  const char* actions = "";     // one of these words comes before its flags
+  bool joins_to_split = false;  // they share one only with --tensor-parallel
 };
 
 std::span<const Command> commands();

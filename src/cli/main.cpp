@@ -29,9 +29,9 @@ constexpr Command kCommands[] = {
     {"generate", generate, "Sample from a model",
      "lathe generate --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Why is the sky blue?'", true},
     {"chat", chat, "Talk to a model in the terminal",
-     "lathe chat --model HuggingFaceTB/SmolLM2-135M-Instruct"},
+     "lathe chat --model HuggingFaceTB/SmolLM2-135M-Instruct", false, "", true},
     {"serve", serve, "Answer the OpenAI HTTP API",
-     "lathe serve --model HuggingFaceTB/SmolLM2-135M-Instruct --port 8000"},
+     "lathe serve --model HuggingFaceTB/SmolLM2-135M-Instruct --port 8000", false, "", true},
     {"eval", eval, "Measure loss or accuracy on held-out rows, and compare an adapter with its base",
      "lathe eval --adapter adapter --data held-out.jsonl --metric exact", true},
     {"score", score, "Print log-probabilities of rows, or the perplexity of a text",
@@ -74,10 +74,15 @@ int dispatch(std::vector<std::string> arguments, std::shared_ptr<Ranks>& ranks) 
   for (const Command& command : kCommands) {
     names.emplace_back(command.name);
     if (name != command.name) continue;
-    if (command.joins_ranks) ranks = Ranks::join();
-    set_quiet(ranks && ranks->rank() > 0);
+    const auto join = [&ranks] {
+      ranks = Ranks::join();
+      set_quiet(ranks->rank() > 0);
+      return ranks;
+    };
+    if (command.joins_ranks) join();
     Invocation call(command.name, command.summary, command.example, {arguments.begin() + 1, arguments.end()},
                     ranks);
+    if (command.joins_to_split) call.join_to_split = join;
     const int status = command.run(call);
     call.write_trace();
     if (ranks) ranks->barrier();  // or a failure on another rank would leave this one waiting in MPI

@@ -19,6 +19,7 @@ namespace {
 
 constexpr int kDataTag = 0, kFailureTag = 1;
 constexpr size_t kLargestMessage = 1 << 30;  // MPI counts in int
+constexpr size_t kSmallMessage = 2048;
 // How long a failing rank listens for others that fail alike, so that the message is shown once.
 constexpr double kFailureSeconds = 2;
 // A shorter wait is no reason to think that a rank is lost.
@@ -33,9 +34,12 @@ void check(int status, const char* call) {
 }
 
 // MPI moves data only while it is polled, and a rank that spins takes the CPU from one that computes.
-void pause_after(double seconds) {
+// Small messages arrive in one poll, so a long wait for them, as of an idle server, polls less and less
+// often.
+void pause_after(double seconds, bool is_small = false) {
   if (seconds < 1e-3) return std::this_thread::yield();
-  std::this_thread::sleep_for(std::chrono::microseconds(seconds < 1 ? 50 : 1000));
+  const double pause = is_small ? std::clamp(seconds / 32, 50e-6, 2e-3) : seconds < 1 ? 50e-6 : 1e-3;
+  std::this_thread::sleep_for(std::chrono::duration<double>(pause));
 }
 
 class MpiTransport final : public Transport {
@@ -82,7 +86,9 @@ class MpiTransport final : public Transport {
       post(messages[peer].out, MPI_Isend);
     }
     try {
-      await(requests, peers, timeout);
+      await(requests, peers, timeout, std::ranges::all_of(messages, [](const PeerMessage& message) {
+              return std::max(message.in.size(), message.out.size()) <= kSmallMessage;
+            }));
     } catch (const Error&) {
       for (MPI_Request& request : requests) {
         if (request != MPI_REQUEST_NULL) MPI_Cancel(&request);
@@ -116,8 +122,9 @@ class MpiTransport final : public Transport {
   // The first letter of a notice.
   static constexpr char kBadInput = 'i', kOther = 'e', kRelayed = 'r';
 
-  void await(std::vector<MPI_Request>& requests, const std::vector<int>& peers, double timeout) {
-    for (const Stopwatch clock;; pause_after(clock.seconds())) {
+  void await(std::vector<MPI_Request>& requests, const std::vector<int>& peers, double timeout,
+             bool is_small) {
+    for (const Stopwatch clock;; pause_after(clock.seconds(), is_small)) {
       int done = 0;
       check(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
             "a message");

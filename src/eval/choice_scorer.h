@@ -28,6 +28,8 @@ class ChoiceScorer {
   void submit(const TaskRow& row, OnScored on_scored);
   // Runs the model exactly once. Something must be left to score.
   void step();
+  // On tensor ranks, steps are taken within its on_first_rank().
+  Lockstep& lockstep() { return decoder_.lockstep(); }
 
  private:
   struct Item {

@@ -36,8 +36,10 @@ class TaskRun {
         task_(task),
         callbacks_(callbacks),
         ranks_(*session.device().ranks),
+        reports_(session.device().mesh.tensor().rank() == 0),
         results_(task.rows.size()) {
-    for (size_t row = ranks_.rank(); row < task.rows.size(); row += ranks_.size()) mine_.push_back(row);
+    const Ranks& replicas = session.device().mesh.data();
+    for (size_t row = replicas.rank(); row < task.rows.size(); row += replicas.size()) mine_.push_back(row);
   }
 
   // These return false if they were told to stop.
@@ -76,7 +78,7 @@ class TaskRun {
 
   bool generate(DecodePlan plan) {
     Generator generator(session_, model_, std::move(plan));
-    for (const size_t row : mine_) {
+    for (const size_t row : reported_rows()) {
       const auto judge = [this, row](const Sample& sample, std::string_view) {
         if (sample.finish == Finish::running) return;
         const auto matches = task_.metric == Metric::exact ? matches_exactly : matches_number;
@@ -94,12 +96,12 @@ class TaskRun {
       generator.submit({.prompt = {0}, .sampling = {.max_new_tokens = 1}});
       generator.step();
     };
-    return repeat([&] { generator.step(); }, idle);
+    return repeat([&] { generator.step(); }, idle, &generator.lockstep());
   }
 
   bool choose(DecodePlan plan) {
     ChoiceScorer scorer(session_, model_, std::move(plan));
-    for (const size_t row : mine_) {
+    for (const size_t row : reported_rows()) {
       scorer.submit(task_.rows[row], [this, row](const std::vector<double>& log_probs) {
         const TaskRow& asked = task_.rows[row];
         const size_t best = best_choice(*asked.choices, log_probs, false);
@@ -116,13 +118,13 @@ class TaskRun {
       scorer.submit(nothing, [](const std::vector<double>&) {});
       scorer.step();
     };
-    return repeat([&] { scorer.step(); }, idle);
+    return repeat([&] { scorer.step(); }, idle, &scorer.lockstep());
   }
 
   std::vector<RowResult> gather() {
     if (ranks_.size() == 1) return std::move(results_);
     Json own = Json::array();
-    for (const size_t row : mine_) {
+    for (const size_t row : reported_rows()) {
       const RowResult& r = results_[row];
       own.push_back({row, r.loss, r.tokens, r.prediction, r.is_correct, r.is_cut, r.log_probs,
                      r.is_correct_by_character});
@@ -135,20 +137,28 @@ class TaskRun {
   }
 
  private:
+  std::span<const size_t> reported_rows() const {
+    return std::span(mine_).first(reports_ ? mine_.size() : 0);
+  }
+
   // `step` and `idle` each run the model once. Under ZeRO-3 a run gathers weights from all ranks, so one that
-  // has finished its rows keeps pace with the others.
-  bool repeat(const std::function<void()>& step, const std::function<void()>& idle) {
+  // has finished its rows keeps pace with the others. With `lockstep`, only the first tensor rank calls them.
+  bool repeat(const std::function<void()>& step, const std::function<void()>& idle,
+              Lockstep* lockstep = nullptr) {
     const Sharding& sharding = session_.store().sharding();
     for (;;) {
-      const auto done = static_cast<int64_t>(ranks_.sum(static_cast<double>(done_)));
+      const auto done = static_cast<int64_t>(ranks_.sum(reports_ ? static_cast<double>(done_) : 0));
       if (callbacks_.progress) callbacks_.progress(done);
       if (done == std::ssize(task_.rows)) return true;
       if (callbacks_.stop && callbacks_.stop()) return false;
-      if (done_ < std::ssize(mine_)) {
-        step();
-      } else if (sharding.stage == 3) {
-        idle();
-      }
+      const auto advance = [&] {
+        if (done_ < std::ssize(mine_)) {
+          step();
+        } else if (sharding.stage == 3) {
+          idle();
+        }
+      };
+      lockstep ? lockstep->on_first_rank(advance) : advance();
     }
   }
 
@@ -157,7 +167,8 @@ class TaskRun {
   const Task& task_;
   const TaskCallbacks& callbacks_;
   Ranks& ranks_;
-  std::vector<size_t> mine_;
+  const bool reports_;        // the first tensor rank speaks for its replica
+  std::vector<size_t> mine_;  // of this replica
   std::vector<RowResult> results_;
   int64_t done_ = 0;  // of mine
 };

@@ -9,6 +9,7 @@
 #include "data/examples/key_fields.h"
 #include "data/readers/data_files.h"
 #include "eval/results_file.h"
+#include "generate/tensor_ranks.h"
 #include "models/lengths.h"
 #include "runtime/memory_plan.h"
 
@@ -135,6 +136,13 @@ Report evaluate(DeviceContext& device, const EvalOptions& options) {
   const Subject& first = subjects.front();
   const CompileOptions like{.compute_dtype = device.compute_dtype,
                             .capacity = {device.backend->full_speed_tokens()}};
+  std::vector<const Model*> models;
+  for (const Subject& subject : subjects) {
+    subject.model.check_layout(RankLayout::of(device.mesh), Workload::sampling);
+    models.push_back(&subject.model);
+  }
+  const std::vector<Graph> graphs = split_together(models, tensor_rank_of(device));
+  auto graph = graphs.begin();
   for (Subject& subject : subjects) {
     if (options.raw) subject.model.text.chat.reset();
     const bool shares = first.task && first.model.text.tokenizer == subject.model.text.tokenizer;
@@ -142,12 +150,12 @@ Report evaluate(DeviceContext& device, const EvalOptions& options) {
     subject.task =
         shares ? first.task
                : std::make_shared<const Task>(task_for(options, files, subject.model, device.threads));
-    subject.plan = plan_task(*subject.task, subject.model.graph(), like, *device.backend, options.batch);
+    subject.plan = plan_task(*subject.task, *graph++, like, *device.backend, options.batch);
   }
   note(fmt::format("data: {} rows; {}", format_count(std::ssize(first.task->rows)), first.task->summary));
   const CacheCapacity cache = fitting_cache(subjects, device);
 
-  Session session = subjects.back().model.make_session(device);
+  Session session = subjects.back().model.make_session(device, subjects.back().plan.program);
   const std::vector<RowResult> own = measure(session, subjects.front(), cache);
   const std::vector<RowResult> base =
       subjects.size() > 1 ? measure(session, subjects.back(), cache) : std::vector<RowResult>();

@@ -10,7 +10,7 @@
 #include "core/os/files.h"
 
 // The files of a training checkpoint. Each safetensors file holds one shard of every trained parameter's
-// master weights and moments, whatever the ZeRO stage, so any number of ranks can read them.
+// master weights and moments, whatever the ZeRO stage and the layout, so any ranks can read them.
 namespace lathe {
 
 constexpr const char* kCheckpointManifest = "checkpoint.json";

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/progress.h"
+#include "generate/tensor_ranks.h"
 #include "ops/nn/attention.h"
 
 namespace lathe {
@@ -18,6 +19,14 @@ CacheCapacity wanted_cache(const DecodeOptions& options) {
 void add_draft_memory(MemoryPlan& memory, const DraftPlan& draft) {
   memory.frozen_weights += draft.memory.frozen_weights;
   memory.activations += draft.memory.activations;
+}
+
+// The first rank hands out pages for all, and ranks with more heads may have planned for fewer.
+CacheCapacity least_in(Ranks& group, const CacheCapacity& own) {
+  const auto least = [&](int64_t count) {
+    return static_cast<int64_t>(group.min(static_cast<double>(count)));
+  };
+  return {least(own.pages), least(own.sequences)};
 }
 
 }  // namespace
@@ -85,21 +94,28 @@ DecodePlan plan_decoding(const Model& model, const DeviceContext& device, const 
                            .capacity = {tokens, options.sequences, std::min(logit_rows(options), tokens),
                                         options.sequences * pages_each},
                            .limits = {options.length}};
-  DecodePlan plan{compile(model.graph(), how, backend)};
-  for (const Model& other : adapted) plan.adapted.push_back(compile(other.graph(), how, backend));
+  std::vector<const Model*> models{&model};
+  for (const Model& other : adapted) models.push_back(&other);
+  std::vector<Graph> graphs = split_together(models, options.tensor.value_or(tensor_rank_of(device)));
+  DecodePlan plan{compile(std::move(graphs.front()), how, backend)};
+  for (Graph& graph : std::span(graphs).subspan(1))
+    plan.adapted.push_back(compile(std::move(graph), how, backend));
   std::vector<const Program*> programs{&plan.program};
   for (const Program& program : plan.adapted) programs.push_back(&program);
   plan.memory = plan_memory(programs, backend);
   plan.interactive = options.interactive;
   plan.add_draft(model, device, options.draft);
-  plan.size_cache(wanted_cache(options), options.pages > 0 ? std::numeric_limits<int64_t>::max()
-                                                           : usable_memory(backend) - plan.memory.total());
+  plan.size_cache(wanted_cache(options), options.pages > 0
+                                             ? std::numeric_limits<int64_t>::max()
+                                             : usable_memory_of_group(device) - plan.memory.total());
   return plan;
 }
 
 void require_fit(const DecodePlan& plan, const DeviceContext& device) {
   require_fit(plan.memory, *device.backend,
-              "Try a lower --max-new-tokens, --context or --batch, shorter prompts, or a smaller model.");
+              "Try a lower --max-new-tokens, --context or --batch, shorter prompts, a smaller model, or "
+              "--tensor-parallel.",
+              usable_memory_of_group(device));
 }
 
 DecodePlan plan_decoding_in(Session& session, const Model& model, const DecodeOptions& options,
@@ -117,7 +133,10 @@ DecodePlan plan_decoding_in(Session& session, const Model& model, const DecodeOp
 Decoder::Decoder(Session& session, DecodePlan plan)
     : store_(session.store()),
       weights_version_(store_.version()),
-      cache_(session.backend(), plan.program, plan.cache) {
+      group_(plan.program.graph.tensor.size > 1 ? session.device().mesh.tensor() : alone_),
+      cache_(session.backend(), plan.program, least_in(group_, plan.cache)),
+      lockstep_(group_, cache_,
+                [this](int32_t adapter, const Batch& batch) { executors_.at(adapter)->run(batch); }) {
   executors_.push_back(session.bind(std::move(plan.program), cache_.layers()));
   for (Program& program : plan.adapted)
     executors_.push_back(session.bind(std::move(program), cache_.layers()));
@@ -141,7 +160,7 @@ KvCache& Decoder::cache() {
 Tensor Decoder::extend(std::span<const Extension> extensions) {
   cache();
   const int32_t adapter = extensions.empty() ? 0 : extensions.front().sequence->adapter();
-  Executor& executor = *executors_.at(adapter);
+  const Executor& executor = *executors_.at(adapter);
   Batch batch;
   for (const Extension& extension : extensions) {
     const KvCache::Sequence& sequence = *extension.sequence;
@@ -157,7 +176,7 @@ Tensor Decoder::extend(std::span<const Extension> extensions) {
       batch.scored_rows.push_back(batch.offsets.back() - back);
   }
   try {
-    executor.run(batch);
+    lockstep_.run(adapter, batch);
   } catch (...) {
     // States are updated in place, so some layers may be ahead of their sequence.
     for (const Extension& extension : extensions) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "generate/draft/options.h"
+#include "generate/lockstep.h"
 #include "models/model.h"
 #include "runtime/cache/kv_cache.h"
 #include "runtime/memory_plan.h"
@@ -23,6 +24,7 @@ struct DecodeOptions {
   // For requests that come from many clients. They share the generator fairly, and do not just queue.
   bool interactive = false;
   DraftOptions draft;
+  std::optional<TensorRank> tensor = {};  // to plan for; default: the device's
 };
 
 // The rows of logits that a run needs: one for each sequence, and more for drafts and for scoring prompts.
@@ -55,7 +57,8 @@ struct DecodePlan {
 // clamped to between 1,024 and 8,192, and no more than LongRoPE's short factors serve.
 int64_t resolve_context(int64_t context, const Model& model);
 
-// Allocates nothing. `adapted` have graphs over the model's own list of parameters.
+// Allocates nothing. `adapted` have graphs over the model's own list of parameters. All ranks of a tensor
+// group call it with the same options.
 DecodePlan plan_decoding(const Model& model, const DeviceContext& device, const DecodeOptions& options,
                          std::span<const Model> adapted = {});
 
@@ -93,10 +96,16 @@ class Decoder {
   // session next runs or binds a program. The sequences must have the same adapter.
   Tensor extend(std::span<const Extension> extensions);
 
+  // If the model is split over tensor ranks, all of them make a decoder, and only the first extends it.
+  Lockstep& lockstep() { return lockstep_; }
+
  private:
   ParameterStore& store_;
   uint64_t weights_version_;
+  Ranks alone_;
+  Ranks& group_;  // that the model is split over
   KvCache cache_;
+  Lockstep lockstep_;
   std::vector<std::shared_ptr<Executor>> executors_;  // by adapter
 };
 

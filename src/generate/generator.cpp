@@ -11,7 +11,7 @@ namespace lathe {
 namespace {
 
 std::unique_ptr<Drafter> make_drafter(DeviceContext& device, const Model& model, DecodePlan& plan) {
-  if (plan.draft.source.empty()) return nullptr;
+  if (plan.draft.source.empty() || plan.program.graph.tensor.rank > 0) return nullptr;
   if (!plan.draft_model) return make_ngram_drafter();
   return make_model_drafter(device, model, std::move(*plan.draft_model), plan.cache);
 }

@@ -39,6 +39,9 @@ class Generator {
     }
   }
 
+  // On tensor ranks, requests are submitted and stepped within its on_first_rank().
+  Lockstep& lockstep() { return decoder_.lockstep(); }
+
   GeneratorLoad load();
   // See KvCache::claim_memory().
   void claim_memory() { decoder_.cache().claim_memory(); }

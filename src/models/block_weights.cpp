@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "formats/tensor_views.h"
+#include "graph/part_map.h"
 #include "quant/row_formats.h"
 
 namespace lathe {
@@ -44,6 +45,45 @@ void give_stored_blocks(const Piece& piece, const StoredTensor& tensor, ThreadPo
           tensor.column_order ? tensor.column_order->data() : nullptr});
     part.release();
   }
+}
+
+// The blocks that a tensor rank holds of the `whole` piece.
+StoredTensor own_blocks(const TensorPart& part, const Piece& whole, const StoredTensor& tensor) {
+  const std::vector<Stripe> stripes = stripes_within(part, whole);
+  const BlockFormat& format = *tensor.format;
+  const int64_t lines = whole.rows / tensor.row_count(), line_bytes = format.row_bytes(whole.cols);
+  const bool by_rows = part.axis == TensorPart::Axis::rows;
+  std::vector<Stripe> bytes;  // of each line, or else of the whole tensor
+  int64_t extent = 0;
+  for (const Stripe& stripe : stripes) {
+    if (!by_rows &&
+        (tensor.column_order || stripe.first % format.width != 0 || stripe.count % format.width != 0))
+      fail_input("{}: its {} blocks cannot be split by columns. Leave out --tensor-parallel.", whole.name,
+                 format.name);
+    bytes.push_back(by_rows ? Stripe{stripe.first * line_bytes, stripe.count * line_bytes}
+                            : Stripe{format.row_bytes(stripe.first), format.row_bytes(stripe.count)});
+    extent += stripe.count;
+  }
+  if (by_rows && stripes.size() == 1) return row_range(tensor, stripes[0].first / lines, extent / lines);
+  StoredTensor like = tensor;
+  (by_rows ? like.shape.front() : like.shape.back()) = by_rows ? extent / lines : extent;
+  const int64_t row_bytes = lines * (by_rows ? line_bytes : format.row_bytes(extent));
+  const PartMap map(by_rows ? whole.rows * line_bytes : line_bytes, std::move(bytes));
+  const auto make_rows = [=](int64_t first, int64_t count, char* to) {
+    const int64_t stored_bytes = tensor.row_bytes();
+    std::string buffer;
+    std::string_view held;
+    int64_t held_from = 0;
+    map.each_run(first * row_bytes, (first + count) * row_bytes, [&](int64_t, int64_t at, int64_t size) {
+      if (at + size > held_from + std::ssize(held)) {
+        const int64_t row = at / stored_bytes;
+        held = tensor.rows(row, by_rows ? size / stored_bytes : first + count - row, buffer);
+        held_from = row * stored_bytes;
+      }
+      to += held.copy(to, size, at - held_from);
+    });
+  };
+  return made_by(std::move(like), {row_bytes, make_rows, [tensor] { tensor.release(); }});
 }
 
 void give_encoded_blocks(const Piece& piece, const Tensor& whole, ThreadPool& threads,
@@ -99,10 +139,15 @@ void give_blocks(const Parameter& parameter, const NamedTensors& tensors,
                  const ParameterSource::Values& values, ThreadPool& threads,
                  const ParameterSource::TakeBlocks& take) {
   std::unique_ptr<std::byte[]> whole;
-  for (const Piece& piece : parameter.pieces) {
+  for (size_t i = 0; i < parameter.pieces.size(); ++i) {
+    const Piece& piece = parameter.pieces[i];
+    if (piece.rows == 0) continue;
     const auto found = tensors.find(piece.name);
     if (found != tensors.end() && found->second.format == piece.format) {
-      give_stored_blocks(piece, found->second, threads, take);
+      const StoredTensor& stored = found->second;
+      give_stored_blocks(
+          piece, parameter.part ? own_blocks(*parameter.part, parameter.whole().pieces[i], stored) : stored,
+          threads, take);
       continue;
     }
     if (!whole) {

@@ -79,8 +79,19 @@ void Model::check_length(int64_t length, const std::string& where) const {
              architecture.position_limit());
 }
 
+void Model::check_layout(const RankLayout& layout, Workload workload) const {
+  if (layout.ranks == 1 && layout.parallelism == Parallelism()) return;
+  const std::string family = config ? config->value("model_type", "") : "";
+  lathe::check_layout(graph(), family.empty() ? name : fmt::format("this {} model", family), layout,
+                      workload);
+}
+
 Session Model::make_session(DeviceContext& device, uint64_t seed, std::optional<int64_t> zero_stage) const {
   return {device, graph().parameters, make_source(tensors, seed, device.threads), zero_stage};
+}
+
+Session Model::make_session(DeviceContext& device, const Program& program) const {
+  return {device, program.graph.parameters, make_source(tensors, 0, device.threads)};
 }
 
 }  // namespace lathe

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "chat/text_format.h"
+#include "graph/layout_check.h"
 #include "models/architecture.h"
 #include "models/config.h"
 #include "models/weights.h"
@@ -46,9 +47,14 @@ struct Model {
   // Refuses more tokens than the model has positions for.
   void check_length(int64_t length, const std::string& where) const;
 
+  // Refuses a layout of ranks that it cannot run on, by the name of its family.
+  void check_layout(const RankLayout& layout, Workload workload) const;
+
   // Puts the model on a device. `seed` initialises the parameters that `tensors` lacks.
   Session make_session(DeviceContext& device, uint64_t seed = 0,
                        std::optional<int64_t> zero_stage = {}) const;
+  // The same for the parameters that `program` has, which on a tensor rank are its own parts.
+  Session make_session(DeviceContext& device, const Program& program) const;
 };
 
 }  // namespace lathe

@@ -39,6 +39,10 @@ ParameterReader read_weights(const Model& model, ThreadPool& threads) {
   };
 }
 
+ParameterReader read_weights(const ParameterStore& store) {
+  return [&store](int32_t index) { return store.read(index); };
+}
+
 std::vector<float>& LastParameter::values(int32_t parameter) {
   if (std::exchange(parameter_, parameter) != parameter) {
     values_ = std::vector<float>();  // or two would be held at once

@@ -18,6 +18,9 @@ using ParameterReader = std::function<std::vector<float>(int32_t parameter)>;
 // Reads the model's own tensors. `model` and `threads` must outlive the result.
 ParameterReader read_weights(const Model& model, ThreadPool& threads);
 
+// Reads a store that has whole parameters, and must outlive the result.
+ParameterReader read_weights(const ParameterStore& store);
+
 // Holds the parameter that was read last, while its pieces are written.
 class LastParameter {
  public:

@@ -8,7 +8,9 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "graph/part_map.h"
 #include "models/block_weights.h"
+#include "models/piece_reader.h"
 #include "models/wrappers.h"
 
 namespace lathe {
@@ -18,67 +20,47 @@ std::string some_of(const std::vector<std::string>& names) {
   return names.size() == 1 ? names[0] : fmt::format("{} and {} more", names[0], names.size() - 1);
 }
 
-// Copies rows [begin, end) of `to` from a tensor of its shape.
-void read_rows(const StoredTensor& tensor, const Tensor& to, int64_t begin, int64_t end) {
-  const int64_t per_row = tensor.row_count() / to.rows;  // a vector is one row here, and many there
-  const int64_t row_bytes = to.cols * size_of(*tensor.dtype);
-  std::string buffer;
-  const std::string_view stored = tensor.rows(begin * per_row, (end - begin) * per_row, buffer);
-  for (int64_t row = begin; row < end; ++row)
-    convert(to.address(row, 0), to.dtype, &stored[(row - begin) * row_bytes], *tensor.dtype, to.cols);
-}
-
-// The same from `stored`, which is [to.cols, to.rows].
-void read_transposed(std::string_view stored, DType type, const Tensor& to, int64_t begin, int64_t end) {
-  constexpr int64_t kSide = 32;  // a square at a time, so that both sides move whole cache lines
-  float square[kSide][kSide], transposed[kSide];
-  for (int64_t row = begin; row < end; row += kSide) {
-    for (int64_t col = 0; col < to.cols; col += kSide) {
-      const int64_t rows = std::min(kSide, end - row), cols = std::min(kSide, to.cols - col);
-      for (int64_t j = 0; j < cols; ++j)
-        convert(square[j], DType::f32, &stored[((col + j) * to.rows + row) * size_of(type)], type, rows);
-      for (int64_t i = 0; i < rows; ++i) {
-        for (int64_t j = 0; j < cols; ++j) transposed[j] = square[j][i];
-        convert(to.address(row + i, col), to.dtype, transposed, DType::f32, cols);
-      }
-    }
-  }
-}
-
-// Copies one expert of a stack, which is a row of `tensor`.
-void read_expert(const StoredTensor& tensor, bool transposed, int64_t expert, const Tensor& stack) {
-  const int64_t rows = stack.rows / tensor.row_count();
-  const Tensor to = stack.row_range(expert * rows, rows);
-  std::string buffer;
-  const std::string_view stored = tensor.rows(expert, 1, buffer);
-  transposed ? read_transposed(stored, *tensor.dtype, to, 0, rows)
-             : convert(to.data, to.dtype, stored.data(), *tensor.dtype, to.size());
-}
-
-// Blocks always run along a row of the parameter.
-void unpack_piece(const StoredTensor& tensor, const Tensor& to, ThreadPool& threads) {
-  const int64_t rows = std::max<int64_t>(to.rows / tensor.row_count(), 1);  // of an expert, or else 1
-  threads.for_ranges(to.rows, rows > 1 ? rows : 128, [&](int64_t begin, int64_t end, int) {
-    const int64_t step = to.stride == to.cols ? end - begin : 1;
-    for (int64_t row = begin; row < end; row += step)
-      tensor.read(row * to.cols, step * to.cols, to.address(row, 0), to.dtype);
-  });
-  tensor.release();
-}
-
+// Each value depends on its place in the whole parameter, so not on how that is split.
 void initialize(const Parameter& parameter, uint64_t seed, ThreadPool& threads, const Tensor& to) {
   constexpr int64_t kChunk = 4096;
   const uint64_t key = random_bits(seed, hash_text(parameter.name()));
   const Initial& initial = parameter.initial;
+  const PartMap map(parameter);
   threads.for_ranges(to.size(), kChunk, [&](int64_t begin, int64_t end, int) {
-    float values[kChunk];
-    switch (initial.kind) {
-      case Initial::Kind::constant: std::fill_n(values, end - begin, initial.scale); break;
-      case Initial::Kind::normal: fill_normal(values, begin, end - begin, key, initial.scale); break;
-      case Initial::Kind::uniform: fill_uniform(values, begin, end - begin, key, initial.scale); break;
-    }
-    convert(to.address(0, begin), to.dtype, values, DType::f32, end - begin);
+    float values[kChunk + 1];
+    map.each_run(begin, end, [&](int64_t own, int64_t whole, int64_t count) {
+      const int64_t odd = whole % 2;  // normal values are made in pairs
+      switch (initial.kind) {
+        case Initial::Kind::constant: std::fill_n(values + odd, count, initial.scale); break;
+        case Initial::Kind::normal: fill_normal(values, whole - odd, count + odd, key, initial.scale); break;
+        case Initial::Kind::uniform: fill_uniform(values + odd, whole, count, key, initial.scale); break;
+      }
+      convert(to.address(0, own), to.dtype, values + odd, DType::f32, count);
+    });
   });
+}
+
+void read_stored(const Parameter& parameter, const NamedTensors& tensors, ThreadPool& threads,
+                 const Tensor& to) {
+  // Pieces of a lower rank than their neighbours leave gaps.
+  if (parameter.role == Parameter::Role::low_rank) std::memset(to.data, 0, to.size() * size_of(to.dtype));
+  const Parameter& whole = parameter.whole();
+  for (size_t i = 0; i < whole.pieces.size(); ++i) {
+    const Piece &piece = whole.pieces[i], &own = parameter.pieces[i];
+    const StoredTensor& tensor = tensors.at(piece.name);
+    const Tensor place = to.row_range(own.row, own.rows).col_range(own.col, own.cols);
+    if (!parameter.part) {
+      read_piece(whole, piece, tensor, 0, 0, place, threads);
+      continue;
+    }
+    int64_t done = 0;
+    for (const Stripe& stripe : stripes_within(*parameter.part, piece)) {
+      parameter.part->axis == TensorPart::Axis::rows
+          ? read_piece(whole, piece, tensor, stripe.first, 0, place.row_range(done, stripe.count), threads)
+          : read_piece(whole, piece, tensor, 0, stripe.first, place.col_range(done, stripe.count), threads);
+      done += stripe.count;
+    }
+  }
 }
 
 }  // namespace
@@ -172,38 +154,9 @@ void match_tensors(std::span<Parameter> parameters, const NamedTensors& tensors,
 ParameterSource make_source(NamedTensors named, uint64_t seed, ThreadPool& threads) {
   const auto tensors = std::make_shared<const NamedTensors>(std::move(named));
   const auto values = [tensors, seed, &threads](const Parameter& parameter, void* to) {
-    const Tensor whole = Tensor::dense(to, parameter.rows, parameter.cols, parameter.source_type());
-    if (!tensors->contains(parameter.name())) return initialize(parameter, seed, threads, whole);
-    // Pieces of a lower rank than their neighbours leave gaps.
-    if (parameter.role == Parameter::Role::low_rank) std::memset(to, 0, whole.size() * size_of(whole.dtype));
-    for (const Piece& piece : parameter.pieces) {
-      const StoredTensor& tensor = tensors->at(piece.name);
-      const Tensor part = whole.row_range(piece.row, piece.rows).col_range(piece.col, piece.cols);
-      if (tensor.format) {
-        unpack_piece(tensor, part, threads);
-        continue;
-      }
-      if (parameter.role == Parameter::Role::experts) {
-        threads.for_each(piece.experts,
-                         [&](int64_t e, int) { read_expert(tensor, piece.transposed, e, part); });
-        tensor.release();
-        continue;
-      }
-      std::string buffer;
-      const std::string_view transposed = tensor.rows(0, piece.transposed ? tensor.row_count() : 0, buffer);
-      // A computed vector, such as DoRA's gains, may take a row of a matrix for each element.
-      if (tensor.recipe && parameter.role == Parameter::Role::vector) {
-        threads.for_ranges(piece.cols, 128, [&](int64_t begin, int64_t end, int) {
-          tensor.read(begin, end - begin, part.address(0, begin), part.dtype);
-        });
-      } else {
-        threads.for_ranges(piece.rows, 128, [&](int64_t begin, int64_t end, int) {
-          piece.transposed ? read_transposed(transposed, *tensor.dtype, part, begin, end)
-                           : read_rows(tensor, part, begin, end);
-        });
-      }
-      tensor.release();
-    }
+    const Tensor dense = Tensor::dense(to, parameter.rows, parameter.cols, parameter.source_type());
+    tensors->contains(parameter.name()) ? read_stored(parameter, *tensors, threads, dense)
+                                        : initialize(parameter, seed, threads, dense);
   };
   return {values,
           [tensors, values, &threads](const Parameter& parameter, const ParameterSource::TakeBlocks& take) {

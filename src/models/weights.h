@@ -32,7 +32,7 @@ void match_tensors(std::span<Parameter> parameters, const NamedTensors& tensors,
                    const std::string& remedy);
 
 // Reads a parameter from the `named` tensors if it is there, and otherwise samples its initial values from
-// the seed.
+// the seed. Of a tensor rank's part, it reads or samples only that.
 ParameterSource make_source(NamedTensors named, uint64_t seed, ThreadPool& threads);
 
 // Tells one model's weights from another's by a sample of each tensor. Saving them in bf16 keeps it.

@@ -48,7 +48,7 @@ std::string MemoryPlan::table() const {
   return text;
 }
 
-int64_t usable_memory(const Backend& backend) { return backend.available_memory() / 100 * 95; }
+int64_t usable_memory(const Backend& backend) { return usable_share(backend.available_memory()); }
 
 void require_fit(const MemoryPlan& plan, const Backend& backend, std::string_view remedy,
                  std::optional<int64_t> usable) {

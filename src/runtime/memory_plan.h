@@ -31,6 +31,7 @@ MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backen
 
 // What plans may fill: the device's free memory, less a margin for buffers that no plan counts.
 int64_t usable_memory(const Backend& backend);
+inline int64_t usable_share(int64_t free_bytes) { return free_bytes / 100 * 95; }
 
 // Throws InputError with the plan and `remedy` if it needs more than that, or than `usable`.
 void require_fit(const MemoryPlan& plan, const Backend& backend, std::string_view remedy,

@@ -6,6 +6,7 @@
 
 #include "checkpoints/load.h"
 #include "core/progress.h"
+#include "generate/tensor_ranks.h"
 #include "ops/nn/attention.h"
 #include "server/routes.h"
 
@@ -66,13 +67,15 @@ DecodePlan plan_serving(const AdaptedModel& model, const DeviceContext& device, 
   decoding.interactive = true;
   decoding.draft = options.draft;
   DecodePlan plan = plan_decoding(model.base, device, decoding, model.adapted);
+  const int64_t usable = usable_memory_of_group(device);
   if (options.cache_tokens == 0 && device.backend->is_host()) {
-    const int64_t share = (usable_memory(*device.backend) - plan.memory.total() + plan.memory.kv_cache) / 4;
+    const int64_t share = (usable - plan.memory.total() + plan.memory.kv_cache) / 4;
     plan.size_cache({std::min(plan.cache.pages, kHostCacheTokens / kPageTokens), plan.cache.sequences},
                     share);
   }
   require_fit(plan.memory, *device.backend,
-              "Try a lower --context, --cache-tokens or --batch, or --quantize.");
+              "Try a lower --context, --cache-tokens or --batch, or --quantize or --tensor-parallel.",
+              usable);
   return plan;
 }
 
@@ -84,14 +87,17 @@ void serve(DeviceContext& device, const ServerOptions& options,
   std::vector<ServedModel> served = adapters_of(options);
   Access access(options.api_key, options.cors);
   // Better to learn that the port is taken before loading than after.
-  std::unique_ptr<Listener> bound = make_listener();
-  const std::string url = bind_to_url(*bound, options);
+  std::unique_ptr<Listener> bound = device.ranks->rank() == 0 ? make_listener() : nullptr;
+  const std::string url = bound ? bind_to_url(*bound, options) : "";
 
   std::vector<std::string> sources(served.size());
   std::transform(served.begin(), served.end(), sources.begin(), std::mem_fn(&ServedModel::source));
   const AdaptedModel loaded = load_with_adapters(options.model, sources);
   const Model& model = loaded.base;
   for (size_t i = 0; i < served.size(); ++i) served[i].model = &loaded.adapted[i];
+  model.check_layout(RankLayout::of(device.mesh), Workload::serving);
+  for (const Model& adapted : loaded.adapted)
+    adapted.check_layout(RankLayout::of(device.mesh), Workload::serving);
   const std::string given = options.model.model.empty() ? model.name : options.model.model;
   served.insert(served.begin(), options.served_model_name.empty()
                                     ? ServedModel{given, model.name, &model}
@@ -100,22 +106,33 @@ void serve(DeviceContext& device, const ServerOptions& options,
     warn("this model has no chat template, so it may not be tuned for conversation");
   const int64_t context = resolve_context(options.context, model);
   DecodePlan plan = plan_serving(loaded, device, options, context);
-  note(fmt::format("{} on {}: context {}, KV cache of {} tokens\n{}", model.name, device.description(),
-                   format_count(context), format_count(plan.cache.pages * kPageTokens), plan.memory.table()));
-  Session session = model.make_session(device);
+  note(fmt::format("{} on {}: context {}, KV cache of {} tokens{}\n{}", model.name, device.description(),
+                   format_count(context), format_count(plan.cache.pages * kPageTokens),
+                   device.ranks->size() > 1
+                       ? fmt::format(". The first of {} tensor ranks holds:", device.ranks->size())
+                       : "",
+                   plan.memory.table()));
+  Session session = model.make_session(device, plan.program);
   Generator generator(session, model, std::move(plan));
   generator.claim_memory();  // or it would seem to leak for as long as prefixes fill the cache
 
-  SharedGenerator shared(generator, options.queue);
-  Routes routes(shared, {std::move(served), context}, std::move(access), options.seed, options.logs_requests);
-  const std::unique_ptr<Listener> listener = std::move(bound);  // its threads end before what they use
-  if (!listener->start(
-          static_cast<int>(options.queue) + kSpareThreads,
-          [&](const HttpCall& call) { return routes.wants_body(call); },
-          [&](const HttpCall& call) { return routes.answer(call); }))
-    fail("cannot start the HTTP server: {}.", std::strerror(errno));
-  on_ready(url);
-  shared.run(should_stop, kGraceSeconds);
+  Lockstep& lockstep = generator.lockstep();
+  if (!bound) should_stop();  // the other ranks catch signals from now on, and pass them to the first
+  device.ranks->barrier();
+  const auto answer = [&] {
+    SharedGenerator shared(generator, options.queue);
+    Routes routes(shared, {std::move(served), context}, std::move(access), options.seed,
+                  options.logs_requests);
+    const std::unique_ptr<Listener> listener = std::move(bound);  // its threads end before what they use
+    if (!listener->start(
+            static_cast<int>(options.queue) + kSpareThreads,
+            [&](const HttpCall& call) { return routes.wants_body(call); },
+            [&](const HttpCall& call) { return routes.answer(call); }))
+      fail("cannot start the HTTP server: {}.", std::strerror(errno));
+    on_ready(url);
+    shared.run([&] { return should_stop() || lockstep.must_stop(); }, kGraceSeconds);
+  };
+  lockstep.on_first_rank(answer, should_stop);
 }
 
 }  // namespace lathe::server

@@ -28,7 +28,8 @@ struct ServerOptions {
   DraftOptions draft;
 };
 
-// Loads the model, tells `on_ready` its URL, and answers until `should_stop`.
+// Loads the model, tells `on_ready` its URL, and answers until `should_stop`. Every rank of a tensor group
+// calls it, and the first one listens.
 void serve(DeviceContext& device, const ServerOptions& options,
            const std::function<void(const std::string&)>& on_ready, const std::function<bool()>& should_stop);
 

@@ -24,7 +24,10 @@ struct StagePlan {
   int64_t blocks = 0;
   MemoryPlan memory;
   Flops flops;
-  int64_t bytes_sent = 0;  // to its neighbours, for a full micro-batch
+  int64_t bytes_sent = 0;                    // to its neighbours, for a full micro-batch
+  int64_t tensor_bytes = 0, data_bytes = 0;  // to those groups, likewise
+  // Once in a step, to the data group and to the other stage that holds a tied embedding.
+  int64_t data_bytes_each_step = 0, tied_bytes = 0;
 };
 
 // The programs are this rank's. The rest is the same on all ranks.

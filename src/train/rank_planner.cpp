@@ -3,8 +3,21 @@
 #include <algorithm>
 
 #include "graph/passes/tensor/split.h"
+#include "runtime/tensor_group.h"
 
 namespace lathe {
+namespace {
+
+int64_t tied_gradient_bytes(const Program& program) {
+  int64_t bytes = 0;
+  for (const Parameter& parameter : program.graph.parameters) {
+    if (parameter.trained && parameter.placement == Placement::both_ends)
+      bytes += 4 * program.options.sharding.kept(parameter);
+  }
+  return bytes;
+}
+
+}  // namespace
 
 RankPlanner::RankPlanner(const Job& job, Parallelism parallelism, int64_t longest)
     : job_(job),
@@ -64,8 +77,15 @@ TrainPlan RankPlanner::plan(const CompileOptions& how, bool thorough, bool is_ti
     const auto sent = [&](bool backward) {
       return message_bytes(graph, {.sends = true, .backward = backward}, plan.program.options.capacity);
     };
-    first.stages.push_back(
-        {bounds_[stage + 1] - bounds_[stage], plan.memory, flops_of(graph), sent(false) + sent(true)});
+    const int64_t each_step = traffic_per_step(plan.program, 0);
+    first.stages.push_back({.blocks = bounds_[stage + 1] - bounds_[stage],
+                            .memory = plan.memory,
+                            .flops = flops_of(graph),
+                            .bytes_sent = sent(false) + sent(true),
+                            .tensor_bytes = tensor_traffic(plan.program),
+                            .data_bytes = traffic_per_step(plan.program, 1) - each_step,
+                            .data_bytes_each_step = each_step,
+                            .tied_bytes = tied_gradient_bytes(plan.program)});
     if (plan.memory.total() > first.memory.total()) first.memory = plan.memory;
   }
   return first;

@@ -52,7 +52,9 @@ TrainPlan plan_for(const ResumePoint& resume, const Model& model, const DeviceCo
   const PlanChoices& before = resume.checkpoint->plan;
   if (before.dtype != name_of(device.compute_dtype))
     warn(fmt::format("the run began in {}, and goes on in {}", before.dtype, name_of(device.compute_dtype)));
-  if (std::ssize(resume.checkpoint->checksums) != device.ranks->size()) return plan_with(options);
+  if (std::ssize(resume.checkpoint->checksums) != device.ranks->size() ||
+      before.parallelism != device.mesh.parallelism())
+    return plan_with(options);
   TrainOptions same = options;
   if (same.max_tokens == 0)
     same.max_tokens = std::max({before.max_tokens, data.longest, needs.longest_group});
@@ -120,6 +122,8 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
   Settings settings = settings_of(model, data, options);
   settings.insert(settings.end(), method.begin(), method.end());
   require_agreement(settings, data, device);
+  model.check_layout(RankLayout::of(device.mesh),
+                     Workload::training);  // now with its adapter and its block formats
 
   std::optional<FolderLock> lock;
   const auto take_lock = [&] {

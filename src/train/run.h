@@ -8,6 +8,7 @@
 #include "data/examples/example_store.h"
 #include "data/examples/packing.h"
 #include "models/model.h"
+#include "models/saved_tensors.h"
 #include "train/objectives/setup.h"
 #include "train/plan.h"
 #include "train/schedule.h"
@@ -100,7 +101,7 @@ struct RunResult {
 };
 
 // Writes the trained adapter or model into a folder that exists.
-using SaveResult = std::function<void(const ParameterStore& store, const Path& folder)>;
+using SaveResult = std::function<void(const ParameterReader& read, const Path& folder)>;
 
 // A hash of their tokens, and of which are trained.
 template <class Examples>

@@ -38,9 +38,12 @@ TrainingRun::TrainingRun(const Parts& parts, TrainPlan plan)
       ranks_(*device_.ranks),
       flops_(flops_of_replica(plan.program.graph, device_.mesh)),
       compiled_with_(plan.program.options),
-      choices_{plan.program.options.capacity.tokens, plan.program.options.recompute,
-               plan.program.options.sharding.stage, std::string(name_of(device_.compute_dtype)),
-               plan.cache_budget},
+      choices_{plan.program.options.capacity.tokens,
+               plan.program.options.recompute,
+               plan.program.options.sharding.stage,
+               std::string(name_of(device_.compute_dtype)),
+               plan.cache_budget,
+               device_.mesh.parallelism()},
       trainer_(parts.session, std::move(plan), parts.options.train),
       context_{parts.session,
                trainer_,
@@ -48,7 +51,7 @@ TrainingRun::TrainingRun(const Parts& parts, TrainPlan plan)
                compiled_with_,
                [this] { return stop_between_micro_batches(); },
                choices_.cache_budget},
-      saver_(parts.model, store_, trainer_.optimizer(), ranks_, parts.options, parts.save,
+      saver_(parts.model, store_, trainer_.optimizer(), device_.mesh, parts.options, parts.save,
              blank_checkpoint(choices_, parts)),
       best_(parts.options.out, parts.data, parts.model.adapter != AdapterKind::none, ranks_) {}
 
@@ -96,7 +99,8 @@ void TrainingRun::save_progress() {
 void TrainingRun::restore(const ResumePoint& resume) {
   state_.loss = NAN;
   if (resume.checkpoint) {
-    load_shards(*resume.checkpoint, store_, resume.loads_optimizer ? &trainer_.optimizer() : nullptr, ranks_);
+    load_shards(*resume.checkpoint, store_, resume.loads_optimizer ? &trainer_.optimizer() : nullptr,
+                device_.mesh);
     if (resume.loads_optimizer)
       trainer_.optimizer().restore(resume.checkpoint->optimizer,
                                    resume.checkpoint->plan.dtype == choices_.dtype);

@@ -18,7 +18,7 @@ class Files : public testing::Test {
     Model model = load_model(base);
     add_adapter(model, options);
     make_folder(adapter);
-    save_adapter(model, options, model.make_session(device, 2).store(), adapter);
+    save_adapter(model, options, read_weights(model.make_session(device, 2).store()), adapter);
   }
 
   // Writes the file again under the names that `rename` gives; an empty name drops the tensor.

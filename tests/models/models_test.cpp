@@ -17,6 +17,7 @@ TEST(Presets, HaveTheirPublishedSizes) {
   EXPECT_EQ(count("llama-13b"), 13'015'864'320);
   EXPECT_EQ(count("llama-30b"), 32'528'943'616);
   EXPECT_EQ(count("llama-65b"), 65'285'660'672);
+  EXPECT_EQ(count("llama-70b"), 70'553'706'496);
   EXPECT_EQ(count("gpt-1.5b"), 1'440'328'704);
   EXPECT_THAT([&] { count("llama-8b"); }, refuses_with("llama-7b"));
 }

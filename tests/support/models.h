@@ -44,7 +44,7 @@ inline Model tiny_model(const std::string& family, const std::string& changes = 
 inline void save_with_random_weights(Model model, DeviceContext& device, uint64_t seed, const Path& folder) {
   train_everything(model.graph());
   make_folder(folder);
-  save_model(model, model.make_session(device, seed).store(), folder);
+  save_model(model, read_weights(model.make_session(device, seed).store()), folder);
 }
 
 // The same compute dtype on every machine.

@@ -323,7 +323,7 @@ TEST_F(Resuming, StepOneMillionIsReachedWithoutReplay) {
     Session session = model.make_session(device, 0);
     Checkpoint late = find_checkpoint(options.out, *device.ranks).value();
     late.state.step = 1000000;
-    save_checkpoint(options.out, late, session.store(), Optimizer(session, {}), *device.ranks, 1);
+    save_checkpoint(options.out, late, session.store(), Optimizer(session, {}), device.mesh, 1);
   }
   EXPECT_EQ(launch({}).steps, 1000002);
   EXPECT_EQ(log_in(options.out).size(), 5);

@@ -199,7 +199,7 @@ TEST_F(Runs, AnEndTokenThatTheBaseNeverLearntIsNoticedBeforeTraining) {
   Session session = model.make_session(device, 1);
   options.run.dry_run = true;
   const auto warnings = [&] {
-    save_model(model, session.store(), options.model);
+    save_model(model, read_weights(session.store()), options.model);
     testing::internal::CaptureStderr();
     finetune(device, options);
     return testing::internal::GetCapturedStderr();

@@ -4,6 +4,7 @@
 
 #include "hub/hub.h"
 #include "models/model.h"
+#include "models/saved_tensors.h"
 
 // Model folders in the layout of transformers, on disk or on the hub.
 namespace lathe {
@@ -15,8 +16,8 @@ void load_weights(Model& model);
 // `name` is "bytes", a file, a folder or a hub name.
 TextFormat load_text_format(const std::string& name);
 
-// Writes the store's master weights, the configs and the tokenizer.
-void save_model(const Model& model, const ParameterStore& store, const Path& folder);
+// Writes the trained weights that `read` gives, the configs and the tokenizer.
+void save_model(const Model& model, const ParameterReader& read, const Path& folder);
 
 // Writes model.safetensors under the names of the checkpoint that the model came from, with that checkpoint's
 // other tensors, such as a vision tower.

@@ -6,9 +6,8 @@
 
 namespace lathe {
 
-void save_model(const Model& model, const ParameterStore& store, const Path& folder) {
-  const auto read = [&](int32_t index) { return store.read(index); };
-  save_weights(model, tensors_to_write(store.parameters(), true, DType::f32, read), folder);
+void save_model(const Model& model, const ParameterReader& read, const Path& folder) {
+  save_weights(model, tensors_to_write(model.graph().parameters, true, DType::f32, read), folder);
   save_beside_weights(model, DType::f32, folder);
 }
 

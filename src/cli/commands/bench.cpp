@@ -13,12 +13,12 @@
 namespace lathe::cli {
 namespace {
 
-struct Workload {
+struct TimedWorkload {
   Figures (*run)(DeviceContext&, const BenchOptions&) = nullptr;
   std::string_view own_flags;  // those that some workloads refuse
 };
 
-const std::vector<std::pair<std::string, Workload>> kWorkloads = {
+const std::vector<std::pair<std::string, TimedWorkload>> kWorkloads = {
     {"finetune", {bench_finetune, "--lengths --method --quantize --model"}},
     {"pretrain", {bench_pretrain}},
     {"generate", {bench_generate, "--quantize --model"}},
@@ -65,7 +65,7 @@ void print_extend_cases(Invocation& call, BenchOptions o) {
 
 int bench(Invocation& call) {
   BenchOptions o;
-  Workload workload;
+  TimedWorkload workload;
   Flags& flags = call.flags;
   flags.choice("workload", workload, kWorkloads, "What to time");
   flags.required();

@@ -85,15 +85,16 @@ int chat(Invocation& call) {
 
   DeviceContext& device = call.device();
   const Model model = load_with_adapter(choice);
+  model.check_layout(RankLayout::of(device.mesh), Workload::serving);
   if (!model.required_text().chat)
     warn("this model has no chat template, so it may not be tuned for conversation");
   context = resolve_context(context, model);
   DecodePlan plan = plan_decoding(model, device, {.length = context, .draft = draft});
   require_fit(plan, device);
-  Session session = model.make_session(device);
+  Session session = model.make_session(device, plan.program);
   Generator generator(session, model, std::move(plan));
   ChatHistory history(generator, model.text, sampling, context);
-  converse(history, std::move(opening));
+  generator.lockstep().on_first_rank([&] { converse(history, std::move(opening)); });
   return kDone;
 }
 

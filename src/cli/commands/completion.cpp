@@ -66,7 +66,8 @@ Offers offer_values(const FlagList::Entry& flag, const std::string& before = {})
 
 FlagList flags_of(const Command& command, Words arguments) {
   arguments.emplace_back(FlagList::kRequest);
-  Invocation call(command.name, "", "", arguments, command.joins_ranks ? std::make_shared<Ranks>() : nullptr);
+  Invocation call(command.name, "", "", arguments,
+                  command.joins_ranks || command.joins_to_split ? std::make_shared<Ranks>() : nullptr);
   try {
     command.run(call);
   } catch (const FlagList& list) {

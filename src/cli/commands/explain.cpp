@@ -1,9 +1,12 @@
 #include <algorithm>
 #include <map>
 
+#include "backends/devices.h"
+#include "backends/generic_gpu.h"
 #include "checkpoints/load.h"
 #include "checkpoints/model_fields.h"
 #include "cli/command.h"
+#include "cli/commands/explain_layout.h"
 #include "core/error.h"
 #include "core/json.h"
 #include "core/progress.h"
@@ -11,7 +14,9 @@
 #include "generate/scorer.h"
 #include "graph/passes/quantize.h"
 #include "models/presets.h"
+#include "ops/nn/attention.h"
 #include "quant/block_format.h"
+#include "runtime/tensor_group.h"
 #include "train/fields.h"
 
 namespace lathe::cli {
@@ -24,7 +29,8 @@ struct ExplainOptions {
   LoraOptions lora;
   std::optional<Quantization> quantize;
   TrainOptions train;
-  int64_t length = 0, ranks = 1;
+  int64_t length = 0;
+  ClusterOptions cluster;
   bool json = false, all = false;
 };
 
@@ -32,6 +38,7 @@ struct Compiled {
   Program program;
   MemoryPlan memory;
   CacheCapacity cache;
+  std::vector<LayoutEstimate> layouts = {};  // of training on many ranks; the first is the program's
 };
 
 // What each of several ranks needs.
@@ -50,10 +57,10 @@ int64_t length_for(const ExplainOptions& o, const Model& model) {
 // Each rank does the work that one of `plan`'s ranks does.
 std::vector<RankCosts> costs_on_ranks(const ExplainOptions& o, const Model& model, const Program& plan,
                                       const DeviceContext& device) {
-  if (o.purpose != Purpose::train) return {};
+  if (o.purpose != Purpose::train || o.cluster.memory || o.cluster.parallelism != Parallelism()) return {};
   CompileOptions how = plan.options;
   const int64_t micro_batches =
-      ceil_div(ceil_div(o.train.batch, o.ranks), how.capacity.tokens / length_for(o, model));
+      ceil_div(ceil_div(o.train.batch, o.cluster.ranks), how.capacity.tokens / length_for(o, model));
   std::vector<RankCosts> costs;
   for (int64_t ranks = 8; ranks <= 1024; ranks *= 2) {
     for (int64_t stage = 0; stage < kStages; ++stage) {
@@ -80,12 +87,6 @@ std::string table_of(const std::vector<RankCosts>& costs) {
   return text + "\n";
 }
 
-Json json_of(const MemoryPlan& plan) {
-  Json memory;
-  for (const auto& [name, bytes] : plan.parts()) memory[name] = bytes;
-  return memory;
-}
-
 // The kinds of layer that the cache has.
 std::vector<std::pair<std::string_view, CachePart>> cache_parts(const Compiled& compiled) {
   const CachePlan plan(compiled.program, compiled.cache);
@@ -104,6 +105,56 @@ std::string cache_table(const Compiled& compiled) {
   return text.empty() ? text : "\nThe cache, by kind of layer:\n" + text;
 }
 
+Compiled compile_training(const ExplainOptions& o, const Model& model, const DeviceContext& device,
+                          int64_t length) {
+  const ClusterOptions& cluster = o.cluster;
+  if (cluster.ranks == 1 && !cluster.memory) {
+    TrainPlan plan = plan_training(model.graph(), device, o.train, length, false);
+    return {std::move(plan.program), plan.memory};
+  }
+  const TrainingToPlace job{model.graph(), device, o.train, length, cluster.usable_memory(device),
+                            cluster.speeds};
+  std::vector<LayoutEstimate> layouts = cluster.proposes
+                                            ? propose_layouts(job, cluster.ranks)
+                                            : std::vector{estimate_layout(job, cluster.layout())};
+  return {layouts.front().plan.program, layouts.front().plan.memory, {}, std::move(layouts)};
+}
+
+// Replicas exchange nothing while they decode, so it proposes the smallest tensor group that fits.
+Compiled compile_decoding(const ExplainOptions& o, const Model& model, const DeviceContext& device,
+                          int64_t length) {
+  const ClusterOptions& cluster = o.cluster;
+  DecodeOptions options{o.train.batch, length, o.train.max_tokens};
+  if (cluster.memory) options.pages = o.train.batch * ceil_div(length, kPageTokens);
+  DecodePlan plan;
+  for (int size = cluster.parallelism.tensor;
+       size <= (cluster.proposes ? cluster.ranks : cluster.parallelism.tensor); ++size) {
+    if (!why_not_layout(model.graph(), {cluster.ranks, {size}}, Workload::sampling).empty()) continue;
+    options.tensor = TensorRank{size};
+    plan = plan_decoding(model, device, options);
+    if (plan.memory.total() <= cluster.usable_memory(device)) break;
+  }
+  return {std::move(plan.program), plan.memory, plan.cache};
+}
+
+std::string layout_text(const ExplainOptions& o, const DeviceContext& device, const Compiled& compiled) {
+  if (!compiled.layouts.empty())
+    return stage_table(compiled.layouts.front()) +
+           (o.cluster.proposes ? proposal_table(compiled.layouts) : "");
+  const Program& program = compiled.program;
+  const int64_t size = program.graph.tensor.size;
+  std::string text;
+  if (size > 1) {
+    text = fmt::format(
+        "\nThat is the first of {} tensor ranks. It sends {} to the others in a run of {} tokens.\n", size,
+        format_bytes(tensor_traffic(program)), format_count(program.options.capacity.tokens));
+  }
+  if (!o.cluster.proposes) return text;
+  return text + (compiled.memory.total() <= o.cluster.usable_memory(device)
+                     ? fmt::format("Proposed: --tensor-parallel {}\n", size)
+                     : "No layout fits. Try more ranks, a lower --batch or --seq, or --quantize.\n");
+}
+
 // The plan that the command for this purpose would make.
 Compiled compile_for(const ExplainOptions& o, Model& model, const DeviceContext& device) {
   model.check_length(o.length, "--seq");
@@ -113,14 +164,10 @@ Compiled compile_for(const ExplainOptions& o, Model& model, const DeviceContext&
   } else if (o.quantize) {
     quantize(model.graph(), *o.quantize);
   }
-  if (o.purpose == Purpose::train) {
-    TrainPlan plan = plan_training(model.graph(), device, o.train, length, false, Cluster{o.ranks});
-    return {std::move(plan.program), plan.memory};
-  }
-  if (o.purpose == Purpose::decode) {
-    DecodePlan plan = plan_decoding(model, device, {o.train.batch, length, o.train.max_tokens});
-    return {std::move(plan.program), plan.memory, plan.cache};
-  }
+  model.check_layout(o.cluster.layout(),
+                     o.purpose == Purpose::train ? Workload::training : Workload::sampling);
+  if (o.purpose == Purpose::train) return compile_training(o, model, device, length);
+  if (o.purpose == Purpose::decode) return compile_decoding(o, model, device, length);
   Program program = compile_for_scoring(model, device, length);
   const MemoryPlan memory = plan_memory({&program}, *device.backend);
   return {std::move(program), memory};
@@ -152,10 +199,11 @@ std::string results_of(const Graph& graph, const Node& node) {
   std::string text;
   node.each_operand([&](Value value, Access access) {
     const ValueInfo& info = graph[value];
-    const std::string rows = info.rows == Rows::fixed    ? std::to_string(info.fixed_rows)
-                             : info.rows == Rows::scored ? "scored"
-                             : info.rows == Rows::routed ? fmt::format("{} * tokens", info.fixed_rows)
-                                                         : "tokens";
+    const std::string rows = info.rows == Rows::fixed        ? std::to_string(info.fixed_rows)
+                             : info.rows == Rows::scored     ? "scored"
+                             : info.rows == Rows::own_tokens ? "own tokens"
+                             : info.rows == Rows::routed     ? fmt::format("{} * tokens", info.fixed_rows)
+                                                             : "tokens";
     if (access == Access::write)
       text += fmt::format(" {}[{}, {}]", name_of(info.form.dtype), rows, info.cols);
   });
@@ -184,13 +232,15 @@ void print_text(const ExplainOptions& o, const DeviceContext& device, const Mode
       text, model.name, format_count(model.parameter_count()), format_count(model.parameter_count(true)),
       formats, format_count(std::ssize(graph.nodes)), device.description(),
       format_count(compiled.program.options.capacity.tokens), milliseconds,
-      format_bytes(usable_memory(*device.backend)), compiled.memory.table() + cache_table(compiled),
+      format_bytes(o.cluster.usable_memory(device)),
+      compiled.memory.table() + cache_table(compiled) + layout_text(o, device, compiled),
       table_of(costs_on_ranks(o, model, compiled.program, device))));
 }
 
 void print_json(const ExplainOptions& o, const DeviceContext& device, const Model& model,
                 const Compiled& compiled, double milliseconds) {
-  Json instructions = Json::array(), ranks = Json::array(), cache = Json::object();
+  Json instructions = Json::array(), ranks = Json::array(), layouts = Json::array(), cache = Json::object();
+  for (const LayoutEstimate& layout : compiled.layouts) layouts.push_back(json_of(layout));
   for (const auto& [kind, part] : cache_parts(compiled))
     cache[std::string(kind)] = {{"layers", part.layers}, {"blocks", part.blocks}, {"bytes", part.bytes}};
   for (const Node& node : compiled.program.graph.nodes)
@@ -210,7 +260,10 @@ void print_json(const ExplainOptions& o, const DeviceContext& device, const Mode
                  {"max_tokens", compiled.program.options.capacity.tokens},
                  {"memory", json_of(compiled.memory)},
                  {"cache", cache},
-                 {"fits", compiled.memory.total() <= usable_memory(*device.backend)},
+                 {"fits", compiled.memory.total() <= o.cluster.usable_memory(device)},
+                 {"tensor_parallel", compiled.program.graph.tensor.size},
+                 {"layout", layouts.empty() ? Json() : layouts.front()},
+                 {"proposals", o.cluster.proposes ? layouts : Json::array()},
                  {"ranks", ranks},
                  {"program", instructions}}) +
         "\n");
@@ -229,18 +282,32 @@ int explain(Invocation& call) {
   flags.add("--seq", o.length, kSize, "The longest sequence (default: the model's context, up to 512)");
   flags.add("--batch", o.train.batch, {1, 65536}, "Sequences a step");
   add_memory_fields(flags, o.train.max_tokens, o.train.recompute);
-  flags.add("--ranks", o.ranks, {1, 65536}, "Show the program and plan of one of this many ranks");
-  flags.add("--zero", o.train.zero, {0, 3}, "Their ZeRO stage (default: the first from 1 up that fits)");
   flags.add("--all", o.all, "List every block's instructions");
   flags.add("--json", o.json, "Print one JSON line");
   add_method_fields(flags, o.method, o.lora);
   add_quantize_field(flags, o.quantize, "Quantize the frozen weight matrices");
+  add_cluster_fields(flags, o.cluster);
+  flags.add("--zero", o.train.zero, {0, 3}, "Their ZeRO stage (default: the first from 1 up that fits)");
   if (!call.parse()) return kDone;
-  flags.only_if(o.purpose == Purpose::train, {"--recompute", "--ranks", "--zero"}, "without --for train");
-  flags.only_if(o.purpose != Purpose::score, {"--max-tokens"}, "with --for score");
+  flags.only_if(o.purpose == Purpose::train,
+                {"--recompute", "--zero", "--pipeline-parallel", "--ranks-per-node", "--tflops",
+                 "--node-bandwidth", "--network-bandwidth"},
+                "without --for train");
+  flags.only_if(o.purpose != Purpose::score,
+                {"--max-tokens", "--ranks", "--tensor-parallel", "--device-memory"}, "with --for score");
   if (o.model.empty() == o.shape.empty()) fail_input("give either --model or --shape.");
 
-  const DeviceContext& device = call.device();
+  ClusterOptions& cluster = o.cluster;
+  if (!flags.given("--ranks")) cluster.ranks = cluster.parallelism.ranks_per_replica();
+  cluster.proposes =
+      cluster.memory && !flags.given("--tensor-parallel") && !flags.given("--pipeline-parallel");
+  if (cluster.memory && o.purpose == Purpose::train && !flags.given("--batch"))
+    o.train.batch = std::max(o.train.batch, cluster.ranks);
+
+  std::optional<DeviceContext> absent_gpu;
+  if (cluster.memory && call.device_options().device == "cuda" && list_gpus().empty())
+    absent_gpu.emplace(call.device_options(), describe_generic_gpu(cluster.device_bytes()));
+  const DeviceContext& device = absent_gpu ? *absent_gpu : call.device();
   const Model described = o.shape.empty() ? load_model(o.model, ModelFiles::config)
                                           : Model::from_config(config_of(o.shape), o.shape, DType::bf16);
   // The time covers building the graph, every pass, and every plan that was tried.

@@ -52,8 +52,9 @@ struct Round {
 
 }  // namespace
 
-ScatteredPrompts scatter_prompts(Ranks& ranks,
-                                 const std::function<std::vector<std::vector<TokenId>>()>& read) {
+ScatteredPrompts scatter_prompts(Ranks& ranks, const std::function<std::vector<std::vector<TokenId>>()>& read,
+                                 int group_size) {
+  const int groups = ranks.size() / group_size;
   std::future<std::vector<std::vector<TokenId>>> reading;
   if (ranks.rank() == 0) reading = std::async(std::launch::async, read);
   const std::chrono::duration<double> round(round_seconds(ranks));
@@ -66,15 +67,17 @@ ScatteredPrompts scatter_prompts(Ranks& ranks,
     for (std::string& message : messages) put(message, &total);
     for (size_t index = 0; index < prompts.size(); ++index) {
       const size_t length = prompts[index].size();
-      put(messages[index % messages.size()], &length);
-      put(messages[index % messages.size()], prompts[index].data(), length);
+      for (std::string& message : std::span(messages).subspan(index % groups * group_size, group_size)) {
+        put(message, &length);
+        put(message, prompts[index].data(), length);
+      }
     }
   }
   const std::string message = std::move(all_to_all(ranks, messages).front());
   std::string_view bytes = message;
   ScatteredPrompts scattered;
   take(bytes, &scattered.total);
-  for (int64_t index = ranks.rank(); index < scattered.total; index += ranks.size()) {
+  for (int64_t index = ranks.rank() / group_size; index < scattered.total; index += groups) {
     size_t length = 0;
     take(bytes, &length);
     scattered.mine[index].resize(length);

@@ -17,9 +17,10 @@ struct ScatteredPrompts {
   std::map<int64_t, std::vector<TokenId>> mine;  // by index
 };
 
-// Rank 0 calls `read`, for however long it takes, and scatters the prompts round-robin.
-ScatteredPrompts scatter_prompts(Ranks& ranks,
-                                 const std::function<std::vector<std::vector<TokenId>>()>& read);
+// Rank 0 calls `read`, for however long it takes, and scatters the prompts round-robin over groups of
+// `group_size` consecutive ranks. The ranks of a group get the same ones.
+ScatteredPrompts scatter_prompts(Ranks& ranks, const std::function<std::vector<std::vector<TokenId>>()>& read,
+                                 int group_size = 1);
 
 // Numbered outputs from all ranks, printed by rank 0 in order and each as early as possible: the first
 // unfinished one streams.

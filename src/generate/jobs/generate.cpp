@@ -54,19 +54,21 @@ std::vector<std::vector<TokenId>> checked_prompts(const GenerateOptions& options
   return prompts;
 }
 
-// For this rank's prompts and its share of --batch. Empty if it has no prompts.
+// For this replica's prompts and its share of --batch. Empty for a single rank that has no prompts. A tensor
+// group needs a generator even so, for its first rank to keep the others waiting.
 std::optional<DecodePlan> plan_for(const ScatteredPrompts& prompts, const Model& model, DeviceContext& device,
                                    const GenerateOptions& options) {
   Ranks& ranks = *device.ranks;
   const int64_t count = std::ssize(prompts.mine);
   std::optional<DecodePlan> plan;
   std::string summary = "no prompts";
-  if (count > 0) {
+  if (count > 0 || device.mesh.tensor().size() > 1) {
     int64_t longest = 1;
     for (const auto& entry : prompts.mine) longest = std::max(longest, std::ssize(entry.second));
-    const int64_t share = ceil_div(options.batch, std::min<int64_t>(ranks.size(), prompts.total));
+    const int64_t share =
+        ceil_div(options.batch, std::clamp<int64_t>(prompts.total, 1, device.mesh.data().size()));
     plan = plan_decoding(model, device,
-                         {.sequences = std::min(count * options.samples, share),
+                         {.sequences = std::clamp<int64_t>(count * options.samples, 1, share),
                           .length = std::min(longest + options.sampling.max_new_tokens - 1,
                                              model.architecture.position_limit()),
                           .draft = options.draft});
@@ -80,23 +82,12 @@ std::optional<DecodePlan> plan_for(const ScatteredPrompts& prompts, const Model&
   return plan;
 }
 
-}  // namespace
-
-void generate_samples(DeviceContext& device, const GenerateOptions& options,
-                      const std::function<void(std::string_view)>& print, bool show_progress) {
-  const Model model = load_with_adapter(options.model);
-  TextFormat text = model.text;
-  if (options.raw) text.chat.reset();
-  if (!options.json || !options.sampling.stop.empty()) model.required_text();
-  const ScatteredPrompts prompts =
-      scatter_prompts(*device.ranks, [&] { return checked_prompts(options, model, text); });
-  std::optional<DecodePlan> plan = plan_for(prompts, model, device, options);
-  Session session = model.make_session(device);
-  std::optional<Generator> generator;
-  if (plan) generator.emplace(session, model, std::move(*plan));
-
+// On the first rank of each replica. Without prompts, `generator` may be null.
+void sample_prompts(Generator* generator, const ScatteredPrompts& prompts, Ranks& replicas,
+                    const GenerateOptions& options, bool starts_text, const OrderedOutput::Print& print,
+                    bool show_progress) {
   const int64_t total = prompts.total * options.samples;
-  OrderedOutput output(*device.ranks, print);
+  OrderedOutput output(replicas, print);
   const auto show = [&](int64_t index, const Sample& sample, std::string_view chunk) {
     const bool last = sample.finish != Finish::running;
     std::string piece;
@@ -110,7 +101,7 @@ void generate_samples(DeviceContext& device, const GenerateOptions& options,
     output.write(index * options.samples + sample.number, piece, last);
   };
   for (const auto& [index, ids] : prompts.mine) {
-    generator->submit({ids, index, options.samples, options.sampling, text.chat.has_value(),
+    generator->submit({ids, index, options.samples, options.sampling, starts_text,
                        [&show, index = index](const Sample& sample, std::string_view chunk) {
                          show(index, sample, chunk);
                        }});
@@ -131,6 +122,29 @@ void generate_samples(DeviceContext& device, const GenerateOptions& options,
     note(fmt::format("drafts: {} of {} tokens accepted", format_count(load.accepted_tokens),
                      format_count(load.drafted_tokens)));
   }
+}
+
+}  // namespace
+
+void generate_samples(DeviceContext& device, const GenerateOptions& options,
+                      const std::function<void(std::string_view)>& print, bool show_progress) {
+  const Model model = load_with_adapter(options.model);
+  model.check_layout(RankLayout::of(device.mesh), Workload::sampling);
+  TextFormat text = model.text;
+  if (options.raw) text.chat.reset();
+  if (!options.json || !options.sampling.stop.empty()) model.required_text();
+  const ScatteredPrompts prompts = scatter_prompts(
+      *device.ranks, [&] { return checked_prompts(options, model, text); }, device.mesh.tensor().size());
+  std::optional<DecodePlan> plan = plan_for(prompts, model, device, options);
+  Session session = plan ? model.make_session(device, plan->program) : model.make_session(device);
+  std::optional<Generator> generator;
+  if (plan) generator.emplace(session, model, std::move(*plan));
+
+  const auto sample = [&] {
+    sample_prompts(generator ? &*generator : nullptr, prompts, device.mesh.data(), options,
+                   text.chat.has_value(), print, show_progress);
+  };
+  generator ? generator->lockstep().on_first_rank(sample) : sample();
 }
 
 }  // namespace lathe

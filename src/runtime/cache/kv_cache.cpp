@@ -53,6 +53,7 @@ void KvCache::forget_prefixes() {
 }
 
 void KvCache::copy(CacheKind kind, int32_t to, int32_t from) {
+  if (on_copy) on_copy(kind, to, from);
   for (size_t i = 0; i < layers_.size(); ++i) {
     const Tensor& layer = layers_[i];
     if (kinds_[i] == kind)

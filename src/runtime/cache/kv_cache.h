@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -107,6 +108,11 @@ class KvCache {
   // Empties the prefix cache, for when the weights change.
   void forget_prefixes();
 
+  // Copies a page or a slot in every layer of its kind, as copy-on-write does. `on_copy` hears of each, so
+  // that other tensor ranks can repeat it.
+  void copy(CacheKind kind, int32_t to, int32_t from);
+  std::function<void(CacheKind kind, int32_t to, int32_t from)> on_copy;
+
  private:
   static constexpr int32_t kNone = -1;
 
@@ -126,7 +132,6 @@ class KvCache {
 
   bool has_windows() const { return windows_.size() > 0; }
   bool has_states() const { return states_.size() > 0; }
-  void copy(CacheKind kind, int32_t to, int32_t from);
   int32_t take_page();
   void release_page(int32_t page);
   // Lets the prefix cache find a full page, and returns the id of the prefix that ends with it.

@@ -112,33 +112,19 @@ void ParameterStore::sum_over_ranks(const Tensor& values) {
   shards_->await_sums();
 }
 
-// Through the host, so that a device that is full can still save.
 std::vector<float> ParameterStore::read_split(int32_t index) const {
   Ranks& ranks = shards_->ranks();
-  if (reads_alone_ && ranks.rank() == 0) ranks.max(index);
   std::vector<float> mine(held_by(ranks.rank(), index).count);
   backend_.download(mine.data(), own_shard(index).data, 4 * std::ssize(mine));
-  const auto reads = [&](int rank) { return rank == 0 || !reads_alone_; };
-  std::vector<float> values(reads(ranks.rank()) ? parameters_[index].size() : 0);
+  std::vector<float> values(parameters_[index].size());
   std::vector<PeerMessage> messages(ranks.size());
   for (int rank = 0; rank < ranks.size(); ++rank) {
     const ElementRange theirs = held_by(rank, index);
-    if (reads(rank)) messages[rank].out = std::as_bytes(std::span(mine));
-    if (reads(ranks.rank()))
-      messages[rank].in = std::as_writable_bytes(std::span(values).subspan(theirs.first, theirs.count));
+    messages[rank] = {std::as_bytes(std::span(mine)),
+                      std::as_writable_bytes(std::span(values).subspan(theirs.first, theirs.count))};
   }
   ranks.exchange(messages);
   return values;
-}
-
-void ParameterStore::on_first_rank(const std::function<void()>& reader) {
-  if (!shards_) return reader();
-  constexpr double kNoMore = -1;
-  reads_alone_ = true;
-  if (shards_->ranks().rank() == 0) reader();
-  for (double wanted; (wanted = shards_->ranks().max(kNoMore)) != kNoMore;)
-    read_split(static_cast<int32_t>(wanted));
-  reads_alone_ = false;
 }
 
 }  // namespace lathe

@@ -76,8 +76,6 @@ class ParameterStore {
   // These wait for the device.
   std::vector<float> read(int32_t parameter) const;
   std::vector<float> read_gradient(int32_t parameter);
-  // Runs `reader` on the first rank only, while the others serve its calls of read().
-  void on_first_rank(const std::function<void()>& reader);
 
   // Gradients that stay whole are summed over the ranks only in the micro-batch that `ends_step`.
   void run(const ShardOp& op, const Args<ShardOp>& operands, bool ends_step);
@@ -128,7 +126,6 @@ class ParameterStore {
   int64_t matrix_elements_ = 0, trained_elements_ = 0;
   uint64_t version_ = 0;
   bool stale_ = false;
-  bool reads_alone_ = false;
   int64_t refreshes_ = 0;
 };
 

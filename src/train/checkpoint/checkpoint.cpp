@@ -99,22 +99,19 @@ std::optional<Checkpoint> find_checkpoint(const Path& out, Ranks& ranks) {
 }
 
 std::string save_checkpoint(const Path& out, Checkpoint checkpoint, const ParameterStore& store,
-                            const Optimizer& optimizer, Ranks& ranks, int64_t keep,
+                            const Optimizer& optimizer, const Mesh& mesh, int64_t keep,
                             const std::function<std::string(const Path&)>& add_files) {
+  Ranks& ranks = mesh.all();
   const int64_t step = checkpoint.state.step;
   const Path& folder = checkpoint.folder = step_folder(out, step);
   checkpoint.optimizer = optimizer.state();
-  checkpoint.parameters = saved_parameters(store);
   const auto together = [&](const std::function<void()>& write) {
     return first_said(ranks.all_gather(fault_of(write)));
   };
-  std::string checksum;
-  std::string fault = together([&] {
-    make_folder(folder);
-    checksum = write_shard(checkpoint, store, optimizer, ranks);
-  });
+  const WrittenShard written = write_shard(checkpoint, store, optimizer, mesh);
+  std::string fault = first_said(ranks.all_gather(written.fault));
   if (fault.empty() && add_files) fault = add_files(folder);
-  checkpoint.checksums = ranks.all_gather(checksum);
+  checkpoint.checksums = ranks.all_gather(written.checksum);
   const bool leads = leads_folder(folder, ranks);
   if (fault.empty()) {
     fault = together([&] {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/os/files.h"
-#include "dist/ranks.h"
+#include "dist/mesh.h"
 #include "formats/checkpoint_shards.h"
 #include "train/checkpoint/run_folder.h"
 #include "train/optimizer.h"
@@ -35,6 +35,7 @@ struct PlanChoices {
   int64_t zero = 0;
   std::string dtype;
   int64_t cache_budget = 0;  // of a run that samples: it decides which samples are decoded together
+  Parallelism parallelism = {};
 };
 
 struct Checkpoint : ShardList {
@@ -62,7 +63,7 @@ std::optional<Checkpoint> find_checkpoint(const Path& out, Ranks& ranks);
 // Fills in the rest of `checkpoint` from the store and the optimizer, writes it, and only then removes all
 // but the newest `keep`. It and `add_files`, which follows the shards, return what went wrong, or nothing.
 std::string save_checkpoint(const Path& out, Checkpoint checkpoint, const ParameterStore& store,
-                            const Optimizer& optimizer, Ranks& ranks, int64_t keep,
+                            const Optimizer& optimizer, const Mesh& mesh, int64_t keep,
                             const std::function<std::string(const Path& folder)>& add_files = {});
 
 }  // namespace lathe

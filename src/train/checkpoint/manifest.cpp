@@ -41,6 +41,8 @@ Checkpoint checkpoint_in(const Json& manifest) {
   for (const auto& setting : manifest.at("settings").items())
     c.settings.push_back({setting.key(), setting.value().get<std::string>()});
   c.plan.cache_budget = manifest.at("plan").value("cache_budget", int64_t{0});
+  c.plan.parallelism = {manifest.at("plan").value("tensor_parallel", 1),
+                        manifest.at("plan").value("pipeline_parallel", 1)};
   const Json& run = manifest.at("run");
   c.started = run.value("started", int64_t{0});
   if (run.contains("origin")) c.origin = run.at("origin").get<std::string>();
@@ -66,6 +68,10 @@ std::string manifest_of(const Checkpoint& c) {
   }
   manifest["plan"]["recompute"] = kRecomputeNames[static_cast<int>(c.plan.recompute)];
   if (c.plan.cache_budget > 0) manifest["plan"]["cache_budget"] = c.plan.cache_budget;
+  if (c.plan.parallelism != Parallelism()) {
+    manifest["plan"]["tensor_parallel"] = c.plan.parallelism.tensor;
+    manifest["plan"]["pipeline_parallel"] = c.plan.parallelism.pipeline;
+  }
   manifest["settings"] = Json::object();
   for (const Setting& setting : c.settings) {
     if (setting.rule >= Resume::must_match) manifest["settings"][setting.name] = setting.value;

@@ -8,6 +8,7 @@
 #include "core/fault.h"
 #include "core/os/folders.h"
 #include "core/random.h"
+#include "runtime/parameters/resharder.h"
 
 namespace lathe {
 namespace {
@@ -17,12 +18,13 @@ constexpr double kLeastWait = 3;
 
 }  // namespace
 
-RunSaver::RunSaver(const Model& model, ParameterStore& store, const Optimizer& optimizer, Ranks& ranks,
+RunSaver::RunSaver(const Model& model, ParameterStore& store, const Optimizer& optimizer, const Mesh& mesh,
                    const RunOptions& options, const SaveResult& save, Checkpoint blank)
     : model_(model),
       store_(store),
       optimizer_(optimizer),
-      ranks_(ranks),
+      mesh_(mesh),
+      ranks_(mesh.all()),
       options_(options),
       save_(save),
       blank_(std::move(blank)),
@@ -82,8 +84,9 @@ std::string RunSaver::save_result(const Path& folder) {
 
 std::string RunSaver::write_weights(const std::function<void(const Writer&)>& place) {
   std::string fault;
-  store_.on_first_rank(
-      [&] { fault = fault_of([&] { place([&](const Path& folder) { save_(store_, folder); }); }); });
+  Resharder(store_, mesh_).on_first_rank([&](const ParameterReader& read) {
+    fault = fault_of([&] { place([&](const Path& folder) { save_(read, folder); }); });
+  });
   return ranks_.all_gather(fault).front();
 }
 
@@ -99,7 +102,7 @@ std::string RunSaver::write_checkpoint(const RunState& state) {
   Checkpoint checkpoint = blank_;
   checkpoint.state = state;
   const double start = clock_.seconds(), interval = timer_.interval();
-  std::string fault = lathe::save_checkpoint(options_.out, std::move(checkpoint), store_, optimizer_, ranks_,
+  std::string fault = lathe::save_checkpoint(options_.out, std::move(checkpoint), store_, optimizer_, mesh_,
                                              options_.checkpoints.keep, add_files);
   if (!fault.empty()) {
     timer_.failed(start, clock_.seconds());

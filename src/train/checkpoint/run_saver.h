@@ -15,7 +15,7 @@ namespace lathe {
 class RunSaver {
  public:
   // `blank` has what all of the run's checkpoints share.
-  RunSaver(const Model& model, ParameterStore& store, const Optimizer& optimizer, Ranks& ranks,
+  RunSaver(const Model& model, ParameterStore& store, const Optimizer& optimizer, const Mesh& mesh,
            const RunOptions& options, const SaveResult& save, Checkpoint blank);
 
   // The step of the newest checkpoint in --out.
@@ -43,6 +43,7 @@ class RunSaver {
   const Model& model_;
   ParameterStore& store_;
   const Optimizer& optimizer_;
+  const Mesh& mesh_;
   Ranks& ranks_;
   const RunOptions& options_;
   const SaveResult& save_;

@@ -5,24 +5,15 @@
 #include <map>
 
 #include "core/error.h"
+#include "core/fault.h"
 #include "formats/safetensors.h"
+#include "runtime/parameters/resharder.h"
 
 namespace lathe {
 namespace {
 
-ElementRange overlap(const ElementRange& a, const ElementRange& b) {
-  const int64_t first = std::max(a.first, b.first);
-  return {first, std::max<int64_t>(std::min(a.first + a.count, b.first + b.count) - first, 0)};
-}
-
 ElementRange range_in(int64_t shard, const SavedParameter& parameter) {
   return {shard * parameter.shard_size, parameter.count_in(shard)};
-}
-
-// The bytes of `part`, in memory that holds `held`.
-template <class Byte>
-std::span<Byte> bytes_within(std::span<Byte> memory, const ElementRange& held, const ElementRange& part) {
-  return part.count == 0 ? std::span<Byte>() : memory.subspan(4 * (part.first - held.first), 4 * part.count);
 }
 
 std::vector<int32_t> trained_indices(const std::vector<Parameter>& parameters) {
@@ -33,10 +24,10 @@ std::vector<int32_t> trained_indices(const std::vector<Parameter>& parameters) {
   return indices;
 }
 
-// Hands each rank its part of one tensor, from the ranks that can read it.
-class Distributor {
+// The shards that each rank reads for the others.
+class ShardReaders {
  public:
-  Distributor(const Checkpoint& checkpoint, Ranks& ranks) : ranks_(ranks) {
+  ShardReaders(const Checkpoint& checkpoint, Ranks& ranks) : ranks_(ranks) {
     std::vector<size_t> taken(ranks.size());
     for (int64_t shard = 0; shard < std::ssize(checkpoint.readers); ++shard) {
       const int reader = checkpoint.readers[shard];
@@ -48,27 +39,17 @@ class Distributor {
     }
   }
 
-  // `wanted` is by rank.
-  std::vector<std::byte> fetch(const std::string& name, const SavedParameter& parameter,
-                               const std::vector<ElementRange>& wanted) {
-    const ElementRange& mine = wanted[ranks_.rank()];
-    std::vector<std::byte> values(4 * mine.count);
+  // Calls deliver(offered, mine) for each round: what every rank has of the whole, and this rank's values.
+  template <class Deliver>
+  void offer(const std::string& name, const SavedParameter& parameter, const Deliver& deliver) const {
     for (const std::map<int, int64_t>& round : rounds_) {
-      std::vector<PeerMessage> messages(ranks_.size());
-      const StoredTensor* own = nullptr;
-      for (const auto& [reader, shard] : round) {
-        const ElementRange stored = range_in(shard, parameter);
-        messages[reader].in = bytes_within(std::span(values), mine, overlap(stored, mine));
-        if (reader != ranks_.rank() || stored.count == 0) continue;
-        own = &files_.at(shard).tensors.at(name);
-        for (int rank = 0; rank < ranks_.size(); ++rank)
-          messages[rank].out =
-              bytes_within(std::as_bytes(std::span(own->bytes)), stored, overlap(stored, wanted[rank]));
-      }
-      ranks_.exchange(messages);
-      if (own) own->file->release(own->bytes);
+      Resharder::Ranges offered(ranks_.size());
+      for (const auto& [reader, shard] : round) offered[reader] = range_in(shard, parameter);
+      const StoredTensor* own =
+          offered[ranks_.rank()].count > 0 ? &files_.at(round.at(ranks_.rank())).tensors.at(name) : nullptr;
+      deliver(offered, own ? reinterpret_cast<const std::byte*>(own->bytes.data()) : nullptr);
+      if (own) own->release();
     }
-    return values;
   }
 
  private:
@@ -79,38 +60,47 @@ class Distributor {
 
 }  // namespace
 
-std::vector<SavedParameter> saved_parameters(const ParameterStore& store) {
-  std::vector<SavedParameter> saved;
-  for (const Parameter& parameter : store.parameters()) {
-    if (parameter.trained)
-      saved.push_back(
-          {parameter.name(), parameter.rows, parameter.cols, store.sharding().shard_size(parameter)});
-  }
-  return saved;
-}
-
-std::string write_shard(const Checkpoint& checkpoint, const ParameterStore& store, const Optimizer& optimizer,
-                        const Ranks& ranks) {
+WrittenShard write_shard(Checkpoint& checkpoint, const ParameterStore& store, const Optimizer& optimizer,
+                         const Mesh& mesh) {
+  const Ranks& ranks = mesh.all();
+  const Resharder resharder(store, mesh);
   const std::array vectors{store.trained(), optimizer.mean(), optimizer.variance()};
-  const std::vector<int32_t> indices = trained_indices(store.parameters());
+  const std::vector<int32_t> indices = resharder.trained();
+  checkpoint.parameters.clear();
+  for (const int32_t index : indices) {
+    const Parameter& whole = store.parameters()[index].whole();
+    checkpoint.parameters.push_back(
+        {whole.name(), whole.rows, whole.cols, Sharding{.ranks = ranks.size()}.shard_size(whole)});
+  }
+  // Other ranks need this one's values even where it has nothing to write, or has failed to. So it takes part
+  // in collecting every field of every parameter, in order.
+  size_t collected = 0;
+  const auto collect_next = [&](float* to) {
+    const size_t i = collected / vectors.size(), field = collected++ % vectors.size();
+    Resharder::Ranges wanted(ranks.size());
+    for (int rank = 0; rank < ranks.size(); ++rank) wanted[rank] = range_in(rank, checkpoint.parameters[i]);
+    std::vector<float> unused(to ? 0 : wanted[ranks.rank()].count);
+    resharder.collect(indices[i], vectors[field], wanted, to ? to : unused.data());
+  };
   ShardChecksum checksum;
   std::vector<TensorToWrite> tensors;
   for (size_t i = 0; i < indices.size(); ++i) {
-    const ElementRange part = range_in(ranks.rank(), checkpoint.parameters[i]);
-    const int64_t offset =
-        store.offset_of(indices[i]) + part.first - store.held_by(ranks.rank(), indices[i]).first;
-    for (size_t field = 0; field < kShardFields.size() && part.count > 0; ++field) {
-      tensors.push_back({checkpoint.parameters[i].tensor_name(field),
-                         DType::f32,
-                         {part.count},
-                         [&, from = vectors[field].address(0, offset), bytes = 4 * part.count](void* to) {
-                           store.backend().download(to, from, bytes);
-                           checksum.add(to, bytes);
-                         }});
+    const int64_t count = checkpoint.parameters[i].count_in(ranks.rank());
+    for (size_t field = 0; field < vectors.size() && count > 0; ++field) {
+      const auto fill = [&, count, number = i * vectors.size() + field](void* to) {
+        while (collected < number) collect_next(nullptr);
+        collect_next(static_cast<float*>(to));
+        checksum.add(to, 4 * count);
+      };
+      tensors.push_back({checkpoint.parameters[i].tensor_name(field), DType::f32, {count}, fill});
     }
   }
-  write_safetensors(shard_path(checkpoint.folder, ranks.rank(), ranks.size()), tensors);
-  return checksum.text();
+  std::string fault = fault_of([&] {
+    make_folder(checkpoint.folder);
+    write_safetensors(shard_path(checkpoint.folder, ranks.rank(), ranks.size()), tensors);
+  });
+  while (collected < indices.size() * vectors.size()) collect_next(nullptr);
+  return {checksum.text(), std::move(fault)};
 }
 
 void require_same_parameters(const Checkpoint& checkpoint, const std::vector<Parameter>& parameters) {
@@ -135,21 +125,20 @@ void require_same_parameters(const Checkpoint& checkpoint, const std::vector<Par
   }
 }
 
-void load_shards(const Checkpoint& checkpoint, ParameterStore& store, Optimizer* optimizer, Ranks& ranks) {
+void load_shards(const Checkpoint& checkpoint, ParameterStore& store, Optimizer* optimizer,
+                 const Mesh& mesh) {
   std::vector vectors{store.update_trained()};
   if (optimizer) vectors.insert(vectors.end(), {optimizer->mean(), optimizer->variance()});
-  Distributor distributor(checkpoint, ranks);
-  const std::vector<int32_t> indices = trained_indices(store.parameters());
-  std::vector<ElementRange> wanted(ranks.size());
+  const ShardReaders readers(checkpoint, mesh.all());
+  const Resharder resharder(store, mesh);
+  const std::vector<int32_t> indices = resharder.trained();
   for (size_t i = 0; i < indices.size(); ++i) {
-    for (int rank = 0; rank < ranks.size(); ++rank) wanted[rank] = store.held_by(rank, indices[i]);
+    const SavedParameter& saved = checkpoint.parameters[i];
     for (size_t field = 0; field < vectors.size(); ++field) {
-      const SavedParameter& parameter = checkpoint.parameters[i];
-      const std::vector<std::byte> values =
-          distributor.fetch(parameter.tensor_name(field), parameter, wanted);
-      if (values.empty()) continue;
-      store.backend().upload(vectors[field].address(0, store.offset_of(indices[i])), values.data(),
-                             std::ssize(values));
+      readers.offer(saved.tensor_name(field), saved,
+                    [&](const Resharder::Ranges& offered, const std::byte* mine) {
+                      resharder.deliver(indices[i], vectors[field], offered, mine);
+                    });
     }
   }
 }

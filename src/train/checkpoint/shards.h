@@ -8,11 +8,15 @@
 // Between the ranks' parameters and a checkpoint's shards.
 namespace lathe {
 
-std::vector<SavedParameter> saved_parameters(const ParameterStore& store);
+struct WrittenShard {
+  std::string checksum;
+  std::string fault;  // empty if it was written
+};
 
-// Writes this rank's shard, and returns its checksum.
-std::string write_shard(const Checkpoint& checkpoint, const ParameterStore& store, const Optimizer& optimizer,
-                        const Ranks& ranks);
+// Every rank calls it, and writes its own shard of each whole parameter, however the ranks hold that. It
+// lists the parameters in `checkpoint`.
+WrittenShard write_shard(Checkpoint& checkpoint, const ParameterStore& store, const Optimizer& optimizer,
+                         const Mesh& mesh);
 
 // What is wrong with a shard, or nothing.
 inline std::string fault_in_shard(const Checkpoint& checkpoint, int64_t shard) {
@@ -23,6 +27,6 @@ inline std::string fault_in_shard(const Checkpoint& checkpoint, int64_t shard) {
 void require_same_parameters(const Checkpoint& checkpoint, const std::vector<Parameter>& parameters);
 
 // Every rank calls it. It reads the weights, and with an optimizer its moments.
-void load_shards(const Checkpoint& checkpoint, ParameterStore& store, Optimizer* optimizer, Ranks& ranks);
+void load_shards(const Checkpoint& checkpoint, ParameterStore& store, Optimizer* optimizer, const Mesh& mesh);
 
 }  // namespace lathe

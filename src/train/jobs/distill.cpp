@@ -54,7 +54,7 @@ void check_same_vocabulary(const Model& student, const Model& teacher) {
 }
 
 JobData given_answers(const Model& model, const FinetuneOptions& o, DeviceContext& device) {
-  FinetuningData loaded = load_finetuning_data(o.sources, model, o.run, device.threads);
+  FinetuningData loaded = load_finetuning_data(o.sources, model, o.run, device);
   return {std::move(loaded.data), std::move(loaded.summary), {}, loaded.examples};
 }
 

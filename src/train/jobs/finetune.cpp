@@ -8,7 +8,7 @@ namespace lathe {
 
 RunResult finetune(DeviceContext& device, FinetuneOptions options) {
   const auto load = [&](const Model& model, const FinetuneOptions& o) {
-    FinetuningData loaded = load_finetuning_data(o.sources, model, o.run, device.threads);
+    FinetuningData loaded = load_finetuning_data(o.sources, model, o.run, device);
     return JobData{std::move(loaded.data), std::move(loaded.summary), {}, loaded.examples};
   };
   return run_tuning_job(device, std::move(options), {load});

@@ -100,14 +100,14 @@ std::function<bool(int64_t)> held_out_choice(int64_t rows, double share, uint64_
 }
 
 FinetuningData load_finetuning_data(const FinetuningSources& sources, const Model& model,
-                                    const RunOptions& run, ThreadPool& threads) {
+                                    const RunOptions& run, DeviceContext& device) {
   TextFormat text = text_format_for(sources, model, run);
   const int64_t max_length = sources.max_length > 0 ? sources.max_length : default_max_length(model);
   TrainingData data;
   LengthCheck lengths(model);
   ReadOptions reading = sources.reading;
   const auto load = [&](const std::vector<Path>& paths) {
-    Dataset dataset = load_dataset(paths, reading, text, max_length, threads);
+    Dataset dataset = load_dataset(paths, reading, text, max_length, device.threads);
     for (size_t index = 0; index < dataset.examples.size(); ++index) {
       const Example example = dataset.examples[index];
       const std::string where = dataset.place_of(index) + ": this row";
@@ -128,7 +128,7 @@ FinetuningData load_finetuning_data(const FinetuningSources& sources, const Mode
   const HeldOutRows held_out = sources.validation_share > 0
                                    ? HeldOutRows{files, sources.reading, &data.validation}
                                    : HeldOutRows{validation_files, sources.reading};
-  data.metric = validation_metric(sources.metric, held_out, model, text, threads);
+  data.metric = validation_metric(sources.metric, held_out, model, text, device);
   lengths.warn_if_past_context();
   data.size = std::ssize(*examples);
   data.identity = identity_of(*examples);

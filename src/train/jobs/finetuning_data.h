@@ -39,6 +39,6 @@ struct FinetuningData {
 
 // Needs only the model's config and tokenizer. A validation metric refers to `model`, which must stay.
 FinetuningData load_finetuning_data(const FinetuningSources& sources, const Model& model,
-                                    const RunOptions& run, ThreadPool& threads);
+                                    const RunOptions& run, DeviceContext& device);
 
 }  // namespace lathe

@@ -75,7 +75,7 @@ RunResult run_preference_job(DeviceContext& device, Options& options, const char
     FinetuningSources sources = o.sources;
     sources.reading.use = use;
     if (sources.max_length == 0) sources.max_length = std::min(default_max_length(model), kPreferenceLength);
-    FinetuningData loaded = load_finetuning_data(sources, model, o.run, device.threads);
+    FinetuningData loaded = load_finetuning_data(sources, model, o.run, device);
     loaded.data.identity += name;
     use_objective(loaded, model, sources.max_length);
     return JobData{std::move(loaded.data), std::move(loaded.summary), fields.settings(), loaded.examples};

@@ -99,6 +99,7 @@ RunResult pretrain(DeviceContext& device, PretrainOptions options) {
   Model model = chosen_model(options, extras);
   add_tokens(model, options.start.tokens);
   train_everything(model.graph());
+  model.check_layout(RankLayout::of(device.mesh), Workload::training);
   model.check_length(options.sources.sequence_length, "--seq");
   if (model.config->value("model_type", "") == kCustomType)
     note(
@@ -113,7 +114,7 @@ RunResult pretrain(DeviceContext& device, PretrainOptions options) {
   if (options.may_lack_validation && loaded.data.validation.empty()) settings.validate_every = 0;
   return train(
       device, model, loaded.data, options.run, loaded.summary,
-      [&](const ParameterStore& store, const Path& folder) { save_model(model, store, folder); },
+      [&](const ParameterReader& read, const Path& folder) { save_model(model, read, folder); },
       job_settings(options, extras));
 }
 

@@ -77,9 +77,9 @@ void make_trainable(Model& model, const FinetuneOptions& o, const AdapterExtras&
 }
 
 void save_result(const FinetuneOptions& options, const Model& model, const AdapterExtras& extras,
-                 const ParameterStore& store, const Path& folder) {
-  options.method == Method::full ? save_model(model, store, folder)
-                                 : save_adapter(model, options.lora, store, folder, extras);
+                 const ParameterReader& read, const Path& folder) {
+  options.method == Method::full ? save_model(model, read, folder)
+                                 : save_adapter(model, options.lora, read, folder, extras);
 }
 
 }  // namespace lathe

@@ -14,6 +14,6 @@ void make_trainable(Model& model, const FinetuneOptions& options, const AdapterE
 
 // An adapter or a whole model, by the method.
 void save_result(const FinetuneOptions& options, const Model& model, const AdapterExtras& extras,
-                 const ParameterStore& store, const Path& folder);
+                 const ParameterReader& read, const Path& folder);
 
 }  // namespace lathe

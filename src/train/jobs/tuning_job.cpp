@@ -51,6 +51,7 @@ RunResult run_tuning_job(DeviceContext& device, FinetuneOptions options, const T
   AdapterExtras extras;
   const bool has_rate = options.run.train.learning_rate.has_value();
   Model model = open_for_tuning(options, extras);
+  model.check_layout(RankLayout::of(device.mesh), Workload::training);
   if (!has_rate) options.run.train.learning_rate = job.default_rate(options.method);
   const JobData loaded = job.load(model, options);
 
@@ -66,8 +67,8 @@ RunResult run_tuning_job(DeviceContext& device, FinetuneOptions options, const T
   method.insert(method.end(), loaded.settings.begin(), loaded.settings.end());
   if (lora)
     method.push_back({"[the list of --lora-targets]", std::to_string(hash_of_trained_names(model.graph()))});
-  const auto save = [&](const ParameterStore& store, const Path& folder) {
-    save_result(options, model, extras, store, folder);
+  const auto save = [&](const ParameterReader& read, const Path& folder) {
+    save_result(options, model, extras, read, folder);
   };
   const std::optional<Model> taught = job.add_teacher ? std::optional(job.add_teacher(model)) : std::nullopt;
   return train(device, taught ? *taught : model, loaded.data, options.run, loaded.summary, save, method);

@@ -8,6 +8,8 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "eval/report.h"
+#include "generate/tensor_ranks.h"
+#include "graph/passes/tensor/split.h"
 #include "ops/nn/attention.h"
 
 namespace lathe {
@@ -15,10 +17,10 @@ namespace {
 
 // The cache holds a few micro-batches of tokens, so it shrinks with them when memory is short.
 SideProgram plan_metric(const Task& task, const Model& model, const CompileOptions& training,
-                        const Backend& backend) {
+                        const DeviceContext& device) {
   const int64_t tokens = training.capacity.tokens;
-  TaskPlan plan =
-      plan_task(task, model.graph(), training, backend, std::clamp<int64_t>(tokens / 8, 1, kRowsAtOnce));
+  TaskPlan plan = plan_task(task, split_tensors(model.graph(), tensor_rank_of(device)), training,
+                            *device.backend, std::clamp<int64_t>(tokens / 8, 1, kRowsAtOnce));
   const int64_t pages = std::clamp(4 * tokens / kPageTokens, plan.least.pages, plan.most.pages);
   return {std::move(plan.program), {pages, std::clamp(pages / 2, plan.least.sequences, plan.most.sequences)}};
 }
@@ -39,7 +41,7 @@ void add_validation_metric_fields(Fields& f, MetricOptions& options) {
 
 std::optional<ValidationMetric> validation_metric(const MetricOptions& options, const HeldOutRows& rows,
                                                   const Model& model, const TextFormat& format,
-                                                  ThreadPool& threads) {
+                                                  DeviceContext& device) {
   if (options.kind == Metric::loss) return {};
   if (rows.files.empty())
     fail_input("--val-metric needs something to validate on. Add --val-data or --val-split.");
@@ -52,16 +54,16 @@ std::optional<ValidationMetric> validation_metric(const MetricOptions& options, 
     is_chosen = [&](int64_t row) { return held_out.contains(row); };
   }
   const auto task = std::make_shared<const Task>(
-      read_task(rows.files, rows.reading, options, model, format, threads, is_chosen));
+      read_task(rows.files, rows.reading, options, model, format, device.threads, is_chosen));
   const auto score = [task, &model](Session& session, const CompileOptions& training,
                                     const StopSignal& stop) -> std::optional<double> {
-    SideProgram plan = plan_metric(*task, model, training, session.backend());
+    SideProgram plan = plan_metric(*task, model, training, session.device());
     const auto results = run_task(session, model, *task, std::move(plan.program), plan.cache, {stop});
     if (!results) return {};
     return report_of(task->metric, *results).scores.front().own.value;
   };
-  const auto plan = [task, &model](const CompileOptions& training, const Backend& backend) {
-    return plan_metric(*task, model, training, backend);
+  const auto plan = [task, &model, &device](const CompileOptions& training, const Backend&) {
+    return plan_metric(*task, model, training, device);
   };
   return ValidationMetric{.name = std::string(name_of(options.kind)),
                           .score = score,

@@ -21,6 +21,6 @@ struct HeldOutRows {
 // adapter.
 std::optional<ValidationMetric> validation_metric(const MetricOptions& options, const HeldOutRows& rows,
                                                   const Model& model, const TextFormat& format,
-                                                  ThreadPool& threads);
+                                                  DeviceContext& device);
 
 }  // namespace lathe

@@ -50,8 +50,8 @@ StepBatch batch_to_distill(const std::vector<RolloutGroup>& groups, Ranks& ranks
 
 DistillSteps::DistillSteps(const PromptSet& prompts, const RolloutPlan& plan, const Path& out,
                            const RunContext& context)
-    : context_(context), ranks_(*context.session.device().ranks), rollouts_(context, plan, prompts) {
-  if (ranks_.rank() == 0) log_.emplace(out, context.first_step);
+    : context_(context), ranks_(context.session.device().mesh.data()), rollouts_(context, plan, prompts) {
+  if (context.session.device().ranks->rank() == 0) log_.emplace(out, context.first_step);
 }
 
 StepBatch DistillSteps::batch_for(int64_t step) {

@@ -78,7 +78,7 @@ StepBatch GrpoSteps::batch_of(std::vector<RolloutGroup> groups, const Advantages
   }
   batch.objective = std::make_shared<GrpoObjective>(
       options_.policy, std::move(answers), GrpoObjective::Totals{*batch.divisor, tokens, batch.passes},
-      std::move(report), ranks_);
+      std::move(report), context_.session.device().mesh.data());
   return batch;
 }
 

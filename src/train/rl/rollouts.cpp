@@ -5,6 +5,8 @@
 #include <algorithm>
 
 #include "core/json.h"
+#include "generate/tensor_ranks.h"
+#include "graph/passes/tensor/split.h"
 #include "ops/nn/attention.h"
 
 namespace lathe {
@@ -30,7 +32,7 @@ void add_rollout_fields(Fields& f, RolloutOptions& o) {
   f.add("--val-n", o.validation_samples, {1, 65536}, "Samples for each held-out prompt (default: -n)")
       .resume(Resume::ranks_agree);
   f.add("--rollout-batch", o.at_once, {1, 65536},
-        "Samples that each rank decodes at a time (default: a step's, as far as memory allows)")
+        "Samples that each replica decodes at a time (default: a step's, as far as memory allows)")
       .resume(Resume::ranks_agree);
   add_draft_fields(f, o.draft);
 }
@@ -64,7 +66,7 @@ RolloutPlan::RolloutPlan(const Model& model, const DeviceContext& device, const 
   options_.draft.model = load_draft_model(options.draft, model);
   if (options_.draft.model) check_input_model(options_.draft.model->name, run.out);
   longest_ = std::min(longest_prompt + new_tokens - 1, model.architecture.position_limit());
-  const int64_t of_step = ceil_div(run.train.batch, device.ranks->size()) * options.samples;
+  const int64_t of_step = ceil_div(run.train.batch, device.mesh.data().size()) * options.samples;
   sequences_ = options.at_once > 0 ? options.at_once : std::min(of_step, kMostRolloutsAtOnce);
   // A group shares its prompt's full pages, and each sample copies the last one.
   const int64_t own_pages = std::min(ceil_div(new_tokens, kPageTokens) + 1, ceil_div(longest_, kPageTokens));
@@ -74,7 +76,7 @@ RolloutPlan::RolloutPlan(const Model& model, const DeviceContext& device, const 
 DecodePlan RolloutPlan::decoding(const CompileOptions& training) const {
   const int64_t logits = logit_rows({.sequences = sequences_, .draft = options_.draft});
   // The weights are read in the layouts that training chose, so that there is no second copy.
-  DecodePlan plan{compile(model_->graph(),
+  DecodePlan plan{compile(split_tensors(model_->graph(), tensor_rank_of(*device_)),
                           {.purpose = Purpose::decode,
                            .compute_dtype = training.compute_dtype,
                            .capacity = {std::max(training.capacity.tokens, logits), sequences_, logits,
@@ -130,7 +132,7 @@ std::optional<std::vector<RolloutGroup>> Rollouts::run(const std::vector<Task>& 
   generator_.forget_prefixes();
   for (int64_t index = 0; index < std::ssize(tasks); ++index) {
     RolloutGroup& group = groups[index] = {tasks[index].prompt, std::vector<Rollout>(samples)};
-    if (rank_of_group(index, ranks_) != ranks_.rank()) continue;
+    if (!samples_group(index)) continue;
     unfinished += samples;
     const auto keep = [&group, &unfinished](const Sample& sample, std::string_view) {
       if (sample.finish == Finish::running) return;
@@ -153,15 +155,22 @@ std::optional<std::vector<RolloutGroup>> Rollouts::run(const std::vector<Task>& 
   return groups;
 }
 
+bool Rollouts::samples_group(int64_t index) const {
+  const Mesh& mesh = session_.device().mesh;
+  return mesh.tensor().rank() == 0 && rank_of_group(index, mesh.data()) == mesh.data().rank();
+}
+
 bool Rollouts::decode(const int64_t& unfinished, const StopSignal& stop) {
   while (ranks_.any(unfinished > 0)) {
     if (stop && stop()) return false;
-    if (unfinished == 0) {
-      // Under ZeRO-3 each run gathers weights from all ranks, so one that has finished keeps pace.
-      if (session_.store().sharding().stage < 3) continue;
-      generator_.submit({.prompt = {0}, .sampling = {.max_new_tokens = 1}});
-    }
-    generator_.step();
+    generator_.lockstep().on_first_rank([&] {
+      if (unfinished == 0) {
+        // Under ZeRO-3 each run gathers weights from all replicas, so one that has finished keeps pace.
+        if (session_.store().sharding().stage < 3) return;
+        generator_.submit({.prompt = {0}, .sampling = {.max_new_tokens = 1}});
+      }
+      generator_.step();
+    });
   }
   return true;
 }
@@ -170,7 +179,7 @@ void Rollouts::gather(std::vector<RolloutGroup>& groups) {
   if (ranks_.size() == 1) return;
   Json own = Json::array();
   for (int64_t index = 0; index < std::ssize(groups); ++index) {
-    if (rank_of_group(index, ranks_) != ranks_.rank()) continue;
+    if (!samples_group(index)) continue;
     for (size_t number = 0; number < groups[index].samples.size(); ++number) {
       const Rollout& sample = groups[index].samples[number];
       own.push_back({index, number, sample.ids, sample.log_probs, sample.text, sample.is_truncated});

@@ -48,7 +48,7 @@ struct RolloutGroup {
 // The mean length and the share that was cut, under TRL's names.
 Outcome report_lengths(const std::vector<RolloutGroup>& groups);
 
-// The rank that samples the answers to a batch's prompt.
+// The rank that samples or rewards the answers to a batch's prompt.
 inline int rank_of_group(int64_t index, const Ranks& ranks) { return static_cast<int>(index % ranks.size()); }
 
 // The sizes of the decoding program and its KV cache, fixed before anything is allocated.
@@ -75,8 +75,9 @@ class RolloutPlan {
   int64_t longest_, sequences_, pages_;
 };
 
-// Every rank makes the same calls. Each samples its own prompts into its own cache, and all get all the
-// groups. A sample depends on the seed and on its prompt's number in the run, and not on the number of ranks.
+// Every rank makes the same calls. Each replica samples its own prompts into its own cache, and all get all
+// the groups. A sample depends on the seed and on its prompt's number in the run, and not on the number of
+// ranks.
 class Rollouts {
  public:
   // `prompts` must stay.
@@ -95,6 +96,7 @@ class Rollouts {
 
   std::optional<std::vector<RolloutGroup>> run(const std::vector<Task>& tasks, int64_t samples,
                                                const StopSignal& stop);
+  bool samples_group(int64_t index) const;
   bool decode(const int64_t& unfinished, const StopSignal& stop);
   void gather(std::vector<RolloutGroup>& groups);
 
