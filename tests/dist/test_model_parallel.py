@@ -114,6 +114,48 @@ def test_preference_tuning_is_pipelined(work, tmp_path, command, method, mesh):
     )
 
 
+def expect_two_stages_to_match(work, folder, **flags):
+    flags = tuning(work, "llama", "full") | flags
+    lathe("finetune", out=folder / "alone", **flags)
+    on_mesh(1, 1, 2, "finetune", out=folder / "split", **flags)
+    assert figures_in(folder / "split") == pytest.approx(figures_in(folder / "alone"), abs=1e-4)
+
+
+@pytest.mark.long
+def test_every_family_is_pipelined(work, tmp_path):
+    from tiny_families import all_families  # late, as the other tests need no PyTorch
+
+    for name, family in all_families().items():
+        print(name)
+        expect_two_stages_to_match(work, tmp_path / name, model=family.save(tmp_path / f"{name}-base"))
+    lathe(
+        "pretrain",
+        arch="lstm",
+        layers=2,
+        hidden=32,
+        data=work / "text.txt",
+        seq=16,
+        steps=1,
+        out=tmp_path / "lstm",
+    )
+    expect_two_stages_to_match(work, tmp_path / "recurrent", model=tmp_path / "lstm")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"method": "adapter-v2"},
+        {"method": "lora", "add_tokens": "ab,cd"},
+        {"method": "lora", "train_embeddings": True},
+        {"method": "lora", "quantize": "int8"},
+    ],
+    ids=str,
+)
+def test_every_method_is_pipelined_with_a_tied_head(work, tmp_path, flags):
+    expect_two_stages_to_match(work, tmp_path, model=base_model(work, "gpt"), **flags)
+
+
 @pytest.mark.long
 def test_fp8_runs_on_a_mesh(work, tmp_path):
     """Each tensor rank scales its own part of a matrix, so the rounding differs."""
