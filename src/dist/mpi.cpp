@@ -135,8 +135,11 @@ class MpiTransport final : public Transport {
       awaited_ = unanswered(requests, peers);
       wait_chain_.answer(awaited_);
       if (clock.seconds() > timeout && !awaited_.empty()) {
+        const std::vector<int> silent = wait_chain_.find_silent(awaited_);
+        // If this rank is the one that was stopped, the others have said so by now.
+        if (poll_failures()) throw_first_failure();
         fail("rank {} gave no answer for {:g} s. If it is only slow, raise --rank-timeout.",
-             fmt::join(wait_chain_.find_silent(awaited_), ", "), timeout);
+             fmt::join(silent, ", "), timeout);
       }
     }
   }

@@ -43,7 +43,7 @@ CASES = [
 QUICK = [("llama", "full", 2, 2, 2, 1), ("gpt", "full", 1, 2, 3, 1), ("experts", "lora", 2, 2, 2, 3)]
 
 
-def on_mesh(data, tensor, pipeline, *words, status=0, **flags):
+def on_mesh(data, tensor, pipeline, /, *words, status=0, **flags):
     line = command_line(*words, tensor_parallel=tensor, pipeline_parallel=pipeline, threads=1, **flags)
     return run(mpirun(data * tensor * pipeline) + line, status)
 
