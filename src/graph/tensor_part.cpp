@@ -44,6 +44,12 @@ Stripes united(Stripes a, const Stripes& b) {
   return all;
 }
 
+Stripes repeated(const Stripes& stripes, int64_t times, int64_t step) {
+  Stripes all;
+  for (int64_t i = 0; i < times; ++i) all = united(std::move(all), shifted(stripes, i * step));
+  return all;
+}
+
 Parameter make_part(const Parameter& whole, TensorPart::Axis axis, Stripes stripes) {
   const bool by_rows = axis == TensorPart::Axis::rows;
   Parameter part = whole;

@@ -16,6 +16,8 @@ Stripes scaled(Stripes stripes, int64_t by);
 Stripes clipped(const Stripes& stripes, int64_t first, int64_t count);
 // In rising order, with neighbours joined.
 Stripes united(Stripes a, const Stripes& b);
+// The same stripes in each of several blocks, which lie `step` apart.
+Stripes repeated(const Stripes& stripes, int64_t times, int64_t step);
 
 // The parameter that holds these stripes of `whole`.
 Parameter make_part(const Parameter& whole, TensorPart::Axis axis, Stripes stripes);

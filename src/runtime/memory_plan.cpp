@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/progress.h"
 #include "runtime/parameters/parameter_store.h"
+#include "runtime/parameters/shared_gradients.h"
 
 namespace lathe {
 namespace {
@@ -90,7 +91,8 @@ MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backen
     }
     plan.activations = std::max(plan.activations, program->arena_bytes);
     if (program->options.purpose == Purpose::train) {
-      plan.gradients = masters + whole_gradients;
+      plan.gradients =
+          masters + whole_gradients + shared_gradient_bytes(parameters, program->graph.tensor.size);
       plan.optimizer = 2 * masters;
     }
   }

@@ -160,10 +160,10 @@ class Resuming : public testing::Test {
           .longest = 11,
           .validation = validation};
       const RunResult mine =
-          train(device, model, data, own, "", [&](const ParameterStore& store, const Path&) {
+          train(device, model, data, own, "", [&](const ParameterReader& read, const Path&) {
             weights.clear();
-            for (int32_t i = 0; i < std::ssize(store.parameters()); ++i) {
-              for (const float weight : store.read(i)) weights.push_back(weight);
+            for (int32_t i = 0; i < std::ssize(model.graph().parameters); ++i) {
+              for (const float weight : read(i)) weights.push_back(weight);
             }
           });
       if (ranks->rank() == 0) result = mine;

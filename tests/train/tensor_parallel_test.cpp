@@ -1,16 +1,19 @@
-// A tensor rank's programs against one rank's.
+// A tensor rank's programs against one rank's. With LATHE_DEVICE=cuda, the ranks share one GPU.
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <cstdlib>
 #include <numeric>
 
 #include "adapters/adapter.h"
 #include "graph/passes/quantize.h"
 #include "graph/passes/tensor/split.h"
 #include "graph/tensor_part.h"
+#include "ops/nn/attention.h"
 #include "runtime/memory_plan.h"
 #include "support/models.h"
 #include "support/ranks.h"
+#include "support/staged_backend.h"
 #include "train/optimizer.h"
 
 namespace lathe {
@@ -59,18 +62,15 @@ std::vector<RankOutcome> train_split(const SplitJob& job, int size) {
   const Graph whole = job.graph();
   std::vector<RankOutcome> outcomes(size);
   on_ranks(size, [&](const std::shared_ptr<Ranks>& ranks) {
+    const char* other = std::getenv("LATHE_DEVICE");
     DeviceContext device({.device = "cpu",
                           .compute_dtype = job.compute_dtype,
                           .threads = 1,
                           .ranks = ranks,
-                          .parallelism = {size, 1}});
+                          .parallelism = {size, 1}},
+                         other ? std::make_unique<StagedBackend>(other) : nullptr);
     const Graph graph = split_tensors(whole, {size, ranks->rank()});
-    const ParameterSource source = make_source({}, 1, device.threads);
-    Session session(device, graph.parameters, [&](const Parameter& parameter, void* to) {
-      std::vector<float> values(parameter.whole().size());
-      source(parameter.whole(), values.data());
-      take_part(parameter, values.data(), to, 4);
-    });
+    Session session(device, graph.parameters, make_source({}, 1, device.threads));
     CompileOptions how{Purpose::train, job.compute_dtype, {71, 2, 71}, {50}, job.recompute};
     how.weighs_tokens = job.weighs_tokens;
     how.temperature = job.weighs_tokens ? 0.7f : 1;
@@ -206,6 +206,11 @@ TEST(TensorParallel, TrainsInFp8) {
   EXPECT_NEAR(split[first_norm] / alone[first_norm], 1, 0x1p-4);
 }
 
+// The ranks' sums round once more than one rank's.
+TEST(TensorParallel, TrainsInSixteenBits) {
+  expect_like_one_rank({.changes = kSplitWide, .compute_dtype = DType::bf16}, {4}, 0x1p-4);
+}
+
 TEST(TensorParallel, QuantizedMatricesAreCutBetweenBlocks) {
   const SplitJob job{.changes = kSplitWide, .lora = true, .quantization = Quantization::int8};
   const Graph whole = job.graph();
@@ -230,6 +235,22 @@ TEST(TensorParallel, SaysWhatCannotBeSplit) {
   EXPECT_THAT(why_not_split(few.graph(), 4), HasSubstr("only 3 experts"));
   EXPECT_THAT(why_not_split(SplitJob{"olmo3"}.graph(), 2), HasSubstr("OLMo 3"));
   EXPECT_THROW(split_tensors(few.graph(), {4, 0}), InputError);
+}
+
+TEST(TensorParallel, ARanksCacheHoldsOnlyItsOwnHeads) {
+  DeviceContext device(on_cpu(1));
+  const Graph whole = SplitJob{.changes = R"({"num_attention_heads": 6, "num_key_value_heads": 3})"}.graph();
+  const auto cached_heads = [&](TensorRank rank) {
+    const Program program = compile(split_tensors(whole, rank),
+                                    {Purpose::decode, DType::f32, {8, 1, 1, 1}, {64}}, *device.backend);
+    EXPECT_EQ(program.graph[program.graph.output].cols, kTinyVocabulary);
+    const auto cache = std::ranges::find(program.graph.values, Storage::cache, &ValueInfo::storage);
+    return cache->cols / (2 * 10 * kPageTokens);
+  };
+  EXPECT_EQ(cached_heads({1, 0}), 3);
+  EXPECT_EQ(cached_heads({2, 0}), 2);
+  EXPECT_EQ(cached_heads({2, 1}), 1);
+  EXPECT_EQ(cached_heads({6, 5}), 1);
 }
 
 // The plan is what a session allocates. The second shape is mostly activations.

@@ -74,4 +74,14 @@ void SharedGradients::sum_over_ranks(const Tensor& values) {
   if (communicator_) communicator_->wait(communicator_->all_reduce(values.row(0), values.size()));
 }
 
+int64_t shared_gradient_bytes(const std::vector<Parameter>& parameters, int64_t ranks) {
+  int64_t bytes = 0;
+  for (const Parameter& parameter : parameters) {
+    if (ranks == 1 || !parameter.trained) continue;
+    for (const Stripe& stripe : shared_elements(parameter, ranks))
+      bytes += 4 * (ranks / stripe.sharers) * stripe.count;
+  }
+  return bytes;
+}
+
 }  // namespace lathe

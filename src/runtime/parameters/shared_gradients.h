@@ -37,4 +37,7 @@ class SharedGradients {
   int64_t buffer_size_ = 0;
 };
 
+// The most memory that it takes for these parameters, on one of so many tensor ranks.
+int64_t shared_gradient_bytes(const std::vector<Parameter>& parameters, int64_t ranks);
+
 }  // namespace lathe

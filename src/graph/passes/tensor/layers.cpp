@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "graph/passes/tensor/producers.h"
 #include "graph/passes/tensor/shares.h"
 #include "ops/ops.h"
 
@@ -16,16 +17,7 @@ namespace {
 class LayerSplitter {
  public:
   explicit LayerSplitter(Graph& graph)
-      : g_(graph),
-        columns_(graph.values.size()),
-        producers_(graph.values.size()),
-        fates_(graph.nodes.size()) {
-    for (const Node& node : g_.nodes) {
-      node.each_operand([&](Value value, Access access) {
-        if (access == Access::write) producers_[value.id] = &node;
-      });
-    }
-  }
+      : g_(graph), producers_(graph), columns_(graph.values.size()), fates_(graph.nodes.size()) {}
 
   void run() {
     for (size_t i = g_.nodes.size(); i-- > 0;) {
@@ -34,7 +26,7 @@ class LayerSplitter {
                            Op(node.op));
     }
     for (const auto& [value, stripes] : exact_) {
-      if (columns_[value.id] != stripes) refuse(*producers_[value.id]);
+      if (columns_[value.id] != stripes) refuse(*producers_.of(value));
     }
     size_t index = 0;
     for (Node& node : std::exchange(g_.nodes, {})) append(std::move(node), fates_[index++]);
@@ -53,7 +45,6 @@ class LayerSplitter {
     fail_input("the {} of {} needs all of a row", node.op.name(), node.name);
   }
 
-  const Parameter& parameter_of(Value value) const { return g_.parameters[g_[value].index]; }
   bool is_split(Value value) const { return value && !columns_[value.id].empty(); }
   Stripes held(Value value) const {
     return is_split(value) ? columns_[value.id] : Stripes{{0, value ? g_[value].cols : 0}};
@@ -66,59 +57,13 @@ class LayerSplitter {
   }
 
   void keep_part(Value value, Axis axis, const Stripes& stripes) {
-    if (!value) return;
-    Parameter& parameter = g_.parameters[g_[value].index];
-    if (parameter.part) fail_input("several layers share {}", parameter.name());
-    const int64_t block = axis == Axis::cols ? block_width_of(parameter) : 1;
-    if (std::ranges::any_of(stripes,
-                            [&](const Stripe& s) { return s.first % block != 0 || s.count % block != 0; }))
-      fail_input("a rank's heads would cut through the quantized blocks of {}", parameter.name());
-    if (block > 1 && parameter.in_blocks() && std::ranges::any_of(parameter.pieces, &Piece::reordered))
-      fail_input("the columns of {} were reordered when it was quantized", parameter.name());
-    parameter = make_part(parameter, axis, united(stripes, {}));
-  }
-
-  bool is_block_linear(const Node& node) const {
-    return node.is<LinearOp>() && node.block >= 0 &&
-           parameter_of(node.get<LinearOp>().weight).role == Parameter::Role::linear;
-  }
-
-  // Whether some columns of a value can be made without the others.
-  bool is_separable(Value value) const {
-    const Node* node = producers_[value.id];
-    return node && (is_block_linear(*node) || node->is<GatherColumnsOp>() || node->is<RopeOp>() ||
-                    node->is<HeadNormOp>() || node->is<QueryScaleOp>());
-  }
-
-  // This rank's columns of the input of a linear layer, or none if that layer is not row-parallel.
-  Stripes natural_columns(Value x, const Parameter& weight) const {
-    const Node* node = producers_[x.id];
-    if (!node) return {};
-    if (const auto* op = node->op.get_if<AttentionOp>())
-      return scaled({OwnHeads(op->heads, g_.tensor).query}, op->heads.width);
-    if (const auto* op = node->op.get_if<DeltaRuleOp>())
-      return scaled({key_heads(*op)}, op->heads.group() * op->heads.value_width);
-    if (node->is<SigmoidGateOp>()) return natural_columns(node->get<SigmoidGateOp>().x, weight);
-    if (node->is<CausalConvOp>() || (node->is<ActivationOp>() && is_separable(node->get<ActivationOp>().x)))
-      return {own_columns(weight, g_.tensor)};
-    return {};
-  }
-
-  Stripe key_heads(const DeltaRuleOp& op) const {
-    return own_share(op.heads.key, g_.tensor, "key heads in its linear attention");
+    if (value) split_parameter(g_.parameters[g_[value].index], axis, stripes);
   }
 
   Heads heads_in(Value qkv, const Heads& heads) const {
     const auto count = [&](int64_t end) { return held_below(columns_[qkv.id], end) / heads.width; };
     const int64_t query = count(heads.query_width());
     return {query, count(heads.value_column(0)) - query, heads.width};
-  }
-
-  // The same columns in each of several blocks that lie side by side.
-  static Stripes repeated(const Stripes& stripes, int64_t times, int64_t step) {
-    Stripes all;
-    for (int64_t i = 0; i < times; ++i) all = united(std::move(all), shifted(stripes, i * step));
-    return all;
   }
 
   // For an op whose result has the columns of its input.
@@ -136,7 +81,7 @@ class LayerSplitter {
   }
 
   Fate rule(Node& node, LinearOp op, Values<LinearOp> t) {
-    if (!is_block_linear(node)) return Fate::replicated;
+    if (!is_block_linear(g_, node)) return Fate::replicated;
     if (is_split(t.y)) {
       const Stripes& own = columns_[t.y.id];
       Stripes of_b;
@@ -153,7 +98,7 @@ class LayerSplitter {
       node.op = op;
       return Fate::split;
     }
-    const Stripes own = natural_columns(t.x, parameter_of(t.weight));
+    const Stripes own = producers_.own_input(t.x, g_.parameters[g_[t.weight].index]);
     if (own.empty()) return Fate::replicated;
     need(t.x, own);
     keep_part(t.weight, Axis::cols, own);
@@ -227,7 +172,7 @@ class LayerSplitter {
   Fate rule(Node&, const GatherColumnsOp& op, const Values<GatherColumnsOp>& t) {
     if (!is_split(t.y)) return Fate::replicated;
     for (const Value x : {t.a, t.b}) {
-      if (x && is_separable(x))
+      if (x && producers_.is_separable(x))
         columns_[x.id] = united(columns_[x.id], columns_read(op, x == t.b, columns_[t.y.id]));
     }
     return Fate::split;
@@ -247,8 +192,8 @@ class LayerSplitter {
   Fate rule(Node& node, DeltaRuleOp op, const Values<DeltaRuleOp>& t) {
     if (!is_split(t.y)) return Fate::replicated;
     const DeltaHeads heads = op.heads;
-    const Stripes keys{key_heads(op)}, values = scaled(keys, heads.group()),
-                                       outputs = scaled(values, heads.value_width);
+    const Stripes keys{own_key_heads(op.heads, g_.tensor)}, values = scaled(keys, heads.group()),
+                                                            outputs = scaled(values, heads.value_width);
     need(t.qkv, united(repeated(scaled(keys, heads.key_width), 2, heads.keys_width()),
                        shifted(outputs, heads.value_column(0))));
     need(t.gates, united(outputs, repeated(shifted(values, heads.b_column(0)), 2, heads.value)));
@@ -299,10 +244,10 @@ class LayerSplitter {
   }
 
   Graph& g_;
+  const Producers producers_;
   std::vector<Stripes> columns_;  // by value; empty if the rank has all
   std::vector<std::pair<Value, Stripes>> exact_;
-  std::vector<const Node*> producers_;  // by value
-  std::vector<Fate> fates_;             // by node
+  std::vector<Fate> fates_;  // by node
 };
 
 }  // namespace

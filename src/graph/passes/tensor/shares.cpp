@@ -11,6 +11,15 @@
 namespace lathe {
 namespace {
 
+// The columns of a quantized matrix that are stored together, or else 1.
+int64_t block_width_of(const Parameter& weight) {
+  int64_t width = weight.quantized || weight.in_blocks() ? kBlockWidth : 1;
+  for (const Piece& piece : weight.pieces) {
+    if (weight.in_blocks()) width = std::max(width, piece.format->width);
+  }
+  return width;
+}
+
 // Calls f(from_b, the columns that are read, where they go) for each run that lands in `result`.
 template <class Function>
 void each_own_run(const GatherColumnsOp& op, const Stripes& result, Function f) {
@@ -42,14 +51,6 @@ Stripe own_share(int64_t count, TensorRank rank, std::string_view what) {
   if (count < rank.size) fail_input("it has only {} {}", count, what);
   const int64_t each = count / rank.size, extra = count % rank.size;
   return {rank.rank * each + std::min(rank.rank, extra), each + (rank.rank < extra ? 1 : 0)};
-}
-
-int64_t block_width_of(const Parameter& weight) {
-  int64_t width = weight.quantized || weight.in_blocks() ? kBlockWidth : 1;
-  for (const Piece& piece : weight.pieces) {
-    if (weight.in_blocks()) width = std::max(width, piece.format->width);
-  }
-  return width;
 }
 
 Stripe own_columns(const Parameter& weight, TensorRank rank) {
@@ -87,6 +88,21 @@ OwnHeads::OwnHeads(const Heads& heads, TensorRank rank) {
   }
   const int64_t sharers = rank.size / heads.key_value;
   key_value = {rank.rank / sharers, 1, sharers};
+}
+
+Stripe own_key_heads(const DeltaHeads& heads, TensorRank rank) {
+  return own_share(heads.key, rank, "key heads in its linear attention");
+}
+
+void split_parameter(Parameter& parameter, TensorPart::Axis axis, const Stripes& stripes) {
+  if (parameter.part) fail_input("several layers share {}", parameter.name());
+  const int64_t block = axis == TensorPart::Axis::cols ? block_width_of(parameter) : 1;
+  const auto cuts_a_block = [&](const Stripe& s) { return s.first % block != 0 || s.count % block != 0; };
+  if (std::ranges::any_of(stripes, cuts_a_block))
+    fail_input("a rank's heads would cut through the quantized blocks of {}", parameter.name());
+  if (block > 1 && parameter.in_blocks() && std::ranges::any_of(parameter.pieces, &Piece::reordered))
+    fail_input("the columns of {} were reordered when it was quantized", parameter.name());
+  parameter = make_part(parameter, axis, united(stripes, {}));
 }
 
 Stripes columns_read(const GatherColumnsOp& op, bool of_b, const Stripes& result) {

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <string_view>
+
 #include "graph/graph.h"
 #include "graph/tensor_part.h"
+#include "ops/nn/delta_rule.h"
 #include "ops/nn/gather_columns.h"
 #include "ops/nn/heads.h"
 
@@ -25,8 +28,11 @@ struct OwnHeads {
   OwnHeads(const Heads& heads, TensorRank rank);
 };
 
-// The columns of a quantized matrix that are stored together, or else 1.
-int64_t block_width_of(const Parameter& weight);
+// A delta net's value heads go with their key head.
+Stripe own_key_heads(const DeltaHeads& heads, TensorRank rank);
+
+// Replaces a whole parameter with its part.
+void split_parameter(Parameter& parameter, TensorPart::Axis axis, const Stripes& stripes);
 
 // What a gather reads of `a` or `b` to make these columns of its result.
 Stripes columns_read(const GatherColumnsOp& op, bool of_b, const Stripes& result);
