@@ -21,6 +21,7 @@ from interleaved_llama import (
 )
 from program import ROOT, lathe, metrics_of, refusal, rows_of, write_rows
 from scoring import assert_close, assert_scores_like, lathe_log_probs, random_rows, reference_log_probs
+from tensor_ranks import GREEDY, assert_same_samples
 from tiny_models import LFS_POINTER, byte_tokenizer, edit_json, load
 from transformers import AutoTokenizer
 
@@ -72,6 +73,13 @@ def test_three_layouts_give_the_same_bits(tmp_path, lit, meta):
     by_rows = save_meta(tmp_path / "by-rows", SHAPE, WEIGHTS, shards=4, embedding_axis=0)
     for model in [lit, lit.parent, meta, meta / "consolidated.01.pth", whole, by_rows]:
         assert torch.equal(lathe_log_probs(rows, model=model), expected), model
+
+
+@pytest.mark.long
+@pytest.mark.needs("mpirun", "cpu")
+def test_tensor_ranks_read_their_own_parts(lit, meta):
+    for model in (lit, meta):
+        assert_same_samples(2, model=model, prompt="Turn the handle", **GREEDY)
 
 
 def test_llama_3_settings_reach_lathe_and_transformers(tmp_path):

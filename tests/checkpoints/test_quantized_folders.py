@@ -5,10 +5,12 @@ import functools
 import pytest
 import torch
 from gguf_families import EXPERTS, family
+from launching import run
 from lora import tune
 from program import refusal
 from quantized_folders import ROWS, assert_loads_exactly, grid, quantize_folder
 from scoring import lathe_log_probs
+from tensor_ranks import GREEDY, assert_same_samples, split
 from tiny_models import edit_json, llama, save_tiny_model
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
@@ -86,6 +88,19 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_weights_keep_their_values(source, tmp_path, name):
     assert_loads_exactly(tmp_path / "model", quantize_folder(source, tmp_path / "model", *CASES[name]))
+
+
+@pytest.mark.long
+@pytest.mark.needs("mpirun", "cpu")
+@pytest.mark.parametrize("name", ["gptq", "awq", "fp8-blocks", "gptq-act-order"])
+def test_tensor_ranks_read_their_own_blocks(tmp_path, name):
+    source = save_tiny_model(tmp_path / "source", **llama(intermediate_size=192, head_dim=32))
+    quantize_folder(source, tmp_path / "model", *CASES[name])
+    flags = GREEDY | {"model": tmp_path / "model", "prompt": "Turn the handle", "max_new_tokens": 3}
+    if name == "gptq-act-order":
+        assert "_proj.weight were reordered" in run(split("generate", 2, **flags), 2).stderr
+    else:
+        assert_same_samples(2, tolerance=0.05, **flags)  # activations are rounded to 8 bits
 
 
 def test_a_width_that_is_not_whole_blocks(tmp_path):

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from launching import mpirun, rank_process, run, started
+from launching import rank_process, run, started
 from program import command_line, lathe, metrics_of, rows_of, write_rows
 from rewards import DENSE, samples_of
 from safetensors.numpy import load_file, save_file
+from tensor_ranks import GREEDY, assert_same_samples, split
 
 pytestmark = pytest.mark.needs("mpirun", "cpu")
 
 long = pytest.mark.long
-GREEDY = {"temperature": 0, "max_new_tokens": 12, "json": True}
 
 
 def random_model(folder, **shape):
@@ -43,19 +43,6 @@ def prompts(tmp_path_factory):
         {"prompt": "Turn the handle. " * 4 + f"Question {i}? " * (1 + i), "completion": "a"} for i in range(5)
     ]
     return write_rows(tmp_path_factory.mktemp("prompts") / "rows.jsonl", rows)
-
-
-def split(command, tensor, replicas=1, **flags):
-    return mpirun(tensor * replicas) + command_line(command, tensor_parallel=tensor, threads=1, **flags)
-
-
-def assert_same_samples(tensor, replicas=1, tolerance=1e-4, **flags):
-    one, many = lathe("generate", **flags), run(split("generate", tensor, replicas, **flags))
-    expected, found = rows_of(one.stdout), rows_of(many.stdout)
-    assert [row["ids"] for row in found] == [row["ids"] for row in expected] != []
-    for row, wanted in zip(found, expected, strict=True):
-        assert row["logprobs"] == pytest.approx(wanted["logprobs"], abs=tolerance)
-    return one, many
 
 
 def cache_sizes(done):
