@@ -131,6 +131,19 @@ def test_grpo_samples_and_learns_as_one_rank_does(model, prompts, replicas, flag
         assert many == pytest.approx(one, rel=1e-4, abs=1e-4)
 
 
+@long
+def test_a_validation_metric_under_zero_3(model, tmp_path):
+    rows = [{"prompt": f"Question {i}?", "completion": "ab"[i % 3 == 0]} for i in range(7)]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    flags = {"model": model, "data": data, "val_data": data, "val_metric": "exact", "steps": 10, "lr": 0.02}
+    lathe("finetune", out=tmp_path / "one", **flags)
+    run(split("finetune", 2, 2, out=tmp_path / "four", zero=3, **flags))
+    one, four = (
+        [row["val_exact"] for row in metrics_of(tmp_path / name, "val_exact")] for name in ("one", "four")
+    )
+    assert four == one and one[0] < one[-1]
+
+
 @contextlib.contextmanager
 def server_on(tensor, *words, **flags):
     """The launcher, and a function that gives a prompt's greedy tokens."""
