@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/os/launcher.h"
 #include "core/progress.h"
+#include "dist/mpi_wait_chain.h"
 #include "dist/transport.h"
 
 // Collectives are built from point-to-point messages, not taken from MPI. A rank then knows whom it is
@@ -18,8 +19,11 @@ namespace {
 
 constexpr int kDataTag = 0, kFailureTag = 1;
 constexpr size_t kLargestMessage = 1 << 30;  // MPI counts in int
+constexpr size_t kSmallMessage = 2048;
 // How long a failing rank listens for others that fail alike, so that the message is shown once.
 constexpr double kFailureSeconds = 2;
+// A shorter wait is no reason to think that a rank is lost.
+constexpr double kLongWaitSeconds = 0.01;
 
 void check(int status, const char* call) {
   if (status == MPI_SUCCESS) return;
@@ -30,9 +34,12 @@ void check(int status, const char* call) {
 }
 
 // MPI moves data only while it is polled, and a rank that spins takes the CPU from one that computes.
-void pause_after(double seconds) {
+// Small messages arrive in one poll, so a long wait for them, as of an idle server, polls less and less
+// often.
+void pause_after(double seconds, bool is_small = false) {
   if (seconds < 1e-3) return std::this_thread::yield();
-  std::this_thread::sleep_for(std::chrono::microseconds(seconds < 1 ? 50 : 1000));
+  const double pause = is_small ? std::clamp(seconds / 32, 50e-6, 2e-3) : seconds < 1 ? 50e-6 : 1e-3;
+  std::this_thread::sleep_for(std::chrono::duration<double>(pause));
 }
 
 class MpiTransport final : public Transport {
@@ -79,7 +86,9 @@ class MpiTransport final : public Transport {
       post(messages[peer].out, MPI_Isend);
     }
     try {
-      await(requests, peers, timeout);
+      await(requests, peers, timeout, std::ranges::all_of(messages, [](const PeerMessage& message) {
+              return std::max(message.in.size(), message.out.size()) <= kSmallMessage;
+            }));
     } catch (const Error&) {
       for (MPI_Request& request : requests) {
         if (request != MPI_REQUEST_NULL) MPI_Cancel(&request);
@@ -98,6 +107,7 @@ class MpiTransport final : public Transport {
     }
     for (const Stopwatch clock; std::ssize(notices_) < size_ - 1 && clock.seconds() < kFailureSeconds;) {
       poll_failures();
+      wait_chain_.answer(awaited_);
       pause_after(clock.seconds());
     }
     const bool repeats = relaying_ || std::any_of(notices_.begin(), notices_.lower_bound(rank_),
@@ -112,15 +122,25 @@ class MpiTransport final : public Transport {
   // The first letter of a notice.
   static constexpr char kBadInput = 'i', kOther = 'e', kRelayed = 'r';
 
-  void await(std::vector<MPI_Request>& requests, const std::vector<int>& peers, double timeout) {
-    for (const Stopwatch clock;; pause_after(clock.seconds())) {
+  void await(std::vector<MPI_Request>& requests, const std::vector<int>& peers, double timeout,
+             bool is_small) {
+    for (const Stopwatch clock;; pause_after(clock.seconds(), is_small)) {
       int done = 0;
       check(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
             "a message");
       if (done) return;
       if (interrupted_) fail("the ranks have been disconnected");
       if (poll_failures()) throw_first_failure();
-      if (clock.seconds() > timeout) fail_on_timeout(requests, peers, timeout);
+      if (clock.seconds() < kLongWaitSeconds) continue;
+      awaited_ = unanswered(requests, peers);
+      wait_chain_.answer(awaited_);
+      if (clock.seconds() > timeout && !awaited_.empty()) {
+        const std::vector<int> silent = wait_chain_.find_silent(awaited_);
+        // If this rank is the one that was stopped, the others have said so by now.
+        if (poll_failures()) throw_first_failure();
+        fail("rank {} gave no answer for {:g} s. If it is only slow, raise --rank-timeout.",
+             fmt::join(silent, ", "), timeout);
+      }
     }
   }
 
@@ -147,17 +167,15 @@ class MpiTransport final : public Transport {
     fail("rank {}: {}", first_failed_, notice.substr(1));
   }
 
-  [[noreturn]] static void fail_on_timeout(std::vector<MPI_Request>& requests, const std::vector<int>& peers,
-                                           double timeout) {
+  static std::vector<int> unanswered(std::vector<MPI_Request>& requests, const std::vector<int>& peers) {
     std::vector<int> silent;
     for (size_t i = 0; i < requests.size(); ++i) {
       int done = 0;
-      MPI_Test(&requests[i], &done, MPI_STATUS_IGNORE);
+      check(MPI_Test(&requests[i], &done, MPI_STATUS_IGNORE), "a message");
       if (!done && (silent.empty() || silent.back() != peers[i])) silent.push_back(peers[i]);
     }
     std::sort(silent.begin(), silent.end());
-    fail("rank {} gave no answer for {:g} s. If it is only slow, raise --rank-timeout.",
-         fmt::join(silent, ", "), timeout);
+    return silent;
   }
 
   int rank_ = 0, size_ = 1;
@@ -166,6 +184,8 @@ class MpiTransport final : public Transport {
   int first_failed_ = -1;
   bool relaying_ = false;  // this rank ends because another one failed
   std::string notice_;
+  WaitChain wait_chain_;
+  std::vector<int> awaited_;  // in the last long wait
 };
 
 }  // namespace

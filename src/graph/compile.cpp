@@ -1,4 +1,5 @@
 #include "graph/passes/passes.h"
+#include "graph/passes/pipeline/stages.h"
 
 namespace lathe {
 
@@ -10,6 +11,10 @@ Program compile(Graph model, const CompileOptions& options, const Backend& backe
     fix_rope_frequencies(program.graph, options.limits.sequence_length);
   }
   if (options.shares_prompts) share_prompts(program);
+  const TensorRank tensor = program.graph.tensor;
+  program.options.capacity.own_tokens = ceil_div(options.capacity.tokens, tensor.size);
+  if (tensor.size > 1)
+    options.purpose == Purpose::decode ? gather_logits(program.graph) : split_sequences(program.graph);
   fuse(program.graph);
   if (options.purpose == Purpose::train) {
     add_balance_loss(program.graph);
@@ -20,7 +25,9 @@ Program compile(Graph model, const CompileOptions& options, const Backend& backe
   if (options.compute_dtype == DType::bf16 && options.purpose != Purpose::decode)
     narrow_matmul_inputs(program.graph);
   if (options.purpose == Purpose::train) recompute(program.graph, options.recompute);
+  cut_stage(program.graph);
   choose_precision(program.graph, options, backend);
+  if (tensor.size > 1) split_losses(program, backend);
   shard(program.graph, options.sharding, backend);
   plan_arena(program, backend);
   return program;

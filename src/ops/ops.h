@@ -2,6 +2,7 @@
 
 #include <type_traits>
 
+#include "ops/boundary.h"
 #include "ops/casts.h"
 #include "ops/experts/clamped_swiglu.h"
 #include "ops/experts/expert_linear.h"
@@ -26,6 +27,8 @@
 #include "ops/nn/scale.h"
 #include "ops/nn/sigmoid_gate.h"
 #include "ops/op.h"
+#include "ops/parallel/collective.h"
+#include "ops/parallel/split_loss.h"
 #include "ops/parameters/adamw.h"
 #include "ops/parameters/derive.h"
 #include "ops/parameters/shard.h"
@@ -44,6 +47,7 @@ struct OpList {
 // Each backend must have a kernel for each of these, or it does not build.
 using AllOps =
     OpList<ScaleOp, QueryScaleOp, SoftCapOp, SigmoidGateOp, SigmoidGateBackwardOp, GatherColumnsOp,  //
+           CollectiveOp, SplitLossOp, LogitStatsOp, LogitLossOp,                                     //
            DeltaRuleOp, DeltaRuleBackwardOp,                                                         //
            EmbeddingOp, EmbeddingBackwardOp, ScatterRowsOp, AddOp, DropoutOp, NormOp, NormBackwardOp,
            HeadNormOp, HeadNormBackwardOp, RopeTableOp, RopeOp, AttentionOp, AttentionBackwardOp,
@@ -54,7 +58,7 @@ using AllOps =
            DeriveOp, ShardOp, LstmOp, LstmBackwardOp, PrefixAttentionOp, PrefixAttentionBackwardOp, RescaleOp,
            RescaleBackwardOp, RouteOp, RouteBackwardOp, ExpertLoadOp, BalanceLossOp, ExpertLinearOp,
            ExpertLinearBackwardOp, ClampedSwigluOp, ClampedSwigluBackwardOp, SinksBackwardOp, AccumulateOp,
-           DistillationOp>;
+           BoundaryOp, DistillationOp>;
 
 template <class Kind, class Result, class Function>
 Result call_as(const Function& function, const Op& op) {

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/progress.h"
 #include "runtime/parameters/parameter_store.h"
+#include "runtime/parameters/shared_gradients.h"
 
 namespace lathe {
 namespace {
@@ -48,7 +49,7 @@ std::string MemoryPlan::table() const {
   return text;
 }
 
-int64_t usable_memory(const Backend& backend) { return backend.available_memory() / 100 * 95; }
+int64_t usable_memory(const Backend& backend) { return usable_share(backend.available_memory()); }
 
 void require_fit(const MemoryPlan& plan, const Backend& backend, std::string_view remedy,
                  std::optional<int64_t> usable) {
@@ -90,7 +91,8 @@ MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backen
     }
     plan.activations = std::max(plan.activations, program->arena_bytes);
     if (program->options.purpose == Purpose::train) {
-      plan.gradients = masters + whole_gradients;
+      plan.gradients =
+          masters + whole_gradients + shared_gradient_bytes(parameters, program->graph.tensor.size);
       plan.optimizer = 2 * masters;
     }
   }

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/error.h"
+#include "graph/tensor_part.h"
+
 namespace lathe {
 
 Session::Session(DeviceContext& device, std::vector<Parameter> parameters, ParameterSource source,
@@ -10,11 +13,18 @@ Session::Session(DeviceContext& device, std::vector<Parameter> parameters, Param
     : device_(device),
       arena_(*device.backend),
       store_(*device.backend, std::move(parameters), std::move(source),
-             zero_stage ? device.ranks.get() : nullptr, zero_stage.value_or(0)) {}
+             zero_stage ? &device.mesh.data() : nullptr, zero_stage.value_or(0)) {}
 
 std::shared_ptr<Executor> Session::bind(Program program, std::span<const Tensor> caches) {
   std::erase_if(programs_, [](const auto& bound) { return bound.expired(); });
-  auto executor = std::make_shared<Executor>(std::move(program), store_, arena_, device_.trace.get(), caches);
+  const TensorRank split = program.graph.tensor;
+  const Ranks& group = device_.mesh.tensor();
+  if (has_parts(store_.parameters()) ? split.size != group.size() || split.rank != group.rank()
+                                     : split.size > 1)
+    fail("the program was compiled for another tensor rank than its session's");
+  auto executor =
+      std::make_shared<Executor>(std::move(program), store_, arena_, device_.trace.get(), caches,
+                                 split.size > 1 ? &device_.communicator(MeshAxis::tensor) : nullptr);
   programs_.push_back(executor);
   return executor;
 }

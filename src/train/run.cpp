@@ -52,7 +52,9 @@ TrainPlan plan_for(const ResumePoint& resume, const Model& model, const DeviceCo
   const PlanChoices& before = resume.checkpoint->plan;
   if (before.dtype != name_of(device.compute_dtype))
     warn(fmt::format("the run began in {}, and goes on in {}", before.dtype, name_of(device.compute_dtype)));
-  if (std::ssize(resume.checkpoint->checksums) != device.ranks->size()) return plan_with(options);
+  if (std::ssize(resume.checkpoint->checksums) != device.ranks->size() ||
+      before.parallelism != device.mesh.parallelism())
+    return plan_with(options);
   TrainOptions same = options;
   if (same.max_tokens == 0)
     same.max_tokens = std::max({before.max_tokens, data.longest, needs.longest_group});
@@ -112,6 +114,7 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
   const Schedule schedule(given.train, data.size);
   const bool adapter = model.adapter != AdapterKind::none;
   check_validation(given, data, adapter);
+  if (data.metric && data.metric->score) refuse_pipeline(device, "--val-metric", "it needs every layer");
   for (const Path& start : {Path(model.name), given.first_adapter}) check_start(start, given.out);
   RunOptions options = given;
   if (options.patience > 0 && options.train.validate_every == 0)
@@ -119,6 +122,8 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
   Settings settings = settings_of(model, data, options);
   settings.insert(settings.end(), method.begin(), method.end());
   require_agreement(settings, data, device);
+  model.check_layout(RankLayout::of(device.mesh),
+                     Workload::training);  // now with its adapter and its block formats
 
   std::optional<FolderLock> lock;
   const auto take_lock = [&] {
@@ -159,8 +164,7 @@ RunResult train(DeviceContext& device, const Model& model, const TrainingData& d
   if (!resume.is_own) clear_earlier_run(options.out, options.overwrite, ranks);
   if (resume.branches)
     resume.best_from = set_later_steps_aside(options.out, resume.checkpoint->state.step, ranks);
-  Session session(device, (reference ? *reference : model.graph()).parameters,
-                  make_source(model.tensors, options.train.seed, device.threads),
+  Session session(device, plan.parameters(), make_source(model.tensors, options.train.seed, device.threads),
                   plan.program.options.sharding.stage);
   const bool replaces_base = ranks.any(is_same_folder(model.name, options.out) ||
                                        is_same_folder(options.first_adapter, options.out));

@@ -160,10 +160,10 @@ class Resuming : public testing::Test {
           .longest = 11,
           .validation = validation};
       const RunResult mine =
-          train(device, model, data, own, "", [&](const ParameterStore& store, const Path&) {
+          train(device, model, data, own, "", [&](const ParameterReader& read, const Path&) {
             weights.clear();
-            for (int32_t i = 0; i < std::ssize(store.parameters()); ++i) {
-              for (const float weight : store.read(i)) weights.push_back(weight);
+            for (int32_t i = 0; i < std::ssize(model.graph().parameters); ++i) {
+              for (const float weight : read(i)) weights.push_back(weight);
             }
           });
       if (ranks->rank() == 0) result = mine;
@@ -323,7 +323,7 @@ TEST_F(Resuming, StepOneMillionIsReachedWithoutReplay) {
     Session session = model.make_session(device, 0);
     Checkpoint late = find_checkpoint(options.out, *device.ranks).value();
     late.state.step = 1000000;
-    save_checkpoint(options.out, late, session.store(), Optimizer(session, {}), *device.ranks, 1);
+    save_checkpoint(options.out, late, session.store(), Optimizer(session, {}), device.mesh, 1);
   }
   EXPECT_EQ(launch({}).steps, 1000002);
   EXPECT_EQ(log_in(options.out).size(), 5);

@@ -54,7 +54,7 @@ void check_same_vocabulary(const Model& student, const Model& teacher) {
 }
 
 JobData given_answers(const Model& model, const FinetuneOptions& o, DeviceContext& device) {
-  FinetuningData loaded = load_finetuning_data(o.sources, model, o.run, device.threads);
+  FinetuningData loaded = load_finetuning_data(o.sources, model, o.run, device);
   return {std::move(loaded.data), std::move(loaded.summary), {}, loaded.examples};
 }
 
@@ -103,6 +103,7 @@ void add_distill_fields(Fields& f, DistillOptions& o) {
 
 RunResult distill(DeviceContext& device, DistillOptions options) {
   if (options.teacher.empty()) fail_input("name the model to learn from with --teacher.");
+  refuse_pipeline(device, "distill", "its loss needs the layers of two models");
   constexpr double kColdest = 1e-3;
   const double temperature = options.rollouts.sampling.temperature.value_or(1);
   if (temperature < kColdest)
