@@ -23,7 +23,7 @@ ORDER_ARGUMENTS = "Tensor? offsets=None, Tensor? rows=None"
 
 library = torch.library.Library("lathe", "FRAGMENT")
 library.define(
-    "lstm(Tensor input, Tensor? batch_sizes, Tensor h0, Tensor c0, Tensor[] weights, bool bias, "
+    "lstm(Tensor input, Tensor? batch_sizes, Tensor? h0, Tensor? c0, Tensor[] weights, bool bias, "
     "float dropout, bool bidirectional, bool batch_first) -> (Tensor, Tensor, Tensor)",
     tags=[torch.Tag.pt2_compliant_tag, torch.Tag.nondeterministic_seeded],
 )
@@ -125,21 +125,25 @@ def _run_layer(*arguments: Any) -> tuple[Tensor, ...]:
     return results
 
 
-def run_layers(
-    count: int,
+def lstm(
     input: Tensor,
     batch_sizes: Tensor | None,
-    hx: tuple[Tensor, Tensor] | None,
+    h0: Tensor | None,
+    c0: Tensor | None,
     weights: list[Tensor],
     bias: bool,
     dropout: float,
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`count` is layers times directions. Packed input needs `hx`."""
+    """Absent states are zero, but packed input needs them."""
     f32, given = torch.float32, input.dtype
     dtype = given if input.is_cuda else f32
-    directions, each = 2 if bidirectional else 1, len(weights) // count
+    # A projection follows the biases, and has fewer rows than the gates.
+    after = weights[2 + 2 * bias : 3 + 2 * bias]
+    projects = any(weight.shape[0] < weights[0].shape[0] for weight in after)
+    directions, each = 2 if bidirectional else 1, 2 + 2 * bias + int(projects)
+    count = len(weights) // each
     x, hn, cn = _cast(input, dtype), [], []
     for first in range(0, count, directions):
         if first > 0 and dropout > 0:
@@ -149,7 +153,7 @@ def run_layers(
             weight_ih, weight_hh, *rest = weights[index * each : (index + 1) * each]
             y, h, c = _run_layer(
                 x,
-                *((None, None) if hx is None else (_cast(hx[0][index], f32), _cast(hx[1][index], f32))),
+                *(None if state is None else _cast(state[index], f32) for state in (h0, c0)),
                 *(_cast(weight_ih, dtype), _cast(weight_hh, dtype)),
                 *((_cast(rest[0], f32), _cast(rest[1], f32)) if bias else (None, None)),
                 _cast(rest[-1], dtype) if len(rest) % 2 else None,
@@ -163,13 +167,7 @@ def run_layers(
     return _cast(x, given), _cast(h, given), _cast(c, given)
 
 
-def _lstm(
-    input: Tensor, batch_sizes: Tensor | None, h0: Tensor, c0: Tensor, *rest: Any
-) -> tuple[Tensor, ...]:
-    return run_layers(h0.shape[0], input, batch_sizes, (h0, c0), *rest)
-
-
-library.impl("lstm", _lstm, "CompositeImplicitAutograd")
+library.impl("lstm", lstm, "CompositeImplicitAutograd")
 torch.library.register_fake("lathe::lstm_layer", _layer_outputs, lib=library)
 torch.library.register_fake("lathe::lstm_layer.inference", _inference_outputs, lib=library)
 torch.library.register_fake("lathe::lstm_layer_backward", _layer_gradients, lib=library)

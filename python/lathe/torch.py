@@ -109,7 +109,7 @@ class LSTM(torch.nn.RNNBase):
     def _checked_states(
         self, data: Tensor, hx: tuple[Tensor, Tensor] | None, batch_sizes: Tensor | None = None
     ) -> tuple[Tensor, Tensor] | None:
-        if hx is None and batch_sizes is None and not torch.compiler.is_compiling():
+        if hx is None and batch_sizes is None:
             self.check_input(data, None)
             return None  # the kernel starts from zeros
         if hx is None:
@@ -129,17 +129,11 @@ class LSTM(torch.nn.RNNBase):
         if torch.is_autocast_enabled(device):
             data = data.to(torch.get_autocast_dtype(device))
         weights = [getattr(self, name) for name in self._flat_weights_names]
-        rest = (
-            weights,
-            self.bias,
-            self.dropout if self.training else 0.0,
-            self.bidirectional,
-            self.batch_first,
+        dropout = self.dropout if self.training else 0.0
+        h0, c0 = (None, None) if hx is None else hx
+        # Only a compiler gains from the trip through the dispatcher.
+        run = torch.ops.lathe.lstm.default if torch.compiler.is_compiling() else _lstm_ops.lstm
+        output, h, c = run(
+            data, batch_sizes, h0, c0, weights, self.bias, dropout, self.bidirectional, self.batch_first
         )
-        # Only a compiler gains from one op for all the layers.
-        if hx is not None and torch.compiler.is_compiling():
-            output, h, c = torch.ops.lathe.lstm.default(data, batch_sizes, *hx, *rest)
-        else:
-            count = self.num_layers * (2 if self.bidirectional else 1)
-            output, h, c = _lstm_ops.run_layers(count, data, batch_sizes, hx, *rest)
         return output, (h, c)
