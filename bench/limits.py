@@ -19,7 +19,7 @@ import scaling
 from lengths import starting_at
 from runner import Figures, Runner
 from tables import note, print_table, summary, verdict
-from workloads import DEFAULT_MODEL, MACHINE_RATES, TARGET_SHAPE
+from workloads import DEFAULT_MODEL, LATHE, MACHINE_RATES, TARGET_SHAPE
 
 # A quarter of llama-1b's layers and vocabulary. Its matmuls have the same shapes but for the head's, and even
 # in int4 it is 170 MB, which no desktop's cache holds.
@@ -173,10 +173,7 @@ def print_objectives(runner: Runner, counts: dict[str, int], model: str) -> None
     }
     cells = [
         [name, str(len(rounds))]
-        + [
-            summary([one[post_training.LATHE][key] for one in rounds], "{:.2f}")
-            for key in ("seconds", "peak_gib")
-        ]
+        + [summary([one[LATHE][key] for one in rounds], "{:.2f}") for key in ("seconds", "peak_gib")]
         for name, rounds in parts.items()
     ]
     print_table(["Objective", "Rounds", "Seconds a step", "Peak GiB"], cells)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lathe._native import InputError
 from lathe._native import lstm as native
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -42,6 +43,18 @@ _BACKWARD = torch.ops.lathe.lstm_layer_backward.default
 _BATCH_FIRST, _SAVE, _WANTED = 9, 11, 17
 
 HAS_KERNELS = native.register_kernels()
+
+
+def _call(op: Any, *arguments: Any) -> Any:
+    """A kernel's errors all arrive as RuntimeError. This gives them back their types."""
+    try:
+        return op(*arguments)
+    except RuntimeError as error:
+        if (text := str(error)).startswith("InputError: "):
+            raise InputError(text.removeprefix("InputError: ")) from None
+        if text.startswith("CUDA out of memory"):
+            raise torch.OutOfMemoryError(text) from None
+        raise
 
 
 def _order_on_gpu(x: Tensor, batch_first: bool) -> tuple[Tensor, Tensor | None]:
@@ -91,10 +104,10 @@ def _differentiate(ctx: Any, dy: Tensor | None, d_hn: Tensor | None, d_cn: Tenso
     *tensors, y, gates, cells, offsets, rows = ctx.saved_tensors
     arguments = (*tensors, ctx.batch_first, ctx.reverse)
     if not ctx.was_saved:
-        *_, gates, cells = _LAYER(*arguments, True, offsets, rows)
+        *_, gates, cells = _call(_LAYER, *arguments, True, offsets, rows)
     wanted = ctx.needs_input_grad[: len(INPUTS)]
     dy = torch.zeros_like(y) if dy is None else dy
-    found = iter(_BACKWARD(*arguments, y, gates, cells, dy, d_hn, d_cn, wanted, offsets, rows))
+    found = iter(_call(_BACKWARD, *arguments, y, gates, cells, dy, d_hn, d_cn, wanted, offsets, rows))
     gradients = [
         _cast(next(found), like.dtype) if want else None for like, want in zip(tensors, wanted, strict=False)
     ]
@@ -120,9 +133,17 @@ def _run_layer(*arguments: Any) -> tuple[Tensor, ...]:
     # An exported program may be trained later.
     differentiable = save or torch.compiler.is_exporting()
     results: tuple[Tensor, ...] = (
-        _LAYER(*arguments, save, *order)[:3] if differentiable else _INFERENCE(*arguments, *order)
+        _call(_LAYER, *arguments, save, *order)[:3]
+        if differentiable
+        else _call(_INFERENCE, *arguments, *order)
     )
     return results
+
+
+def _weights_of_each(weights: list[Tensor], bias: bool) -> int:
+    """In each layer and direction. A projection follows the biases, and has fewer rows than the gates."""
+    usual = 4 if bias else 2
+    return usual + 1 if len(weights) > usual and weights[usual].shape[0] < weights[0].shape[0] else usual
 
 
 def lstm(
@@ -139,10 +160,7 @@ def lstm(
     """Absent states are zero, but packed input needs them."""
     f32, given = torch.float32, input.dtype
     dtype = given if input.is_cuda else f32
-    # A projection follows the biases, and has fewer rows than the gates.
-    after = weights[2 + 2 * bias : 3 + 2 * bias]
-    projects = any(weight.shape[0] < weights[0].shape[0] for weight in after)
-    directions, each = 2 if bidirectional else 1, 2 + 2 * bias + int(projects)
+    directions, each = 2 if bidirectional else 1, _weights_of_each(weights, bias)
     count = len(weights) // each
     x, hn, cn = _cast(input, dtype), [], []
     for first in range(0, count, directions):
@@ -167,7 +185,36 @@ def lstm(
     return _cast(x, given), _cast(h, given), _cast(c, given)
 
 
-library.impl("lstm", lstm, "CompositeImplicitAutograd")
+def _pytorchs_lstm(
+    input: Tensor,
+    batch_sizes: Tensor | None,
+    h0: Tensor | None,
+    c0: Tensor | None,
+    weights: list[Tensor],
+    bias: bool,
+    dropout: float,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same op for a PyTorch that cannot take the kernels, so that saved exports still run."""
+    count = len(weights) // _weights_of_each(weights, bias)
+    if h0 is None:
+        sizes = (count, input.shape[0 if batch_first else 1])
+        h0, c0 = (
+            input.new_zeros(*sizes, weights[1].shape[1]),
+            input.new_zeros(*sizes, weights[1].shape[0] // 4),
+        )
+    layers = count // 2 if bidirectional else count
+    rest = ((h0, c0), weights, bias, layers, dropout, dropout > 0 or torch.is_grad_enabled(), bidirectional)
+    y, hn, cn = (
+        torch.lstm(input, *rest, batch_first)
+        if batch_sizes is None
+        else torch.lstm(input, batch_sizes, *rest)
+    )
+    return y, hn, cn
+
+
+library.impl("lstm", lstm if HAS_KERNELS else _pytorchs_lstm, "CompositeImplicitAutograd")
 torch.library.register_fake("lathe::lstm_layer", _layer_outputs, lib=library)
 torch.library.register_fake("lathe::lstm_layer.inference", _inference_outputs, lib=library)
 torch.library.register_fake("lathe::lstm_layer_backward", _layer_gradients, lib=library)

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/external_stream.h"
 #include "bindings.h"
+#include "core/error.h"
 #include "lstm_layer.h"
 #include "torch_launch.h"
 
@@ -41,7 +42,7 @@ std::array<TensorHandle, 5> run_forward(const LstmLayer& layer, bool save) {
   return results;
 }
 
-void lstm_layer(Boxed* stack, uint64_t, uint64_t) {
+void lstm_layer(Boxed* stack) {
   Arguments arguments(stack);
   LstmLayer layer(arguments);
   const bool save = arguments.flag();
@@ -54,7 +55,7 @@ void lstm_layer(Boxed* stack, uint64_t, uint64_t) {
   for (TensorHandle& result : results) *stack++ = result.release();
 }
 
-void lstm_layer_inference(Boxed* stack, uint64_t, uint64_t) {
+void lstm_layer_inference(Boxed* stack) {
   Arguments arguments(stack);
   LstmLayer layer(arguments);
   take_order(arguments, layer);
@@ -62,7 +63,7 @@ void lstm_layer_inference(Boxed* stack, uint64_t, uint64_t) {
   for (TensorHandle& result : std::span(results).first<3>()) *stack++ = result.release();
 }
 
-void lstm_layer_backward(Boxed* stack, uint64_t, uint64_t) {
+void lstm_layer_backward(Boxed* stack) {
   Arguments arguments(stack);
   LstmLayer layer(arguments);
   const TensorHandle y = arguments.tensor(), gates = arguments.tensor(), cells = arguments.tensor(),
@@ -103,12 +104,22 @@ void lstm_layer_backward(Boxed* stack, uint64_t, uint64_t) {
   *stack = release_list(gradients);
 }
 
+// PyTorch turns every exception into a RuntimeError, so the message carries the type to _lstm_ops.py.
+template <void (*kRun)(Boxed*)>
+void boxed(Boxed* stack, uint64_t, uint64_t) {
+  try {
+    kRun(stack);
+  } catch (const InputError& error) {
+    fail("InputError: {}", error.what());
+  }
+}
+
 bool register_lstm_kernels() {
   if (!has_stable_abi()) return false;
   for (const char* key : {"CPU", "CUDA"}) {
-    register_kernel(key, "lstm_layer", lstm_layer);
-    register_kernel(key, "lstm_layer.inference", lstm_layer_inference);
-    register_kernel(key, "lstm_layer_backward", lstm_layer_backward);
+    register_kernel(key, "lstm_layer", boxed<lstm_layer>);
+    register_kernel(key, "lstm_layer.inference", boxed<lstm_layer_inference>);
+    register_kernel(key, "lstm_layer_backward", boxed<lstm_layer_backward>);
   }
   return true;
 }

@@ -41,19 +41,20 @@ void LstmLayer::measure(TensorHandle given_offsets, TensorHandle given_rows) {
   const std::vector<int64_t> sizes = x.sizes();
   if (sizes.size() != (batch_sizes ? 2 : 3) || weight_ih.sizes().size() != 2 ||
       (weight_hr && weight_hr.sizes().size() != 2))
-    fail("lstm: the weights and a packed input must have 2 dimensions, and any other input 3.");
+    fail_input("lstm: the weights and a packed input must have 2 dimensions, and any other input 3.");
   if (bool(h0) != bool(c0) || (batch_sizes && !h0) || (h0 && h0.sizes().size() != 2))
-    fail("lstm: h0 and c0 must both be matrices, or both None if the input is not packed.");
+    fail_input("lstm: h0 and c0 must both be matrices, or both None if the input is not packed.");
   device = x.device();
   type = x.holds(DType::bf16) ? DType::bf16 : x.holds(DType::f16) ? DType::f16 : DType::f32;
-  if (device == kCpu && type != DType::f32) fail("lstm: the CPU's kernels take f32, not {}.", name_of(type));
+  if (device == kCpu && type != DType::f32)
+    fail_input("lstm: the CPU's kernels take f32, not {}.", name_of(type));
   input = sizes.back();
   hidden = weight_ih.sizes()[0] / 4;
   width = weight_hr ? weight_hr.sizes()[0] : hidden;
   if (width < 1 || width > hidden || input < 1)
-    fail("lstm: {} inputs and {} hidden units cannot give {} outputs.", input, hidden, width);
+    fail_input("lstm: {} inputs and {} hidden units cannot give {} outputs.", input, hidden, width);
   tokens = x.size() / input;
-  if (tokens > INT32_MAX) fail("lstm: {} tokens are too many at once. Split the batch.", tokens);
+  if (tokens > INT32_MAX) fail_input("lstm: {} tokens are too many at once. Split the batch.", tokens);
   sequences = batch_sizes ? h0.sizes()[0] : sizes[batch_first ? 0 : 1];
   longest = batch_sizes ? batch_sizes.size() : sizes[batch_first ? 1 : 0];
   const auto counts =
@@ -90,8 +91,8 @@ Tensor LstmLayer::view(const char* name, const TensorHandle& tensor, int64_t hei
     fail("lstm: the input is on {}, but {} is on {}", device_name(device), name,
          device_name(tensor.device()));
   if (tensor.size() != height * cols || !tensor.holds(dtype)) {
-    fail("lstm: {} must be {} x {} in {}, but it has {} values{}.", name, height, cols, name_of(dtype),
-         tensor.size(), tensor.holds(dtype) ? "" : " of another type");
+    fail_input("lstm: {} must be {} x {} in {}, but it has {} values{}.", name, height, cols, name_of(dtype),
+               tensor.size(), tensor.holds(dtype) ? "" : " of another type");
   }
   return Tensor::dense(tensor.data(), height, cols, dtype);
 }

@@ -62,10 +62,10 @@ const SharedLibrary& libtorch_cuda() {
 #define LATHE_TORCH(name) LATHE_IMPORT(libtorch(), name)
 
 // The shim catches PyTorch's exceptions. From 2.13 on, it keeps the message.
-void check(int32_t status) {
+void check(int32_t status, const char* otherwise = "a call to PyTorch failed") {
   if (status == 0) return;
   const auto what = libtorch().find<const char*()>("torch_exception_get_what_without_backtrace");
-  fail("{}", what ? what() : "a call to PyTorch failed, perhaps for lack of memory");
+  fail("{}", what ? what() : otherwise);
 }
 
 template <class Result>
@@ -118,7 +118,9 @@ TensorHandle TensorHandle::allocate(std::vector<int64_t> sizes, int32_t type_cod
       device == kCpu ? LATHE_TORCH(aoti_torch_device_type_cpu)() : LATHE_TORCH(aoti_torch_device_type_cuda)();
   void* made = nullptr;
   check(LATHE_TORCH(aoti_torch_empty_strided)(std::ssize(sizes), sizes.data(), strides.data(), type_code,
-                                              kind, device, &made));
+                                              kind, device, &made),
+        device == kCpu ? "PyTorch could not allocate memory"
+                       : "CUDA out of memory, or an earlier kernel failed");
   return TensorHandle(made);
 }
 

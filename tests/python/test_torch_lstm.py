@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from lathe import _lstm_ops
 from lathe.torch import LSTM
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
@@ -190,7 +191,7 @@ def test_what_the_kernels_cannot_take_is_refused():
     with pytest.raises(RuntimeError, match="second derivative"):
         gradient.sum().backward()
     layer.weight_hh_l0 = torch.nn.Parameter(random(32, 7))
-    with pytest.raises(RuntimeError, match="weight_hh must be 32 x 8"):
+    with pytest.raises(ValueError, match="weight_hh must be 32 x 8"):
         layer(input)
 
 
@@ -207,6 +208,22 @@ def test_the_kernels_run_without_python(training):
         sys.setprofile(None)
     assert not [file for file in called if file.endswith("_lstm_ops.py")]
     assert torch.equal(output, layer(input)[0])
+
+
+def test_running_out_of_gpu_memory_has_pytorchs_type():
+    def op():
+        raise RuntimeError("CUDA out of memory. Tried to allocate 1.00 GiB.")
+
+    with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate"):
+        _lstm_ops._call(op)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_op_for_older_versions_of_pytorch_agrees(packed):
+    weights = list(LSTM(3, 4, 2, bidirectional=True, proj_size=2, device=DEVICE).parameters())
+    given = (random(5, 3), torch.tensor([2, 2, 1]), random(4, 2, 2), random(4, 2, 4))
+    arguments = (*(given if packed else (random(2, 5, 3), None, None, None)), weights, True, 0.0, True, True)
+    assert_agree(_lstm_ops._pytorchs_lstm(*arguments), torch.ops.lathe.lstm(*arguments))
 
 
 def test_a_decomposed_export_keeps_its_gradients():

@@ -3,7 +3,11 @@
 #include "backends/conformance.h"
 #include "backends/cpu/backend.h"
 #include "backends/small_decoder.h"
+#include "ops/nn/linear.h"
+#include "quant/row_formats.h"
+#include "runtime/parameters/parameter_source.h"
 #include "support/forwarding_backend.h"
+#include "support/random_blocks.h"
 
 namespace lathe {
 namespace {
@@ -40,6 +44,38 @@ TEST(DecodingStep, HasTheBitsOfItsOpsOneByOne) {
     for (const DType quantized : {DType::int8, DType::int4, DType::blocks}) {
       SCOPED_TRACE(name_of(quantized));
       expect_the_same_bits(*recording, op_by_op, DType::f32, adapted, 256, quantized);
+    }
+  }
+}
+
+TEST(DecodingStep, TakesBlockFormatsThatChangeWithinAPanel) {
+  constexpr int64_t kCols = 256;
+  const BlockFormat *first = &block_format(BlockType::q4_k), *second = &block_format(BlockType::q6_k);
+  ThreadPool threads(3);
+  for (const cpu::VectorKernels* simd : cpu::instruction_sets()) {
+    const auto backend = cpu::open(threads, *simd);
+    for (const auto& [split, rows] : {std::pair<int64_t, int64_t>{64, 83}, {48, 96}, {70, 89}}) {
+      const RowFormats* formats = RowFormats::of({{first, 0, split}, {second, split, rows - split}});
+      Form form = backend->weight_form(WeightUse::matmul, DType::blocks, DType::f32);
+      form.formats = formats;
+      const Backend::Memory memory = backend->allocate(backend->weight_bytes(rows, kCols, form));
+      const Tensor weight{memory.get(), rows, kCols, kCols, form.dtype, form.layout, formats};
+      for (const Segment& part : formats->segments) {
+        write_block_rows({part.row, part.rows, random_blocks(*part.format, part.rows * kCols, rows).data()},
+                         weight, *backend);
+      }
+      std::vector<float> x(kCols), y(rows);
+      fill_normal(x.data(), 0, kCols, 1, 1);
+      const Op op = LinearOp{};
+      const auto operands = as_list<LinearOp, Tensor>(
+          {.x = Tensor::dense(x.data(), 1, kCols), .weight = weight, .y = Tensor::dense(y.data(), 1, rows)});
+      const Backend::Memory workspace = backend->allocate(backend->workspace_bytes(op, operands, {}));
+      backend->launch(op, operands, {workspace.get()});
+      const std::vector<float> expected = y;
+      std::ranges::fill(y, 0.0f);
+      const Instruction step{&op, {operands.begin(), operands.end()}, {workspace.get()}};
+      backend->record({&step, 1})();
+      EXPECT_EQ(y, expected) << simd->name << ", from row " << split;
     }
   }
 }

@@ -10,7 +10,9 @@ bool Matvec::takes(const VectorKernels& simd, const Args<LinearOp>& t) {
   if (t.x.rows > kFewRows || t.y.size() == 0 || t.x.dtype != DType::f32 || t.weight.layout != Layout::packed)
     return false;
   return !t.weight.formats || std::ranges::all_of(t.weight.formats->segments, [&](const Segment& part) {
-    return BlockSegment(simd, t.weight, part.row).kernels != nullptr;
+    // Pieces count from the weight's first row, and a segment's panels from its own.
+    const BlockSegment segment(simd, t.weight, part.row);
+    return segment.kernels != nullptr && part.row % segment.panel_width() == 0;
   });
 }
 

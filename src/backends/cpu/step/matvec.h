@@ -14,7 +14,7 @@ namespace lathe::cpu {
 // bits as weight_matmul(). The pieces read a packed copy of x, so x's memory is free once that is made.
 class Matvec {
  public:
-  // Whether the op has few rows, and a packed weight that a microkernel reads.
+  // Whether the op has few rows, and a packed weight that a microkernel reads, in evenly spaced panels.
   static bool takes(const VectorKernels& simd, const Args<LinearOp>& t);
 
   Matvec(Context& c, DType compute_dtype, const Args<LinearOp>& t);
