@@ -7,6 +7,7 @@
 #include "cli/command.h"
 #include "cli/commands/explain_report.h"
 #include "core/error.h"
+#include "core/json.h"
 #include "core/progress.h"
 #include "generate/decoder.h"
 #include "generate/scorer.h"

@@ -1,5 +1,7 @@
 #include "cli/commands/explain_layout.h"
 
+#include <fmt/format.h>
+
 #include "core/json.h"
 #include "core/progress.h"
 #include "runtime/device_fields.h"

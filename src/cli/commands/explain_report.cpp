@@ -1,5 +1,7 @@
 #include "cli/commands/explain_report.h"
 
+#include <fmt/format.h>
+
 #include <map>
 
 #include "cli/command.h"
