@@ -35,10 +35,10 @@ void check(int status, const char* call) {
 
 // MPI moves data only while it is polled, and a rank that spins takes the CPU from one that computes.
 // Small messages arrive in one poll, so a long wait for them, as of an idle server, polls less and less
-// often.
+// often. That makes a wait under 1% longer.
 void pause_after(double seconds, bool is_small = false) {
   if (seconds < 1e-3) return std::this_thread::yield();
-  const double pause = is_small ? std::clamp(seconds / 32, 50e-6, 2e-3) : seconds < 1 ? 50e-6 : 1e-3;
+  const double pause = is_small ? std::clamp(seconds / 128, 50e-6, 2e-3) : seconds < 1 ? 50e-6 : 1e-3;
   std::this_thread::sleep_for(std::chrono::duration<double>(pause));
 }
 

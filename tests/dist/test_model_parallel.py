@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import math
 import os
 import random
 import signal
@@ -162,16 +163,14 @@ def test_every_method_is_pipelined_with_a_tied_head(work, tmp_path, flags):
 def test_fp8_on_a_mesh_is_about_as_exact_as_on_one_rank(work, tmp_path):
     def figures(mesh, dtype):
         out = tmp_path / f"{dtype}-{sum(mesh)}"
-        on_mesh(*mesh, "pretrain", out=out, dtype=dtype, steps=4, lr=0, max_tokens=16, **pretraining(work))
+        flags = pretraining(work) | {"batch": 2, "steps": 40, "lr": 0, "max_tokens": 16}
+        on_mesh(*mesh, "pretrain", out=out, dtype=dtype, **flags)
         return figures_in(out)
-
-    def error(values):
-        return max(abs(value - expected) for value, expected in zip(values, exact, strict=True))
 
     exact, split = figures((1, 1, 1), "f32"), figures((2, 2, 2), "fp8")
     # Each tensor rank scales its own part of a matrix, so only that axis changes the rounding.
     assert split == pytest.approx(figures((1, 2, 1), "fp8"), abs=1e-4)
-    assert 0 < error(split) < 2 * error(figures((1, 1, 1), "fp8"))
+    assert 0 < math.dist(split, exact) < 2 * math.dist(figures((1, 1, 1), "fp8"), exact)
 
 
 def test_megatrons_flags_choose_the_mesh(work, tmp_path):
