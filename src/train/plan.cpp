@@ -129,10 +129,10 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
   return planner.for_rank(planner.plan(leanest, /*thorough=*/true, /*is_tight=*/true), position);
 }
 
-void refuse_pipeline(const DeviceContext& device, std::string_view what, std::string_view reason) {
+void refuse_pipeline(const DeviceContext& device, std::string_view what, std::string_view reason,
+                     std::string_view instead) {
   if (device.mesh.pipeline().size() > 1)
-    fail_input("{} cannot run with --pipeline-parallel, as {}. Use --tensor-parallel or --zero 3.", what,
-               reason);
+    fail_input("{} cannot run with --pipeline-parallel, as {}. Use {}.", what, reason, instead);
 }
 
 void require_fit(const TrainPlan& plan, const DeviceContext& device) {

@@ -80,7 +80,8 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
                         const Graph* reference = nullptr);
 
 // Throws InputError if the device's mesh has a pipeline, which `what` cannot use.
-void refuse_pipeline(const DeviceContext& device, std::string_view what, std::string_view reason);
+void refuse_pipeline(const DeviceContext& device, std::string_view what, std::string_view reason,
+                     std::string_view instead = "--tensor-parallel or --zero 3");
 
 // Throws InputError with the bytes needed and the flags that would help.
 void require_fit(const TrainPlan& plan, const DeviceContext& device);

@@ -65,11 +65,11 @@ def test_tensor_ranks_tune_like_one_rank(command, flags, alone, tmp_path):
 
 @pytest.mark.long
 def test_what_cannot_be_split_is_refused_by_name(text, alone, tmp_path):
-    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}])
+    absent = tmp_path / "absent"  # the refusal comes before it is looked for
     for command, flags, name in [
         ("pretrain", {"data": text, "arch": "lstm", "hidden": 16}, "an LSTM"),
-        ("finetune", {"data": rows, "model": alone, "method": "adapter"}, "LLaMA-Adapter does not"),
-        ("distill", {"data": rows, "model": alone, "teacher": alone}, "distillation needs"),
+        ("finetune", {"data": absent, "model": alone, "method": "adapter"}, "LLaMA-Adapter cannot"),
+        ("distill", {"data": absent, "model": alone, "teacher": absent}, "distill cannot"),
     ]:
         line = command_line(command, out=tmp_path / command, tensor_parallel=2, **flags)
         assert run(mpirun(2) + line, 2).stderr.count(name) == 1

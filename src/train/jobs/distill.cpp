@@ -103,7 +103,10 @@ void add_distill_fields(Fields& f, DistillOptions& o) {
 
 RunResult distill(DeviceContext& device, DistillOptions options) {
   if (options.teacher.empty()) fail_input("name the model to learn from with --teacher.");
-  refuse_pipeline(device, "distill", "its loss needs the layers of two models");
+  if (device.mesh.tensor().size() > 1)
+    fail_input(
+        "distill cannot run with --tensor-parallel, as its loss needs the whole vocabulary. Use --zero 3.");
+  refuse_pipeline(device, "distill", "its loss needs the layers of two models", "--zero 3");
   constexpr double kColdest = 1e-3;
   const double temperature = options.rollouts.sampling.temperature.value_or(1);
   if (temperature < kColdest)

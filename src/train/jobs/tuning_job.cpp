@@ -52,6 +52,10 @@ RunResult run_tuning_job(DeviceContext& device, FinetuneOptions options, const T
   const bool has_rate = options.run.train.learning_rate.has_value();
   Model model = open_for_tuning(options, extras);
   model.check_layout(RankLayout::of(device.mesh), Workload::training);
+  // The graph gets its adapter only after the weights are fetched.
+  if (device.mesh.tensor().size() > 1 &&
+      (options.method == Method::adapter || options.method == Method::adapter_v2))
+    fail_input("LLaMA-Adapter cannot run with --tensor-parallel. Use --method lora, or --zero 3.");
   if (!has_rate) options.run.train.learning_rate = job.default_rate(options.method);
   const JobData loaded = job.load(model, options);
 

@@ -81,9 +81,8 @@ OwnHeads::OwnHeads(const Heads& heads, TensorRank rank) {
   query = own_share(heads.query, rank, "attention heads");
   if (rank.size % heads.key_value != 0 || heads.query % rank.size != 0) {
     fail_input(
-        "with more ranks than its {} key and value heads, their number must be a multiple of that, and "
-        "divide "
-        "its {} attention heads",
+        "with more ranks than its {} key and value heads, their number must be a multiple of that, "
+        "and divide its {} attention heads",
         heads.key_value, heads.query);
   }
   const int64_t sharers = rank.size / heads.key_value;
