@@ -1,5 +1,8 @@
 #include "generate/tensor_ranks.h"
 
+#include <map>
+
+#include "core/error.h"
 #include "core/os/launcher.h"
 #include "graph/passes/tensor/split.h"
 #include "runtime/memory_plan.h"
@@ -13,12 +16,28 @@ TensorRank tensor_rank_of(const DeviceContext& device) {
 std::vector<Graph> split_together(std::span<const Model* const> models, TensorRank rank) {
   std::vector<Graph> graphs;
   for (const Model* model : models) graphs.push_back(split_tensors(model->graph(), rank));
-  for (const Graph& graph : graphs) {
-    for (size_t i = 0; i < graph.parameters.size(); ++i) {
-      for (Graph& other : graphs) {
-        if (graph.parameters[i].part && i < other.parameters.size() && !other.parameters[i].part)
-          other.parameters[i] = graph.parameters[i];
+  if (rank.size == 1) return graphs;
+  std::map<size_t, const Parameter*> parts;  // by index, from the first graph that splits it
+  for (size_t number = 0; number < graphs.size(); ++number) {
+    const std::vector<Parameter>& parameters = graphs[number].parameters;
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      if (!parameters[i].part) continue;
+      const TensorPart &own = *parameters[i].part,
+                       &first = *parts.try_emplace(i, &parameters[i]).first->second->part;
+      // As when an adapter replaces a quantized matrix, whose blocks decided its neighbours' shares.
+      if (own.axis != first.axis || own.stripes != first.stripes) {
+        fail_input(
+            "an adapter and its base would split {} differently over {} tensor ranks. Merge the adapter with "
+            "lathe export, or change --tensor-parallel.",
+            parameters[i].name(), rank.size);
       }
+    }
+  }
+  for (Graph& graph : graphs) {
+    for (const auto& [i, part] : parts) {
+      // An adapter's graph has empty entries for the other adapters.
+      if (i < graph.parameters.size() && !graph.parameters[i].part && !graph.parameters[i].pieces.empty())
+        graph.parameters[i] = *part;
     }
   }
   return graphs;

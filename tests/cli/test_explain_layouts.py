@@ -40,7 +40,7 @@ def test_a_decoding_rank_holds_its_own_heads():
     assert two["kv_cache"] * 2 == one["kv_cache"]
     assert two["frozen_weights"] == pytest.approx(one["frozen_weights"] / 2, rel=0.02)
     enough = (one["total"] + two["total"]) / 2 / 0.95 / GIB
-    assert explain("--for", "decode", ranks=2, device_memory=enough, **TINY)["tensor_parallel"] == 2
+    assert explain("--for", "decode", device_memory=enough, **TINY)["tensor_parallel"] == 2
 
 
 def test_a_proposal_fits_and_is_what_its_flags_give():

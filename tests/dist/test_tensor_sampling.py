@@ -92,6 +92,18 @@ def test_models_that_transformers_saved(name, tiny, prompts, tmp_path):
 
 
 @long
+def test_an_adapter_that_would_be_split_unlike_its_base_is_refused(tmp_path):
+    """The base's three blocks of columns are shared out as 64 and 32, and the adapter's floats as 48 each."""
+    from lora import save_peft_adapter  # late, as it imports PyTorch
+
+    base = random_model(tmp_path, ffn=96)
+    save_peft_adapter(base, tmp_path / "adapter", target_modules=["q_proj"], modules_to_save=["down_proj"])
+    lathe("export", model=base, format="gguf", quantize="q8_0", out=tmp_path / "base.gguf")
+    flags = {"model": tmp_path / "base.gguf", "adapter": tmp_path / "adapter", "port": 0}
+    assert "differently over 2 tensor ranks" in run(split("serve", 2, **flags), 2).stderr
+
+
+@long
 def test_chat(model):
     flags = {"model": model, "temperature": 0, "max_new_tokens": 8}
     done = subprocess.run(split("chat", 2, **flags), input=b"Hi\nAgain\n", capture_output=True, timeout=60)

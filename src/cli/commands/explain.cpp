@@ -41,9 +41,10 @@ Compiled compile_decoding(const ExplainOptions& o, const Model& model, const Dev
   DecodeOptions options{o.train.batch, length, o.train.max_tokens};
   if (cluster.memory) options.pages = o.train.batch * ceil_div(length, kPageTokens);
   DecodePlan plan;
-  for (int size = cluster.parallelism.tensor;
-       size <= (cluster.proposes ? cluster.ranks : cluster.parallelism.tensor); ++size) {
-    if (!why_not_layout(model.graph(), {cluster.ranks, {size}}, Workload::sampling).empty()) continue;
+  const int64_t largest = cluster.proposes ? cluster.speeds.ranks_per_node : cluster.parallelism.tensor;
+  for (int size = cluster.parallelism.tensor; size <= largest; ++size) {
+    const RankLayout layout{cluster.has_ranks ? cluster.ranks : size, {size}};
+    if (!why_not_layout(model.graph(), layout, Workload::sampling).empty()) continue;
     options.tensor = TensorRank{size};
     plan = plan_decoding(model, device, options);
     if (plan.memory.total() <= cluster.usable_memory(device)) break;
@@ -100,16 +101,18 @@ int explain(Invocation& call) {
   add_cluster_fields(flags, o.cluster);
   flags.add("--zero", o.train.zero, {0, 3}, "Their ZeRO stage (default: the first from 1 up that fits)");
   if (!call.parse()) return kDone;
-  flags.only_if(o.purpose == Purpose::train,
-                {"--recompute", "--zero", "--pipeline-parallel", "--ranks-per-node", "--tflops",
-                 "--node-bandwidth", "--network-bandwidth"},
-                "without --for train");
+  flags.only_if(
+      o.purpose == Purpose::train,
+      {"--recompute", "--zero", "--pipeline-parallel", "--tflops", "--node-bandwidth", "--network-bandwidth"},
+      "without --for train");
   flags.only_if(o.purpose != Purpose::score,
-                {"--max-tokens", "--ranks", "--tensor-parallel", "--device-memory"}, "with --for score");
+                {"--max-tokens", "--ranks", "--tensor-parallel", "--device-memory", "--ranks-per-node"},
+                "with --for score");
   if (o.model.empty() == o.shape.empty()) fail_input("give either --model or --shape.");
 
   ClusterOptions& cluster = o.cluster;
-  if (!flags.given("--ranks")) cluster.ranks = cluster.parallelism.ranks_per_replica();
+  cluster.has_ranks = flags.given("--ranks");
+  if (!cluster.has_ranks) cluster.ranks = cluster.parallelism.ranks_per_replica();
   cluster.proposes =
       cluster.memory && !flags.given("--tensor-parallel") && !flags.given("--pipeline-parallel");
   if (cluster.memory && o.purpose == Purpose::train && !flags.given("--batch"))

@@ -15,7 +15,8 @@ struct ClusterOptions {
   Parallelism parallelism;
   std::optional<double> memory;  // of a device, in GiB
   ClusterSpeeds speeds;
-  bool proposes = false;  // the memory is given, and the layout is not
+  bool has_ranks = false;  // else there are as many as the layout needs
+  bool proposes = false;   // the memory is given, and the layout is not
 
   RankLayout layout() const { return {ranks, parallelism}; }
   int64_t device_bytes() const { return static_cast<int64_t>(memory.value() * (1 << 30)); }

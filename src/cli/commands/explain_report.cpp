@@ -88,7 +88,8 @@ std::string layout_text(const ExplainOptions& o, const DeviceContext& device, co
   if (!o.cluster.proposes) return text;
   return text + (compiled.memory.total() <= o.cluster.usable_memory(device)
                      ? fmt::format("Proposed: --tensor-parallel {}\n", size)
-                     : "No layout fits. Try more ranks, a lower --batch or --seq, or --quantize.\n");
+                     : "No layout fits. Try a higher --ranks or --ranks-per-node, a lower --batch or --seq, "
+                       "or --quantize.\n");
 }
 
 // The number of weights in each block format.

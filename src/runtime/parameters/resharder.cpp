@@ -88,7 +88,33 @@ void* Resharder::address_of(int32_t parameter, const Tensor& flat, int64_t own) 
       0, store_.offset_of(parameter) + own - store_.held_by(mesh_.data().rank(), parameter).first);
 }
 
+// With data parallelism alone, each element has one sender, and arrives in its place in one exchange.
+void Resharder::collect_unsplit(int32_t parameter, const Tensor& flat, const Ranges& wanted,
+                                float* to) const {
+  Ranks& ranks = mesh_.all();
+  const int me = ranks.rank();
+  const auto sent = [&](int from, int receiver) {
+    return serves(from, receiver, parameter) ? held_within(from, parameter, wanted[receiver])
+                                             : ElementRange();
+  };
+  const auto place_of = [&](const ElementRange& range) { return to + (range.first - wanted[me].first); };
+  std::vector<std::vector<float>> out(ranks.size());
+  std::vector<PeerMessage> messages(ranks.size());
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    if (const ElementRange mine = sent(me, rank); mine.count > 0) {
+      out[rank].resize(rank == me ? 0 : mine.count);
+      store_.backend().download(rank == me ? place_of(mine) : out[rank].data(),
+                                address_of(parameter, flat, mine.first), 4 * mine.count);
+      messages[rank].out = std::as_bytes(std::span(out[rank]));
+    }
+    if (const ElementRange theirs = sent(rank, me); rank != me && theirs.count > 0)
+      messages[rank].in = std::as_writable_bytes(std::span(place_of(theirs), theirs.count));
+  }
+  ranks.exchange(messages);
+}
+
 void Resharder::collect(int32_t parameter, const Tensor& flat, const Ranges& wanted, float* to) const {
+  if (mesh_.parallelism() == Parallelism()) return collect_unsplit(parameter, flat, wanted, to);
   Ranks& ranks = mesh_.all();
   const int me = ranks.rank();
   const auto sent = [&](int from, int receiver, int64_t done) {

@@ -47,6 +47,7 @@ class Resharder {
   ElementRange held_within(int rank, int32_t parameter, const ElementRange& whole) const;
   // Of the ranks that hold the same elements, one serves each receiver.
   bool serves(int rank, int receiver, int32_t parameter) const;
+  void collect_unsplit(int32_t parameter, const Tensor& flat, const Ranges& wanted, float* to) const;
   void* address_of(int32_t parameter, const Tensor& flat, int64_t own) const;
 
   const ParameterStore& store_;
