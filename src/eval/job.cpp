@@ -4,7 +4,6 @@
 
 #include "checkpoints/model_fields.h"
 #include "core/error.h"
-#include "core/os/launcher.h"
 #include "core/progress.h"
 #include "data/examples/key_fields.h"
 #include "data/readers/data_files.h"
@@ -72,8 +71,7 @@ CacheCapacity fitting_cache(const std::vector<Subject>& subjects, const DeviceCo
     most = larger(most, subject.plan.most);
   }
   MemoryPlan memory = plan_memory(programs, backend);
-  const int64_t usable =
-      usable_memory(backend) / (backend.is_host() && device.ranks->size() > 1 ? local_ranks() : 1);
+  const int64_t usable = usable_memory_of_rank(device);
   const CacheCapacity cache = fit_cache(*programs.front(), least, most, usable - memory.total());
   memory.kv_cache = CachePlan(*programs.front(), cache).bytes();
   require_fit(memory, backend, "Try a lower --batch or --max-new-tokens, shorter rows, or --quantize.",

@@ -3,7 +3,6 @@
 #include <map>
 
 #include "core/error.h"
-#include "core/os/launcher.h"
 #include "graph/passes/tensor/split.h"
 #include "runtime/memory_plan.h"
 
@@ -44,10 +43,8 @@ std::vector<Graph> split_together(std::span<const Model* const> models, TensorRa
 }
 
 int64_t usable_memory_of_group(const DeviceContext& device) {
-  Ranks& group = device.mesh.tensor();
-  const int sharers = device.backend->is_host() && group.size() > 1 ? local_ranks() : 1;
-  const int64_t own = usable_memory(*device.backend) / sharers;
-  return static_cast<int64_t>(group.min(static_cast<double>(own)));
+  const auto own = static_cast<double>(usable_memory_of_rank(device));
+  return static_cast<int64_t>(device.mesh.tensor().min(own));
 }
 
 }  // namespace lathe

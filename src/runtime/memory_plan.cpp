@@ -5,7 +5,9 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/os/launcher.h"
 #include "core/progress.h"
+#include "runtime/device_context.h"
 #include "runtime/parameters/parameter_store.h"
 #include "runtime/parameters/shared_gradients.h"
 
@@ -116,6 +118,11 @@ int64_t traffic_per_step(const Program& program, int64_t micro_batches) {
       bytes += micro_batches * program.graph[node.get<ShardOp>().fresh].bytes;
   }
   return bytes / sharding.ranks * (sharding.ranks - 1);
+}
+
+int64_t usable_memory_of_rank(const DeviceContext& device) {
+  const bool is_shared = device.backend->is_host() && device.ranks->size() > 1;
+  return usable_memory(*device.backend) / (is_shared ? local_ranks() : 1);
 }
 
 }  // namespace lathe

@@ -8,6 +8,8 @@
 
 namespace lathe {
 
+struct DeviceContext;
+
 // What the programs of one session will allocate on the device, in bytes.
 struct MemoryPlan {
   int64_t frozen_weights = 0;
@@ -31,6 +33,8 @@ MemoryPlan plan_memory(const std::vector<const Program*>& programs, const Backen
 
 // What plans may fill: the device's free memory, less a margin for buffers that no plan counts.
 int64_t usable_memory(const Backend& backend);
+// A rank's share of that. CPU ranks on one machine divide its memory.
+int64_t usable_memory_of_rank(const DeviceContext& device);
 inline int64_t usable_share(int64_t free_bytes) { return free_bytes / 100 * 95; }
 
 // Throws InputError with the plan and `remedy` if it needs more than that, or than `usable`.

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include "core/error.h"
-#include "core/os/launcher.h"
 #include "core/progress.h"
 #include "ops/experts/expert_linear.h"
 #include "train/rank_planner.h"
@@ -63,9 +62,8 @@ TrainPlan plan_training(const Graph& graph, const DeviceContext& device, const T
         "examples with --max-length or --seq.",
         options.max_tokens, largest > longest ? "prompt with its answers" : "example", largest);
   }
-  // Ranks on one host share its memory, and all of them have to come to the same plan.
-  const int sharers = backend.is_host() && device.ranks->size() > 1 ? local_ranks() : 1;
-  const int64_t own = usable_memory(backend) / sharers;
+  // All ranks have to come to the same plan.
+  const int64_t own = usable_memory_of_rank(device);
   const Cluster devices = cluster.value_or(Cluster{device.ranks->size(), device.mesh.parallelism()});
   const int64_t usable =
       devices.usable_memory.value_or(static_cast<int64_t>(device.ranks->min(static_cast<double>(own))));
