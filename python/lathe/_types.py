@@ -538,7 +538,7 @@ class Rollouts(Tuning, total=False):
     choices: str | Sequence[str] | None
     # Samples for each held-out prompt (default: -n)
     val_n: int | None
-    # Samples that each rank decodes at a time (default: a step's, as far as memory allows)
+    # Samples that each replica decodes at a time (default: a step's, as far as memory allows)
     rollout_batch: int | None
     # Draft tokens from earlier text (ngram), or with a smaller model that has the same tokenizer
     draft: StrPath | None

@@ -19,8 +19,11 @@ COMMAND_ONLY = {
     "config": "reads flags from a file, where a program has its own variables",
     "trace": "is written when the command ends",
     "rank_timeout": "needs several ranks",
+    "tensor_parallel": "needs several ranks",
 }
 ROW_FLAGS = {"prompt_key", "input_key", "system_key", "history_key", "encoding"}
+# It needs several ranks too, but only training has it.
+PIPELINE = "pipeline_parallel"
 # The library takes these as arguments, or returns what they print.
 ARGUMENTS = {
     "finetune": {"model"},
@@ -92,7 +95,7 @@ def test_python_and_cpp_take_every_flag(name, folder, tmp_path):
         for wrong, struct in itertools.product((["a"], 1.5), ("options", "hardware", "loading")):
             yield cpp(name, folder, **needed | {struct: {keyword.replace("_", "-"): wrong}}).stderr
 
-    for keyword in flags - COMMAND_ONLY.keys() - ARGUMENTS[name]:
+    for keyword in flags - COMMAND_ONLY.keys() - {PIPELINE} - ARGUMENTS[name]:
         if name == "generate" and keyword in PYTHON_ONLY:
             assert keyword in inspect.signature(lathe.Model.generate).parameters
             continue

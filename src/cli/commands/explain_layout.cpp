@@ -5,20 +5,17 @@
 #include "core/json.h"
 #include "core/progress.h"
 #include "runtime/device_fields.h"
+#include "train/recompute_names.h"
 
 namespace lathe::cli {
 namespace {
-
-const char* recompute_word(const LayoutEstimate& estimate) {
-  constexpr const char* kWords[] = {"none", "cheap", "blocks"};
-  return kWords[static_cast<int>(estimate.plan.program.options.recompute)];
-}
 
 std::string flags_for(const LayoutEstimate& estimate) {
   const CompileOptions& how = estimate.plan.program.options;
   const auto [tensor, pipeline] = estimate.layout.parallelism;
   return fmt::format("--tensor-parallel {} --pipeline-parallel {} --zero {} --recompute {} --max-tokens {}",
-                     tensor, pipeline, how.sharding.stage, recompute_word(estimate), how.capacity.tokens);
+                     tensor, pipeline, how.sharding.stage, name_of(estimate.plan.program.options.recompute),
+                     how.capacity.tokens);
 }
 
 }  // namespace
@@ -63,7 +60,7 @@ Json json_of(const LayoutEstimate& estimate) {
           {"pipeline_parallel", estimate.layout.parallelism.pipeline},
           {"data_parallel", estimate.layout.replicas()},
           {"zero", plan.program.options.sharding.stage},
-          {"recompute", recompute_word(estimate)},
+          {"recompute", name_of(estimate.plan.program.options.recompute)},
           {"max_tokens", plan.program.options.capacity.tokens},
           {"micro_batches", estimate.micro_batches},
           {"bubble", estimate.bubble},
@@ -110,11 +107,11 @@ std::string proposal_table(std::span<const LayoutEstimate> proposed) {
                   "tensor", "pipeline", "data", "ZeRO", "recompute", "memory", "bubble", "efficiency");
   for (const LayoutEstimate& estimate : proposed) {
     const RankLayout& layout = estimate.layout;
-    text += fmt::format("{:>8}{:>10}{:>6}{:>6}{:>11}{:>12}{:>7.1f}%{:>11.0f}%\n", layout.parallelism.tensor,
-                        layout.parallelism.pipeline, layout.replicas(),
-                        estimate.plan.program.options.sharding.stage, recompute_word(estimate),
-                        format_bytes(estimate.plan.memory.total()), 100 * estimate.bubble,
-                        100 * estimate.efficiency);
+    text += fmt::format(
+        "{:>8}{:>10}{:>6}{:>6}{:>11}{:>12}{:>7.1f}%{:>11.0f}%\n", layout.parallelism.tensor,
+        layout.parallelism.pipeline, layout.replicas(), estimate.plan.program.options.sharding.stage,
+        name_of(estimate.plan.program.options.recompute), format_bytes(estimate.plan.memory.total()),
+        100 * estimate.bubble, 100 * estimate.efficiency);
   }
   return text + fmt::format("Proposed: {}\n", flags_for(proposed.front()));
 }

@@ -3,11 +3,10 @@
 #include <cmath>
 
 #include "core/json.h"
+#include "train/recompute_names.h"
 
 namespace lathe {
 namespace {
-
-constexpr std::string_view kRecomputeNames[] = {"none", "cheap", "mlp", "blocks"};
 
 // Calls visit(section, key, field) for each plain field, so that writing and reading cannot drift apart.
 template <class AnyCheckpoint, class Visit>
@@ -66,7 +65,7 @@ std::string manifest_of(const Checkpoint& c) {
     manifest["run"]["first_loss"] = *c.state.first_loss;
     manifest["run"]["recent_loss"] = *c.state.recent_loss;
   }
-  manifest["plan"]["recompute"] = kRecomputeNames[static_cast<int>(c.plan.recompute)];
+  manifest["plan"]["recompute"] = name_of(c.plan.recompute);
   if (c.plan.cache_budget > 0) manifest["plan"]["cache_budget"] = c.plan.cache_budget;
   if (c.plan.parallelism != Parallelism()) {
     manifest["plan"]["tensor_parallel"] = c.plan.parallelism.tensor;

@@ -28,6 +28,14 @@ double seconds_to_send(int64_t bytes, int64_t span, const ClusterSpeeds& speeds)
          (span <= speeds.ranks_per_node ? speeds.within_node : speeds.between_nodes);
 }
 
+// A stage's FLOPs with recomputation, relative to those without.
+double recomputation_factor(const Graph& graph, int64_t length) {
+  double recomputed = 0;
+  for (const Node& node : graph.nodes)
+    recomputed += node.recomputed ? flops_of_sequence(flops_of(graph, node), length) : 0;
+  return recomputed > 0 ? 1 + recomputed / flops_of_sequence(flops_of(graph), length) : 1;
+}
+
 LayoutEstimate estimate_with(const TrainingToPlace& job, const RankLayout& layout, double useful_flops) {
   LayoutEstimate estimate{layout,
                           plan_training(job.model, job.device, job.options, job.length, false,
@@ -40,7 +48,8 @@ LayoutEstimate estimate_with(const TrainingToPlace& job, const RankLayout& layou
 
   // Activations are planned for full micro-batches.
   const auto for_step = [&](int64_t bytes) { return bytes * sequences * job.length / how.capacity.tokens; };
-  const double repeated = how.recompute == Recompute::blocks ? 4.0 / 3 : 1, speed = job.speeds.tflops * 1e12;
+  const double repeated = recomputation_factor(estimate.plan.program.graph, job.length),
+               speed = job.speeds.tflops * 1e12;
   double slowest_stage = 0, slowest_reduction = 0;
   for (const StagePlan& stage : estimate.plan.stages) {
     const Traffic traffic{stage.data_bytes_each_step + estimate.micro_batches * stage.data_bytes,
