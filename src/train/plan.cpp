@@ -28,6 +28,7 @@ std::string describe_split(const TrainPlan& plan) {
   if (const int64_t size = plan.program.graph.tensor.size; size > 1)
     text = fmt::format(", {} tensor ranks", size);
   std::vector<int64_t> blocks;
+  blocks.reserve(plan.stages.size());
   for (const StagePlan& stage : plan.stages) blocks.push_back(stage.blocks);
   if (blocks.size() > 1)
     text += fmt::format(", {} stages of {} layers", blocks.size(), fmt::join(blocks, "+"));

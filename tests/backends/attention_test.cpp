@@ -61,7 +61,7 @@ TEST_P(Conformance, AttentionWithRisingScores) {
   for (int64_t i = 0; i < kRows; ++i) {
     qkv->values[6 * i] = i % 2 ? 1 : -1;
     qkv->values[6 * i + 1] = 0;
-    qkv->values[6 * i + 2] = static_cast<float>(i / 2);
+    qkv->values[6 * i + 2] = std::floor(static_cast<float>(i) / 2);
   }
   check(op, {qkv, indices({0, kRows}), nullptr, output(kRows, 2), output(kRows, 1, Operand::Role::f32)},
         attention_sum_error(kRows));

@@ -125,6 +125,17 @@ def test_a_pretraining_checkpoint_of_the_first_release_resumes_on_other_ranks(tm
     assert losses_in(tmp_path) == pytest.approx(json.loads((tmp_path / "losses.json").read_text()), abs=1e-4)
 
 
+@pytest.mark.parametrize(("saved", "layout"), [("released", (1, 2, 2, 0)), ("split", (1, 1, 1, 0))])
+def test_a_frozen_checkpoint_resumes_on_another_layout(saved, layout, tmp_path):
+    """The first release wrote `released` and the losses. `split` is of 2 tensor ranks in 2 stages."""
+    frozen = ROOT / "tests/dist/layout_v1"
+    shutil.copytree(frozen / saved, tmp_path, dirs_exist_ok=True)
+    shape = {"layers": 2, "hidden": 4, "heads": 2, "ffn": 8, "seq": 8, "batch": 4, "lr": 0.05, "steps": 6}
+    done = run(line_on(layout, "pretrain", data=frozen / "text.txt", out=tmp_path, threads=1, **shape))
+    assert "resuming after step 3" in done.stderr
+    assert losses_in(tmp_path) == pytest.approx(json.loads((frozen / "losses.json").read_text()), abs=1e-4)
+
+
 @long
 @pytest.mark.parametrize(("family", "layout"), [("gpt", (1, 2, 2, 0)), ("llama", (2, 2, 1, 2))])
 def test_kills_change_no_bit(family, layout, text, tmp_path):

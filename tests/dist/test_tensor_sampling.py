@@ -67,6 +67,14 @@ def test_greedy_tokens_are_one_ranks(model, prompts, tensor, replicas, flags):
 
 
 @long
+def test_an_int8_cache_is_split_by_heads_too(model, prompts):
+    """A head has its own scales, but a last bit of a key may change one of its codes."""
+    flags = GREEDY | {"kv_cache_dtype": "int8"}
+    one, two = assert_same_samples(2, tolerance=2**-7, model=model, input=prompts, **flags)
+    assert cache_sizes(two) == pytest.approx([cache_sizes(one)[0] / 2] * 2, abs=0.1)
+
+
+@long
 def test_a_draft_model_and_a_replica_without_prompts(model):
     assert_same_samples(2, 2, model=model, draft=model, draft_tokens=3, prompt="Turn", **GREEDY)
 

@@ -59,6 +59,7 @@ RC_GTEST_PROP(OneForwardOneBackward, NeverDeadlocksAndHoldsNoMoreThanItsSlots, (
     bool has_sent = true, has_received = false;
   };
   std::vector<Stage> all;
+  all.reserve(stages);
   for (int stage = 0; stage < stages; ++stage)
     all.push_back({one_forward_one_backward({stages, stage}, micro_batches)});
   const auto exists = [&](int stage) { return stage >= 0 && stage < stages; };
@@ -112,6 +113,7 @@ TEST(Stages, ActivationsFollowTheStageAndNotTheNumberOfMicroBatches) {
     std::vector<int64_t> bytes;
     const TrainPlan plan = plan_training(model.graph(), device, {.batch = batch, .max_tokens = 64}, 64, false,
                                          Cluster{stages, {.pipeline = stages}});
+    bytes.reserve(plan.stages.size());
     for (const StagePlan& stage : plan.stages) bytes.push_back(stage.memory.activations);
     return bytes;
   };
@@ -137,6 +139,7 @@ struct StagedOutcome {
 // Steps of 11, 1 and 5 rows of uneven length, and then validation. With one row, a second replica is idle.
 StagedOutcome train_in_stages(const StagedJob& job, int stages, int replicas = 1, int64_t zero = 1) {
   std::vector<Example> examples;
+  examples.reserve(11);
   for (int i = 0; i < 11; ++i) examples.push_back(fully_trained(random_ids(3 + i * 7 % 30, i)));
   StagedOutcome all;
   std::mutex mutex;
