@@ -55,7 +55,7 @@ sanitize: ## Run the kernels, the compiler, the KV cache and the scheduler under
 tsan: configure ## Run the thread pool, the loader and the server under ThreadSanitizer
 	scripts/install-python test
 	cmake --build $(BUILD) --target tsan
-	RC_PARAMS=seed=1 $(BUILD)/tsan/tsan_tests --gtest_brief=1 --gtest_filter='Threads.*:Blocks.*'
+	RC_PARAMS=seed=1 $(BUILD)/tsan/tsan_tests --gtest_brief=1 --gtest_filter='Threads.*:Blocks.*:WorkStealing.*:Stages.*'
 	TSAN_OPTIONS=halt_on_error=1 LATHE_BUILD="$(abspath $(BUILD))/tsan" "$(PYTHON)" -m pytest \
 	  tests/data/test_loading_threads.py $(patsubst %,tests/server/test_serve_%.py,connections errors load sampling) \
 	  $(PYTEST_FLAGS)

@@ -31,7 +31,11 @@ target_link_libraries(tsan_lathe PRIVATE ${libraries})
 set_target_properties(tsan_lathe PROPERTIES OUTPUT_NAME lathe)
 
 add_executable(tsan_tests ${PROJECT_SOURCE_DIR}/tests/core/threads_test.cpp
-               ${PROJECT_SOURCE_DIR}/tests/data/streaming_test.cpp)
+               ${PROJECT_SOURCE_DIR}/tests/data/streaming_test.cpp
+               ${PROJECT_SOURCE_DIR}/tests/backends/cpu/work_stealing_test.cpp
+               ${PROJECT_SOURCE_DIR}/src/backends/cpu/stages.cpp ${PROJECT_SOURCE_DIR}/src/backends/cpu/work_stealing.cpp)
+# The CPU backend's object holds those two as well, and the checked copies win.
+target_link_options(tsan_tests PRIVATE LINKER:--allow-multiple-definition)
 target_include_directories(tsan_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(tsan_tests PRIVATE tsan_objects GTest::gmock_main ${RAPIDCHECK_LIBRARY})
 
