@@ -17,8 +17,8 @@ std::vector<Graph> split_together(std::span<const Model* const> models, TensorRa
   for (const Model* model : models) graphs.push_back(split_tensors(model->graph(), rank));
   if (rank.size == 1) return graphs;
   std::map<size_t, const Parameter*> parts;  // by index, from the first graph that splits it
-  for (size_t number = 0; number < graphs.size(); ++number) {
-    const std::vector<Parameter>& parameters = graphs[number].parameters;
+  for (const Graph& graph : graphs) {
+    const std::vector<Parameter>& parameters = graph.parameters;
     for (size_t i = 0; i < parameters.size(); ++i) {
       if (!parameters[i].part) continue;
       const TensorPart &own = *parameters[i].part,

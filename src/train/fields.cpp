@@ -1,6 +1,7 @@
 #include "train/fields.h"
 
 #include "core/error.h"
+#include "train/recompute_names.h"
 
 namespace lathe {
 namespace {
@@ -147,11 +148,10 @@ void add_memory_fields(Fields& f, int64_t& max_tokens, std::optional<Recompute>&
         "Tokens per micro-batch of gradient accumulation (default: the fewest that reach full speed)")
       .resume(Resume::ranks_agree)
       .for_trainer();
-  f.choice("--recompute", recompute,
-           {{"none", Recompute::none},
-            {"cheap", Recompute::cheap},
-            {"mlp", Recompute::mlp},
-            {"blocks", Recompute::blocks}},
+  std::vector<std::pair<std::string, Recompute>> levels;
+  for (const std::string_view name : kRecomputeNames)
+    levels.emplace_back(name, static_cast<Recompute>(levels.size()));
+  f.choice("--recompute", recompute, levels,
            "Activation checkpointing; alone it means blocks (default: the fastest that fits)", "blocks")
       .resume(Resume::ranks_agree)
       .for_trainer();
