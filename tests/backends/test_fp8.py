@@ -138,7 +138,8 @@ def test_two_steps_and_three_more_equal_five(tmp_path):
 
 
 @pytest.mark.long
-def test_500_steps_end_within_1_percent_of_bf16_and_resume_exactly(tmp_path):
+@pytest.mark.parametrize("seed", range(3))
+def test_500_steps_end_within_1_percent_of_bf16_and_resume_exactly(tmp_path, seed):
     data = shared_data("tinyshakespeare.txt")
     flags = {
         "layers": 2,
@@ -148,9 +149,10 @@ def test_500_steps_end_within_1_percent_of_bf16_and_resume_exactly(tmp_path):
         "seq": 64,
         "batch": 8,
         "steps": 500,
-        "lr": 3e-3,
+        # At 3e-3 any rounding sends a run elsewhere: f32 and bf16 end up to 2.5% apart, and here 0.14%.
+        "lr": 1e-3,
     }
-    flags |= {"val_split": 0.05}
+    flags |= {"val_split": 0.05, "seed": seed}
     losses = {}
     for dtype in ("bf16", "fp8"):
         last = pretrain(tmp_path / dtype, data, dtype=dtype, **flags)[-1]
