@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from launching import mpirun
-from program import DEVICE, command_line, lathe, rows_of
+from program import command_line, lathe, rows_of
 from sampling_models import save_random
 
 # Four ranks cannot share a GPU.
