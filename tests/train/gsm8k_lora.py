@@ -16,8 +16,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 STEPS, WARMUP, RATE = 60, 6, 5e-4
-# Each dtype's name in PyTorch, and how far two programs' losses for one adapter may differ in it.
-DTYPES = {"f32": (torch.float32, 1e-3), "bf16": (torch.bfloat16, 1e-2)}
+# By Lathe's dtype: how far the two programs' losses for one adapter may differ.
+TOLERANCES = {"f32": 1e-3, "bf16": 1e-2}
 
 
 def encode(tokenizer, line):
@@ -48,7 +48,8 @@ def mean_loss(model, examples):
 
 
 def load_base(args):
-    return AutoModelForCausalLM.from_pretrained(args.model, dtype=DTYPES[args.dtype][0])
+    """Always in f32: on a CPU without bf16, PyTorch takes minutes for each step in it."""
+    return AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
 
 
 def tune_with_peft(args, train, held_out):
@@ -91,7 +92,7 @@ def main():
     parser.add_argument("--data", type=Path, required=True, help="GSM8K's train.jsonl")
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", choices=DTYPES, default="f32")
+    parser.add_argument("--dtype", choices=TOLERANCES, default="f32", help="Lathe's compute dtype")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--held-out", type=int, default=100, help="how many examples to measure the loss on")
     args = parser.parse_args()
@@ -116,7 +117,7 @@ def main():
         print(f"{name}: held-out loss {losses['before']:.4f} -> {losses['after']:.4f}")
     print(f"Lathe's fall is {ratio:.3f} of PEFT's; its adapter, loaded in PEFT, gives {loaded:.4f}")
     assert abs(ratio - 1) < 0.05
-    assert abs(loaded - lathe["after"]) < DTYPES[args.dtype][1]
+    assert abs(loaded - lathe["after"]) < TOLERANCES[args.dtype]
 
 
 if __name__ == "__main__":
